@@ -1,0 +1,158 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Literal, Protocol, TypeVar, cast
+
+from .runtime import jobs
+from .runtime.failures import hidden_frames
+from .runtime.feed import Feed, is_dataset
+from .runtime.handles import PerWorker
+from .runtime.options import Options, whole
+from .runtime.pool import POOL
+from .runtime.tasks import Apply, Spawned, Task
+
+T = TypeVar("T")
+
+
+class _Dataset(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+def _namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def _require_callable(fn: object, usage: str) -> None:
+    if not callable(fn):
+        raise TypeError(
+            f"The first argument must be a function, as in {usage}; got a {type(fn).__name__}."
+        )
+
+
+def _map_job(
+    fn: Any, inputs: tuple[Any, ...], errors: str, retries: int, **given: Any
+) -> tuple[Task, Feed, Options, bool, int]:
+    _require_callable(fn, "nbpar.map(process, items)")
+    if not inputs:
+        raise TypeError("Give the items after the function, as in nbpar.map(process, items).")
+    for source in inputs:
+        if not (
+            isinstance(source, Iterable) or is_dataset(source) or hasattr(source, "__getitem__")
+        ):
+            raise TypeError(
+                f"The items must be an iterable or a dataset; got {type(source).__name__}. "
+                "Options go by name, as in nbpar.map(process, items, workers=4)."
+            )
+    if errors not in ("raise", "collect"):
+        raise ValueError(f'errors must be "raise" or "collect"; got {errors!r}')
+    options, retries = POOL.options.with_(**given), whole("retries", retries, 0, "2")
+    feed = Feed(inputs)
+    function = Apply(fn, feed.datasets, feed.star) if feed.datasets or feed.star else fn
+    arguments = [*((dataset, "dataset") for dataset in feed.datasets.values()), (fn, "function")]
+    return Task(function, _namespace(), arguments), feed, options, errors == "collect", retries
+
+
+def map(
+    fn: Callable[..., T],
+    *iterables: Iterable[Any] | _Dataset,
+    workers: int | None = None,
+    errors: Literal["raise", "collect"] = "raise",
+    retries: int = 0,
+    timeout: float | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    quiet: bool | None = None,
+) -> list[T]:
+    """Call ``fn`` on every item in worker processes, and return the results in order.
+
+    Several iterables give several arguments, as with the built-in ``map``. For a map-style
+    dataset, an array or a tensor, ``dataset[i]`` itself runs in the workers.
+
+    workers: how many processes; by default the CPUs granted. 0 runs in this process.
+    errors: "collect" puts a failed item's exception in its place, and goes on.
+    retries: how many more tries an item gets after it raises, crashes or times out.
+    timeout: seconds for each item.
+    seed: makes random draws repeat, whatever the number of workers.
+    threads: BLAS and torch threads for each worker.
+    quiet: no progress and no hints.
+    """
+    with hidden_frames():
+        options = {"workers": workers, "timeout": timeout, "seed": seed, "threads": threads}
+        return jobs.map_items(*_map_job(fn, iterables, errors, retries, quiet=quiet, **options))
+
+
+def imap(
+    fn: Callable[..., T],
+    *iterables: Iterable[Any] | _Dataset,
+    workers: int | None = None,
+    errors: Literal["raise", "collect"] = "raise",
+    retries: int = 0,
+    timeout: float | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    quiet: bool | None = None,
+) -> Generator[T, None, None]:
+    """As `map`, but yields the results in order as they come, reading only a little ahead.
+
+    Work starts, and the notebook's variables are read, when the first result is asked for.
+    Closing or dropping the iterator stops the work.
+    """
+    with hidden_frames():
+        options = {"workers": workers, "timeout": timeout, "seed": seed, "threads": threads}
+        return jobs.iterate_items(*_map_job(fn, iterables, errors, retries, quiet=quiet, **options))
+
+
+def spawn(
+    fn: Callable[..., T],
+    args: tuple[Any, ...] | list[Any] = (),
+    *,
+    workers: int | None = None,
+    timeout: float | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    quiet: bool | None = None,
+) -> list[T]:
+    """Call ``fn(rank, *args)`` on every worker at once, and return the results by rank."""
+    with hidden_frames():
+        _require_callable(fn, "nbpar.spawn(train, args=(model,))")
+        if not isinstance(args, (tuple, list)):
+            raise TypeError(
+                f"args must be a tuple, as in args=(data,); got a {type(args).__name__}."
+            )
+        options = POOL.options.with_(
+            workers=workers, timeout=timeout, seed=seed, threads=threads, quiet=quiet
+        )
+        arguments = [*((arg, f"args[{at}]") for at, arg in enumerate(args)), (fn, "function")]
+        return jobs.on_every_rank(Task(Spawned(fn, tuple(args)), _namespace(), arguments), options)[
+            0
+        ]
+
+
+def per_worker(factory: Callable[[], T]) -> T:
+    """A stand-in for a handle that cannot be sent: a database, an HDF5 file, a lock.
+
+    ``factory()`` runs once in each process that uses the stand-in, on first use.
+    """
+    _require_callable(factory, "nbpar.per_worker(lambda: sqlite3.connect(path))")
+    return cast(T, PerWorker(factory))
+
+
+def configure(**defaults: Any) -> dict[str, Any]:
+    """Set the defaults for later runs, and return them all. None restores a built-in default.
+
+    Takes workers, threads, seed, timeout and quiet, as `map` does, and idle_timeout: the seconds
+    after which unused workers are released.
+    """
+    with hidden_frames():
+        POOL.configure(POOL.options.changed(**defaults))
+    return dataclasses.asdict(POOL.options)
+
+
+def shutdown() -> None:
+    """End the workers and free the shared memory now. The next run starts new ones."""
+    POOL.shutdown()

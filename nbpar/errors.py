@@ -1,0 +1,62 @@
+"""The exceptions and the warning category that nbpar raises."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from types import FrameType
+from typing import Any
+
+
+class NbparError(Exception):
+    """Base of every error that nbpar itself raises."""
+
+    __module__ = "nbpar"
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        #: The results that had finished when the run failed, by item or rank.
+        self.partial: dict[int, Any] = {}
+
+
+class TransferError(NbparError):
+    """An object could not travel to or from a worker."""
+
+    __module__ = "nbpar"
+
+
+class WorkerDied(NbparError):
+    """A worker crashed, exited or was killed."""
+
+    __module__ = "nbpar"
+
+
+class TaskTimeout(NbparError):
+    """An item or rank ran for longer than ``timeout``."""
+
+    __module__ = "nbpar"
+
+
+class NbparWarning(UserWarning):
+    """The run may differ from what serial code would have done."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """``error.add_note``, which Python 3.10 lacks."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line, every time: a cell that is run again has the same fault."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING:
+        frame = frame.f_back
+    if frame is None:
+        warnings.warn_explicit(message, NbparWarning, "nbpar", 0)
+    else:
+        warnings.warn_explicit(message, NbparWarning, frame.f_code.co_filename, frame.f_lineno)
+
+
+_PLUMBING = {"nbpar", "IPython", "contextlib", "cloudpickle"}

@@ -1,0 +1,30 @@
+"""What `%load_ext nbpar` sets up."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from ..errors import NbparError
+from ..runtime.pool import POOL
+from . import magics
+
+
+def _after_cell(_: object) -> None:
+    # The next run reports a bad setting; here it would repeat under every cell.
+    with contextlib.suppress(NbparError, OSError):
+        POOL.warm(only_if_running=True)
+
+
+def load(shell: Any) -> None:
+    shell.register_magic_function(magics.cell_magic, "cell", "nbpar")
+    shell.register_magic_function(magics.line_magic, "line", "nbpar")
+    shell.events.register("post_run_cell", _after_cell)
+    POOL.warm()
+
+
+def unload(shell: Any) -> None:
+    for kind in ("cell", "line"):
+        shell.magics_manager.magics[kind].pop("nbpar", None)
+    shell.events.unregister("post_run_cell", _after_cell)
+    POOL.shutdown()

@@ -1,0 +1,72 @@
+"""Runs a cell on every rank, and brings its values back to the notebook."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from ..errors import warn
+from ..runtime import jobs, reporter
+from ..runtime.options import Options
+from ..runtime.tasks import Cell, Task
+from . import flow
+from .source import Source
+
+_SPLITTERS = {"rank", "shard", "get_rank", "DistributedSampler"}
+_LOOPS = (ast.For, ast.comprehension)
+
+
+def _has_loop(node: ast.AST) -> bool:
+    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)):
+        return False
+    return isinstance(node, _LOOPS) or any(map(_has_loop, ast.iter_child_nodes(node)))
+
+
+def run(
+    namespace: dict[str, Any], source: Source, options: Options, outs: dict[str, int | None]
+) -> Any:
+    usage = flow.analyse(source.tree.body, outs)
+    needed = {name for name, first in usage.reads.items() if first}
+    cell = Cell(*source.split(), list(usage.reads), usage.bound - needed, outs)
+    returned = frozenset(outs)
+    if cell.last:
+        returned |= _shown(source.tree.body[-1])
+    task = Task(cell, namespace, returned=returned, assigned=frozenset(usage.bound - usage.updated))
+    try:
+        results, mentioned = jobs.on_every_rank(task, options)
+    except BaseException as error:
+        partial = vars(error).get("partial")
+        if isinstance(partial, dict) and options.worker_count:
+            partial.update(
+                (rank, found if outs else value) for rank, (value, found) in partial.items()
+            )
+        raise
+
+    read = flow.analyse(source.tree.body).reads if outs else {}
+    replaced = [n for n, only in outs.items() if only is None and read.get(n) and n in namespace]
+    for name, only in outs.items():
+        namespace[name] = (
+            [found[name] for _, found in results] if only is None else results[only][1][name]
+        )
+    for name in replaced:
+        warn(
+            f"--out {name} replaced `{name}`, which this cell reads, with a list by rank, so the cell "
+            f"would get that list next time. Use another name, or --out {name}@0 for one rank's value."
+        )
+    for name in sorted({"rank", "world_size"} & mentioned & namespace.keys() - outs.keys()):
+        warn(f"In the workers `{name}` is nbpar's, and hides the notebook's variable of that name.")
+    if len(results) > 1 and not mentioned & _SPLITTERS and _has_loop(source.tree):
+        reporter.choose(quiet=options.quiet).hint(
+            f"all {len(results)} workers ran the whole loop. To split it, use nbpar.shard(...) or --loop."
+        )
+    values = [value for value, _ in results]
+    return values if any(value is not None for value in values) else None
+
+
+def _shown(node: ast.AST) -> set[str]:
+    """The variables that a last expression such as ``a`` or ``a, b`` returns whole."""
+    if isinstance(node, ast.Name):
+        return {node.id}
+    if isinstance(node, (ast.Expr, ast.Tuple, ast.List, ast.Dict)):
+        return {name for child in ast.iter_child_nodes(node) for name in _shown(child)}
+    return set()

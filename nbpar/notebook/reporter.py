@@ -1,0 +1,87 @@
+"""A run's output and progress in IPython."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any
+
+from IPython import get_ipython
+from IPython.display import display
+
+from .. import units
+from ..runtime.reporter import Reporter, progress_line
+from ..runtime.run import Run
+from .flood import Allowance, Flood
+
+
+class ShellReporter(Reporter):
+    def __init__(self, shell: Any, *, quiet: bool) -> None:
+        super().__init__(quiet=quiet)
+        self.shell = shell
+
+    def place(self, filename: str) -> str:
+        label = getattr(self.shell.compile, "format_code_name", lambda _: None)(filename)
+        return " ".join(label) if label else super().place(filename)
+
+
+class KernelReporter(ShellReporter):
+    def __init__(self, shell: Any, *, quiet: bool) -> None:
+        super().__init__(shell, quiet=quiet)
+        self._flood = Flood()
+        self._displays = Allowance(200, 2)
+        self._hidden_displays = 0
+        self._progress: Any = None
+
+    def write(self, stream: str, text: str) -> None:
+        self._emit(self._flood.filter(stream, text))
+
+    def admits(self) -> bool:
+        return self._flood.admits()
+
+    def hint(self, text: str) -> None:
+        if not self.quiet:
+            self._emit([("stderr", f"nbpar: {text}\n")])
+
+    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        if data.keys() == {"text/plain"}:
+            super().display(label, data, metadata)
+        elif self._displays.available():
+            self._displays.spend(1)
+            self._emit([("stdout", f"{label.strip()}\n")])
+            display(data, metadata=metadata, raw=True)
+        else:
+            self._hidden_displays += 1
+
+    def refresh(self, run: Run) -> None:
+        if not self.quiet:
+            self._show("\n".join([progress_line(run), *run.unfinished_lines()[:16]]))
+
+    def finish(self, run: Run, *, failed: bool) -> None:
+        self._emit(self._flood.flush())
+        if self._hidden_displays:
+            self._emit(
+                [("stderr", f"nbpar: {units.count(self._hidden_displays, 'display')} left out.\n")]
+            )
+        if self._progress:
+            self._show(progress_line(run).partition(", about")[0])
+
+    def _show(self, text: str) -> None:
+        if self._progress is None:
+            self._progress = display({"text/plain": text}, raw=True, display_id=True)
+        else:
+            self._progress.update({"text/plain": text}, raw=True)
+
+    def _emit(self, parts: list[tuple[str, str]]) -> None:
+        for stream, text in parts:
+            getattr(sys, stream).write(text)
+
+
+def offer(quiet: bool) -> Reporter | None:
+    shell = get_ipython()
+    if shell is None:
+        return None
+    # ipykernel's versions differ on what they do with another thread's displays.
+    if hasattr(shell, "kernel") and threading.current_thread() is threading.main_thread():
+        return KernelReporter(shell, quiet=quiet)
+    return ShellReporter(shell, quiet=quiet)

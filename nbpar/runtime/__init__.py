@@ -1,0 +1,1 @@
+"""One scheduler, one worker loop, one launcher and one protocol, behind every entry point."""

@@ -1,0 +1,51 @@
+"""What to tell the user after a run that worked, but perhaps not as they expect."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .. import units
+from ..errors import warn
+from ..transfer import Sent
+from .protocol import Report
+from .reporter import Reporter
+from .tasks import Cell, Task
+
+#: A variable that costs each worker this much earns a hint.
+LARGE_COPY = 8 << 20
+
+
+def _names(labels: Iterable[str]) -> str:
+    return ", ".join(f"`{label}`" for label in sorted(labels))
+
+
+def on_copy(sent: Sent) -> str | None:
+    if sent.copied < LARGE_COPY:
+        return None
+    return (
+        f"`{sent.label}` is copied into every worker ({units.size(sent.copied)} pickled, and more "
+        "in memory). As arrays, tensors or a DataFrame it would be held once."
+    )
+
+
+def on_reports(task: Task, reports: list[Report], reporter: Reporter, *, ranked: bool) -> None:
+    mutated = {label for report in reports for label in report.mutated}
+    rebound = {label for report in reports for label in report.rebound} - task.assigned
+    if lost := (mutated | rebound) - task.returned:
+        remedy = "Return the values from the function instead."
+        if isinstance(task.function, Cell):
+            remedy = f"Use --out {min(lost).partition('.')[0]} to get each rank's copy."
+        warn(
+            f"The workers changed their copies of {_names(lost)}; the notebook's did not change. {remedy}"
+        )
+    if drawn := {label for report in reports for label in report.drawn}:
+        if not ranked:
+            reporter.hint(
+                f"{_names(drawn)} got a separate random stream in each worker. "
+                "Pass seed= for results that repeat."
+            )
+        elif len(reports) > 1:
+            reporter.hint(
+                f"every rank had the same copy of {_names(drawn)}, and drew the same numbers. "
+                "For different ones, seed a generator with `rank`."
+            )

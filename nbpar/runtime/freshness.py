@@ -1,0 +1,132 @@
+"""Notices when warm workers no longer match the notebook's modules or environment."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from ..errors import warn
+from ..transfer.reach import nested, users_file
+
+#: Libraries that are slow to import and safe to fork after importing, in import order.
+PRELOADED = ("numpy", "numpy.random", "pandas", "scipy", "sklearn", "torch", "torch._dynamo")
+
+#: Variables that libraries read once, when they are imported or first used.
+_IMPORT_TIME = (
+    *("PYTHON", "LD_", "DYLD_", "LC_", "LANG", "TZ", "MALLOC_", "OMP_", "GOMP_", "KMP_", "MKL_"),
+    *("OPENBLAS_", "NPY_", "NUMPY_", "NUMBA_", "SCIPY_", "PANDAS_", "POLARS_", "ARROW_"),
+    *("SKLEARN_", "CUDA_", "CUBLAS_", "HIP_", "ROCR_", "NCCL_", "TORCH", "PYTORCH_", "ATEN_"),
+    *("TF_", "JAX_", "XLA_", "KERAS_", "HF_", "TRANSFORMERS_", "TOKENIZERS_", "NBPAR_"),
+)
+#: Importing scikit-learn or torch sets these, and nbpar sets the thread counts for each run.
+_HARMLESS = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR", "_NUM_THREADS")
+
+Stamp = tuple[int, int] | None
+
+
+def import_time_environment() -> dict[str, str]:
+    names = (name for name in os.environ if name.startswith(_IMPORT_TIME))
+    return {name: os.environ[name] for name in names if not name.endswith(_HARMLESS)}
+
+
+def stamp(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def users_stamps() -> dict[str, Stamp]:
+    return {path: stamp(path) for m in list(sys.modules.values()) if (path := users_file(m))}
+
+
+class ModuleWatch:
+    """``importlib.reload`` gives a module a new ``__spec__``, which is how it is noticed."""
+
+    def __init__(self) -> None:
+        #: Where the user's top-level modules came from.
+        self.locations: dict[str, str] = {}
+        self._modules: dict[str, Any] = {}
+        self._attributes: dict[str, dict[str, Any]] = {}
+        self._specs: dict[str, Any] = {}
+        self._ids: list[int] = []
+        self._in_step: set[tuple[str, Stamp]] = set()
+
+    def _identities(self, modules: dict[str, Any]) -> list[int]:
+        specs = map(dict.get, self._attributes.values(), itertools.repeat("__spec__"))
+        return list(map(id, itertools.chain(modules.values(), specs)))
+
+    def reloaded(self) -> tuple[bool, bool]:
+        """Whether one of the user's modules, and whether a library, was reloaded since last time."""
+        modules = sys.modules.copy()
+        if self._identities(modules) == self._ids:
+            return False, False
+        attributes = {
+            name: object.__getattribute__(module, "__dict__")
+            for name, module in modules.items()
+            if issubclass(type(module), ModuleType) and name != "__main__"
+        }
+        specs = {name: held.get("__spec__") for name, held in attributes.items()}
+        changed = [n for n, spec in self._specs.items() if spec and specs.get(n) is not spec]
+        users = [name for name in changed if users_file(self._modules[name])]
+        library = any(specs.get(name) for name in changed if name not in users)
+        self._modules, self._attributes, self._specs = modules, attributes, specs
+        self._ids = self._identities(modules)
+        self.locations = {n: f for n, m in modules.items() if "." not in n and (f := users_file(m))}
+        return bool(users), library
+
+    def warn_of_edits(self, names: Iterable[str]) -> None:
+        """Workers import a module's file, which may have been edited since the notebook did."""
+        for name in sorted(names):
+            module = sys.modules.get(name)
+            if not (path := users_file(module)) or (key := (path, stamp(path))) in self._in_step:
+                continue
+            if _matches_source(module, path):
+                self._in_step.add(key)
+            else:
+                warn(
+                    f"{os.path.basename(path)} was edited after the notebook imported it. Workers run "
+                    f"the new code, and the notebook the old: use importlib.reload({name})."
+                )
+
+
+def _gist(code: CodeType) -> tuple[Any, ...]:
+    """What a function does, apart from line numbers and how it was compiled."""
+    operators = ("BINARY", "INPLACE", "UNARY", "COMPARE")
+    steps = [
+        (i.opname, i.argrepr) for i in dis.get_instructions(code) if i.opname.startswith(operators)
+    ]
+    values = [i.argrepr for i in dis.get_instructions(code) if i.opname == "LOAD_SMALL_INT"]
+    values += [repr(c) for c in code.co_consts if isinstance(c, (int, float, bytes))]
+    values += [c for c in code.co_consts if isinstance(c, str) and "<locals>" not in c]
+    return code.co_name, code.co_names, tuple(steps), tuple(values)
+
+
+def _functions(holder: Any, module: str) -> Iterator[FunctionType]:
+    for value in list(vars(holder).values()):
+        if isinstance(value, FunctionType):
+            yield value
+        elif (
+            isinstance(value, type) and value.__module__ == module and not isinstance(holder, type)
+        ):
+            yield from _functions(value, module)
+
+
+def _matches_source(module: Any, path: str) -> bool:
+    if type(getattr(module, "__loader__", None)) is not SourceFileLoader:
+        return True  # An import hook may have rewritten the code.
+    on_disk = set()
+    with contextlib.suppress(OSError, SyntaxError, ValueError), open(path, "rb") as file:
+        on_disk = set(map(_gist, nested(compile(file.read(), path, "exec", dont_inherit=True))))
+    codes = [
+        f.__code__ for f in _functions(module, module.__name__) if f.__code__.co_filename == path
+    ]
+    return all(_gist(part) in on_disk for code in codes for part in nested(code))

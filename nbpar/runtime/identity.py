@@ -1,0 +1,31 @@
+"""Which rank the running code is."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Identity(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    #: Workers in the run. A mapped function has siblings, but is a world of one.
+    siblings: int = 1
+
+
+# Not a ContextVar: threads that the user's code starts are the same rank.
+_stack = [Identity()]
+
+
+def current() -> Identity:
+    return _stack[-1]
+
+
+@contextlib.contextmanager
+def acting_as(identity: Identity) -> Iterator[None]:
+    _stack.append(identity)
+    try:
+        yield
+    finally:
+        _stack.remove(identity)

@@ -1,0 +1,49 @@
+"""A worker's import hook."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Collection, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class ImportHook:
+    """Finds the user's modules where the notebook found them, and reports libraries' imports.
+
+    A library is set up when the user's code imports it, so that no worker imports it for nothing.
+    """
+
+    def __init__(self, watched: Collection[str], imported: Callable[[str], None]) -> None:
+        self.locations: dict[str, str] = {}
+        self._watched = watched
+        self._imported = imported
+        sys.meta_path.insert(0, self)
+
+    def remove(self) -> None:
+        sys.meta_path.remove(self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        # The notebook may have changed folder since, or have loaded the module by its path.
+        if (file := self.locations.get(name)) and os.path.exists(file):
+            return importlib.util.spec_from_file_location(name, file)
+        if name not in self._watched:
+            return None
+        found = (f.find_spec(name, path, target) for f in sys.meta_path if f is not self)
+        spec = next(filter(None, found), None)
+        if spec and spec.loader and not isinstance(spec.loader, type):
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                self._imported(name)
+
+            loader.exec_module = exec_module
+        return spec

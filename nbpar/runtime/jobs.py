@@ -1,0 +1,84 @@
+"""The three shapes of work: a map, a lazy map, and one call on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+from . import failures
+from .feed import Feed
+from .inline import Inline
+from .options import Options
+from .run import Run
+from .scheduler import Scheduler
+from .tasks import Task
+
+_COLLECT = 'Use errors="collect" to go on past failures.'
+
+
+def _gather(run: Run, scheduler: Scheduler, remedy: str) -> list[Any]:
+    results: list[Any] = []
+    try:
+        with run:
+            for block in scheduler.blocks():
+                results += block
+            scheduler.raise_failure()
+    except BaseException as error:
+        failures.attach_partial(error, scheduler.finished(results), remedy * scheduler.item_failed)
+        raise
+    return results
+
+
+def _map_run(task: Task, feed: Feed, options: Options) -> Run:
+    size = min(options.worker_count, feed.length or options.worker_count)
+    return Run(task, size, options, ranked=False, name=feed.name)
+
+
+def map_items(task: Task, feed: Feed, options: Options, collect: bool, retries: int) -> list[Any]:
+    if options.worker_count == 0:
+        inline, results = Inline(task, options, ranked=False), list[Any]()
+        try:
+            with inline.surroundings():
+                for index, item in enumerate(feed.items):
+                    results.append(inline.attempt(feed, index, item, collect, retries))
+        except BaseException as error:
+            failures.attach_partial(error, dict(enumerate(results)))
+            raise
+        return results
+    if feed.exhausted:
+        return []
+    run = _map_run(task, feed, options)
+    return _gather(run, Scheduler(run, feed, collect=collect, retries=retries), _COLLECT)
+
+
+def iterate_items(
+    task: Task, feed: Feed, options: Options, collect: bool, retries: int
+) -> Generator[Any, None, None]:
+    with failures.hidden_frames():
+        if options.worker_count == 0:
+            inline = Inline(task, options, ranked=False)
+            for index, item in enumerate(feed.items):
+                with inline.surroundings():
+                    result = inline.attempt(feed, index, item, collect, retries)
+                yield result
+            return
+        if feed.exhausted:
+            return
+        run = _map_run(task, feed, options)
+        scheduler = Scheduler(run, feed, lazy=True, collect=collect, retries=retries)
+        with run:
+            for block in scheduler.blocks():
+                yield from block
+            scheduler.raise_failure()
+
+
+def on_every_rank(task: Task, options: Options) -> tuple[list[Any], frozenset[str]]:
+    """The results by rank, and every name that the code in reach mentions."""
+    if options.worker_count == 0:
+        inline = Inline(task, options, ranked=True)
+        with inline.surroundings():
+            return [inline.call(0, 0)], frozenset()
+    size = options.worker_count
+    run = Run(task, size, options, ranked=True, name=lambda rank, _: f"rank {rank}")
+    results = _gather(run, Scheduler(run, Feed([list(range(size))])), "")
+    return results, frozenset(run.origin.modules.mentioned)

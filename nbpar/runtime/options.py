@@ -1,0 +1,91 @@
+"""The options of a run: their defaults, and the one place where they are checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from .. import system
+from . import identity
+
+
+class OptionError(ValueError):
+    """Carries its parts, so that the magic can show a flag where the functions show a keyword."""
+
+    def __init__(self, name: str, wanted: str, example: str, value: object) -> None:
+        super().__init__(f"{name} must be {wanted}, as in {name}={example}; got {value!r}")
+        self.name, self.wanted, self.example, self.value = name, wanted, example, value
+
+
+def whole(name: str, value: Any, least: int, example: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise OptionError(name, f"a whole number, {least} or more", example, value)
+    return int(value)
+
+
+def _seconds(name: str, value: Any, example: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise OptionError(name, "a number of seconds above 0", example, value)
+    return float(value)
+
+
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise OptionError(name, "True or False", "True", value)
+    return value
+
+
+_CHECKS: dict[str, Any] = {
+    "workers": lambda name, value: whole(name, value, 0, "4"),
+    "threads": lambda name, value: whole(name, value, 1, "2"),
+    "seed": lambda name, value: whole(name, value, 0, "42"),
+    "timeout": lambda name, value: _seconds(name, value, "60"),
+    "idle_timeout": lambda name, value: _seconds(name, value, "600"),
+    "quiet": _switch,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    workers: int | None = None
+    threads: int | None = None
+    seed: int | None = None
+    timeout: float | None = None
+    quiet: bool = False
+    idle_timeout: float = 300.0
+
+    def with_(self, **given: Any) -> Options:
+        """These options with those that are given; None gives nothing."""
+        checked = {n: _CHECKS[n](n, value) for n, value in given.items() if value is not None}
+        return dataclasses.replace(self, **checked) if checked else self
+
+    def changed(self, **changes: Any) -> Options:
+        """These options after `configure`, where None restores the built-in default."""
+        if unknown := changes.keys() - _CHECKS.keys():
+            raise TypeError(f"no option is called {min(unknown)!r}; there are {', '.join(_CHECKS)}")
+        restored = {n: getattr(Options(), n) for n, value in changes.items() if value is None}
+        return dataclasses.replace(self, **restored).with_(**changes)
+
+    @property
+    def worker_count(self) -> int:
+        return _cpus() if self.workers is None else self.workers
+
+    @property
+    def thread_count(self) -> int:
+        """Threads for each worker's BLAS and torch."""
+        if self.threads:
+            return self.threads
+        if self.seed is not None:
+            return 1  # Sums round differently with each thread count.
+        asked = os.environ.get("OMP_NUM_THREADS", "")
+        cap = int(asked) if asked.isdecimal() and int(asked) else math.inf
+        return int(max(1, min(cap, _cpus() // max(1, self.worker_count))))
+
+
+def _cpus() -> int:
+    """Inside a worker, only its share."""
+    return max(1, system.granted_cpus() // identity.current().siblings)

@@ -1,0 +1,202 @@
+"""The warm workers. A run has those that it leases to itself until it gives them back."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from .. import system
+from ..errors import NbparError
+from ..transfer import Stash
+from . import freshness, interrupts
+from .context import worker_environment
+from .options import Options
+from .slot import Slot
+
+_ENTRY = f"{__package__}.worker:main"
+
+
+def start_method() -> str:
+    asked = os.environ.get("NBPAR_START", "") or "template"
+    if asked not in ("template", "spawn"):
+        raise NbparError(f"NBPAR_START must be 'spawn' or 'template', not {asked!r}.")
+    return asked if system.CAN_FORK else "spawn"
+
+
+@dataclass(eq=False)
+class Worker:
+    child: system.Child
+    launcher: system.Launcher
+    generation: int
+    slot: Slot
+    pid: int = 0  # known once it has said hello
+    stamps: dict[str, freshness.Stamp] = field(default_factory=dict)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.options = Options()
+        self.stash = Stash()
+        self.modules = freshness.ModuleWatch()
+        self.idle: list[Worker] = []
+        self.leased: set[Worker] = set()
+        self.preloaded: list[str] = []
+        # Reentrant, because the collector may close an abandoned imap at any point.
+        self._lock = threading.Condition(threading.RLock())
+        self._launcher: system.Launcher | None = None
+        self._environment: dict[str, str] | None = None
+        self._generation = 0
+        self._last_used = time.monotonic()
+        # Workers must agree on the order of a set of strings, or their shards would overlap.
+        self._hash_seed = str(secrets.randbelow(2**32 - 1) + 1)
+
+    def configure(self, options: Options) -> None:
+        with self._lock:
+            self.options = options
+            self._lock.notify_all()
+
+    def warm(self, *, only_if_running: bool = False) -> None:
+        """Let the template catch up with the notebook's imports, in the background."""
+        if start_method() == "template" and (self._launcher or not only_if_running):
+            with interrupts.deferred(), self._lock:
+                self._refresh()
+
+    def lease(self, count: int, into: list[Worker]) -> None:
+        """Appends to ``into``, so that an interrupt cannot lose workers on the way out."""
+        with interrupts.deferred(), self._lock:
+            launcher = self._refresh()
+            self._retire([worker for worker in self.idle if not self._is_fit(worker)])
+            taken = self.idle[:count]
+            try:
+                fresh = launcher.start(count - len(taken))
+            except OSError as error:
+                raise NbparError(
+                    f"{count} workers could not be started: {error.strerror}.\n"
+                    "  Use fewer workers, or close files that are no longer needed."
+                ) from None
+            del self.idle[:count]
+            taken += [Worker(c, launcher, self._generation, Slot(c.page)) for c in fresh]
+            self.leased.update(taken)
+            into += taken
+
+    def give_back(self, workers: Sequence[Worker]) -> None:
+        with self._lock:
+            kept = [worker for worker in workers if worker in self.leased]
+            self.leased.difference_update(kept)
+            self.idle[:0] = kept
+            self._last_used = time.monotonic()
+        for worker in set(workers) - set(kept):
+            worker.child.close()
+
+    def kill(self, workers: Sequence[Worker], *, strays: bool = False) -> None:
+        """End workers and their descendants. Returns when they are gone, or after a short wait."""
+        with self._lock:
+            self.leased.difference_update(workers)
+            self._last_used = time.monotonic()
+            for launcher in {worker.launcher for worker in workers}:
+                children = [worker.child for worker in workers if worker.launcher is launcher]
+                launcher.kill(children, strays=strays and not self.leased)
+        # A worker that the template has yet to fork has run nothing, and is killed at birth.
+        living = [worker.child for worker in workers if worker.pid and worker.launcher.alive()]
+        deadline = time.monotonic() + 0.5
+        while any(c.exit_code() is None for c in living) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        for worker in workers:
+            worker.child.close()
+
+    def shutdown(self) -> None:
+        """End every process and free every segment. Runs in progress fail."""
+        with interrupts.deferred(), self._lock:
+            launcher, self._launcher = self._launcher, None
+            if launcher:
+                launcher.kill([worker.child for worker in (*self.idle, *self.leased)])
+                launcher.close()
+            for worker in self.idle:
+                worker.child.close()
+            self.idle, self.leased, self.preloaded = [], set(), []
+            self._lock.notify_all()
+        self.stash.clear()
+
+    def seconds_to_release(self) -> float | None:
+        if self._launcher is None or self.leased:
+            return None
+        return max(0.0, self._last_used + self.options.idle_timeout - time.monotonic())
+
+    def _refresh(self) -> system.Launcher:
+        forking = start_method() == "template"
+        if self._launcher and not self._launcher.alive():
+            self._retire(self.idle)
+            self._launcher.close()
+            self._launcher = None
+        if self._launcher is None:
+            self._launcher, self._environment = system.Launcher(_ENTRY), None
+            self._last_used = time.monotonic()
+            threading.Thread(
+                target=self._release_when_idle,
+                args=(self._launcher,),
+                name="nbpar-idle",
+                daemon=True,
+            ).start()
+        users_reloaded, library_reloaded = self.modules.reloaded()
+        environment = freshness.import_time_environment()
+        renew = library_reloaded or environment != self._environment
+        if renew:
+            self._environment = environment
+            inherited = {"PYTHONHASHSEED": self._hash_seed, **os.environ}
+            self._launcher.renew(worker_environment(inherited, 1), fork=forking)
+        wanted = [name for name in freshness.PRELOADED if forking and name in sys.modules]
+        if grown := renew or wanted != self.preloaded:
+            self._launcher.preload(wanted)
+            self.preloaded = wanted
+        # Forking anew is quicker and lighter than each old worker importing the library.
+        if grown or users_reloaded:
+            self._generation += 1
+            self._retire(self.idle)
+        return self._launcher
+
+    def _is_fit(self, worker: Worker) -> bool:
+        for stream in (worker.child.stdout, worker.child.stderr):
+            stream.read()  # Left by a thread of an earlier run; it belongs to no cell.
+        return (
+            worker.generation == self._generation
+            and not (worker.pid and system.wait([worker.child.channel], 0))
+            and all(freshness.stamp(path) == stamp for path, stamp in worker.stamps.items())
+        )
+
+    def _retire(self, workers: Sequence[Worker]) -> None:
+        for worker in list(workers):
+            self.idle.remove(worker)
+            worker.launcher.kill([worker.child])
+            worker.child.close()
+
+    def _release_when_idle(self, launcher: system.Launcher) -> None:
+        with self._lock:
+            while self._launcher is launcher:
+                left = self.seconds_to_release()
+                if left == 0:
+                    self.shutdown()
+                else:
+                    self._lock.wait(min(left or self.options.idle_timeout, 3600))
+
+    def forget(self) -> None:
+        """In a forked copy of the notebook: the processes belong to the original."""
+        for worker in (*self.idle, *self.leased):
+            worker.child.close()
+        if self._launcher:
+            self._launcher.disown()
+            _disowned.append(self._launcher)
+        vars(self).update(vars(Pool()), options=self.options)
+
+
+_disowned: list[system.Launcher] = []
+
+POOL = Pool()
+atexit.register(POOL.shutdown)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.forget)

@@ -1,0 +1,304 @@
+"""One run's conversation with its workers, carried on in the caller's thread.
+
+No other thread touches a run's channels. An interrupt can therefore land anywhere: the workers
+that were not cleanly finished are killed, and nothing is left to be consistent with.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .. import system
+from ..errors import NbparError, TransferError, add_note
+from ..transfer import Origin, Parcel
+from . import advice, context, failures, interrupts, protocol, reporter
+from .feed import Chunk
+from .options import Options
+from .pool import POOL, Worker
+from .protocol import Begin, Kind, Message, Order, Report
+from .relay import Relay
+from .seat import Seat, State
+from .slot import ITEM, STAGE
+from .tasks import Task
+
+TICK = 0.05
+#: Deaths before a worker is ready that one seat may have, and seconds that starting may take.
+_START_TRIES = 3
+_START_TIME = 300.0
+#: After a failure, how long idle workers get to finish cleanly and stay warm.
+_PARTING = 0.5
+#: How long a worker may take to drop a run's objects.
+_END_TIME = 30.0
+
+
+class Event(NamedTuple):
+    """A chunk is over: ``message`` has its results, or ``error`` says how its worker was lost."""
+
+    seat: Seat
+    chunk: Chunk
+    message: Message | None = None
+    error: NbparError | None = None
+    stage: int = 0
+    item: int = 0
+
+
+class Run:
+    def __init__(
+        self,
+        task: Task,
+        size: int,
+        options: Options,
+        *,
+        ranked: bool,
+        name: Callable[[int, Any], str],
+    ) -> None:
+        self.task, self.size, self.options, self.ranked, self.name = (
+            task,
+            size,
+            options,
+            ranked,
+            name,
+        )
+        self.origin = Origin(task.namespace, POOL.stash)
+        self.reporter = reporter.choose(quiet=options.quiet)
+        self.seats: list[Seat] = []
+        self.done = 0
+        self.total: int | None = size if ranked else None
+        #: Seconds that the workers have spent on finished chunks.
+        self.busy = 0.0
+        self._began = time.monotonic()
+        self._first_sent: float | None = None
+        self._relay = Relay(self.reporter)
+        self._workers: list[Worker] = []
+        self._context = b""
+        self._reports: list[Report] = []
+        self._early_deaths: dict[int, list[NbparError]] = {}
+        self._ending = False
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
+    def rate(self) -> float | None:
+        """Items a second."""
+        if self.ranked or not self.done or self._first_sent is None:
+            return None
+        return self.done / max(1e-6, time.monotonic() - self._first_sent)
+
+    @property
+    def seconds_left(self) -> float | None:
+        rate = self.rate
+        return max(0, self.total - self.done) / rate if rate and self.total else None
+
+    def unfinished_lines(self) -> list[str]:
+        partial = ((seat, lines.unfinished) for seat in self.seats for _, _, lines in seat.streams)
+        return [seat.label + text[-200:] for seat, text in partial if text.strip()]
+
+    def having(self, *states: State) -> list[Seat]:
+        return [seat for seat in self.seats if seat.state in states]
+
+    def __enter__(self) -> None:
+        try:
+            # Workers start while the data is being packed.
+            POOL.lease(self.size, self._workers)
+            self.seats = [Seat(rank, worker) for rank, worker in enumerate(self._workers)]
+            self.task.define(self.origin)
+            self._context = context.capture(POOL.modules.locations)
+            POOL.modules.warn_of_edits(self.origin.modules.users)
+            for seat in self.seats:
+                if seat.worker.pid:
+                    self._begin(seat)
+            for sent in self.origin.sent() if self.size > 1 else ():
+                if hint := advice.on_copy(sent):
+                    self.reporter.hint(hint)
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Give back the workers that finish cleanly, and kill the rest."""
+        try:
+            self._ending = True
+            if error is None:
+                self._end(None)
+            elif not isinstance(error, KeyboardInterrupt):
+                self._end(time.monotonic() + _PARTING)
+        finally:
+            with interrupts.deferred():
+                self._release(failed=error is not None and not isinstance(error, GeneratorExit))
+        if error is None:
+            advice.on_reports(self.task, self._reports, self.reporter, ranked=self.ranked)
+
+    def _end(self, deadline: float | None) -> None:
+        waiting = (State.LOADING, State.IDLE, State.ENDING)
+        while self.having(*waiting) and (deadline is None or time.monotonic() < deadline):
+            for seat in self.having(State.IDLE):
+                self._send(seat, State.ENDING, Message(Kind.END))
+            self.pump(TICK)
+
+    def _release(self, *, failed: bool) -> None:
+        for seat in self.having(*set(State) - {State.GONE}):
+            self._relay.drain(seat)
+        clean = [seat.worker for seat in self.having(State.DONE, State.STARTING)]
+        workers, self._workers = self._workers, []
+        POOL.give_back(clean)
+        POOL.kill([worker for worker in workers if worker not in clean], strays=True)
+        for seat in self.seats:
+            self._relay.finish(seat)
+        self.reporter.finish(self, failed=failed)
+
+    def send(self, seat: Seat, chunk: Chunk, *, keep_going: bool) -> int:
+        """Give an idle seat a chunk. Returns its size in bytes; may raise `TransferError`."""
+        items, snapshots = chunk.items, []
+        if chunk.snapshots:
+            items = [None if i in chunk.snapshots else v for i, v in enumerate(items, chunk.start)]
+            for snapshot in chunk.snapshots.values():
+                if isinstance(snapshot, TransferError):
+                    raise snapshot
+                snapshots.append(snapshot)
+        parcels: list[Parcel] = [self.origin.pack(items, "the item"), *snapshots]
+        definitions = self.origin.definitions[seat.defined :]
+        seat.defined += len(definitions)
+        places = [index - chunk.start for index in chunk.snapshots]
+        order = Order(chunk.start, len(definitions), places, keep_going)
+        seat.chunk, seat.sent_at, seat.keep = chunk, time.monotonic(), parcels[0].keep
+        seat.worker.slot.fields[ITEM] = chunk.start
+        self._first_sent = self._first_sent or seat.sent_at
+        self._send(seat, State.BUSY, Message(Kind.CHUNK, order, definitions + parcels))
+        return sum(parcel.nbytes for parcel in parcels)
+
+    def pump(self, timeout: float) -> list[Event]:
+        """Wait for the workers for at most ``timeout`` seconds, and handle what they say."""
+        began = time.monotonic()
+        live = [seat for seat in self.seats if seat.state not in (State.DONE, State.GONE)]
+        sources: dict[system.Channel | system.Output, Seat] = {}
+        for seat in live:
+            child = seat.worker.child
+            sources[child.channel] = sources[child.stdout] = sources[child.stderr] = seat
+        ready = set(system.wait(sources, timeout))
+        events: list[Event | None] = []
+        for seat in live:
+            child = seat.worker.child
+            if child.stdout in ready or child.stderr in ready:
+                self._relay.drain(seat)
+            if child.channel in ready:
+                events.append(self._hear(seat))
+            else:
+                # Counted here alone: the pauses of an imap's consumer are not the worker's time.
+                seat.observe(time.monotonic() - began)
+                events.append(self._check_clock(seat))
+        self.reporter.tick(self)
+        return [event for event in events if event]
+
+    def _begin(self, seat: Seat) -> None:
+        threads, seed = self.options.thread_count, self.options.seed
+        begin = Begin(self._context, seat.rank, self.size, self.ranked, threads, seed)
+        seat.defined = 1
+        self._send(seat, State.LOADING, Message(Kind.BEGIN, begin, self.origin.definitions[:1]))
+
+    def _send(self, seat: Seat, state: State, message: Message) -> None:
+        seat.enter(state)
+        try:
+            protocol.send(seat.worker.child.channel, message)
+        except EOFError:
+            return  # The next pump finds the channel closed.
+
+    def _hear(self, seat: Seat) -> Event | None:
+        state = seat.state
+        seat.state = State.BUSY  # If this is cut short, the channel is unusable: kill the worker.
+        try:
+            message = protocol.receive(seat.worker.child.channel)
+        except EOFError:
+            seat.state = state
+            self._relay.drain(seat)
+            return self._lose(seat, failures.died(seat, self._subject(seat), self.reporter))
+        except OSError as error:
+            raise TransferError(
+                f"A message from worker {seat.rank} could not be received: {error.strerror}.\n"
+                "  Close files that are no longer needed, or use fewer workers."
+            ) from None
+        self._relay.drain(seat)  # What was printed before the message comes before it.
+        seat.state = state
+        kind = message.kind
+        if kind == Kind.RESULTS:
+            chunk, seat.chunk = seat.chunk, None
+            assert chunk
+            seat.enter(State.IDLE)
+            self.busy += message.body.seconds
+            return Event(seat, chunk, message)
+        if kind == Kind.HELLO:
+            seat.worker.pid = message.body
+            if not self._ending:
+                self._begin(seat)
+        elif kind in (Kind.READY, Kind.REFUSED):
+            seat.enter(State.IDLE)
+            if kind == Kind.REFUSED and not self._ending:
+                raise failures.rebuild(message.body, iter(message.parcels), self.origin)
+        elif kind == Kind.ENDED:
+            self._reports.append(report := message.body)
+            seat.worker.stamps = {**(report.stamps or {}), **seat.worker.stamps}
+            seat.enter(State.DONE)
+        else:
+            self._relay.pass_on(seat, message)
+        return None
+
+    def _check_clock(self, seat: Seat) -> Event | None:
+        limits = {State.STARTING: _START_TIME, State.ENDING: _END_TIME, State.IDLE: None}
+        limit = limits.get(seat.state, self.options.timeout)
+        if limit is None or seat.clock <= limit:
+            return None
+        error = failures.timed_out(seat, self._subject(seat), limit, self.reporter)
+        if seat.state in (State.STARTING, State.LOADING) and not self._ending:
+            seat.state = State.BUSY  # to be killed
+            raise error
+        return self._lose(seat, error)
+
+    def _item(self, seat: Seat) -> int:
+        assert seat.chunk
+        return min(max(seat.worker.slot.fields[ITEM], seat.chunk.start), seat.chunk.end - 1)
+
+    def _subject(self, seat: Seat) -> str:
+        if seat.chunk is None:
+            return ""
+        index = self._item(seat)
+        return self.name(index, seat.chunk.items[index - seat.chunk.start])
+
+    def _lose(self, seat: Seat, error: NbparError) -> Event | None:
+        """Take a dead or overdue worker out of its seat."""
+        event = None
+        if seat.chunk:
+            event = Event(
+                seat, seat.chunk, None, error, seat.worker.slot.fields[STAGE], self._item(seat)
+            )
+        self._relay.drain(seat)
+        stopped = seat.worker not in POOL.leased
+        with interrupts.deferred():
+            self._workers.remove(seat.worker)
+            seat.chunk, seat.state = None, State.GONE
+            POOL.kill([seat.worker])
+        self._relay.finish(seat)
+        if self._ending:
+            return None
+        if stopped:
+            raise NbparError("The run was stopped by nbpar.shutdown().")
+        if event is None:
+            deaths = self._early_deaths.setdefault(seat.rank, [])
+            deaths.append(error)
+            if len(deaths) == _START_TRIES:
+                add_note(deaths[0], f"This happened {_START_TRIES} times, so nbpar gave up.")
+                raise deaths[0]
+            self.refill([seat])
+        else:
+            self._early_deaths.pop(seat.rank, None)
+        return event
+
+    def refill(self, seats: Sequence[Seat]) -> None:
+        """Put new workers in seats that have lost theirs."""
+        POOL.lease(len(seats), self._workers)
+        for old, worker in zip(seats, self._workers[-len(seats) :], strict=True):
+            seat = self.seats[old.rank] = Seat(old.rank, worker)
+            if worker.pid:
+                self._begin(seat)

@@ -1,0 +1,56 @@
+"""One rank's place in a run, and the worker that currently fills it."""
+
+from __future__ import annotations
+
+import enum
+
+from .feed import Chunk
+from .lines import Lines
+from .pool import Worker
+from .slot import CANCEL, IMPORTING, ITEM, STAGE
+
+
+class State(enum.Enum):
+    STARTING = "starting"
+    LOADING = "loading"
+    IDLE = "idle"
+    BUSY = "running"
+    ENDING = "finishing"
+    DONE = "done"
+    GONE = "gone"
+
+
+class Seat:
+    def __init__(self, rank: int, worker: Worker) -> None:
+        self.rank = rank
+        self.label = f"[rank {rank}] "
+        self.worker = worker
+        self.state = State.STARTING
+        self.chunk: Chunk | None = None
+        #: What must stay alive until the worker has opened the chunk.
+        self.keep: object = None
+        #: How many of the run's definitions the worker has.
+        self.defined = 0
+        self.streams = [
+            ("stdout", worker.child.stdout, Lines(self.label)),
+            ("stderr", worker.child.stderr, Lines(self.label)),
+        ]
+        self.last_words = b""
+        #: Seconds spent on the current stage and item.
+        self.clock = 0.0
+        #: When the current chunk was sent, and when it was first seen running.
+        self.sent_at = 0.0
+        self.running_at: float | None = None
+        self._mark = (0, 0)
+        worker.slot.fields[CANCEL] = 0
+
+    def enter(self, state: State) -> None:
+        self.state, self.clock, self.running_at = state, 0.0, None
+
+    def observe(self, seconds: float) -> None:
+        """Count time that the notebook spent waiting. Imports on loading do not count."""
+        fields = self.worker.slot.fields
+        if (mark := (fields[STAGE], fields[ITEM])) != self._mark:
+            self._mark, self.clock = mark, 0.0
+        elif not (self.state is State.LOADING and fields[IMPORTING]):
+            self.clock += seconds

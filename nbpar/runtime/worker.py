@@ -1,0 +1,279 @@
+"""The worker's loop."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import gc
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from .. import system
+from ..transfer import Baseline, Parcel, Replica, generators
+from ..transfer.exceptions import frames_of
+from ..transfer.parcel import live_mappings
+from . import capture, freshness, identity, protocol, settings
+from .context import Adopter, Context
+from .imports import ImportHook
+from .protocol import Begin, Failure, Kind, Message, Order, Outcome, Report, Stage
+from .seeds import Seeder
+from .slot import CANCEL, ITEM, SHOWN, STAGE, Slot
+from .whereabouts import Whereabouts
+
+_Errors = list[tuple[int, Stage, BaseException]]
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<the exception's __str__ failed>"
+
+
+class _Job:
+    """One run, as a worker sees it."""
+
+    def __init__(self, begin: Begin, namespace: dict[str, Any], slot: Slot) -> None:
+        self.begin = begin
+        self.fields = slot.fields
+        self.replica = Replica(namespace)
+        self.seeder = Seeder(begin.seed, self.replica.generators, split=not begin.ranked)
+        self.seed_items = begin.seed is not None and not begin.ranked
+        self.function: Any = None
+        self.baseline: Baseline | None = None
+        self.cleanup = contextlib.ExitStack()
+        self.cleanup.callback(self.replica.close)
+        world = (begin.rank, begin.size) if begin.ranked else (0, 1)
+        self.cleanup.enter_context(identity.acting_as(identity.Identity(*world, begin.size)))
+
+    def load(self, parcel: Parcel) -> None:
+        _, self.function = self.replica.define(parcel)
+        self.baseline = Baseline(self.replica)
+        self.seeder.start(self.begin.rank)
+        self.seeder.adopt_new()
+
+    def run(self, order: Order, parcels: Sequence[Parcel]) -> Message:
+        began = time.perf_counter()
+        self.fields[ITEM] = order.start
+        self.fields[STAGE] = Stage.LOADING
+        try:
+            items = self._open(order, parcels)
+        except BaseException as error:
+            return self._reply(0, 0.0, None, [(order.start, Stage.LOADING, error)])
+        results, errors = self._call_each(items, order)
+        del items
+        self.fields[ITEM] = order.start + max(0, len(results) - 1)
+        self.fields[STAGE] = Stage.RETURNING
+        parcel = self._pack_results(results, order.start, errors)
+        return self._reply(len(results), time.perf_counter() - began, parcel, errors)
+
+    def _open(self, order: Order, parcels: Sequence[Parcel]) -> Any:
+        for parcel in parcels[: order.definitions]:
+            self.replica.define(parcel)
+            self.seeder.adopt_new()
+        items, *snapshots = map(self.replica.unpack, parcels[order.definitions :])
+        for at, item in zip(order.snapshots, snapshots, strict=True):
+            items[at] = item
+        return items
+
+    def _call_each(self, items: Any, order: Order) -> tuple[list[Any], _Errors]:
+        results: list[Any] = []
+        errors: _Errors = []
+        fields, function, chores, clock = (
+            self.fields,
+            self.function,
+            capture.after_item,
+            time.perf_counter,
+        )
+        seed = self.seeder.start if self.seed_items else None
+        deadline = clock() + protocol.CHUNK_BUDGET
+        fields[STAGE] = Stage.RUNNING
+        for index, item in enumerate(items, order.start):
+            # Note the item before looking at the clock. A notebook that sees the same item once
+            # the budget is spent then knows that no later one will start, and can hand them out.
+            fields[ITEM] = index
+            if (clock() > deadline or fields[CANCEL]) and results:
+                break
+            try:
+                if seed:
+                    seed(index)
+                result = function(item)
+                while chores:
+                    chores.pop()()
+            except BaseException as error:
+                _leave_if_forked(error)
+                errors.append((index, Stage.RUNNING, error))
+                results.append(None)
+                if not order.keep_going:
+                    break
+            else:
+                results.append(result)
+        return results, errors
+
+    def _pack_results(self, results: list[Any], start: int, errors: _Errors) -> Parcel | None:
+        try:
+            return self.replica.pack(results, "the result")
+        except BaseException as error:
+            together = error
+        found = len(errors)
+        for at, result in enumerate(results):
+            try:
+                self.replica.pack([result], "the result")
+            except BaseException as error:
+                errors.append((start + at, Stage.RETURNING, error))
+                results[at] = None
+        if len(errors) > found:
+            return self._pack_results(results, start, errors)
+        errors[:] = [(start + at, Stage.RETURNING, together) for at in range(len(results))]
+        return None
+
+    def _reply(self, done: int, seconds: float, results: Parcel | None, errors: _Errors) -> Message:
+        parcels = [results or self.replica.pack([None] * done, "")]
+        failures = [self.describe(*error, parcels) for error in errors]
+        errors.clear()  # Their frames hold this list, and the data.
+        return Message(Kind.RESULTS, Outcome(done, seconds, failures), parcels)
+
+    def describe(
+        self, item: int, stage: Stage, error: BaseException, parcels: list[Parcel]
+    ) -> Failure:
+        before = len(parcels)
+        with contextlib.suppress(BaseException):
+            parcels.append(self.replica.pack(error, "the exception"))
+        name, sent = type(error).__name__, len(parcels) > before
+        return Failure(item, int(stage), name, _text_of(error), frames_of(error), sent)
+
+    def findings(self) -> tuple[set[str], set[str], set[str]]:
+        if self.baseline is None:
+            return set(), set(), set()
+        return *self.baseline.changed(), set() if self.seed_items else self.seeder.drawn()
+
+
+_is_forked_copy: list[bool] = []
+
+
+def _leave_if_forked(error: BaseException | None = None) -> None:
+    """A child that the user's code forked must not carry on as the worker."""
+    if _is_forked_copy:
+        code = error.code if isinstance(error, SystemExit) else error
+        if error is not None and not isinstance(error, SystemExit):
+            sys.excepthook(type(error), error, error.__traceback__)
+        capture.flush()
+        os._exit(code if isinstance(code, int) else code is not None)
+
+
+def _mark_forked() -> None:
+    _is_forked_copy.append(True)
+    capture.after_item.append(_leave_if_forked)
+
+
+class _Worker:
+    def __init__(self, channel: system.Channel, page: memoryview) -> None:
+        self.channel = channel
+        self.lock = threading.RLock()
+        self.slot = Slot(page)
+        self.job: _Job | None = None
+        self.main = sys.modules["__main__"] = ModuleType("__main__")
+        self.adopter = Adopter()
+        self.whereabouts = Whereabouts(self.slot)
+        self.modules_seen = len(sys.modules)
+        watched = {*settings.LIBRARIES, *generators.LIBRARIES, *capture.PATCHES}
+        self.hook = ImportHook(watched, self.imported)
+        capture.install(self.forward)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=_mark_forked)
+
+    def serve(self) -> None:
+        reply = Message(Kind.HELLO, os.getpid())
+        handlers = {Kind.BEGIN: self.begin, Kind.CHUNK: self.chunk, Kind.END: self.end}
+        while True:
+            capture.flush()
+            self.slot.fields[STAGE] = Stage.IDLE
+            with self.lock:
+                protocol.send(self.channel, reply)
+            # Only what torch shared by name must last until the notebook has attached to it.
+            held = [parcel.keep for parcel in reply.parcels]
+            ended = reply.kind == Kind.ENDED
+            del reply
+            if ended and live_mappings():
+                gc.collect()  # A cycle is holding a segment that the notebook may want to free.
+            message = protocol.receive(self.channel)
+            del held
+            reply = handlers[Kind(message.kind)](message)
+            del message
+
+    def begin(self, message: Message) -> Message:
+        self.slot.fields[STAGE] = Stage.LOADING
+        self.slot.note_line(0, None)
+        self.whereabouts.active.set()
+        namespace = vars(self.main)
+        namespace.update(vars(ModuleType("__main__")), __builtins__=builtins)
+        job = self.job = _Job(message.body, namespace, self.slot)
+        try:
+            context: Context = pickle.loads(job.begin.context)
+            capture.begin_run(root_logs=context.root_logs)
+            self.hook.locations = context.locations
+            self.adopter.apply(context, job.begin.threads)
+            job.load(message.parcels[0])
+        except BaseException as error:
+            parcels: list[Parcel] = []
+            return Message(Kind.REFUSED, job.describe(-1, Stage.LOADING, error, parcels), parcels)
+        return Message(Kind.READY)
+
+    def chunk(self, message: Message) -> Message:
+        assert self.job
+        return self.job.run(message.body, message.parcels)
+
+    def end(self, _: Message) -> Message:
+        assert self.job
+        self.slot.fields[STAGE] = Stage.RETURNING
+        findings = self.job.findings()
+        self.job.function = self.job.baseline = None
+        self.job.cleanup.close()
+        self.job = None
+        self.whereabouts.active.clear()
+        stamps = freshness.users_stamps() if len(sys.modules) != self.modules_seen else None
+        self.modules_seen = len(sys.modules)
+        return Message(Kind.ENDED, Report(*findings, stamps))
+
+    def imported(self, name: str) -> None:
+        if name in capture.PATCHES:
+            capture.PATCHES[name](sys.modules[name])
+        if name in settings.LIBRARIES:
+            self.adopter.set_up(name)
+        if name in generators.LIBRARIES and self.job:
+            self.job.seeder.seed_library(name)
+
+    def forward(self, kind: Kind, body: Any) -> None:
+        """Send a display, log or warning, and hold later output back until it is shown."""
+        if _is_forked_copy:
+            text = (
+                body[0]["text/plain"]
+                if kind == Kind.DISPLAY
+                else body["msg"]
+                if kind == Kind.LOG
+                else body[0]
+            )
+            print(text, file=sys.stderr)
+            return
+        with self.lock:
+            if self.job is None:
+                return
+            shown, patience = self.slot.fields[SHOWN], time.monotonic() + 0.25
+            protocol.send(self.channel, Message(kind, body))
+            while (
+                kind == Kind.DISPLAY
+                and self.slot.fields[SHOWN] == shown
+                and time.monotonic() < patience
+            ):
+                time.sleep(0.001)
+
+
+def main(channel: system.Channel, page: memoryview) -> None:
+    with contextlib.suppress(EOFError):
+        _Worker(channel, page).serve()

@@ -1,0 +1,56 @@
+"""The limits that a Linux container puts on this process, from cgroup v1 or v2."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except (OSError, ValueError):
+        return ""
+
+
+def _number(text: str) -> int | None:
+    """A positive number; None for "max", -1, an empty file or anything else."""
+    text = text.strip()
+    return int(text) if text.isdecimal() and int(text) > 0 else None
+
+
+def _folders(controller: str, root: Path) -> Iterator[Path]:
+    """This process's group and the groups above it, whose limits bind it too."""
+    groups = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, _, rest = line.partition(":")
+        controllers, _, group = rest.partition(":")
+        groups.update(dict.fromkeys(controllers.split(","), group))
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = (part.split() for part in line.partition(" - "))
+        if len(mount) < 5 or len(filesystem) < 3:
+            continue
+        if filesystem[0] == "cgroup2":
+            group = groups.get("", "/")
+        elif filesystem[0] == "cgroup" and controller in filesystem[2].split(","):
+            group = groups.get(controller, "/")
+        else:
+            continue
+        # A container often mounts only its own group, while /proc gives the host's path to it.
+        inside = Path(group).relative_to(mount[3]) if Path(group).is_relative_to(mount[3]) else ""
+        top = root / mount[4].lstrip("/")
+        yield from (top / part for part in (Path(inside), *Path(inside).parents))
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """How many CPUs' worth of time the container grants."""
+    quotas = []
+    for folder in _folders("cpu", root):
+        fields = _read(folder / "cpu.max").split() or [
+            _read(folder / "cpu.cfs_quota_us"),
+            _read(folder / "cpu.cfs_period_us"),
+        ]
+        quota, period = _number(fields[0]), _number(fields[-1])
+        if quota and period and len(fields) == 2:
+            quotas.append(quota / period)
+    return min(quotas, default=None)

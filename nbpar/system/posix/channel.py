@@ -1,0 +1,126 @@
+"""Messages and descriptors over an inherited socket pair."""
+
+from __future__ import annotations
+
+import array
+import errno
+import os
+import select
+import socket
+import struct
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from .memory import Handle
+
+assert sys.platform != "win32"
+
+_HEADER = struct.Struct("QI")
+_BATCH = 128  # Linux passes at most 253 descriptors in one sendmsg.
+_CLOEXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+
+
+class Channel:
+    """One end of a two-way link. A closed other end is an ``EOFError`` in either direction."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, handle.detach())
+        self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
+        self._socket.set_inheritable(False)
+
+    @classmethod
+    def pair(cls) -> tuple[Channel, Handle]:
+        """Our end, and the end to hand to a child."""
+        ours, theirs = socket.socketpair()
+        theirs.setblocking(True)
+        return cls(Handle(ours.detach())), Handle(theirs.detach())
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, data: bytes, handles: Sequence[Handle] = ()) -> None:
+        fds = [handle.value for handle in handles]
+        try:
+            self._socket.sendall(_HEADER.pack(len(data), len(fds)) + data)
+            for at in range(0, len(fds), _BATCH):
+                socket.send_fds(self._socket, [b"."], fds[at : at + _BATCH])
+        except ConnectionError:
+            raise EOFError from None
+
+    def receive(self) -> tuple[bytearray, list[Handle]]:
+        try:
+            size, count = _HEADER.unpack(self._read(_HEADER.size))
+            data = self._read(size)
+            handles = [h for _ in range(0, count, _BATCH) for h in self._read_handles()]
+        except ConnectionError:
+            raise EOFError from None
+        if len(handles) < count:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return data, handles
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            got = self._socket.recv_into(rest)
+            if not got:
+                raise EOFError
+            rest = rest[got:]
+        return data
+
+    def _read_handles(self) -> list[Handle]:
+        data, extra, _, _ = self._socket.recvmsg(1, socket.CMSG_SPACE(4 * _BATCH), _CLOEXEC)
+        if not data:
+            raise EOFError
+        handles = [Handle(fd) for _, _, fds in extra for fd in array.array("i", fds)]
+        if not _CLOEXEC:
+            for handle in handles:
+                os.set_inheritable(handle.value, False)
+        return handles
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class Output:
+    """The reading end of a child's standard output or error."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        os.set_blocking(handle.value, False)
+
+    @classmethod
+    def pair(cls) -> tuple[Output, Handle]:
+        ours, theirs = os.pipe()
+        return cls(Handle(ours)), Handle(theirs)
+
+    def fileno(self) -> int:
+        return self._handle.value
+
+    def read(self) -> bytes:
+        """What has been written so far. Never waits."""
+        if self._handle.value < 0:
+            return b""
+        try:
+            data = os.read(self._handle.value, 1 << 16)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self.close()  # or `wait` would report it for ever
+        return data
+
+    def close(self) -> None:
+        self._handle.close()
+
+
+Source = TypeVar("Source", bound=Channel | Output)
+
+
+def wait(sources: Iterable[Source], timeout: float) -> list[Source]:
+    """The sources that have something to read, after at most ``timeout`` seconds."""
+    poller = select.poll()
+    by_fd = {fd: source for source in sources if (fd := source.fileno()) >= 0}
+    for fd in by_fd:
+        poller.register(fd, select.POLLIN)
+    return [by_fd[fd] for fd, _ in poller.poll(max(0.0, timeout) * 1000)]

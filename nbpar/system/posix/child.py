@@ -1,0 +1,41 @@
+"""A child's first steps, whether it was forked from the template or spawned."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from ..launch import PAGE_SIZE, resolve
+from .channel import Channel
+from .memory import Handle, map_segment
+
+assert sys.platform != "win32"
+
+#: The descriptors that make a child: its channel, shared page, standard output and error.
+FDS_PER_CHILD = 4
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def die_with(parent: int) -> None:
+    """Covers the supervisor's own death. It has one thread, so the signal follows the process."""
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def run(entry: str, supervisor: int, channel_fd: int, page_fd: int) -> NoReturn:
+    die_with(supervisor)
+    channel = Channel(Handle(channel_fd))
+    os.register_at_fork(after_in_child=channel.close)
+    resolve(entry)(channel, map_segment(Handle(page_fd), PAGE_SIZE, "shared"))
+    os._exit(0)

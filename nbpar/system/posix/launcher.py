@@ -1,0 +1,132 @@
+"""The starter's side of the supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+from ..launch import PAGE_SIZE, command, search_path
+from . import supervisor
+from .channel import Channel, Output
+from .memory import Handle, create_segment, map_segment
+
+assert sys.platform != "win32"
+
+_AT_ONCE = 8  # children per request, which bounds the descriptors in flight
+
+
+class Child:
+    """A process that has been asked for. Its channel closes when it has ended."""
+
+    def __init__(self, token: int, theirs: list[Handle]) -> None:
+        self.token = token
+        segment = create_segment(PAGE_SIZE)
+        self.page = map_segment(segment, PAGE_SIZE, "shared")
+        self.stdout, stdout = Output.pair()
+        self.stderr, stderr = Output.pair()
+        self.channel, channel = Channel.pair()
+        theirs += [channel, segment, stdout, stderr]
+
+    def exit_code(self) -> int | None:
+        ended, code = supervisor.STATUS.unpack_from(self.page)
+        return code if ended else None
+
+    def close(self) -> None:
+        for end in (self.channel, self.stdout, self.stderr):
+            end.close()
+
+
+class Launcher:
+    """Starts children that run ``entry(channel, page)``, and makes sure that they end.
+
+    No method but ``close`` waits, so each is safe to interrupt and to call from a finalizer.
+    """
+
+    def __init__(self, entry: str) -> None:
+        self._control, theirs = Channel.pair()
+        self._errors, stderr = Output.pair()
+        self._lock = threading.RLock()
+        self._tokens = itertools.count()
+        main = f"{supervisor.__name__}:main"
+        self._process = subprocess.Popen(
+            command(main, search_path(), entry, os.getpid(), theirs.value),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=stderr.value,
+            pass_fds=[theirs.value],
+            start_new_session=True,  # Jupyter's interrupt signals the kernel's whole group.
+        )
+
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def complaint(self) -> str:
+        """Why children ended with no exit code."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            code = self._process.wait(1)
+            said = self._errors.read().decode(errors="replace").strip()
+            return f"nbpar's supervisor process {describe_exit(code)}. {said}".strip()
+        return ""
+
+    def renew(self, env: dict[str, str], *, fork: bool) -> None:
+        """Start later children afresh with ``env``; with ``fork``, from a new template."""
+        self._send(("renew", env, search_path(), fork))
+
+    def preload(self, modules: list[str]) -> None:
+        """Have the template import ``modules`` in the background."""
+        self._send(("preload", modules, search_path()))
+
+    def start(self, count: int) -> list[Child]:
+        children: list[Child] = []
+        try:
+            while left := min(count - len(children), _AT_ONCE):
+                theirs: list[Handle] = []
+                for _ in range(left):
+                    children.append(Child(next(self._tokens), theirs))
+                self._send(("start", [c.token for c in children[-left:]], search_path()), theirs)
+        except BaseException:
+            self.kill(children)
+            for child in children:
+                child.close()
+            raise
+        return children
+
+    def kill(self, children: Sequence[Child], *, strays: bool = False) -> None:
+        """Kill children and their descendants; with ``strays``, every orphan as well."""
+        self._send(("kill", [child.token for child in children], strays))
+
+    def close(self) -> None:
+        self._send(("exit",))
+        self.disown()
+        try:
+            self._process.wait(6)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def disown(self) -> None:
+        """Let go without ending anything, as a forked copy of the starter must."""
+        self._control.close()
+        self._errors.close()
+
+    def _send(self, message: object, handles: Sequence[Handle] = ()) -> None:
+        # If the supervisor is gone, each child's channel closes, and that reports it.
+        with self._lock, contextlib.suppress(EOFError):
+            if self._control.fileno() >= 0:
+                self._control.send(pickle.dumps(message), handles)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"

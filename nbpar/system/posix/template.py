@@ -1,0 +1,100 @@
+"""A clean process that imports heavy libraries once and forks workers that share them.
+
+It must never run a torch operation or touch CUDA: their threads do not survive a fork.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import pickle
+import sys
+import time
+import traceback
+import warnings
+from typing import NoReturn
+
+from ..launch import resolve
+from . import child
+from .channel import Channel
+from .memory import Handle
+
+assert sys.platform != "win32"
+
+
+def main(entry: str, supervisor: int, channel_fd: int) -> NoReturn:
+    child.die_with(supervisor)
+    channel = Channel(Handle(channel_fd))
+    gc.disable()  # Imports make little garbage, and looking for it takes a tenth of their time.
+    resolve(entry)
+    while True:
+        try:
+            data, handles = channel.receive()
+        except EOFError:
+            os._exit(0)
+        kind, *args = pickle.loads(data)
+        if kind == "preload":
+            _preload(*args)
+        else:
+            _fork_all(entry, supervisor, channel, args[0], handles)
+        del handles
+
+
+def _preload(modules: list[str], path: list[str]) -> None:
+    sys.path[:] = path
+    importlib.invalidate_caches()
+    for module in modules:
+        # A worker that needs the module will meet the error itself, and can report it.
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():
+        # The idle threads of OpenBLAS and Arrow's allocator have fork handlers of their own.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def _fork_all(
+    entry: str, supervisor: int, channel: Channel, tokens: list[int], handles: list[Handle]
+) -> None:
+    """Fork through a go-between that exits, so that the supervisor adopts the workers.
+
+    The supervisor then learns how each one ends, and the template's death harms none of them.
+    """
+    gc.freeze()  # A collection in a worker would write to, and so copy, every object's page.
+    if between := _fork():
+        if os.waitpid(between, 0)[1]:
+            os._exit(1)  # The supervisor spawns what is still owed.
+        return
+    status = 1
+    try:
+        between, pids = os.getpid(), {}
+        for token in tokens:
+            own = [handles.pop(0) for _ in range(child.FDS_PER_CHILD)]
+            pids[token] = _fork()
+            if not pids[token]:
+                channel.close()
+                handles.clear()
+                _become_worker(entry, supervisor, between, own)
+        channel.send(pickle.dumps(pids))
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _become_worker(entry: str, supervisor: int, between: int, own: list[Handle]) -> NoReturn:
+    os.setsid()
+    channel, page, stdout, stderr = own
+    for handle, fd in ((stdout, 1), (stderr, 2)):
+        os.dup2(handle.value, fd)
+        handle.close()
+    gc.enable()
+    while os.getppid() == between:
+        time.sleep(0.001)
+    child.run(entry, supervisor, channel.detach(), page.detach())

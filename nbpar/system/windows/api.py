@@ -1,0 +1,53 @@
+"""The few kernel32 calls that the standard library does not wrap."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from ctypes import c_int, c_size_t, c_uint32, c_void_p
+from typing import Any
+
+assert sys.platform == "win32"
+
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+
+
+def _checked(name: str, result: Any, *args: Any) -> Any:
+    def check(value: Any, *_: Any) -> Any:
+        if not value:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return value
+
+    function = _kernel32[name]
+    function.restype, function.argtypes, function.errcheck = result, args, check
+    return function
+
+
+CreateFileMapping = _checked(
+    "CreateFileMappingW", c_void_p, c_void_p, c_void_p, c_uint32, c_uint32, c_uint32, c_void_p
+)
+MapViewOfFile = _checked(
+    "MapViewOfFile", c_void_p, c_void_p, c_uint32, c_uint32, c_uint32, c_size_t
+)
+UnmapViewOfFile = _checked("UnmapViewOfFile", c_int, c_void_p)
+CreateJobObject = _checked("CreateJobObjectW", c_void_p, c_void_p, c_void_p)
+AssignProcessToJobObject = _checked("AssignProcessToJobObject", c_int, c_void_p, c_void_p)
+TerminateJobObject = _checked("TerminateJobObject", c_int, c_void_p, c_uint32)
+SetInformationJobObject = _checked(
+    "SetInformationJobObject", c_int, c_void_p, c_int, c_void_p, c_uint32
+)
+
+
+class JobLimits(ctypes.Structure):
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, with only the flags named."""
+
+    _fields_ = (
+        ("times", ctypes.c_int64 * 2),
+        ("flags", c_uint32),
+        ("working_set", c_size_t * 2),
+        ("processes", c_uint32),
+        ("affinity", c_size_t),
+        ("classes", c_uint32 * 2),
+        ("io", ctypes.c_uint64 * 6),
+        ("memory", c_size_t * 4),
+    )

@@ -1,0 +1,108 @@
+"""Messages and handles over an inherited pipe."""
+
+from __future__ import annotations
+
+import _winapi
+import array
+import contextlib
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from multiprocessing import connection
+from typing import Any, TypeVar
+
+from .memory import Handle
+
+assert sys.platform == "win32"
+
+_POLL = 0.005  # Anonymous pipes cannot be waited on.
+
+
+def duplicate(handle: int, source: int, target: int, *, move: bool = False) -> int:
+    options = _winapi.DUPLICATE_SAME_ACCESS | (_winapi.DUPLICATE_CLOSE_SOURCE if move else 0)
+    return _winapi.DuplicateHandle(source, handle, target, 0, False, options)
+
+
+class Channel:
+    """One end of a two-way link. A closed other end is an ``EOFError`` in either direction.
+
+    Handles on the wire always belong to the child. The starter, which holds the child's process
+    as ``peer``, copies them in and out.
+    """
+
+    def __init__(self, pipe: Any, peer: Handle | None = None) -> None:
+        self.pipe = pipe
+        self.peer = peer
+
+    def send(self, data: bytes, handles: Sequence[Handle] = ()) -> None:
+        me = _winapi.GetCurrentProcess()
+        target = self.peer.value if self.peer else me
+        try:
+            values = [duplicate(handle.value, me, target) for handle in handles]
+            self.pipe.send_bytes(array.array("q", [len(values), *values]).tobytes() + data)
+        except (ConnectionError, PermissionError):
+            raise EOFError from None
+
+    def receive(self) -> tuple[bytearray, list[Handle]]:
+        try:
+            data = self.pipe.recv_bytes()
+            end = 8 + 8 * array.array("q", data[:8])[0]
+            values = list(array.array("q", data[8:end]))
+            if self.peer:
+                me = _winapi.GetCurrentProcess()
+                values = [duplicate(value, self.peer.value, me, move=True) for value in values]
+        except (ConnectionError, PermissionError):
+            raise EOFError from None
+        return bytearray(memoryview(data)[end:]), [Handle(value) for value in values]
+
+    def close(self) -> None:
+        self.pipe.close()
+
+
+class Output:
+    """The reading end of a child's standard output or error."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    @classmethod
+    def pair(cls) -> tuple[Output, Handle]:
+        ours, theirs = _winapi.CreatePipe(None, 1 << 16)
+        return cls(Handle(ours)), Handle(theirs)
+
+    def waiting(self) -> int:
+        if self._handle.value >= 0:
+            with contextlib.suppress(BrokenPipeError):
+                return int(_winapi.PeekNamedPipe(self._handle.value)[0])
+        return 0
+
+    def read(self) -> bytes:
+        """What has been written so far. Never waits."""
+        size = self.waiting()
+        return _winapi.ReadFile(self._handle.value, size)[0] if size else b""
+
+    def close(self) -> None:
+        self._handle.close()
+
+
+Source = TypeVar("Source", bound=Channel | Output)
+
+
+def wait(sources: Iterable[Source], timeout: float) -> list[Source]:
+    """The sources that have something to read, after at most ``timeout`` seconds."""
+    sources = list(sources)
+    pipes: dict[Any, Source] = {
+        s.pipe: s for s in sources if isinstance(s, Channel) and not s.pipe.closed
+    }
+    every = list(pipes)
+    deadline = time.monotonic() + timeout
+    while True:
+        ready: list[Source] = [s for s in sources if isinstance(s, Output) and s.waiting()]
+        pause = 0 if ready else max(0, min(_POLL, deadline - time.monotonic()))
+        if not every:
+            time.sleep(pause)
+        # Windows waits on at most 63 objects at once.
+        for at in range(0, len(every), 60):
+            ready += [pipes[p] for p in connection.wait(every[at : at + 60], 0 if at else pause)]
+        if ready or time.monotonic() >= deadline:
+            return ready

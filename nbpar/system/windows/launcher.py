@@ -1,0 +1,141 @@
+"""Children in Job Objects, which Windows empties when the starter's handles close."""
+
+from __future__ import annotations
+
+import _winapi
+import contextlib
+import ctypes
+import msvcrt
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from multiprocessing import connection
+
+import psutil
+
+from ..launch import PAGE_SIZE, command, resolve, search_path
+from . import api
+from .channel import Channel, Output
+from .memory import Handle, create_segment, map_segment
+
+assert sys.platform == "win32"
+
+_CREATE_SUSPENDED = 4
+_EXTENDED_LIMITS = 9
+_KILL_ON_JOB_CLOSE = 0x2000
+_DIE_ON_UNHANDLED_EXCEPTION = 0x400  # no "python.exe has stopped working" window
+_CRASHES = {
+    0xC0000005: "an access violation",
+    0xC00000FD: "a stack overflow",
+    0xC0000374: "heap corruption",
+    0xC0000409: "an abort",
+}
+
+
+class Child:
+    """A started process. Its channel closes when it has ended."""
+
+    def __init__(self, entry: str, env: dict[str, str]) -> None:
+        segment = create_segment(PAGE_SIZE)
+        self.page = map_segment(segment, PAGE_SIZE, "shared")
+        self.stdout, stdout = Output.pair()
+        self.stderr, stderr = Output.pair()
+        self._job = Handle(api.CreateJobObject(None, None))
+        limits = api.JobLimits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
+        api.SetInformationJobObject(
+            self._job.value, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits)
+        )
+        ours, theirs = connection.Pipe()
+        with theirs:
+            self._process = _spawn(entry, env, [theirs.fileno(), segment.value], stdout, stderr)
+        peer = Handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, self._process.pid))
+        self.channel = Channel(ours, peer)
+        # It started suspended, so that it is in the job before it can have children.
+        api.AssignProcessToJobObject(self._job.value, peer.value)
+        psutil.Process(self._process.pid).resume()
+
+    def exit_code(self) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(2)
+        return None
+
+    def kill(self) -> None:
+        if self._job.value >= 0:
+            api.TerminateJobObject(self._job.value, 1)
+
+    def close(self) -> None:
+        for end in (self.channel, self.stdout, self.stderr, self._job):
+            end.close()
+        self.exit_code()
+
+
+def _spawn(
+    entry: str, env: dict[str, str], handles: list[int], stdout: Handle, stderr: Handle
+) -> subprocess.Popen[bytes]:
+    for handle in handles:
+        os.set_handle_inheritable(handle, True)
+    executable, *args = command(f"{__name__}:run", search_path(), entry, *handles)
+    # A virtual environment's python.exe only starts the real one, which is the peer we need.
+    real = getattr(sys, "_base_executable", executable)
+    if real != executable:
+        env = {**env, "__PYVENV_LAUNCHER__": executable}
+    out, err = (msvcrt.open_osfhandle(stream.detach(), 0) for stream in (stdout, stderr))
+    try:
+        return subprocess.Popen(
+            [real, *args],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=err,
+            startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)}),
+            creationflags=_CREATE_SUSPENDED
+            | subprocess.CREATE_NEW_PROCESS_GROUP
+            | subprocess.CREATE_NO_WINDOW,
+        )
+    finally:
+        os.close(out)
+        os.close(err)
+
+
+def run(entry: str, pipe: int, page: int) -> None:
+    os.set_handle_inheritable(pipe, False)
+    channel = Channel(connection.PipeConnection(pipe))
+    resolve(entry)(channel, map_segment(Handle(page), PAGE_SIZE, "shared"))
+    os._exit(0)
+
+
+class Launcher:
+    """Starts children that run ``entry(channel, page)``. Each child's job ends its whole tree."""
+
+    def __init__(self, entry: str) -> None:
+        self._entry = entry
+        self._env = dict(os.environ)
+
+    def alive(self) -> bool:
+        return True
+
+    def complaint(self) -> str:
+        return ""
+
+    def renew(self, env: dict[str, str], *, fork: bool) -> None:
+        self._env = env
+
+    def preload(self, modules: list[str]) -> None:
+        """Windows cannot fork, so there is no template."""
+
+    def start(self, count: int) -> list[Child]:
+        return [Child(self._entry, self._env) for _ in range(count)]
+
+    def kill(self, children: Sequence[Child], *, strays: bool = False) -> None:
+        for child in children:
+            child.kill()
+
+    def close(self) -> None:
+        """Nothing runs but the children."""
+
+    disown = close
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by {_CRASHES[code]}" if code in _CRASHES else f"exited with code {code}"

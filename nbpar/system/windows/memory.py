@@ -1,0 +1,51 @@
+"""Shared segments: nameless sections that Windows frees with their last handle and view."""
+
+from __future__ import annotations
+
+import _winapi
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+
+from ..address import Access, Piece, address_of, in_slices, own
+from . import api
+
+assert sys.platform == "win32"
+
+_PAGE_READWRITE = 4
+_ACCESS = {"private": 1, "shared": 2}  # FILE_MAP_COPY, FILE_MAP_WRITE
+
+
+class Handle:
+    """An open handle that a channel can carry. It closes with its last reference."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+
+    def detach(self) -> int:
+        value, self.value = self.value, -1
+        return value
+
+    def close(self, _close: Callable[[int], None] = _winapi.CloseHandle) -> None:
+        if (value := self.detach()) >= 0:
+            _close(value)
+
+    __del__ = close
+
+
+def create_segment(size: int) -> Handle:
+    high, low = divmod(size, 1 << 32)
+    return Handle(api.CreateFileMapping(-1, None, _PAGE_READWRITE, high, low, None))
+
+
+def write_segment(handle: Handle, size: int, pieces: Sequence[Piece]) -> None:
+    view = map_segment(handle, size, "shared")
+    start = address_of(view)
+    in_slices(lambda piece: ctypes.memmove(start + piece.offset, piece.address, piece.size), pieces)
+
+
+def map_segment(handle: Handle, size: int, access: Access) -> memoryview:
+    address = api.MapViewOfFile(handle.value, _ACCESS[access], 0, 0, size)
+    return own(address, size, lambda: api.UnmapViewOfFile(address))

@@ -1,0 +1,131 @@
+"""numpy arrays as views of regions, and memory-mapped files as paths."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from ..system.pages import maps_file
+from .parcel import arriving
+from .views import NUMPY, SMALL, View, bounds
+
+if TYPE_CHECKING:
+    from .pickler import Pickler
+
+# Each open map holds a descriptor, so all the arriving views of a file share one.
+_open_files: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+
+
+def _address(array: Any) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def _root(array: Any) -> Any:
+    """The array that all the others are views of."""
+    root, link = array, array.base
+    while link is not None:
+        if isinstance(link, sys.modules["numpy"].ndarray):
+            root = link
+        elif type(link).__name__ != "DummyArray":  # stands between as_strided and its source
+            break
+        link = link.base
+    return root
+
+
+def _view(array: Any) -> View:
+    root = owner = _root(array)
+    first = _address(array)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(root.base, torch.Tensor):
+        # Each tensor.numpy() makes a new root; the storage is what lasts.
+        owner = root.base.untyped_storage()
+        low, high = owner.data_ptr(), owner.data_ptr() + owner.nbytes()
+    else:
+        start = first if root is array else _address(root)
+        low, high = bounds(start, root.itemsize, root.shape, root.strides)
+    layout = array.itemsize, array.shape, array.strides
+    return View(NUMPY, array, owner, low, high - low, first, *layout, _gather)
+
+
+def _gather(view: View) -> View:
+    return _view(sys.modules["numpy"].array(view.keep, order="C", subok=False))
+
+
+def reduce_array(pickler: Pickler, array: Any) -> Any:
+    np = sys.modules["numpy"]
+    kind = type(array)
+    if array.dtype.hasobject or not array.nbytes or array.dtype.kind not in "biufcmMSUV":
+        return NotImplemented
+    layout = array.dtype, array.shape, array.strides, array.flags.writeable
+    if array.base is not None and (file := _mapped_file(array, np)):
+        return _rebuild_file_view, (*file, kind is np.memmap, *layout)
+    if kind in (np.ndarray, np.memmap):
+        return _rebuild, (pickler.add_view(_view(array)), *layout)
+    plain = np.ndarray.view(array, np.ndarray)
+    if kind.__name__ == "MaskedArray" and kind.__module__.startswith("numpy"):
+        return _rebuild_masked, (plain, array._mask, array._fill_value, array._hardmask)
+    if kind.__reduce__ is np.ndarray.__reduce__ and kind.__reduce_ex__ is np.ndarray.__reduce_ex__:
+        return _rebuild_subclass, (plain, kind, getattr(array, "__dict__", {}))
+    return NotImplemented
+
+
+def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, writeable: bool) -> Any:
+    import numpy as np
+
+    position, landing, memory = arriving.get().locate(view)
+    array = np.ndarray(
+        shape, dtype, memory, position.offset, None if position.gathered else strides
+    )
+    if landing.views == 1 and len(memory) <= SMALL and array.flags.c_contiguous:
+        owning = array.copy()
+        array = owning if owning.strides == array.strides and not dtype.fields else array
+    if not writeable:
+        array.flags.writeable = False
+    return array
+
+
+def _rebuild_subclass(plain: Any, kind: type, attributes: dict[str, Any]) -> Any:
+    array = plain.view(kind)
+    if attributes:
+        vars(array).update(attributes)
+    return array
+
+
+def _rebuild_masked(plain: Any, mask: Any, fill_value: Any, hard: bool) -> Any:
+    import numpy.ma
+
+    return numpy.ma.MaskedArray(plain, mask, fill_value=fill_value, hard_mask=hard)
+
+
+def _mapped_file(array: Any, np: Any) -> tuple[Any, int] | None:
+    """The file behind a view of an ``np.memmap``, if the file holds what the view shows."""
+    root = _root(array)
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
+        return None
+    # In mode "c" the changes are in this process alone.
+    if root.mode == "c" or not maps_file(_address(root), path := os.fspath(root.filename)):
+        return None
+    file = path, "r" if root.mode == "r" else "r+", root.offset, root.nbytes, os.stat(path).st_ino
+    return file, _address(array) - _address(root)
+
+
+def _rebuild_file_view(
+    file: Any, offset: int, as_memmap: bool, dtype: Any, shape: Any, strides: Any, writeable: bool
+) -> Any:
+    import numpy as np
+
+    path, mode, start, size, _ = file
+    if (root := _open_files.get(file)) is None:
+        root = _open_files[file] = np.memmap(path, np.uint8, mode, start, (size,))
+    array = np.ndarray.__new__(
+        np.memmap if as_memmap else np.ndarray, shape, dtype, root, offset, strides
+    )
+    if as_memmap:
+        vars(array).update(vars(root))
+    if not writeable:
+        array.flags.writeable = False
+    return array

@@ -1,0 +1,165 @@
+"""Notices writes to captured objects, which stay in the worker.
+
+The baseline is taken in the worker: an unchanged object can pickle differently after a trip.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import time
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from .. import system
+from ..system.address import address_of, borrow, equal
+from ..system.pages import written_pages
+from . import generators
+from .definitions import is_code
+from .pickler import Discard, Pickler
+from .views import SMALL
+
+if TYPE_CHECKING:
+    from .parcel import Arrival
+    from .session import Replica
+
+#: Seconds that each worker may spend on the baseline. Comparing takes about as long again.
+BUDGET = 0.05
+_SIZED = (list, dict, set, bytearray)
+_ATOMS = {str, bytes, int, float, bool, type(None), range, ModuleType}
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Hasher(Discard):
+    def __init__(self, deadline: float) -> None:
+        super().__init__()
+        self.hash = hashlib.sha1(usedforsecurity=False)
+        self.deadline = deadline
+
+    def write(self, data: Any) -> None:
+        if self.size and time.perf_counter() > self.deadline:
+            raise _OutOfTime
+        super().write(data)
+        self.hash.update(data)
+
+
+def _by_identity(_: Pickler, obj: object) -> Any:
+    return int, (id(obj),)
+
+
+class _DataPickler(Pickler):
+    """Looks at data only. Code stands for itself, and generators are meant to change."""
+
+    def choose(self, kind: type) -> Any:
+        opaque = issubclass(kind, ModuleType) or generators.is_generator(kind)
+        return _by_identity if opaque else super().choose(kind)
+
+    def token(self, obj: object) -> Any:
+        ours = str(getattr(obj, "__module__", "")).startswith(("nbpar.", "builtins"))
+        return None if ours else _by_identity(self, obj)
+
+
+def _digest(pickler: Pickler, value: object) -> tuple[bytes, int] | None:
+    """Large arrays count by address alone."""
+    assert isinstance(pickler.sink, _Hasher)
+    digest = pickler.sink.hash
+    try:
+        pickler.dump(value)
+    except Exception:
+        return None
+    finally:
+        pickler.release()
+    for view in pickler.views:
+        size = view.high - view.low
+        digest.update(borrow(view.low, size) if size <= SMALL else b"%d" % view.low)
+    return digest.digest(), pickler.sink.size
+
+
+def fingerprint(value: object) -> bytes | None:
+    """Equal for two values only if their code and data are."""
+    pickler = Pickler(_Hasher(time.perf_counter() + BUDGET))
+    found = _digest(pickler, value)
+    large = any(view.high - view.low > SMALL for view in pickler.views)
+    return found[0] if found and not large else None
+
+
+def _contents(value: Any, deadline: float) -> bytes | None:
+    if isinstance(value, type):
+        value = {
+            k: v for k, v in vars(value).items() if k[0] != "_" and type(v) in {*_ATOMS, *_SIZED}
+        }
+    found = _digest(_DataPickler(_Hasher(deadline)), value)
+    return found[0] if found else None
+
+
+class Baseline:
+    """The captured variables as they arrived."""
+
+    def __init__(self, replica: Replica, budget: float = BUDGET) -> None:
+        self._replica = replica
+        self._budget = budget
+        self._lengths: dict[int, int] = {}
+        self._digests: dict[int, bytes | None] = {}
+        deadline = time.perf_counter() + budget
+        data = {
+            at: value
+            for at, (_, value, *_) in enumerate(replica.watched)
+            if type(value) not in _ATOMS and (not is_code(value) or id(value) in replica.tokens)
+        }
+        self._lengths = {at: len(value) for at, value in data.items() if isinstance(value, _SIZED)}
+        # Short containers first: they are the likely accumulators.
+        for at in sorted(data, key=lambda at: self._lengths.get(at, 1000)):
+            if (now := time.perf_counter()) < deadline:
+                self._digests[at] = _contents(data[at], now + (deadline - now) / 2)
+
+    def changed(self) -> tuple[set[str], set[str]]:
+        """The labels of the objects that were changed, and of the names that were rebound."""
+        mutated, rebound = set(), set()
+        deadline = time.perf_counter() + 2 * self._budget
+        for at, (label, value, home, name) in enumerate(self._replica.watched):
+            scope = (
+                home if isinstance(home, dict) else {name: value} if home is None else vars(home)
+            )
+            # A global that starts as None is being set up once in each worker.
+            if scope.get(name) is not value and value is not None:
+                rebound.add(label)
+            if at in self._lengths and len(value) != self._lengths[at]:
+                mutated.add(label)
+            elif before := self._digests.get(at):
+                after = _contents(value, deadline)
+                if after is not None and after != before:
+                    mutated.add(label)
+        for arrival in self._replica.arrivals:
+            mutated |= _written_regions(arrival, time.perf_counter() + self._budget)
+        return mutated & {binding.label for binding in self._replica.watched}, rebound
+
+
+def _written_regions(arrival: Arrival, deadline: float) -> set[str]:
+    """Compare mapped data with its segment: only the written pages, where the OS names them."""
+    labels: set[str] = set()
+    starts = [address_of(mapping) for mapping in arrival.mappings]
+    written = [written_pages(s, len(m)) for s, m in zip(starts, arrival.mappings, strict=True)]
+    pristine: dict[int, memoryview] = {}
+    step = 1 << 20
+    for label, segment, offset, size in arrival.mapped_regions():
+        pages, at, end = written[segment], offset, offset + size
+        while at < end and label not in labels:
+            if pages is not None:
+                page = pages.find(1, at // mmap.PAGESIZE, -(-end // mmap.PAGESIZE))
+                if page < 0:
+                    break
+                at = max(at, page * mmap.PAGESIZE)
+            # Past the deadline, each region's first stretch is still compared.
+            if segment not in pristine:
+                handle, whole = arrival.segments[segment], len(arrival.mappings[segment])
+                pristine[segment] = system.map_segment(handle, whole, "shared")
+            original = address_of(pristine[segment])
+            if not equal(starts[segment] + at, original + at, min(step, end - at)):
+                labels.add(label)
+            at += step
+            if time.perf_counter() > deadline:
+                break
+    return labels

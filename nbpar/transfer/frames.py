@@ -1,0 +1,52 @@
+"""pandas objects. Their columns travel as arrays; this keeps copy-on-write working."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .pickler import Pickler
+
+
+class _Reduced:
+    def __init__(self, reduction: Any) -> None:
+        self.reduction = reduction
+
+    def __reduce__(self) -> Any:
+        return self.reduction
+
+
+def _holders(obj: Any) -> list[tuple[Any, str]]:
+    """The parts of a frame, series or index that track who else uses their data."""
+    if hasattr(type(obj), "_references") and not hasattr(obj, "_mgr"):
+        return [(obj, "_references")]
+    return [(block, "refs") for block in getattr(getattr(obj, "_mgr", None), "blocks", ())]
+
+
+def reduce_frame(pickler: Pickler, obj: Any) -> Any:
+    """Frames that share columns still do after the trip, so pandas must know that they do.
+
+    Otherwise a write to one of them would show in the other.
+    """
+    trackers = [getattr(holder, name, None) for holder, name in _holders(obj)]
+    pickler.keep.append(trackers)
+    circles = [t if t is None else pickler.notes.setdefault(("refs", id(t)), []) for t in trackers]
+    return _link, (_Reduced(obj.__reduce_ex__(5)), circles)
+
+
+def _link(obj: Any, circles: list[list[Any] | None]) -> Any:
+    for (holder, name), circle in zip(_holders(obj), circles, strict=False):
+        if circle is None or getattr(holder, name) is None:
+            continue
+        if not circle:
+            circle.append(getattr(holder, name))
+            continue
+        setattr(holder, name, tracker := circle[0])
+        (tracker.add_reference if name == "refs" else tracker.add_index_reference)(holder)
+    return obj
+
+
+def reduce_arrow_column(pickler: Pickler, column: Any) -> Any:
+    # Arrow hands out new buffer objects each time; the column is what lasts between cells.
+    pickler.anchor = column, len(pickler.views)
+    return NotImplemented

@@ -1,0 +1,163 @@
+"""A pickled object on its way: a little data, and handles to the segments with the rest."""
+
+from __future__ import annotations
+
+import pickle
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .. import system
+from ..system.address import address_of, borrow
+from .stash import Place, Segment, fill
+from .views import SMALL, Position, Region, View, plan
+
+#: Up to this size, copying through the channel is faster than making a segment.
+INLINE = 128 << 10
+#: Linux allows a process about 65,000 mappings. Past this many, arriving data is copied out.
+_MAPPINGS = 30_000
+
+#: Bytes, or a segment's number with an offset and size in it.
+Block = bytes | bytearray | tuple[int, int, int]
+Keeper = Callable[[list[Region]], dict[Region, Place]]
+
+_mapped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+@dataclass(slots=True)
+class Parcel:
+    stream: Block
+    table: Block = b""
+    #: The sizes of the segments, which are the last of the handles.
+    segments: list[int] = field(default_factory=list)
+    handles: list[system.Handle] = field(default_factory=list)
+    nbytes: int = 0
+    #: Objects that must outlive the trip.
+    keep: object = None
+
+    def wire(self) -> tuple[Any, ...]:
+        return self.stream, self.table, self.segments, len(self.handles), self.nbytes
+
+    @classmethod
+    def from_wire(cls, wire: tuple[Any, ...], handles: list[system.Handle]) -> Parcel:
+        """Takes its own handles off the front of ``handles``."""
+        stream, table, segments, count, nbytes = wire
+        parcel = cls(stream, table, segments, handles[:count], nbytes)
+        del handles[:count]
+        return parcel
+
+
+class _Landing(NamedTuple):
+    """A region's row in the table."""
+
+    block: Block
+    kinds: int
+    views: int
+    label: str
+
+
+def wrap(
+    stream: memoryview,
+    views: list[View],
+    buffers: list[int],
+    handles: list[system.Handle],
+    keeper: Keeper | None,
+) -> tuple[Parcel, list[Region]]:
+    """Make a parcel. ``keeper`` places those regions that are worth reusing."""
+    regions, positions = plan(views)
+    large = [region for region in regions if region.size > SMALL]
+    places = keeper(large) if keeper and large else {}
+    loose = [region for region in large if region not in places]
+    if sum(region.size for region in loose) > INLINE:
+        places.update(zip(loose, fill([(r.address, r.size) for r in loose]), strict=True))
+    numbers: dict[Segment, int] = {}
+
+    def located(place: Place, size: int) -> Block:
+        return numbers.setdefault(place.segment, len(numbers)), place.offset, size
+
+    def carried(data: memoryview | bytes) -> Block:
+        if len(data) <= INLINE:
+            return bytes(data)
+        return located(fill([(address_of(data), len(data))])[0], len(data))
+
+    rows = [
+        (
+            located(places[r], r.size) if r in places else bytearray(borrow(r.address, r.size)),
+            r.kinds,
+            r.views,
+            r.view.label,
+        )
+        for r in regions
+    ]
+    parcel = Parcel(carried(stream), nbytes=len(stream) + sum(r.size for r in regions))
+    if rows:
+        parcel.table = carried(pickle.dumps((rows, positions, buffers), 5))
+    parcel.segments = [segment.size for segment in numbers]
+    parcel.handles = handles + [segment.handle for segment in numbers]
+    return parcel, regions
+
+
+class Arrival:
+    """One parcel being opened. The rebuild functions reach it through `arriving`."""
+
+    def __init__(self, parcel: Parcel, receiver: Any) -> None:
+        self.receiver = receiver
+        self.handles = parcel.handles
+        self.segments = parcel.handles[len(parcel.handles) - len(parcel.segments) :]
+        self.mappings = [_map(h, n) for h, n in zip(self.segments, parcel.segments, strict=True)]
+        self._crowded = len(_mapped) > _MAPPINGS
+        self._stream = parcel.stream
+        table: list[list[Any]] = [[], [], []]
+        if parcel.table:
+            table = pickle.loads(self._read(parcel.table))
+        self._rows, self._positions, self._buffers = table
+        self._memory: dict[int, memoryview | bytearray] = {}
+        #: What was built on a region, for the next view of it.
+        self.storages: dict[object, Any] = {}
+
+    def load(self) -> Any:
+        reset = arriving.set(self)
+        try:
+            return pickle.loads(self._read(self._stream), buffers=self._foreign_buffers())
+        finally:
+            arriving.reset(reset)
+
+    def locate(self, view: int) -> tuple[Position, _Landing, memoryview | bytearray]:
+        position = Position(*self._positions[view])
+        landing = _Landing(*self._rows[position.region])
+        if position.region not in self._memory:
+            memory = self._read(landing.block)
+            if self._crowded and isinstance(memory, memoryview):
+                memory = bytearray(memory)
+            self._memory[position.region] = memory
+        return position, landing, self._memory[position.region]
+
+    def mapped_regions(self) -> list[tuple[str, int, int, int]]:
+        """The label, segment, offset and size of each region that is in a segment."""
+        return [(row[3], *row[0]) for row in self._rows if isinstance(row[0], tuple)]
+
+    def _foreign_buffers(self) -> Any:
+        for view, size in zip(self._buffers[::2], self._buffers[1::2], strict=True):
+            position, _, memory = self.locate(view)
+            yield memoryview(memory)[position.offset : position.offset + size]
+
+    def _read(self, block: Block) -> Any:
+        if isinstance(block, tuple):
+            segment, offset, size = block
+            return self.mappings[segment][offset : offset + size]
+        return block
+
+
+arriving: ContextVar[Arrival] = ContextVar("arriving")
+
+
+def _map(handle: system.Handle, size: int) -> memoryview:
+    view = system.map_segment(handle, size, "private")
+    _mapped[id(view.obj)] = view.obj
+    return view
+
+
+def live_mappings() -> int:
+    return len(_mapped)

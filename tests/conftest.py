@@ -1,0 +1,93 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+from kernel import PATIENCE, Kernel
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(
+    scope="session", params=["template", "spawn"] if sys.platform == "linux" else ["spawn"]
+)
+def start(request):
+    """Every test that uses workers runs on both ways of starting them."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def _shared(start, tmp_path_factory):
+    """Most tests share a kernel, as cells do. One that leaves it busy gets it replaced."""
+    kernels = []
+
+    def get():
+        if kernels and kernels[0].busy:
+            kernels.pop().close()
+        if not kernels:
+            kernels.append(Kernel(tmp_path_factory.mktemp("kernel"), {"NBPAR_START": start}))
+        return kernels[0]
+
+    yield get
+    for kernel in kernels:
+        kernel.close()
+
+
+@pytest.fixture
+def nb(_shared, tmp_path):
+    """A notebook with no variables, in an empty folder, that defaults to two workers."""
+    kernel = _shared()
+    kernel.run(
+        f"""
+        import nbpar, os, sys, time
+        for _name in [n for n in globals() if n not in get_ipython().user_ns_hidden]:
+            if _name not in ("nbpar", "os", "sys", "time"):
+                del globals()[_name]
+        Out.clear()
+        os.chdir({str(tmp_path)!r})
+        nbpar.configure(**dict.fromkeys(nbpar.configure()) | {{"workers": 2}});
+        """
+    )
+    return kernel
+
+
+@pytest.fixture
+def new_kernel(start, tmp_path):
+    """Starts kernels for tests that change or kill theirs."""
+    kernels = []
+
+    def make(load=True, **env):
+        kernels.append(Kernel(tmp_path, {"NBPAR_START": start, **env}, load))
+        return kernels[-1]
+
+    yield make
+    for kernel in kernels:
+        kernel.close()
+
+
+@pytest.fixture
+def script(start, tmp_path):
+    """Runs code as a plain script."""
+
+    def run(code, *python_args, **env):
+        (tmp_path / "script.py").write_text(textwrap.dedent(code))
+        return subprocess.run(
+            [sys.executable, *python_args, "script.py"],
+            cwd=tmp_path,
+            env={**os.environ, "NBPAR_START": start, **env},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+        )
+
+    return run

@@ -1,0 +1,133 @@
+"""A real Jupyter kernel, driven as a front end drives it."""
+
+import ast
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass, field
+
+import psutil
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import KernelManager
+
+PATIENCE = 90
+
+
+def wait_until(condition, seconds=20):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.01)
+    return value
+
+
+def running(processes):
+    alive = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+@dataclass
+class Reply:
+    stdout: str = ""
+    stderr: str = ""
+    value: str | None = None
+    error: str | None = None
+    message: str = ""
+    traceback: str = ""
+    displays: list = field(default_factory=list)
+    messages: list = field(default_factory=list)
+
+    @property
+    def result(self):
+        return ast.literal_eval(self.value)
+
+
+class Kernel:
+    def __init__(self, folder, env=None, load=True):
+        self.manager = KernelManager(connection_file=str(folder / "connection.json"))
+        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
+        env = {**os.environ, "IPYTHONDIR": str(folder / "ipython"), **(env or {})}
+        env.pop("PYTEST_CURRENT_TEST", None)  # It makes ipykernel behave differently.
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.manager.start_kernel(cwd=str(folder), env=env, **quiet)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(PATIENCE)
+        self.busy = False
+        self.process = psutil.Process(self.eval("__import__('os').getpid()"))
+        if load:
+            self.run("%load_ext nbpar\nimport nbpar")
+
+    def start(self, code):
+        self.busy = True
+        self.reply = Reply()
+        self._id = self.client.execute(textwrap.dedent(code).lstrip("\n"), stop_on_error=False)
+
+    def listen(self, until=lambda reply: False):
+        """Collect output until the cell ends, or until the condition holds."""
+        reply, deadline = self.reply, time.monotonic() + PATIENCE
+        while self.busy and not until(reply):
+            message = self.client.get_iopub_msg(timeout=max(0.01, deadline - time.monotonic()))
+            if message["parent_header"].get("msg_id") != self._id:
+                continue
+            kind, content = message["msg_type"], message["content"]
+            reply.messages.append(message)
+            if kind == "stream":
+                setattr(reply, content["name"], getattr(reply, content["name"]) + content["text"])
+            elif kind == "execute_result":
+                reply.value = content["data"]["text/plain"]
+            elif kind in ("display_data", "update_display_data"):
+                reply.displays.append(content["data"])
+            elif kind == "error":
+                reply.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
+            elif kind == "status" and content["execution_state"] == "idle":
+                while (last := self.client.get_shell_msg(timeout=PATIENCE))["parent_header"][
+                    "msg_id"
+                ] != self._id:
+                    pass
+                reply.error = last["content"].get("ename")
+                reply.message = last["content"].get("evalue", "")
+                reply.payload = last["content"].get("payload")
+                self.busy = False
+        return reply
+
+    def attempt(self, code):
+        self.start(code)
+        return self.listen()
+
+    def run(self, code):
+        reply = self.attempt(code)
+        assert reply.error is None, f"{reply.traceback or reply.message}\n{reply.stderr}"
+        return reply
+
+    def fail(self, code, error):
+        reply = self.attempt(code)
+        assert reply.error == error, f"{reply.traceback or reply.value}\n{reply.stderr}"
+        return reply
+
+    def eval(self, code):
+        """The value of the code's last line, which must print as a literal."""
+        return self.run(code).result
+
+    def descendants(self):
+        return running(self.process.children(recursive=True))
+
+    def close(self):
+        family = self.descendants() if running([self.process]) else []
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+        try:
+            wait_until(lambda: not running(family), 10)
+        finally:
+            for process in running(family):
+                process.kill()

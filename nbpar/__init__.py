@@ -4,13 +4,22 @@ import sys as _sys
 from typing import Any as _Any
 
 from .api import configure, imap, map, per_worker, shutdown, spawn
-from .errors import NbparError, TaskTimeout, TransferError, WorkerDied
+from .errors import (
+    ForkBombError,
+    MemoryLimitError,
+    NbparError,
+    TaskTimeout,
+    TransferError,
+    WorkerDied,
+)
 from .runtime import reporter as _reporter
 from .sharding import shard
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ForkBombError",
+    "MemoryLimitError",
     "NbparError",
     "TaskTimeout",
     "TransferError",

@@ -37,6 +37,18 @@ class TaskTimeout(NbparError):
     __module__ = "nbpar"
 
 
+class ForkBombError(NbparError):
+    """Processes multiplied past their budget."""
+
+    __module__ = "nbpar"
+
+
+class MemoryLimitError(NbparError):
+    """A run needed more memory than it may have."""
+
+    __module__ = "nbpar"
+
+
 class NbparWarning(UserWarning):
     """The run may differ from what serial code would have done."""
 

@@ -4,12 +4,13 @@ import sys
 import textwrap
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from kernel import PATIENCE, Kernel
 
 settings.register_profile(
     "seeded",
     derandomize=True,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking through real workers takes minutes.
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),

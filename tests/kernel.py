@@ -14,7 +14,7 @@ import psutil
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
-PATIENCE = 90
+PATIENCE = float(os.environ.get("NBPAR_TEST_PATIENCE", "90"))
 
 
 def wait_until(condition, seconds=20):

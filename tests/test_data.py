@@ -125,11 +125,11 @@ def test_an_array_in_every_item_is_stored_once(nb):
 def test_small_slices_do_not_bring_their_storage(nb):
     nb.run(SEGMENTS)
     nb.run(
-        "X = np.arange(8_000_000.).reshape(8000, 1000)\nrows, column, second = X[10:12], X[:, 3], X[:, 4]"
+        "X = np.arange(8_000_000.).reshape(8000, 1000)\nrows, column, second = X[10:12, 5:], X[:, 3], X[:, 4]"
     )
     assert nb.eval(
         "%%nbpar -n 1\nrows.sum().item(), column[-1].item(), second[0].item(), mapped()"
-    ) == [(21999000.0, 7999003.0, 4.0, 0)]
+    ) == [(21893980.0, 7999003.0, 4.0, 0)]
     assert nb.eval(
         "columns = nbpar.map(lambda j: X[:, j], range(4))\nall((c == X[:, j]).all() for j, c in enumerate(columns)), mapped()"
     ) == (True, 0)

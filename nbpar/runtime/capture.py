@@ -77,6 +77,7 @@ def _patch_notebook_bar(module: Any) -> None:
 #: By module: what makes it work in a worker.
 PATCHES: dict[str, Callable[[Any], object]] = {
     "IPython.core.display_functions": _patch_display,
+    "pdb": lambda module: setattr(module, "set_trace", _no_keyboard),
     "tqdm.notebook": _patch_notebook_bar,
     # Its default lock is a named semaphore, which a killed worker would leave behind.
     "tqdm.std": lambda module: module.tqdm.set_lock(threading.RLock()),

@@ -12,8 +12,8 @@ from typing import Any
 from .. import system, units
 from ..errors import NbparError, TaskTimeout, TransferError, WorkerDied, add_note
 from ..transfer import Origin, Parcel
-from ..transfer.exceptions import traceback_of
 from ..transfer.reach import PACKAGE_FOLDER
+from ..transfer.tracebacks import traceback_of
 from .protocol import Failure, Stage
 from .reporter import Reporter
 from .seat import Seat, State

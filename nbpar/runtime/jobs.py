@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import weakref
 from collections.abc import Generator
 from typing import Any
 
@@ -51,7 +54,25 @@ def map_items(task: Task, feed: Feed, options: Options, collect: bool, retries: 
     return _gather(run, Scheduler(run, feed, collect=collect, retries=retries), _COLLECT)
 
 
+_iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_iterators() -> None:
+    """Later in the interpreter's exit, the modules that closing needs are gone."""
+    for iterator in list(_iterators):
+        with contextlib.suppress(ValueError):  # It is running in another thread.
+            iterator.close()
+
+
 def iterate_items(
+    task: Task, feed: Feed, options: Options, collect: bool, retries: int
+) -> Generator[Any, None, None]:
+    _iterators.add(iterator := _iterate(task, feed, options, collect, retries))
+    return iterator
+
+
+def _iterate(
     task: Task, feed: Feed, options: Options, collect: bool, retries: int
 ) -> Generator[Any, None, None]:
     with failures.hidden_frames():

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from .. import system
 from ..transfer import Parcel
-from ..transfer.exceptions import Frame
+from ..transfer.tracebacks import Frame
 
 #: A worker that has spent this long on a chunk starts no further item of it.
 CHUNK_BUDGET = 0.1

@@ -16,8 +16,8 @@ from typing import Any
 
 from .. import system
 from ..transfer import Baseline, Parcel, Replica, generators
-from ..transfer.exceptions import frames_of
 from ..transfer.parcel import live_mappings
+from ..transfer.tracebacks import frames_of
 from . import capture, freshness, identity, protocol, settings
 from .context import Adopter, Context
 from .imports import ImportHook

@@ -3,6 +3,7 @@
 import sys
 
 from .cpus import granted_cpus
+from .headroom import Memory, memory
 from .launch import PAGE_RESERVED, PAGE_SIZE
 
 if sys.platform == "win32":
@@ -25,11 +26,13 @@ __all__ = [
     "Child",
     "Handle",
     "Launcher",
+    "Memory",
     "Output",
     "create_segment",
     "describe_exit",
     "granted_cpus",
     "map_segment",
+    "memory",
     "wait",
     "write_segment",
 ]

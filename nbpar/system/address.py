@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-Access = Literal["private", "shared"]
+Access = Literal["private", "shared", "read"]
 
 #: From this size on, two threads copy or compare faster than one.
 _THREADED = 32 << 20

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,3 +55,44 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
         if quota and period and len(fields) == 2:
             quotas.append(quota / period)
     return min(quotas, default=None)
+
+
+@functools.cache
+def _memory_limited(root: Path) -> tuple[Path, ...]:
+    return tuple(_folders("memory", root))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    pairs = (line.split() for line in _read(path).splitlines())
+    return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
+
+
+def memory(machine: int, root: Path = Path("/")) -> tuple[int, int] | None:
+    """The limit and use of the group with least to spare, if one allows less than ``machine``.
+
+    Cached files do not count as use: the system drops them before it kills anything.
+    """
+    found = []
+    for folder in _memory_limited(root):
+        limit = _number(_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes"))
+        if limit and limit < machine:
+            used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
+            stat = _counters(folder / "memory.stat")
+            kinds = ("active_file", "inactive_file")
+            cached = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in kinds)
+            found.append((limit, max(0, (_number(used) or 0) - cached)))
+    return min(found, key=lambda pair: pair[0] - pair[1], default=None)
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """A count that rises when the system kills a process here for lack of memory."""
+    for folder in _memory_limited(root):
+        for name in ("memory.events", "memory.oom_control"):
+            if "oom_kill" in (counters := _counters(folder / name)):
+                return counters["oom_kill"]
+    return _counters(root / "proc/vmstat").get("oom_kill", 0)
+
+
+def process_limit(root: Path = Path("/")) -> int | None:
+    limits = (_number(_read(folder / "pids.max")) for folder in _folders("pids", root))
+    return min(filter(None, limits), default=None)

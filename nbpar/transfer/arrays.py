@@ -58,8 +58,10 @@ def _gather(view: View) -> View:
 def reduce_array(pickler: Pickler, array: Any) -> Any:
     np = sys.modules["numpy"]
     kind = type(array)
-    if array.dtype.hasobject or not array.nbytes or array.dtype.kind not in "biufcmMSUV":
+    if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV":
         return NotImplemented
+    if not array.nbytes:  # numpy's own pickle would change the byte order
+        return (np.empty, (array.shape, array.dtype)) if kind is np.ndarray else NotImplemented
     layout = array.dtype, array.shape, array.strides, array.flags.writeable
     if array.base is not None and (file := _mapped_file(array, np)):
         return _rebuild_file_view, (*file, kind is np.memmap, *layout)

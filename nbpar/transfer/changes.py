@@ -11,16 +11,15 @@ import time
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .. import system
 from ..system.address import address_of, borrow, equal
 from ..system.pages import written_pages
-from . import generators
+from . import frames, generators
 from .definitions import is_code
 from .pickler import Discard, Pickler
 from .views import SMALL
 
 if TYPE_CHECKING:
-    from .parcel import Arrival
+    from .parcel import Mapped
     from .session import Replica
 
 #: Seconds that each worker may spend on the baseline. Comparing takes about as long again.
@@ -55,7 +54,11 @@ class _DataPickler(Pickler):
 
     def choose(self, kind: type) -> Any:
         opaque = issubclass(kind, ModuleType) or generators.is_generator(kind)
-        return _by_identity if opaque else super().choose(kind)
+        if opaque:
+            return _by_identity
+        reducer = super().choose(kind)
+        # Which frames share columns changes on merely reading them.
+        return (lambda *_: NotImplemented) if reducer is frames.reduce_frame else reducer
 
     def token(self, obj: object) -> Any:
         ours = str(getattr(obj, "__module__", "")).startswith(("nbpar.", "builtins"))
@@ -132,34 +135,29 @@ class Baseline:
                 after = _contents(value, deadline)
                 if after is not None and after != before:
                     mutated.add(label)
-        for arrival in self._replica.arrivals:
-            mutated |= _written_regions(arrival, time.perf_counter() + self._budget)
+        deadline = time.perf_counter() + self._budget
+        for mapped in self._replica.mapped:
+            mutated |= _written_regions(mapped, deadline)
         return mutated & {binding.label for binding in self._replica.watched}, rebound
 
 
-def _written_regions(arrival: Arrival, deadline: float) -> set[str]:
+def _written_regions(mapped: Mapped, deadline: float) -> set[str]:
     """Compare mapped data with its segment: only the written pages, where the OS names them."""
     labels: set[str] = set()
-    starts = [address_of(mapping) for mapping in arrival.mappings]
-    written = [written_pages(s, len(m)) for s, m in zip(starts, arrival.mappings, strict=True)]
-    pristine: dict[int, memoryview] = {}
+    private, pristine = address_of(mapped.private), address_of(mapped.pristine)
+    pages = written_pages(private, len(mapped.private))
     step = 1 << 20
-    for label, segment, offset, size in arrival.mapped_regions():
-        pages, at, end = written[segment], offset, offset + size
+    for label, at, size in mapped.regions:
+        end = at + size
         while at < end and label not in labels:
             if pages is not None:
                 page = pages.find(1, at // mmap.PAGESIZE, -(-end // mmap.PAGESIZE))
                 if page < 0:
                     break
                 at = max(at, page * mmap.PAGESIZE)
-            # Past the deadline, each region's first stretch is still compared.
-            if segment not in pristine:
-                handle, whole = arrival.segments[segment], len(arrival.mappings[segment])
-                pristine[segment] = system.map_segment(handle, whole, "shared")
-            original = address_of(pristine[segment])
-            if not equal(starts[segment] + at, original + at, min(step, end - at)):
+            if not equal(private + at, pristine + at, min(step, end - at)):
                 labels.add(label)
             at += step
             if time.perf_counter() > deadline:
-                break
+                break  # Each region still gets its first stretch compared.
     return labels

@@ -2,51 +2,13 @@
 
 from __future__ import annotations
 
-import traceback
-from types import FunctionType, TracebackType
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from .reach import PACKAGE_FOLDER
+from .tracebacks import frames_of, traceback_of
 
 if TYPE_CHECKING:
     from .pickler import Pickler
-
-#: File, line, function and module.
-Frame = tuple[str, int, str, str]
-
-_DEEPEST = 200
-
-
-def frames_of(error: BaseException) -> list[Frame]:
-    """The traceback without nbpar's frames."""
-    frames = [
-        (f.f_code.co_filename, line or 0, f.f_code.co_name, f.f_globals.get("__name__", ""))
-        for f, line in traceback.walk_tb(error.__traceback__)
-        if not f.f_code.co_filename.startswith((PACKAGE_FOLDER, "<frozen importlib"))
-    ]
-    return frames if len(frames) <= _DEEPEST else frames[: _DEEPEST // 2] + frames[-_DEEPEST // 2 :]
-
-
-def traceback_of(frames: list[Frame]) -> TracebackType | None:
-    from tblib import Traceback
-
-    chain = None
-    for file, line, function, module in reversed(frames):
-        frame = {
-            "f_globals": {"__name__": module, "__file__": file},
-            "f_code": {"co_filename": file, "co_name": function},
-            "f_lineno": line,
-        }
-        chain = {"tb_frame": frame, "tb_lineno": line, "tb_next": chain}
-    link = Traceback.from_dict(chain).as_traceback() if chain else None
-    stubs = []
-    while link:
-        stubs.append(link)
-        link = link.tb_next
-    # With no instruction to point at, Python draws no carets under the wrong part of the line.
-    for stub in reversed(stubs):
-        link = TracebackType(link, stub.tb_frame, -1, stub.tb_lineno)
-    return link
 
 
 def _is_builtin(kind: type) -> bool:

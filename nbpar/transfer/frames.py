@@ -8,17 +8,9 @@ if TYPE_CHECKING:
     from .pickler import Pickler
 
 
-class _Reduced:
-    def __init__(self, reduction: Any) -> None:
-        self.reduction = reduction
-
-    def __reduce__(self) -> Any:
-        return self.reduction
-
-
 def _holders(obj: Any) -> list[tuple[Any, str]]:
     """The parts of a frame, series or index that track who else uses their data."""
-    if hasattr(type(obj), "_references") and not hasattr(obj, "_mgr"):
+    if "_references" in vars(obj):
         return [(obj, "_references")]
     return [(block, "refs") for block in getattr(getattr(obj, "_mgr", None), "blocks", ())]
 
@@ -31,10 +23,14 @@ def reduce_frame(pickler: Pickler, obj: Any) -> Any:
     trackers = [getattr(holder, name, None) for holder, name in _holders(obj)]
     pickler.keep.append(trackers)
     circles = [t if t is None else pickler.notes.setdefault(("refs", id(t)), []) for t in trackers]
-    return _link, (_Reduced(obj.__reduce_ex__(5)), circles)
+    make, args, *state = obj.__reduce_ex__(5)
+    return make, args, (state[0] if state else None, circles), None, None, _link
 
 
-def _link(obj: Any, circles: list[list[Any] | None]) -> Any:
+def _link(obj: Any, both: tuple[Any, list[list[Any] | None]]) -> None:
+    state, circles = both
+    if state is not None:
+        obj.__setstate__(state)
     for (holder, name), circle in zip(_holders(obj), circles, strict=False):
         if circle is None or getattr(holder, name) is None:
             continue
@@ -43,7 +39,6 @@ def _link(obj: Any, circles: list[list[Any] | None]) -> Any:
             continue
         setattr(holder, name, tracker := circle[0])
         (tracker.add_reference if name == "refs" else tracker.add_index_reference)(holder)
-    return obj
 
 
 def reduce_arrow_column(pickler: Pickler, column: Any) -> Any:

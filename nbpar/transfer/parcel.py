@@ -99,6 +99,13 @@ def wrap(
     return parcel, regions
 
 
+class Mapped(NamedTuple):
+    private: memoryview
+    pristine: memoryview
+    #: The label, offset and size of each region.
+    regions: list[tuple[str, int, int]]
+
+
 class Arrival:
     """One parcel being opened. The rebuild functions reach it through `arriving`."""
 
@@ -134,9 +141,20 @@ class Arrival:
             self._memory[position.region] = memory
         return position, landing, self._memory[position.region]
 
-    def mapped_regions(self) -> list[tuple[str, int, int, int]]:
-        """The label, segment, offset and size of each region that is in a segment."""
-        return [(row[3], *row[0]) for row in self._rows if isinstance(row[0], tuple)]
+    def mapped(self) -> list[Mapped]:
+        """The segments that hold regions. They can be compared later with no descriptor open."""
+        regions: dict[int, list[tuple[str, int, int]]] = {}
+        for block, _, _, label in self._rows:
+            if isinstance(block, tuple):
+                regions.setdefault(block[0], []).append((label, *block[1:]))
+        return [
+            Mapped(
+                view := self.mappings[at],
+                system.map_segment(self.segments[at], len(view), "read"),
+                found,
+            )
+            for at, found in regions.items()
+        ]
 
     def _foreign_buffers(self) -> Any:
         for view, size in zip(self._buffers[::2], self._buffers[1::2], strict=True):

@@ -13,13 +13,13 @@ import linecache
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import CodeType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from ..errors import TransferError, warn
+from ..errors import NbparError, TransferError, warn
 from . import definitions
 from .modules import ModuleReach
-from .parcel import Arrival, Keeper, Parcel, wrap
+from .parcel import Arrival, Keeper, Mapped, Parcel, wrap
 from .pickler import Discard, Pickler, dump_plain
 from .reach import names_in
 from .route import explain
@@ -196,7 +196,9 @@ class Origin:
     def labelled(self, value: Any, fallback: str) -> list[Variable]:
         """An argument, after the parts of it that have names of their own in the notebook."""
         parts: list[Variable] = []
-        if isinstance(value, MethodType):
+        if isinstance(value, (MethodType, BuiltinMethodType)) and not isinstance(
+            value.__self__, ModuleType | None
+        ):
             parts = self.labelled(value.__self__, fallback)
         elif isinstance(value, functools.partial):
             inside = {f"{fallback}.args[{at}]": arg for at, arg in enumerate(value.args)}
@@ -303,7 +305,7 @@ class Origin:
 def _dump(pickler: Pickler, obj: object, what: str, direction: str) -> None:
     try:
         pickler.dump(obj)
-    except TransferError:
+    except NbparError:
         raise
     except Exception as error:
         root = obj[0] if isinstance(obj, list) and len(obj) == 1 else obj
@@ -320,15 +322,15 @@ class Replica:
         self.tokens: dict[int, int] = {}
         self.generators: list[tuple[str, Any]] = []
         self.watched: list[Binding] = []
-        self.arrivals: list[Arrival] = []
+        self.mapped: list[Mapped] = []
         self.files: set[str] = set()
         self._undo: list[Callable[[], object]] = []
         self._told: set[object] = set()
 
     def define(self, parcel: Parcel) -> Any:
         arrival = Arrival(parcel, self)
-        self.arrivals.append(arrival)
         obj, (defined, generators, sources) = arrival.load()
+        self.mapped += arrival.mapped()
         for definition in defined:
             self.tokens[id(definition)] = len(self.known)
             self.known.append(definition)
@@ -373,5 +375,5 @@ class Replica:
             self._undo.pop()()
         for file in self.files:
             linecache.cache.pop(file, None)
-        for held in (self.namespace, self.known, self.generators, self.watched, self.arrivals):
+        for held in (self.namespace, self.known, self.generators, self.watched, self.mapped):
             held.clear()

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .. import system
+from .. import system, units
+from ..errors import MemoryLimitError
 from ..system.address import Piece, address_of, equal
 from .views import ALIGNMENT, Region
 
@@ -38,8 +39,19 @@ class Place(NamedTuple):
     offset: int
 
 
+def _require_room(nbytes: int) -> None:
+    """Filling a segment past the limit would get the kernel killed, with no error to catch."""
+    if nbytes >= _ALONE_SIZE and nbytes > (memory := system.memory()).spare:
+        raise MemoryLimitError(
+            f"{units.size(nbytes)} of data does not fit in shared memory: {units.size(max(0, memory.spare))} "
+            f"is left of the {memory.source}'s {units.size(memory.limit)}. Nothing was copied.\n"
+            "  Delete variables that you no longer need, or send a part at a time."
+        )
+
+
 def fill(blocks: Sequence[tuple[int, int]]) -> list[Place]:
     """Copy blocks, given as address and size, into a few new segments."""
+    _require_room(sum(size for _, size in blocks))
     largest = sorted(
         (i for i, b in enumerate(blocks) if b[1] >= _ALONE_SIZE), key=lambda i: -blocks[i][1]
     )
@@ -133,7 +145,7 @@ class Stash:
             )
             if not same:
                 if (segment := place.segment) not in mapped:
-                    view = system.map_segment(segment.handle, segment.size, "shared")
+                    view = system.map_segment(segment.handle, segment.size, "read")
                     mapped[segment] = view, address_of(view)
                 same = equal(mapped[segment][1] + place.offset, region.address, region.size)
             current.setdefault(ident, {})[_key(region)] = same

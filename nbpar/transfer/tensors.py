@@ -144,9 +144,7 @@ def _describe_shared(pickler: Pickler, storage: Any) -> tuple[Any, ...] | None:
     try:
         fd = storage._get_shared_fd()
     except RuntimeError:
-        # The "file_system" strategy. Any other storage would be moved by this call.
-        if not storage.resizable():
-            return None
+        # The "file_system" strategy, where this call only reads the name.
         manager, name, size = storage._share_filename_cpu_()
         reductions.shared_cache[name] = reductions.StorageWeakRef(storage)
         return "name", name, size, manager

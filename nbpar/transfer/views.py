@@ -90,6 +90,8 @@ def plan(views: list[View]) -> tuple[list[Region], list[tuple[int, int, bool]]]:
     found = {}
     for group, low, high in _overlapping(final):
         kinds = 0
+        if len(group) > 1:  # A view of bytes must not push a wider type off its alignment.
+            low = max(min(view.base for view in group), low - low % 16)
         for view in group:
             found[view] = (len(regions), view.first - low)
             kinds |= view.kind

@@ -66,7 +66,8 @@ def write_segment(handle: Handle, size: int, pieces: Sequence[Piece]) -> None:
 def map_segment(handle: Handle, size: int, access: Access) -> memoryview:
     """Map a segment. The mapping needs no descriptor, and ends with its last view."""
     flags = mmap.MAP_PRIVATE if access == "private" else mmap.MAP_SHARED
-    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, handle.value, 0)
+    protection = mmap.PROT_READ | (0 if access == "read" else mmap.PROT_WRITE)
+    address = _libc.mmap(None, size, protection, flags, handle.value, 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return own(address, size, lambda: _libc.munmap(address, size))

@@ -13,7 +13,7 @@ from . import api
 assert sys.platform == "win32"
 
 _PAGE_READWRITE = 4
-_ACCESS = {"private": 1, "shared": 2}  # FILE_MAP_COPY, FILE_MAP_WRITE
+_ACCESS = {"private": 1, "shared": 2, "read": 4}  # FILE_MAP_COPY, _WRITE, _READ
 
 
 class Handle:

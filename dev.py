@@ -1,0 +1,60 @@
+"""Runs a development task, after setting up `.venv` if that is needed.
+
+python dev.py demo     run the demo notebook and show its output
+python dev.py test     run the tests; further arguments go to pytest
+python dev.py lint     run ruff and mypy
+python dev.py bench    run the benchmarks; further arguments choose among them
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+TASKS = {
+    "demo": [["demo_notebooks/show.py", "demo_notebooks/main_job.ipynb"]],
+    "test": [["-m", "pytest"]],
+    "lint": [
+        ["-m", "ruff", "check", "."],
+        ["-m", "ruff", "format", "--check", "."],
+        *(["-m", "mypy", "--platform", system] for system in ("linux", "darwin", "win32")),
+    ],
+    "bench": [["benchmarks/run.py"]],
+}
+
+
+def python(*args: str) -> None:
+    if code := subprocess.run([str(PYTHON), *args], cwd=ROOT).returncode:
+        sys.exit(code)
+
+
+def set_up() -> None:
+    recipe = b"".join((ROOT / n).read_bytes() for n in ("pyproject.toml", "requirements-dev.txt"))
+    digest, stamp = hashlib.sha256(recipe).hexdigest(), VENV / "installed"
+    if stamp.exists() and stamp.read_text() == digest:
+        return
+    print("Setting up .venv. This takes a few minutes, once.", flush=True)
+    if not PYTHON.exists():
+        venv.create(VENV, with_pip=True)
+    python("-m", "pip", "install", "--quiet", "-r", "requirements-dev.txt")
+    stamp.write_text(digest)
+
+
+def main() -> None:
+    if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
+        sys.exit(__doc__)
+    set_up()
+    for command in TASKS[sys.argv[1]]:
+        python(*command, *sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main()

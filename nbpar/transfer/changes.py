@@ -49,6 +49,12 @@ def _by_identity(_: Pickler, obj: object) -> Any:
     return int, (id(obj),)
 
 
+def _by_buffers(_: Pickler, column: Any) -> Any:
+    """Arrow's buffers never change, but pandas copies them each time it pickles a column."""
+    chunks = column.__arrow_array__().chunks
+    return list, ([(c.offset, len(c), [b.address for b in c.buffers() if b]) for c in chunks],)
+
+
 class _DataPickler(Pickler):
     """Looks at data only. Code stands for itself, and generators are meant to change."""
 
@@ -57,6 +63,8 @@ class _DataPickler(Pickler):
         if opaque:
             return _by_identity
         reducer = super().choose(kind)
+        if reducer is frames.reduce_arrow_column:
+            return _by_buffers
         # Which frames share columns changes on merely reading them.
         return (lambda *_: NotImplemented) if reducer is frames.reduce_frame else reducer
 

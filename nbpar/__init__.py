@@ -3,7 +3,7 @@
 import sys as _sys
 from typing import Any as _Any
 
-from .api import configure, imap, map, per_worker, shutdown, spawn
+from .api import configure, imap, map, per_worker, shutdown, spawn, stats
 from .errors import (
     ForkBombError,
     MemoryLimitError,
@@ -31,6 +31,7 @@ __all__ = [
     "shard",
     "shutdown",
     "spawn",
+    "stats",
 ]
 
 # The only ways up into `notebook`. Both wait until IPython is known to be there.

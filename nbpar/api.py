@@ -11,6 +11,7 @@ from .runtime import jobs
 from .runtime.failures import hidden_frames
 from .runtime.feed import Feed, is_dataset
 from .runtime.handles import PerWorker
+from .runtime.monitor import MONITOR, Stats
 from .runtime.options import Options, whole
 from .runtime.pool import POOL
 from .runtime.tasks import Apply, Spawned, Task
@@ -66,6 +67,8 @@ def map(
     timeout: float | None = None,
     seed: int | None = None,
     threads: int | None = None,
+    max_memory: int | str | None = None,
+    max_procs: int | None = None,
     quiet: bool | None = None,
 ) -> list[T]:
     """Call ``fn`` on every item in worker processes, and return the results in order.
@@ -79,10 +82,18 @@ def map(
     timeout: seconds for each item.
     seed: makes random draws repeat, whatever the number of workers.
     threads: BLAS and torch threads for each worker.
+    max_memory: the most that the run may use, such as "2GB"; by default, nearly all that is free.
+    max_procs: the most processes that may be alive at once, the workers' own children included.
     quiet: no progress and no hints.
     """
     with hidden_frames():
-        options = {"workers": workers, "timeout": timeout, "seed": seed, "threads": threads}
+        options: dict[str, Any] = {
+            "workers": workers,
+            "timeout": timeout,
+            "seed": seed,
+            "threads": threads,
+        }
+        options |= {"max_memory": max_memory, "max_procs": max_procs}
         return jobs.map_items(*_map_job(fn, iterables, errors, retries, quiet=quiet, **options))
 
 
@@ -95,6 +106,8 @@ def imap(
     timeout: float | None = None,
     seed: int | None = None,
     threads: int | None = None,
+    max_memory: int | str | None = None,
+    max_procs: int | None = None,
     quiet: bool | None = None,
 ) -> Generator[T, None, None]:
     """As `map`, but yields the results in order as they come, reading only a little ahead.
@@ -103,7 +116,13 @@ def imap(
     Closing or dropping the iterator stops the work.
     """
     with hidden_frames():
-        options = {"workers": workers, "timeout": timeout, "seed": seed, "threads": threads}
+        options: dict[str, Any] = {
+            "workers": workers,
+            "timeout": timeout,
+            "seed": seed,
+            "threads": threads,
+        }
+        options |= {"max_memory": max_memory, "max_procs": max_procs}
         return jobs.iterate_items(*_map_job(fn, iterables, errors, retries, quiet=quiet, **options))
 
 
@@ -115,6 +134,8 @@ def spawn(
     timeout: float | None = None,
     seed: int | None = None,
     threads: int | None = None,
+    max_memory: int | str | None = None,
+    max_procs: int | None = None,
     quiet: bool | None = None,
 ) -> list[T]:
     """Call ``fn(rank, *args)`` on every worker at once, and return the results by rank."""
@@ -126,7 +147,7 @@ def spawn(
             )
         options = POOL.options.with_(
             workers=workers, timeout=timeout, seed=seed, threads=threads, quiet=quiet
-        )
+        ).with_(max_memory=max_memory, max_procs=max_procs)
         arguments = [*((arg, f"args[{at}]") for at, arg in enumerate(args)), (fn, "function")]
         return jobs.on_every_rank(Task(Spawned(fn, tuple(args)), _namespace(), arguments), options)[
             0
@@ -145,12 +166,17 @@ def per_worker(factory: Callable[[], T]) -> T:
 def configure(**defaults: Any) -> dict[str, Any]:
     """Set the defaults for later runs, and return them all. None restores a built-in default.
 
-    Takes workers, threads, seed, timeout and quiet, as `map` does, and idle_timeout: the seconds
-    after which unused workers are released.
+    Takes workers, threads, seed, timeout, max_memory, max_procs and quiet, as `map` does, and
+    idle_timeout: the seconds after which unused workers are released.
     """
     with hidden_frames():
         POOL.configure(POOL.options.changed(**defaults))
     return dataclasses.asdict(POOL.options)
+
+
+def stats() -> Stats:
+    """The memory, descriptors and CPU of this process and all its descendants, right now."""
+    return MONITOR.stats(exact=True)
 
 
 def shutdown() -> None:

@@ -92,3 +92,11 @@ def script(start, tmp_path):
         )
 
     return run
+
+
+def pytest_collection_modifyitems(items):
+    def is_repeat(item):
+        start = getattr(item, "callspec", None) and item.callspec.params.get("start")
+        return item.get_closest_marker("once") and start == "spawn" and sys.platform == "linux"
+
+    items[:] = [item for item in items if not is_repeat(item)]

@@ -120,9 +120,8 @@ def test_imports_stay_light(script):
 
 @marks.torch
 @marks.linux
-def test_the_template_shares_libraries_imported_after_loading(new_kernel, start):
-    if start != "template":
-        pytest.skip("only the template preloads")
+@pytest.mark.once
+def test_the_template_shares_libraries_imported_after_loading(new_kernel):
     nb = new_kernel()
     nb.run("import torch\ntorch.set_num_threads(2); a = torch.rand(600, 600); a @ a;")
     cell = "%%nbpar -n 2 --threads 2\nimport psutil\n(a @ a).sum(); psutil.Process().memory_full_info().uss >> 20"

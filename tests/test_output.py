@@ -116,7 +116,7 @@ def test_a_progress_bar_is_live_and_leaves_one_line(nb, tmp_path):
 def test_progress_appears_for_long_runs_only(nb):
     nb.run("nbpar.spawn(abs)")
     assert nb.run("nbpar.map(abs, range(9))").displays == []
-    assert "6/6 items" in nb.run("nbpar.map(time.sleep, [0.5] * 6)").displays[-1]["text/plain"]
+    assert "6 items in" in nb.run("nbpar.map(time.sleep, [0.5] * 6)").displays[-1]["text/plain"]
     assert nb.run("nbpar.map(time.sleep, [1.3], quiet=True)").displays == []
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import NbparError
 from ..runtime.pool import POOL
-from . import magics
+from . import magics, top
 
 
 def _after_cell(_: object) -> None:
@@ -27,4 +27,5 @@ def unload(shell: Any) -> None:
     for kind in ("cell", "line"):
         shell.magics_manager.magics[kind].pop("nbpar", None)
     shell.events.unregister("post_run_cell", _after_cell)
+    top.close()
     POOL.shutdown()

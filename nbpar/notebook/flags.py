@@ -33,6 +33,18 @@ OPTIONS = (
         "N",
         "BLAS and torch threads for each worker. Default: its share of the CPUs, or 1 with --seed.",
     ),
+    (
+        "max_memory",
+        None,
+        "SIZE",
+        "Stop the run if it uses more than this, such as 2GB. Default: stop just before the container or machine runs out.",
+    ),
+    (
+        "max_procs",
+        None,
+        "N",
+        "Stop the run if it has more processes than this. Default: 128, or 16 for each CPU if that is more.",
+    ),
 )
 
 
@@ -91,8 +103,8 @@ def as_usage() -> Iterator[None]:
     try:
         yield
     except OptionError as error:
-        name = flag(error.name)
-        text = f"{name} must be {error.wanted}, as in {name} {error.example}; got {error.value!r}."
+        name, example = flag(error.name), error.example.strip('"')
+        text = f"{name} must be {error.wanted}, as in {name} {example}; got {error.value!r}."
         if isinstance(error.value, str) and error.value.isidentifier():
             text += f" To use a variable, write {name} ${error.value}"
         elif isinstance(error.value, str) and error.value[:1] in ("$", "{"):

@@ -12,7 +12,7 @@ from IPython.core.magic_arguments import argument, magic_arguments
 from .. import system, units
 from ..runtime.failures import hidden_frames
 from ..runtime.pool import POOL, start_method
-from . import flags, ranks
+from . import flags, ranks, top
 from .source import Source
 
 
@@ -46,13 +46,14 @@ def cell_magic(line: str, cell: str) -> Any:
 
 
 @magic_arguments("nbpar")
-@argument("command", nargs="?", default="status", help="status, config or stop")
+@argument("command", nargs="?", default="status", help="status, top, config or stop")
 @flags.option_flags
 @argument("--idle-timeout", metavar="SECONDS", help="Release the workers after this long unused.")
 def line_magic(line: str) -> None:
     """Look at or change nbpar's workers.
 
         %nbpar status                 the workers and the shared memory
+        %nbpar top                    a live view of every process below the kernel
         %nbpar config --workers 4     set defaults for later runs; `default` as a value undoes one
         %nbpar stop                   end the workers and free the shared memory
 
@@ -61,7 +62,7 @@ def line_magic(line: str) -> None:
     with hidden_frames():
         arguments = flags.parse(line_magic, line, "%nbpar config --workers 4")
         given = flags.given(arguments, "idle_timeout")
-        commands = {"status": _status, "config": _config, "stop": _stop}
+        commands = {"status": _status, "top": top.show, "config": _config, "stop": _stop}
         if arguments.command not in commands:
             listed = ", ".join(f"%nbpar {command}" for command in commands)
             raise UsageError(f"{arguments.command!r} is not a command. There are {listed}.")
@@ -72,7 +73,8 @@ def line_magic(line: str) -> None:
             )
         with flags.as_usage():
             POOL.configure(POOL.options.changed(**given))
-        print(commands[arguments.command]())
+        if text := commands[arguments.command]():
+            print(text)
 
 
 def _status() -> str:
@@ -91,17 +93,22 @@ def _status() -> str:
 
 def _config() -> str:
     options = POOL.options
+    shown = dataclasses.asdict(options)
+    shown["max_memory"] = options.max_memory and units.size(options.max_memory)
     automatic = {
         "workers": f"default ({options.worker_count})",
         "threads": f"default ({options.thread_count})",
+        "max_procs": f"default ({options.process_budget})",
+        "max_memory": f"default ({units.size(max(0, system.memory().spare))} is free to use now)",
     }
     return "\n".join(
         f"{flags.flag(name):<15} {automatic.get(name, 'none') if value is None else value}"
-        for name, value in dataclasses.asdict(options).items()
+        for name, value in shown.items()
     )
 
 
 def _stop() -> str:
     count = len(POOL.idle) + len(POOL.leased)
+    top.close()
     POOL.shutdown()
     return f"Stopped {units.count(count, 'worker')}."

@@ -10,9 +10,11 @@ from IPython import get_ipython
 from IPython.display import display
 
 from .. import units
-from ..runtime.reporter import Reporter, progress_line
+from ..runtime.reporter import Reporter
 from ..runtime.run import Run
+from .dashboard import Dashboard
 from .flood import Allowance, Flood
+from .view import Viewer, summary
 
 
 class ShellReporter(Reporter):
@@ -31,7 +33,8 @@ class KernelReporter(ShellReporter):
         self._flood = Flood()
         self._displays = Allowance(200, 2)
         self._hidden_displays = 0
-        self._progress: Any = None
+        self._dashboard: Dashboard | None = None
+        self._view = Viewer()
 
     def write(self, stream: str, text: str) -> None:
         self._emit(self._flood.filter(stream, text))
@@ -55,7 +58,8 @@ class KernelReporter(ShellReporter):
 
     def refresh(self, run: Run) -> None:
         if not self.quiet:
-            self._show("\n".join([progress_line(run), *run.unfinished_lines()[:16]]))
+            self._dashboard = self._dashboard or Dashboard()
+            self._dashboard.show(self._view.of_runs([run]))
 
     def finish(self, run: Run, *, failed: bool) -> None:
         self._emit(self._flood.flush())
@@ -63,14 +67,8 @@ class KernelReporter(ShellReporter):
             self._emit(
                 [("stderr", f"nbpar: {units.count(self._hidden_displays, 'display')} left out.\n")]
             )
-        if self._progress:
-            self._show(progress_line(run).partition(", about")[0])
-
-    def _show(self, text: str) -> None:
-        if self._progress is None:
-            self._progress = display({"text/plain": text}, raw=True, display_id=True)
-        else:
-            self._progress.update({"text/plain": text}, raw=True)
+        if self._dashboard:
+            self._dashboard.fold(summary([run], failed=failed))
 
     def _emit(self, parts: list[tuple[str, str]]) -> None:
         for stream, text in parts:

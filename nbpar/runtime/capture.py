@@ -87,8 +87,6 @@ PATCHES: dict[str, Callable[[Any], object]] = {
 def install(outlet: Callable[[Kind, Any], None]) -> None:
     _outlets.append(outlet)
     faulthandler.enable(2)
-    for name in PATCHES.keys() & sys.modules.keys():
-        PATCHES[name](sys.modules[name])
 
 
 def begin_run(*, root_logs: bool) -> None:

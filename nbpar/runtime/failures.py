@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any
 
 from .. import system, units
-from ..errors import NbparError, TaskTimeout, TransferError, WorkerDied, add_note
+from ..errors import MemoryLimitError, NbparError, TaskTimeout, TransferError, WorkerDied, add_note
 from ..transfer import Origin, Parcel
 from ..transfer.reach import PACKAGE_FOLDER
 from ..transfer.tracebacks import traceback_of
@@ -63,7 +63,7 @@ def _explain_missing(error: NameError, name: str, origin: Origin) -> None:
         )
 
 
-def _doing(seat: Seat, subject: str) -> str:
+def doing(seat: Seat, subject: str) -> str:
     stage = seat.worker.slot.fields[STAGE]
     if seat.state is State.STARTING:
         return "while starting"
@@ -76,7 +76,7 @@ def _doing(seat: Seat, subject: str) -> str:
     return f"on {subject}" if stage == Stage.RUNNING else f"while receiving {subject}"
 
 
-def _last_line(seat: Seat, reporter: Reporter) -> str:
+def last_line(seat: Seat, reporter: Reporter) -> str:
     line = best_line(seat.streams[1][2].take_crash_stack()) or seat.worker.slot.line()
     if line is None:
         return ""
@@ -92,7 +92,7 @@ def died(seat: Seat, subject: str, reporter: Reporter) -> WorkerDied:
     worker = seat.worker
     code = worker.child.exit_code()
     how = "was stopped" if code is None else system.describe_exit(code)
-    text = f"worker {seat.rank} {how} {_doing(seat, subject)}.{_last_line(seat, reporter)}"
+    text = f"{seat.title} {how} {doing(seat, subject)}.{last_line(seat, reporter)}"
     if code is None:
         text += f"\n  {worker.launcher.complaint()}"
     elif seat.state is State.STARTING:
@@ -107,10 +107,19 @@ def died(seat: Seat, subject: str, reporter: Reporter) -> WorkerDied:
     return WorkerDied(text)
 
 
+def out_of_memory(seat: Seat, subject: str, reporter: Reporter) -> MemoryLimitError:
+    memory = system.memory()
+    return MemoryLimitError(
+        f"The {memory.source} ran out of memory ({units.size(memory.limit)}), and the system killed "
+        f"{seat.title} {doing(seat, subject)}.{last_line(seat, reporter)}\n"
+        "  Use fewer workers, or smaller items."
+    )
+
+
 def timed_out(seat: Seat, subject: str, limit: float, reporter: Reporter) -> TaskTimeout:
     return TaskTimeout(
-        f"worker {seat.rank} took more than {limit:g} s {_doing(seat, subject)}, and was stopped."
-        f"{_last_line(seat, reporter)}\n  Raise the timeout if it only needs more time."
+        f"{seat.title} took more than {limit:g} s {doing(seat, subject)}, and was stopped."
+        f"{last_line(seat, reporter)}\n  Raise the timeout if it only needs more time."
     )
 
 

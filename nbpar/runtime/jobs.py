@@ -33,6 +33,7 @@ def _gather(run: Run, scheduler: Scheduler, remedy: str) -> list[Any]:
 
 
 def _map_run(task: Task, feed: Feed, options: Options) -> Run:
+    options.require_room(options.worker_count)
     size = min(options.worker_count, feed.length or options.worker_count)
     return Run(task, size, options, ranked=False, name=feed.name)
 
@@ -99,7 +100,7 @@ def on_every_rank(task: Task, options: Options) -> tuple[list[Any], frozenset[st
         inline = Inline(task, options, ranked=True)
         with inline.surroundings():
             return [inline.call(0, 0)], frozenset()
-    size = options.worker_count
+    options.require_room(size := options.worker_count)
     run = Run(task, size, options, ranked=True, name=lambda rank, _: f"rank {rank}")
     results = _gather(run, Scheduler(run, Feed([list(range(size))])), "")
     return results, frozenset(run.origin.modules.mentioned)

@@ -6,10 +6,13 @@ import dataclasses
 import math
 import numbers
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from .. import system
+from ..errors import ForkBombError
+from ..watch import budget
 from . import identity
 
 
@@ -33,6 +36,16 @@ def _seconds(name: str, value: Any, example: str) -> float:
     return float(value)
 
 
+def _bytes(name: str, value: Any) -> int:
+    """As people write it. GB and GiB both mean 2**30, as they do for memory everywhere else."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([kmgt])(i?b)?", str(value).strip().lower())
+    amount = float(match[1]) * 1024 ** ("kmgt".index(match[2]) + 1) if match else value
+    # A bare small number was meant as gigabytes or megabytes, and there is no telling which.
+    if not isinstance(amount, numbers.Real) or not 1 << 20 <= float(amount) < math.inf:
+        raise OptionError(name, "a size with its unit, 1MB or more", '"2GB"', value)
+    return int(float(amount))
+
+
 def _switch(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise OptionError(name, "True or False", "True", value)
@@ -45,6 +58,8 @@ _CHECKS: dict[str, Any] = {
     "seed": lambda name, value: whole(name, value, 0, "42"),
     "timeout": lambda name, value: _seconds(name, value, "60"),
     "idle_timeout": lambda name, value: _seconds(name, value, "600"),
+    "max_memory": _bytes,
+    "max_procs": lambda name, value: whole(name, value, 1, "200"),
     "quiet": _switch,
 }
 
@@ -55,6 +70,8 @@ class Options:
     threads: int | None = None
     seed: int | None = None
     timeout: float | None = None
+    max_memory: int | None = None
+    max_procs: int | None = None
     quiet: bool = False
     idle_timeout: float = 300.0
 
@@ -73,6 +90,20 @@ class Options:
     @property
     def worker_count(self) -> int:
         return _cpus() if self.workers is None else self.workers
+
+    @property
+    def process_budget(self) -> int:
+        """Inside a worker, the enclosing run's."""
+        inherited = budget.current()
+        return self.max_procs or (inherited.most if inherited else budget.default_max_procs())
+
+    def require_room(self, workers: int) -> None:
+        if workers > (most := self.process_budget):
+            raise ForkBombError(
+                f"{workers:,} workers are more than the budget of {most} processes, so none was started.\n"
+                f"  More than {system.granted_cpus()}, the CPUs granted, rarely helps. If you do need them, "
+                "raise --max-procs (max_procs=)."
+            )
 
     @property
     def thread_count(self) -> int:

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 
 from .. import system
 from ..errors import NbparError
+from ..system import descriptors
 from ..transfer import Stash
+from ..watch import budget
 from . import freshness, interrupts
 from .context import worker_environment
 from .options import Options
@@ -35,7 +37,8 @@ class Worker:
     launcher: system.Launcher
     generation: int
     slot: Slot
-    pid: int = 0  # known once it has said hello
+    greeted: bool = False
+    rank: int | None = None  # in its latest run
     stamps: dict[str, freshness.Stamp] = field(default_factory=dict)
 
 
@@ -67,18 +70,22 @@ class Pool:
             with interrupts.deferred(), self._lock:
                 self._refresh()
 
-    def lease(self, count: int, into: list[Worker]) -> None:
+    def lease(self, count: int, options: Options, into: list[Worker]) -> None:
         """Appends to ``into``, so that an interrupt cannot lose workers on the way out."""
+        budget.admit(max(0, count - len(self.idle)))
         with interrupts.deferred(), self._lock:
+            options.require_room(len(self.leased) + count)
             launcher = self._refresh()
             self._retire([worker for worker in self.idle if not self._is_fit(worker)])
             taken = self.idle[:count]
             try:
+                if len(taken) < count:
+                    descriptors.raise_limit()
                 fresh = launcher.start(count - len(taken))
             except OSError as error:
                 raise NbparError(
                     f"{count} workers could not be started: {error.strerror}.\n"
-                    "  Use fewer workers, or close files that are no longer needed."
+                    f"  Use fewer workers. {descriptors.census()}"
                 ) from None
             del self.idle[:count]
             taken += [Worker(c, launcher, self._generation, Slot(c.page)) for c in fresh]
@@ -103,7 +110,7 @@ class Pool:
                 children = [worker.child for worker in workers if worker.launcher is launcher]
                 launcher.kill(children, strays=strays and not self.leased)
         # A worker that the template has yet to fork has run nothing, and is killed at birth.
-        living = [worker.child for worker in workers if worker.pid and worker.launcher.alive()]
+        living = [worker.child for worker in workers if worker.greeted and worker.launcher.alive()]
         deadline = time.monotonic() + 0.5
         while any(c.exit_code() is None for c in living) and time.monotonic() < deadline:
             time.sleep(0.001)
@@ -122,6 +129,28 @@ class Pool:
             self.idle, self.leased, self.preloaded = [], set(), []
             self._lock.notify_all()
         self.stash.clear()
+
+    def helpers(self) -> tuple[int, int]:
+        """The pids of the supervisor and the template; 0 where there is none."""
+        launcher = self._launcher
+        return launcher.helpers() if launcher else (0, 0)
+
+    def workers(self) -> list[Worker]:
+        with self._lock:
+            return [*self.idle, *self.leased]
+
+    def budget_for(self, options: Options) -> budget.Budget:
+        """What a run's workers check before they start a process."""
+        if inherited := budget.current():
+            return inherited._replace(depth=inherited.depth + 1)
+        supervisor, template = self.helpers()
+        exempt = len(self.idle) + bool(template or start_method() == "template")
+        return budget.Budget(supervisor or os.getpid(), options.process_budget, exempt, 1)
+
+    def strike(self, workers: Sequence[Worker]) -> None:
+        """Kill workers and every stray process, from any thread. Their owner finds them dead."""
+        if launcher := self._launcher:
+            launcher.kill([w.child for w in workers if w.launcher is launcher], strays=True)
 
     def seconds_to_release(self) -> float | None:
         if self._launcher is None or self.leased:
@@ -165,7 +194,7 @@ class Pool:
             stream.read()  # Left by a thread of an earlier run; it belongs to no cell.
         return (
             worker.generation == self._generation
-            and not (worker.pid and system.wait([worker.child.channel], 0))
+            and not (worker.greeted and system.wait([worker.child.channel], 0))
             and all(freshness.stamp(path) == stamp for path, stamp in worker.stamps.items())
         )
 

@@ -1,6 +1,6 @@
 """What the notebook and a worker say to each other.
 
-    worker    HELLO(pid)
+    worker    HELLO
     notebook  BEGIN(Begin; definitions)      worker  READY, or REFUSED(Failure; error)
     notebook  CHUNK(Order; definitions, items)  worker  RESULTS(Outcome; results, errors)
     notebook  END                            worker  ENDED(Report)
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from .. import system
 from ..transfer import Parcel
 from ..transfer.tracebacks import Frame
+from ..watch.budget import Budget
 
 #: A worker that has spent this long on a chunk starts no further item of it.
 CHUNK_BUDGET = 0.1
@@ -58,6 +59,7 @@ class Begin(NamedTuple):
     ranked: bool
     threads: int
     seed: int | None
+    budget: Budget
 
 
 class Order(NamedTuple):

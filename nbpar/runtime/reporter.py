@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import units
+from .monitor import MONITOR
 
 if TYPE_CHECKING:
     from .run import Run
@@ -38,6 +39,7 @@ class Reporter:
         self.quiet = quiet
         self._due = time.monotonic() + SHOW_AFTER
         self._width = 0
+        self._told: set[object] = set()
 
     def write(self, stream: str, text: str) -> None:
         """Whole lines for "stdout" or "stderr"."""
@@ -72,6 +74,10 @@ class Reporter:
     def refresh(self, run: Run) -> None:
         if sys.stdout:
             sys.stdout.flush()
+        for topic, text in MONITOR.warnings.items():
+            if topic not in self._told:
+                self._told.add(topic)
+                self.hint(text)
         if not self.quiet and sys.stderr and sys.stderr.isatty():
             line = " | ".join([progress_line(run), *run.unfinished_lines()[:1]])
             line = line[: shutil.get_terminal_size().columns - 1]

@@ -11,10 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import system
-from ..errors import NbparError, TransferError, add_note
+from ..errors import ForkBombError, NbparError, TransferError, add_note
+from ..system import cgroups, descriptors
 from ..transfer import Origin, Parcel
-from . import advice, context, failures, interrupts, protocol, reporter
+from ..watch.budget import MAX_RESTARTS
+from . import advice, context, failures, guards, interrupts, protocol, reporter
 from .feed import Chunk
+from .monitor import MONITOR
 from .options import Options
 from .pool import POOL, Worker
 from .protocol import Begin, Kind, Message, Order, Report
@@ -61,13 +64,20 @@ class Run:
             ranked,
             name,
         )
-        self.origin = Origin(task.namespace, POOL.stash)
+        self.origin = Origin(task.namespace, POOL.stash, options.max_memory)
         self.reporter = reporter.choose(quiet=options.quiet)
         self.seats: list[Seat] = []
         self.done = 0
         self.total: int | None = size if ranked else None
         #: Seconds that the workers have spent on finished chunks.
         self.busy = 0.0
+        #: The bytes of the results that the caller is holding for the end of the run.
+        self.held = 0
+        self.peak_memory = 0
+        #: Set by the monitor's thread, which has then killed the workers.
+        self.verdict: NbparError | None = None
+        self._deaths_in_a_row = 0
+        self._oom_kills = cgroups.oom_kills()
         self._began = time.monotonic()
         self._first_sent: float | None = None
         self._relay = Relay(self.reporter)
@@ -103,17 +113,20 @@ class Run:
     def __enter__(self) -> None:
         try:
             # Workers start while the data is being packed.
-            POOL.lease(self.size, self._workers)
+            POOL.lease(self.size, self.options, self._workers)
             self.seats = [Seat(rank, worker) for rank, worker in enumerate(self._workers)]
+            self._budget = POOL.budget_for(self.options)
+            MONITOR.watch(self)
             self.task.define(self.origin)
+            sent = self.origin.sent()
+            guards.require_room_for_copies(sent, self.size, self.options)
             self._context = context.capture(POOL.modules.locations)
             POOL.modules.warn_of_edits(self.origin.modules.users)
             for seat in self.seats:
-                if seat.worker.pid:
+                if seat.worker.greeted:
                     self._begin(seat)
-            for sent in self.origin.sent() if self.size > 1 else ():
-                if hint := advice.on_copy(sent):
-                    self.reporter.hint(hint)
+            for hint in filter(None, map(advice.on_copy, sent if self.size > 1 else ())):
+                self.reporter.hint(hint)
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -124,7 +137,7 @@ class Run:
             self._ending = True
             if error is None:
                 self._end(None)
-            elif not isinstance(error, KeyboardInterrupt):
+            elif not isinstance(error, (KeyboardInterrupt, ForkBombError)) and not self.verdict:
                 self._end(time.monotonic() + _PARTING)
         finally:
             with interrupts.deferred():
@@ -140,6 +153,8 @@ class Run:
             self.pump(TICK)
 
     def _release(self, *, failed: bool) -> None:
+        MONITOR.unwatch(self)
+        self.busy += sum(time.monotonic() - seat.sent_at for seat in self.seats if seat.chunk)
         for seat in self.having(*set(State) - {State.GONE}):
             self._relay.drain(seat)
         clean = [seat.worker for seat in self.having(State.DONE, State.STARTING)]
@@ -179,6 +194,8 @@ class Run:
             child = seat.worker.child
             sources[child.channel] = sources[child.stdout] = sources[child.stderr] = seat
         ready = set(system.wait(sources, timeout))
+        if self.verdict:
+            raise self.verdict
         events: list[Event | None] = []
         for seat in live:
             child = seat.worker.child
@@ -195,7 +212,7 @@ class Run:
 
     def _begin(self, seat: Seat) -> None:
         threads, seed = self.options.thread_count, self.options.seed
-        begin = Begin(self._context, seat.rank, self.size, self.ranked, threads, seed)
+        begin = Begin(self._context, seat.rank, self.size, self.ranked, threads, seed, self._budget)
         seat.defined = 1
         self._send(seat, State.LOADING, Message(Kind.BEGIN, begin, self.origin.definitions[:1]))
 
@@ -214,11 +231,11 @@ class Run:
         except EOFError:
             seat.state = state
             self._relay.drain(seat)
-            return self._lose(seat, failures.died(seat, self._subject(seat), self.reporter))
+            return self._lose(seat, self._cause_of_death(seat))
         except OSError as error:
             raise TransferError(
                 f"A message from worker {seat.rank} could not be received: {error.strerror}.\n"
-                "  Close files that are no longer needed, or use fewer workers."
+                f"  {descriptors.census()}"
             ) from None
         self._relay.drain(seat)  # What was printed before the message comes before it.
         seat.state = state
@@ -228,9 +245,10 @@ class Run:
             assert chunk
             seat.enter(State.IDLE)
             self.busy += message.body.seconds
+            self._deaths_in_a_row = 0
             return Event(seat, chunk, message)
         if kind == Kind.HELLO:
-            seat.worker.pid = message.body
+            seat.worker.greeted = True
             if not self._ending:
                 self._begin(seat)
         elif kind in (Kind.READY, Kind.REFUSED):
@@ -245,33 +263,46 @@ class Run:
             self._relay.pass_on(seat, message)
         return None
 
+    def _cause_of_death(self, seat: Seat) -> NbparError:
+        if self.verdict:
+            raise self.verdict
+        starved = seat.worker.child.exit_code() == -9 and cgroups.oom_kills() > self._oom_kills
+        self._oom_kills += starved
+        error = (failures.out_of_memory if starved else failures.died)(
+            seat, self.subject(seat), self.reporter
+        )
+        self._deaths_in_a_row += 1
+        if self._deaths_in_a_row > max(MAX_RESTARTS, 3 * self.size):
+            raise ForkBombError(
+                f"{self._deaths_in_a_row} workers in a row died with no item finished, so no more were "
+                f"started. The last: {error}"
+            )
+        return error
+
     def _check_clock(self, seat: Seat) -> Event | None:
         limits = {State.STARTING: _START_TIME, State.ENDING: _END_TIME, State.IDLE: None}
         limit = limits.get(seat.state, self.options.timeout)
         if limit is None or seat.clock <= limit:
             return None
-        error = failures.timed_out(seat, self._subject(seat), limit, self.reporter)
+        error = failures.timed_out(seat, self.subject(seat), limit, self.reporter)
         if seat.state in (State.STARTING, State.LOADING) and not self._ending:
             seat.state = State.BUSY  # to be killed
             raise error
         return self._lose(seat, error)
 
-    def _item(self, seat: Seat) -> int:
-        assert seat.chunk
-        return min(max(seat.worker.slot.fields[ITEM], seat.chunk.start), seat.chunk.end - 1)
-
-    def _subject(self, seat: Seat) -> str:
-        if seat.chunk is None:
+    def subject(self, seat: Seat) -> str:
+        """What a seat is working on. The monitor's thread asks too."""
+        if (chunk := seat.chunk) is None:
             return ""
-        index = self._item(seat)
-        return self.name(index, seat.chunk.items[index - seat.chunk.start])
+        index = seat.item(chunk)
+        return self.name(index, chunk.items[index - chunk.start])
 
     def _lose(self, seat: Seat, error: NbparError) -> Event | None:
         """Take a dead or overdue worker out of its seat."""
         event = None
         if seat.chunk:
             event = Event(
-                seat, seat.chunk, None, error, seat.worker.slot.fields[STAGE], self._item(seat)
+                seat, seat.chunk, None, error, seat.worker.slot.fields[STAGE], seat.item(seat.chunk)
             )
         self._relay.drain(seat)
         stopped = seat.worker not in POOL.leased
@@ -297,8 +328,8 @@ class Run:
 
     def refill(self, seats: Sequence[Seat]) -> None:
         """Put new workers in seats that have lost theirs."""
-        POOL.lease(len(seats), self._workers)
+        POOL.lease(len(seats), self.options, self._workers)
         for old, worker in zip(seats, self._workers[-len(seats) :], strict=True):
             seat = self.seats[old.rank] = Seat(old.rank, worker)
-            if worker.pid:
+            if worker.greeted:
                 self._begin(seat)

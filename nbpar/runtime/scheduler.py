@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import TransferError, add_note
+from ..errors import ForkBombError, TransferError, add_note
 from . import failures
 from .feed import CHUNK_BYTES, Chunk, Feed
 from .protocol import CHUNK_BUDGET, Outcome, Stage
@@ -187,6 +187,7 @@ class Scheduler:
             else:
                 self._fail(chunk, chunk.start, errors[chunk.start], event.seat)
             return
+        self._run.held += 0 if self._lazy else parcel.nbytes
         self._put_back(chunk.part(chunk.start + outcome.done, chunk.end))
         start = chunk.start
         for index in [*sorted(errors), chunk.start + outcome.done]:
@@ -206,6 +207,8 @@ class Scheduler:
 
     def _fail(self, chunk: Chunk, index: int, error: BaseException, seat: Seat | None) -> None:
         """``seat`` is None when the error already names the worker and the item."""
+        if isinstance(error, ForkBombError):
+            raise error  # from a run inside a worker; neither to be retried nor collected
         self._tries[index] += 1
         if self._tries[index] <= self._retries and not isinstance(error, TransferError):
             self._put_back(chunk.part(index, index + 1))

@@ -24,6 +24,8 @@ class Seat:
     def __init__(self, rank: int, worker: Worker) -> None:
         self.rank = rank
         self.label = f"[rank {rank}] "
+        self.title = f"worker {rank}"
+        worker.rank = rank
         self.worker = worker
         self.state = State.STARTING
         self.chunk: Chunk | None = None
@@ -36,6 +38,8 @@ class Seat:
             ("stderr", worker.child.stderr, Lines(self.label)),
         ]
         self.last_words = b""
+        #: The worker's private memory before this run, as far as it is known.
+        self.private_before = 0
         #: Seconds spent on the current stage and item.
         self.clock = 0.0
         #: When the current chunk was sent, and when it was first seen running.
@@ -46,6 +50,9 @@ class Seat:
 
     def enter(self, state: State) -> None:
         self.state, self.clock, self.running_at = state, 0.0, None
+
+    def item(self, chunk: Chunk) -> int:
+        return min(max(self.worker.slot.fields[ITEM], chunk.start), chunk.end - 1)
 
     def observe(self, seconds: float) -> None:
         """Count time that the notebook spent waiting. Imports on loading do not count."""

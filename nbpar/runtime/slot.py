@@ -8,31 +8,42 @@ from .. import system
 STAGE, ITEM, IMPORTING = 0, 1, 2
 #: Written by the notebook: start no further item; how many displays it has shown.
 CANCEL, SHOWN = 3, 4
-_LINE_ITEM, _LINE_SIZE = 5, 6
+#: Written by the worker or a fork of it: a process was refused, for the count or the depth.
+ALARM = 5
+TOO_MANY, TOO_DEEP = 1, 2
 _FIELDS = 16
 
 #: File, line number and function.
 Line = tuple[str, int, str]
 
 
-class Slot:
-    def __init__(self, page: memoryview) -> None:
-        end = system.PAGE_RESERVED + 8 * _FIELDS
-        self.fields = page[system.PAGE_RESERVED : end].cast("q")
-        self._text = page[end:]
+class _Note:
+    """A line of code, and the item that was running."""
 
-    def note_line(self, item: int, line: Line | None) -> None:
-        self.fields[_LINE_SIZE] = 0
+    def __init__(self, memory: memoryview) -> None:
+        self._head, self._text = memory[:16].cast("q"), memory[16:]
+
+    def write(self, item: int, line: Line | None) -> None:
+        self._head[1] = 0
         if line:
             data = "\0".join(map(str, line)).encode(errors="replace")[: len(self._text)]
             self._text[: len(data)] = data
-            self.fields[_LINE_ITEM] = item
-            self.fields[_LINE_SIZE] = len(data)
+            self._head[0], self._head[1] = item, len(data)
+
+    def read(self, item: int) -> Line | None:
+        parts = bytes(self._text[: self._head[1]]).decode(errors="replace").split("\0")
+        if self._head[0] != item or len(parts) != 3 or not parts[1].isdecimal():
+            return None
+        return parts[0], int(parts[1]), parts[2]
+
+
+class Slot:
+    def __init__(self, page: memoryview) -> None:
+        end, middle = system.PAGE_RESERVED + 8 * _FIELDS, len(page) // 2
+        self.fields = page[system.PAGE_RESERVED : end].cast("q")
+        self.seen = _Note(page[end:middle])
+        self.refused = _Note(page[middle:])
 
     def line(self) -> Line | None:
-        """Where the worker was last seen during its current item."""
-        parts = bytes(self._text[: self.fields[_LINE_SIZE]]).decode(errors="replace").split("\0")
-        if len(parts) != 3 or not parts[1].isdecimal():
-            return None
-        current = self.fields[_LINE_ITEM] == self.fields[ITEM]
-        return (parts[0], int(parts[1]), parts[2]) if current else None
+        """Where the worker was refused a process, or else last seen, during its current item."""
+        return (self.refused if self.fields[ALARM] else self.seen).read(self.fields[ITEM])

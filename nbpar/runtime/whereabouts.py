@@ -15,6 +15,7 @@ from . import slot as slots
 from .slot import Line, Slot
 
 _INTERVAL = 0.1
+_ALARM_WAIT = 1.5
 
 
 def best_line(stack: Iterable[Line]) -> Line | None:
@@ -62,7 +63,15 @@ class Whereabouts:
         self._slot.fields[slots.IMPORTING] = any(
             f[0].startswith("<frozen importlib") for f in stack
         )
-        self._slot.note_line(item, best_line(stack))
+        self._slot.seen.write(item, best_line(stack))
+
+    def raise_alarm(self, too_deep: bool) -> None:
+        """Have the notebook stop the tree. Waiting for that keeps the tree whole for its report."""
+        fields = self._slot.fields
+        if not fields[slots.ALARM]:
+            self._slot.refused.write(fields[slots.ITEM], best_line(stack_of(sys._getframe())))
+            fields[slots.ALARM] = slots.TOO_DEEP if too_deep else slots.TOO_MANY
+        time.sleep(_ALARM_WAIT)
 
     def _sample(self) -> None:
         while self.active.wait():

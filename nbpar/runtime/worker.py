@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import errno
 import gc
 import os
 import pickle
@@ -15,9 +16,12 @@ from types import ModuleType
 from typing import Any
 
 from .. import system
+from ..errors import add_note
+from ..system import descriptors
 from ..transfer import Baseline, Parcel, Replica, generators
 from ..transfer.parcel import live_mappings
 from ..transfer.tracebacks import frames_of
+from ..watch import budget
 from . import capture, freshness, identity, protocol, settings
 from .context import Adopter, Context
 from .imports import ImportHook
@@ -25,6 +29,9 @@ from .protocol import Begin, Failure, Kind, Message, Order, Outcome, Report, Sta
 from .seeds import Seeder
 from .slot import CANCEL, ITEM, SHOWN, STAGE, Slot
 from .whereabouts import Whereabouts
+
+#: By module: what a worker does to it, as soon as it is imported.
+PATCHES = capture.PATCHES | budget.PATCHES
 
 _Errors = list[tuple[int, Stage, BaseException]]
 
@@ -142,11 +149,14 @@ class _Job:
     def describe(
         self, item: int, stage: Stage, error: BaseException, parcels: list[Parcel]
     ) -> Failure:
+        text = _text_of(error)
+        if getattr(error, "errno", None) == errno.EMFILE or "Too many open files" in text:
+            add_note(error, descriptors.census())  # now, while the frames still hold the leak
         before = len(parcels)
         with contextlib.suppress(BaseException):
             parcels.append(self.replica.pack(error, "the exception"))
         name, sent = type(error).__name__, len(parcels) > before
-        return Failure(item, int(stage), name, _text_of(error), frames_of(error), sent)
+        return Failure(item, int(stage), name, text, frames_of(error), sent)
 
     def findings(self) -> tuple[set[str], set[str], set[str]]:
         if self.baseline is None:
@@ -182,14 +192,17 @@ class _Worker:
         self.adopter = Adopter()
         self.whereabouts = Whereabouts(self.slot)
         self.modules_seen = len(sys.modules)
-        watched = {*settings.LIBRARIES, *generators.LIBRARIES, *capture.PATCHES}
+        watched = {*settings.LIBRARIES, *generators.LIBRARIES, *PATCHES}
         self.hook = ImportHook(watched, self.imported)
         capture.install(self.forward)
+        budget.guard_os()
+        for name in PATCHES.keys() & sys.modules.keys():
+            PATCHES[name](sys.modules[name])
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_mark_forked)
 
     def serve(self) -> None:
-        reply = Message(Kind.HELLO, os.getpid())
+        reply = Message(Kind.HELLO)
         handlers = {Kind.BEGIN: self.begin, Kind.CHUNK: self.chunk, Kind.END: self.end}
         while True:
             capture.flush()
@@ -209,11 +222,12 @@ class _Worker:
 
     def begin(self, message: Message) -> Message:
         self.slot.fields[STAGE] = Stage.LOADING
-        self.slot.note_line(0, None)
+        self.slot.seen.write(0, None)
         self.whereabouts.active.set()
         namespace = vars(self.main)
         namespace.update(vars(ModuleType("__main__")), __builtins__=builtins)
         job = self.job = _Job(message.body, namespace, self.slot)
+        budget.adopt(job.begin.budget, self.whereabouts.raise_alarm)
         try:
             context: Context = pickle.loads(job.begin.context)
             capture.begin_run(root_logs=context.root_logs)
@@ -242,8 +256,8 @@ class _Worker:
         return Message(Kind.ENDED, Report(*findings, stamps))
 
     def imported(self, name: str) -> None:
-        if name in capture.PATCHES:
-            capture.PATCHES[name](sys.modules[name])
+        if name in PATCHES:
+            PATCHES[name](sys.modules[name])
         if name in settings.LIBRARIES:
             self.adopter.set_up(name)
         if name in generators.LIBRARIES and self.job:

@@ -7,6 +7,8 @@ import math
 import os
 import sys
 
+import psutil
+
 from . import cgroups
 
 _quota = functools.cache(cgroups.cpu_quota)
@@ -17,8 +19,6 @@ def granted_cpus() -> int:
     if sys.platform == "linux":
         visible = len(os.sched_getaffinity(0))
     elif sys.platform == "win32":
-        import psutil
-
         visible = len(psutil.Process().cpu_affinity())
     else:
         visible = os.cpu_count() or 1

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import psutil
+
 from . import cgroups
 
 
@@ -24,8 +26,6 @@ class Memory(NamedTuple):
 
 def memory() -> Memory:
     """The container's or the machine's, whichever runs out first."""
-    import psutil
-
     whole = psutil.virtual_memory()
     options = [Memory(whole.total, whole.total - whole.available, "machine")]
     if group := cgroups.memory(whole.total):

@@ -1,15 +1,111 @@
-"""Ending whole trees of processes."""
+"""Listing and ending whole trees of processes."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+import os
+import sys
+import time
+from collections.abc import Collection, Iterable
+
+import psutil
+
+_FORGET_AFTER = 5.0  # seconds; by then a pid may have been reused
+
+
+class _Strangers:
+    """Processes known to be outside a tree. None can enter it, so they need not be read again."""
+
+    def __init__(self) -> None:
+        self.root, self.since = 0, 0.0
+        self.pids: frozenset[int] = frozenset()
+
+
+_strangers = _Strangers()
+
+
+def _parents(skip: Collection[int] = ()) -> dict[int, int]:
+    """Every process's parent, in one pass. psutil's `children` makes a pass for each process."""
+    if sys.platform != "linux":
+        table: dict[int, int] = vars(psutil)["_ppid_map"]()
+        return table
+    parents = {}
+    for name in os.listdir("/proc"):
+        if name.isdecimal() and int(name) not in skip:
+            with (
+                contextlib.suppress(OSError, IndexError),
+                open(f"/proc/{name}/stat", "rb", 0) as file,
+            ):
+                parents[int(name)] = int(file.read(1024).rpartition(b")")[2].split(None, 2)[1])
+    return parents
+
+
+def _born(pid: int) -> float:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).create_time()
+    return -1
+
+
+def _descend(roots: Iterable[int], parents: dict[int, int]) -> dict[int, list[int]]:
+    """The children of the roots and of each of their descendants, parents first."""
+    table: dict[int, list[int]] = {}
+    for pid, parent in parents.items():
+        table.setdefault(parent, []).append(pid)
+    children: dict[int, list[int]] = {}
+    queue = list(roots)
+    for pid in queue:
+        if pid not in children:
+            children[pid] = table.get(pid, [])
+            if sys.platform == "win32":  # It keeps a dead parent's pid, which may be reused.
+                children[pid] = [
+                    child for child in children[pid] if _born(child) >= _born(pid) >= 0
+                ]
+            queue += children[pid]
+    return children
 
 
 def children_of(pid: int) -> list[int]:
-    import psutil
+    return [child for child, parent in _parents().items() if parent == pid]
 
-    return [child.pid for child in psutil.Process(pid).children()]
+
+def is_live(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Tree:
+    """A process's descendants at one moment."""
+
+    def __init__(self, root: int) -> None:
+        self.root = root
+        now = time.monotonic()
+        if _strangers.root != root or now - _strangers.since > _FORGET_AFTER:
+            _strangers.root, _strangers.since, _strangers.pids = root, now, frozenset()
+        known = _strangers.pids
+        parents = _parents(known)
+        self.children = _descend([root], parents)
+        self.parents = {pid: parents[pid] for pid in self.children if pid != root}
+        # A process whose parent ended during the pass may yet turn out to be ours.
+        outside = parents.keys() - self.children.keys()
+        lost = [
+            pid for pid in outside if (p := parents[pid]) and p not in parents and p not in known
+        ]
+        if _strangers.root == root:
+            _strangers.pids = known | (outside - _descend(lost, parents).keys())
+
+    def below(self, pids: Iterable[int]) -> list[int]:
+        """These processes and their descendants, each parent before its children."""
+        found, stack = [], [pid for pid in pids if pid in self.children][::-1]
+        while stack:
+            found.append(stack.pop())
+            stack += reversed(self.children[found[-1]])
+        return found
+
+    def exceeds(self, most: int, pids: Collection[int] | None = None) -> bool:
+        """Whether more than ``most`` are alive. One that has ended but is not reaped is not."""
+        pids = self.parents if pids is None else pids
+        return len(pids) > most and sum(map(is_live, pids)) > most
 
 
 def kill_trees(roots: Collection[int]) -> None:
@@ -17,27 +113,15 @@ def kill_trees(roots: Collection[int]) -> None:
 
     All are frozen first: a tree that is killed while it grows leaves its newest members behind.
     """
-    if not roots:
-        return
-    import psutil
-
     frozen: dict[int, psutil.Process] = {}
-    found = set(roots)
-    while found:
+    seen: set[int] = set()
+    while roots and (found := [pid for pid in _descend(roots, _parents()) if pid not in seen]):
+        seen.update(found)
         for pid in found:
             with contextlib.suppress(psutil.Error):
                 frozen[pid] = psutil.Process(pid)
                 frozen[pid].suspend()
-        found = {pid for pid, parent in parents().items() if parent in frozen} - frozen.keys()
+        roots = list(frozen)
     for process in frozen.values():
         with contextlib.suppress(psutil.Error):
             process.kill()
-
-
-def parents() -> dict[int, int]:
-    """Every process's parent."""
-    import psutil
-
-    # One pass over the system's table; the public `children` would repeat it for each root.
-    table: dict[int, int] = vars(psutil)["_ppid_map"]()
-    return table

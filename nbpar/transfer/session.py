@@ -16,7 +16,9 @@ from dataclasses import dataclass
 from types import BuiltinMethodType, CodeType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from ..errors import NbparError, TransferError, warn
+from .. import units
+from ..errors import MemoryLimitError, NbparError, TransferError, add_note, warn
+from ..system.descriptors import census
 from . import definitions
 from .modules import ModuleReach
 from .parcel import Arrival, Keeper, Mapped, Parcel, wrap
@@ -29,6 +31,7 @@ from .views import SMALL, Region
 
 #: An item's array is worth keeping a segment for from this size on.
 _KEEP_ITEMS = 1 << 20
+_FRAMES = 128 << 10
 _MISSING = object()
 
 
@@ -61,15 +64,34 @@ def _fitted(what: str, *parts: Any) -> tuple[Parcel, list[Region]]:
     try:
         return wrap(*parts)
     except OSError as error:
-        remedy = "Close some files" if error.errno == errno.EMFILE else "Free some memory or disk"
+        remedy = census() if error.errno == errno.EMFILE else "Free some memory or disk space."
         raise TransferError(
-            f"{what} could not be put in shared memory: {error.strerror}.\n  {remedy} and try again."
+            f"{what} could not be put in shared memory: {error.strerror}.\n  {remedy}"
         ) from None
 
 
 def _pack_plain(obj: object, what: str) -> Parcel | None:
     stream = dump_plain(obj)
     return None if stream is None else _fitted(what, stream, [], [], [], None)[0]
+
+
+class _Short(Discard):
+    def write(self, data: Any) -> None:
+        super().write(data)
+        if self.size > _FRAMES:
+            raise OverflowError
+
+
+def _small_size(value: object, tokens: dict[int, int]) -> int | None:
+    """The bytes that a value adds to each worker, if they are few."""
+    pickler = Pickler(sink := _Short(), tokens)
+    try:
+        pickler.dump(value)
+    except Exception:
+        return None
+    finally:
+        pickler.release()
+    return sink.size + sum(view.extent for view in pickler.views if view.extent <= SMALL)
 
 
 def _warn_of(pickler: Pickler, what: str, told: set[object]) -> None:
@@ -151,7 +173,9 @@ class _ItemPickler(_OriginPickler):
 class Origin:
     """The notebook's end."""
 
-    def __init__(self, namespace: dict[str, Any], stash: Stash | None) -> None:
+    def __init__(
+        self, namespace: dict[str, Any], stash: Stash | None, limit: int | None = None
+    ) -> None:
         """With no ``stash``, nothing is copied: the pickling only finds what is in reach."""
         self.namespace = namespace
         self.known: list[Any] = []
@@ -169,6 +193,7 @@ class Origin:
         #: Whether the items cannot change during the run, which saves comparing them again.
         self.frozen = False
         self._stash = stash
+        self._limit = limit
         self._bound: dict[tuple[int, str], Variable] = {}
         self._skipped: set[tuple[int, str]] = set()
         self._shared: Counter[str] = Counter()
@@ -282,13 +307,22 @@ class Origin:
         }
         return {file: e[2] for file, e in cached.items() if len(e) == 4 and e[1] is None}
 
-    def sent(self) -> list[Sent]:
-        """The data that went to every worker, largest first."""
+    @property
+    def shared_bytes(self) -> int:
+        return sum(list(self._shared.values()))
+
+    def sent(self, *, exact: bool = False) -> list[Sent]:
+        """The data that went to every worker, largest first.
+
+        Copied sizes are known to a 64 KiB frame; ``exact`` measures the small ones again.
+        """
         values = {v.label: v.value for v in self._bound.values() if v.watched or v.optional}
         rows = []
         for label, value in values.items():
             shared, copied = self._shared[label], self._copied[label]
-            if shared or copied > 1 << 17 or not definitions.is_code(value):
+            if shared or copied > _FRAMES or not definitions.is_code(value):
+                if exact and copied <= _FRAMES:
+                    copied = _small_size(value, self.tokens) or copied
                 rows.append(Sent(label, type(value).__name__, shared, copied))
         return sorted(rows, key=lambda row: -row.shared - row.copied)
 
@@ -296,7 +330,21 @@ class Origin:
         def keep(regions: list[Region]) -> dict[Region, Place]:
             assert self._stash
             worth = [region for region in regions if region.size >= least]
-            places = self._stash.place(worth, self._epoch, frozen=self.frozen) if worth else []
+            if not worth:
+                return {}
+            try:
+                if self._limit and (size := sum(region.size for region in worth)) > self._limit:
+                    raise MemoryLimitError(
+                        f"The data is {units.size(size)}, and the run may use {units.size(self._limit)}. "
+                        "Nothing was copied.\n  Raise --max-memory (max_memory=), or send a part at a time."
+                    )
+                places = self._stash.place(worth, self._epoch, frozen=self.frozen)
+            except MemoryLimitError as error:
+                if (largest := max(worth, key=lambda region: region.size)).view.label:
+                    add_note(
+                        error, f"{units.size(largest.size)} of it is in `{largest.view.label}`."
+                    )
+                raise
             return dict(zip(worth, places, strict=True))
 
         return keep

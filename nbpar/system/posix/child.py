@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -35,6 +36,9 @@ def die_with(parent: int) -> None:
 
 def run(entry: str, supervisor: int, channel_fd: int, page_fd: int) -> NoReturn:
     die_with(supervisor)
+    # When memory runs out, Linux should pick a worker and not the kernel.
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
     channel = Channel(Handle(channel_fd))
     os.register_at_fork(after_in_child=channel.close)
     resolve(entry)(channel, map_segment(Handle(page_fd), PAGE_SIZE, "shared"))

@@ -34,8 +34,13 @@ class Child:
         self.channel, channel = Channel.pair()
         theirs += [channel, segment, stdout, stderr]
 
+    @property
+    def pid(self) -> int:
+        """0 until it has started."""
+        return int(supervisor.STATUS.unpack_from(self.page)[0])
+
     def exit_code(self) -> int | None:
-        ended, code = supervisor.STATUS.unpack_from(self.page)
+        _, ended, code = supervisor.STATUS.unpack_from(self.page)
         return code if ended else None
 
     def close(self) -> None:
@@ -54,18 +59,24 @@ class Launcher:
         self._errors, stderr = Output.pair()
         self._lock = threading.RLock()
         self._tokens = itertools.count()
+        segment = create_segment(PAGE_SIZE)
+        self._page = map_segment(segment, PAGE_SIZE, "shared")
         main = f"{supervisor.__name__}:main"
         self._process = subprocess.Popen(
-            command(main, search_path(), entry, os.getpid(), theirs.value),
+            command(main, search_path(), entry, os.getpid(), theirs.value, segment.value),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=stderr.value,
-            pass_fds=[theirs.value],
+            pass_fds=[theirs.value, segment.value],
             start_new_session=True,  # Jupyter's interrupt signals the kernel's whole group.
         )
 
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    def helpers(self) -> tuple[int, int]:
+        """The pids of the supervisor, below which every child is, and of the template; or 0."""
+        return self._process.pid, supervisor.STATUS.unpack_from(self._page)[0]
 
     def complaint(self) -> str:
         """Why children ended with no exit code."""

@@ -19,16 +19,17 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from .. import descriptors
 from ..launch import command
-from ..tree import children_of, kill_trees
+from ..tree import children_of, is_live, kill_trees
 from . import child, template
 from .channel import Channel, Output, wait
 from .memory import Handle
 
 assert sys.platform != "win32"
 
-#: At the start of a child's page: whether it has ended, and its exit code.
-STATUS = struct.Struct("ii")
+#: At the start of a child's page, and of the template's: its pid, whether it has ended, and how.
+STATUS = struct.Struct("iii")
 
 _CHILD = f"{child.__name__}:run"
 _TEMPLATE = f"{template.__name__}:main"
@@ -43,16 +44,18 @@ class _Ward:
     def started(self, pid: int) -> None:
         self.pid = pid
         del self.handles[2:]
+        os.pwrite(self.handles[1].value, STATUS.pack(pid, 0, 0), 0)
 
     def ended(self, code: int) -> None:
-        os.pwrite(self.handles[1].value, STATUS.pack(1, code), 0)
+        os.pwrite(self.handles[1].value, STATUS.pack(self.pid or 0, 1, code), 0)
         # A shutdown reaches the kernel even if a stray grandchild holds a copy of the socket.
         with socket.socket(fileno=self.handles[0].detach()) as end, contextlib.suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)
 
 
 class _Supervisor:
-    def __init__(self, entry: str, control: Channel) -> None:
+    def __init__(self, entry: str, control: Channel, page: Handle) -> None:
+        self.page = page
         self.entry = entry
         self.control = control
         self.wards: dict[int, _Ward] = {}
@@ -108,7 +111,15 @@ class _Supervisor:
         wards = [self.wards[token] for token in tokens if token in self.wards]
         for ward in wards:
             ward.doomed = True
-        kill_trees([ward.pid for ward in wards if ward.pid] + (self.strays() if strays else []))
+            if ward.pid:
+                with contextlib.suppress(OSError):
+                    os.killpg(ward.pid, signal.SIGSTOP)  # at one stroke, unlike a walk of the tree
+        kill_trees([ward.pid for ward in wards if ward.pid])
+        # A process that forks and exits slips away from each walk, and is adopted.
+        for _round in range(20 if strays else 0):
+            if not (left := list(filter(is_live, self.strays()))):
+                break
+            kill_trees(left)
 
     def popen(self, entry: str, fds: list[int], **streams: Any) -> int:
         process = subprocess.Popen(
@@ -143,6 +154,7 @@ class _Supervisor:
             if self.template is None:
                 self.template, theirs = Channel.pair()
                 self.template_pid = self.popen(_TEMPLATE, [theirs.value], stderr=subprocess.DEVNULL)
+                os.pwrite(self.page.value, STATUS.pack(self.template_pid, 0, 0), 0)
                 self.template.send(pickle.dumps(("preload", self.modules, self.path)))
             self.template.send(pickle.dumps(message), handles or ())
         except (OSError, EOFError):
@@ -216,11 +228,12 @@ def _session(pid: int) -> int | None:
     return None
 
 
-def main(entry: str, kernel: int, control_fd: int) -> None:
+def main(entry: str, kernel: int, control_fd: int, page_fd: int) -> None:
     child.prctl(child.PR_SET_CHILD_SUBREAPER, 1)
+    descriptors.raise_limit()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))
-    supervisor = _Supervisor(entry, Channel(Handle(control_fd)))
+    supervisor = _Supervisor(entry, Channel(Handle(control_fd)), Handle(page_fd))
     try:
         supervisor.serve(kernel)
     finally:

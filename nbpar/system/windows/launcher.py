@@ -51,6 +51,7 @@ class Child:
             self._process = _spawn(entry, env, [theirs.fileno(), segment.value], stdout, stderr)
         peer = Handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, self._process.pid))
         self.channel = Channel(ours, peer)
+        self.pid = self._process.pid
         # It started suspended, so that it is in the job before it can have children.
         api.AssignProcessToJobObject(self._job.value, peer.value)
         psutil.Process(self._process.pid).resume()
@@ -114,6 +115,9 @@ class Launcher:
 
     def alive(self) -> bool:
         return True
+
+    def helpers(self) -> tuple[int, int]:
+        return 0, 0
 
     def complaint(self) -> str:
         return ""

@@ -1,0 +1,131 @@
+"""The limits on a run's processes and memory, and what the user is told when one is passed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .. import system, units
+from ..errors import ForkBombError, MemoryLimitError
+from ..system.tree import Tree
+from ..transfer import Sent
+from ..watch import budget, picture
+from ..watch.sampler import Sample
+from . import failures
+from .options import Options
+from .pool import POOL
+from .seat import Seat, State
+from .slot import ALARM, TOO_DEEP
+
+if TYPE_CHECKING:
+    from .run import Run
+
+#: A run that has grown by less than this is not why memory is short.
+_INNOCENT = 32 << 20
+
+
+def pids_of(run: Run) -> list[int]:
+    return [seat.worker.child.pid for seat in run.seats if seat.state is not State.GONE]
+
+
+def strays(tree: Tree) -> list[int]:
+    """Processes that a worker started and that have lost their parent."""
+    supervisor, template = POOL.helpers()
+    known = {template, *(worker.child.pid for worker in POOL.workers())}
+    return [pid for pid in tree.children.get(supervisor, ()) if pid not in known]
+
+
+def budgeted(tree: Tree) -> list[int]:
+    """The processes that count against the budget: all that nbpar started, except idle workers."""
+    idle = {worker.child.pid for worker in list(POOL.idle)}
+    family = tree.below([*(worker.child.pid for worker in POOL.workers()), *strays(tree)])
+    return [pid for pid in family if pid not in idle]
+
+
+def alarmed(run: Run) -> Seat | None:
+    return next((seat for seat in run.seats if seat.worker.slot.fields[ALARM]), None)
+
+
+def fork_bomb(run: Run, tree: Tree, most: int) -> ForkBombError:
+    seat = alarmed(run) or max(run.seats, key=lambda seat: len(tree.below([seat.worker.child.pid])))
+    families = {s.title: tree.children.get(s.worker.child.pid, []) for s in run.seats}
+    drawing = picture.draw(tree, {**families, "detached from their parents": strays(tree)})
+    too_deep = seat.worker.slot.fields[ALARM] == TOO_DEEP
+    remedy = "Look for code that starts a copy of itself."
+    if not too_deep:
+        remedy = "Look for a loop or recursion that starts processes. If you need them all, raise --max-procs (max_procs=)."
+    return ForkBombError(
+        f"{budget.reason(most, too_deep=too_deep)}, so the run was stopped with all its processes.\n"
+        f"  {seat.title} was {_activity(run, seat)}.{failures.last_line(seat, run.reporter)}\n"
+        + (drawing and f"{drawing}\n")
+        + f"  {remedy}"
+    )
+
+
+def _activity(run: Run, seat: Seat) -> str:
+    return f"running {subject}" if (subject := run.subject(seat)) else seat.state.value
+
+
+def memory_of(run: Run, sample: Sample) -> int:
+    """Its workers and their descendants, the data sent to them, and the results so far."""
+    return sample.memory(sample.tree.below(pids_of(run)), run.origin.shared_bytes) + run.held
+
+
+def _private(seat: Seat, sample: Sample) -> int:
+    family = sample.tree.below([seat.worker.child.pid])
+    return sum(sample.processes[pid].private_bytes for pid in family if pid in sample.processes)
+
+
+def growth(run: Run, sample: Sample) -> int:
+    return run.held + sum(
+        max(0, _private(seat, sample) - seat.private_before) for seat in run.seats
+    )
+
+
+def over_limit(runs: Sequence[Run], sample: Sample, memory: system.Memory) -> Run | None:
+    """The run to stop, if any. An explicit limit replaces the default one."""
+    for run in runs:
+        if run.options.max_memory and memory_of(run, sample) > run.options.max_memory:
+            return run
+    if memory.spare >= 0:
+        return None
+    suspects = [r for r in runs if not r.options.max_memory and growth(r, sample) > _INNOCENT]
+    return max(suspects, key=lambda run: growth(run, sample), default=None)
+
+
+def memory_limit(run: Run, sample: Sample, memory: system.Memory) -> MemoryLimitError:
+    if limit := run.options.max_memory:
+        opening = f"The run used {units.size(memory_of(run, sample))}, more than its limit of {units.size(limit)}"
+    else:
+        opening = f"The {memory.source} was about to run out of memory ({units.size(memory.used)} of {units.size(memory.limit)})"
+    seat = max(run.seats, key=lambda seat: _private(seat, sample) - seat.private_before)
+    before, now = seat.private_before, _private(seat, sample)
+    children = len(sample.tree.below([seat.worker.child.pid])) - 1
+    whose = f" (with {units.count(children, 'child process')})" if children > 0 else ""
+    grew = f"{seat.title} was {_activity(run, seat)}. Its private memory{whose} grew from {units.size(before)} to {units.size(now)}."
+    remedy = "Use fewer workers or smaller items" + (
+        ", or raise --max-memory (max_memory=)." if limit else "."
+    )
+    if run.held > growth(run, sample) / 2:
+        grew = f"The results grew to {units.size(run.held)} in {units.count(run.done, 'item')}; {seat.title} was {_activity(run, seat)}."
+        remedy = "Return less from each item, or handle the results one at a time with nbpar.imap."
+    sent = (
+        f"\n  The data sent to the workers is {units.size(shared)}."
+        if (shared := run.origin.shared_bytes) > _INNOCENT
+        else ""
+    )
+    return MemoryLimitError(
+        f"{opening}, so the run was stopped.\n  {grew}{failures.last_line(seat, run.reporter)}{sent}\n  {remedy}"
+    )
+
+
+def require_room_for_copies(sent: list[Sent], workers: int, options: Options) -> None:
+    """A variable is at least as large in each worker as its pickle."""
+    need = workers * sum(row.copied for row in sent)
+    if need > _INNOCENT and need > (room := options.max_memory or max(0, system.memory().spare)):
+        largest = max(sent, key=lambda row: row.copied)
+        raise MemoryLimitError(
+            f"`{largest.label}` would be copied into each of {units.count(workers, 'worker')}: "
+            f"{units.size(need)} or more, with room for {units.size(room)}. It was not sent.\n"
+            "  Use fewer workers, or keep the data in arrays, tensors or a DataFrame, which are held once."
+        )

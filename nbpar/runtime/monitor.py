@@ -1,0 +1,235 @@
+"""One thread that samples the process tree while there are workers, and applies the guards.
+
+It is a thread, and not part of a run's wait loop, so that the guards also hold while the reader
+of an imap is away and between cells.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .. import system
+from ..errors import NbparError, warn
+from ..system import usage
+from ..system.tree import Tree
+from ..watch import budget
+from ..watch.history import History, Topic
+from ..watch.sampler import ProcessStats, Sample, Sampler
+from . import guards
+from .pool import POOL
+
+if TYPE_CHECKING:
+    from .run import Run
+
+#: Seconds between looks: during a run, when memory is short, and with nothing running.
+_BUSY, _TIGHT, _IDLE = 0.2, 0.03, 0.6
+#: The share of time that sampling may take. With many processes it is done less often.
+_SAMPLING_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Stats:
+    kernel: ProcessStats
+    #: Every descendant of the kernel, whoever started it, each parent before its children.
+    processes: list[ProcessStats]
+    #: The kernel and its descendants together, with shared data counted once.
+    total_bytes: int
+    #: The container's memory limit or the machine's memory, and what is still free of it.
+    limit_bytes: int
+    free_bytes: int
+    #: The segments that are kept for reuse.
+    segments: int
+    segment_bytes: int
+    dev_shm_bytes: int | None
+    dev_shm_limit: int | None
+    #: The processes that count against the budget, and the budget.
+    procs: int
+    max_procs: int
+    warnings: list[str]
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self.history = History()
+        self.warnings: dict[Topic, str] = {}
+        #: Each is called in the monitor's thread after every sample.
+        self.viewers: list[Callable[[], None]] = []
+        self.runs: list[Run] = []
+        self.latest: Sample | None = None
+        self._sampler = Sampler()
+        self._lock = threading.RLock()
+        self._sampling = threading.RLock()
+        self._running = False
+        self._sample_after = 0.0
+        self._most = 0
+        self._incident: str | None = None
+
+    def watch(self, run: Run) -> None:
+        known = self.latest.processes if self.latest else {}
+        for seat in run.seats:
+            if process := known.get(seat.worker.child.pid):
+                seat.private_before = process.private_bytes
+        with self._lock:
+            self.runs = [*self.runs, run]
+            self._most = run.options.process_budget
+            self.start()
+        if incident := self._incident:
+            self._incident = None
+            warn(incident)
+
+    def unwatch(self, run: Run) -> None:
+        with self._lock:
+            self.runs = [other for other in self.runs if other is not run]
+
+    def start(self) -> None:
+        with self._lock:
+            if not self._running:
+                threading.Thread(target=self._loop, name="nbpar-monitor", daemon=True).start()
+                self._running = True
+
+    def stats(self, *, exact: bool = False) -> Stats:
+        """Unless ``exact``, from the latest sample."""
+        sample = self.latest
+        if exact or sample is None:
+            sample = self._sample(Tree(os.getpid()), exact=exact)
+        ranks = {worker.child.pid: worker.rank for worker in POOL.workers()}
+        found = (sample.processes.get(pid) for pid in sample.tree.below([sample.tree.root]))
+        kernel, *others = (dataclasses.replace(p, rank=ranks.get(p.pid)) for p in found if p)
+        segments, memory = POOL.stash.sizes(), system.memory()
+        total = sample.memory([kernel.pid], 0) + sample.memory(
+            [p.pid for p in others], sum(segments)
+        )
+        shm_used, shm_limit = usage.dev_shm() or (None, None)
+        return Stats(
+            kernel,
+            others,
+            total,
+            memory.limit,
+            max(0, memory.limit - memory.used),
+            len(segments),
+            sum(segments),
+            shm_used,
+            shm_limit,
+            sum(pid in sample.processes for pid in guards.budgeted(sample.tree)),
+            max(
+                (run.options for run in self.runs),
+                default=POOL.options,
+                key=lambda o: o.process_budget,
+            ).process_budget,
+            list(self.warnings.values()),
+        )
+
+    def _sample(self, tree: Tree, *, exact: bool = False) -> Sample:
+        with self._sampling:
+            self.latest = self._sampler.sample(tree, exact=exact)
+            return self.latest
+
+    def _loop(self) -> None:
+        pause = _BUSY / 2
+        try:
+            while True:
+                # In short naps, so that a run which starts during a long pause is soon seen.
+                for _ in range(max(1, round(pause / _BUSY))):
+                    time.sleep(min(pause, _BUSY))
+                    if self.runs:
+                        break
+                with self._lock:
+                    if not (self.runs or self.viewers or POOL.workers()):
+                        self._running, self.latest, self.warnings = False, None, {}
+                        return
+                pause = _BUSY
+                with contextlib.suppress(OSError):  # out of descriptors; perhaps not next time
+                    pause = self._look(self.runs)
+        except BaseException:
+            self._running = False
+            raise
+
+    def _look(self, runs: list[Run]) -> float:
+        tree = Tree(os.getpid())
+        self._check_processes(runs, tree)
+        if not (runs or self.viewers):
+            self.warnings = {}
+            return _IDLE
+        memory = system.memory()
+        tight = memory.spare < 4 * memory.margin or any(
+            run.options.max_memory and run.peak_memory > run.options.max_memory / 2 for run in runs
+        )
+        if time.monotonic() >= self._sample_after or memory.spare < 0:
+            spent = time.thread_time()
+            sample = self._sample(tree)
+            spent = time.thread_time() - spent
+            self._sample_after = time.monotonic() + (
+                0 if tight else min(1.0, spent / _SAMPLING_SHARE - _BUSY)
+            )
+            self._check_memory(runs, sample, memory)
+            self._note_trends(runs, sample, memory)
+            for viewer in list(self.viewers):
+                viewer()
+        return _TIGHT if tight and runs else _BUSY
+
+    def _check_processes(self, runs: list[Run], tree: Tree) -> None:
+        most = max((run.options.process_budget for run in runs), default=self._most)
+        guilty = [run for run in runs if guards.alarmed(run)]
+        # Inside a worker, the outer notebook keeps the count.
+        if (
+            not guilty
+            and most
+            and not budget.current()
+            and tree.exceeds(most, guards.budgeted(tree))
+        ):
+            time.sleep(0.02)  # Workers that were just replaced may not have ended yet.
+            tree = Tree(os.getpid())
+            if not tree.exceeds(most, guards.budgeted(tree)):
+                return
+            parents = [run for run in runs if any(map(tree.children.get, guards.pids_of(run)))]
+            guilty = parents or runs
+            if not guilty:
+                POOL.strike([w for w in list(POOL.idle) if tree.children.get(w.child.pid)])
+                self._incident = (
+                    f"Processes left by an earlier run grew to more than {most}, and were killed."
+                )
+        for run in guilty:
+            _stop(run, guards.fork_bomb(run, tree, most))
+
+    def _check_memory(self, runs: list[Run], sample: Sample, memory: system.Memory) -> None:
+        if memory.spare >= 0 and guards.over_limit(runs, sample, memory):
+            sample = self._sample(sample.tree, exact=True)  # Stop nothing on an estimate.
+        for run in runs:
+            run.peak_memory = max(run.peak_memory, guards.memory_of(run, sample))
+        if guilty := guards.over_limit(runs, sample, memory):
+            _stop(guilty, guards.memory_limit(guilty, sample, memory))
+
+    def _note_trends(self, runs: list[Run], sample: Sample, memory: system.Memory) -> None:
+        names = {sample.tree.root: "the notebook"}
+        names |= {w.child.pid: f"worker {w.rank}" for w in POOL.workers() if w.greeted}
+        names |= {
+            seat.worker.child.pid: seat.title
+            for run in runs
+            for seat in run.seats
+            if seat.worker.greeted
+        }
+        self.history.add(sample)
+        rooms = [
+            run.options.max_memory - guards.memory_of(run, sample)
+            for run in runs
+            if run.options.max_memory
+        ]
+        self.warnings = self.history.warnings(sample, names, min(rooms, default=memory.spare))
+
+
+def _stop(run: Run, verdict: NbparError) -> None:
+    if run.verdict is None:
+        run.verdict = verdict
+        POOL.strike([seat.worker for seat in run.seats])
+
+
+MONITOR = Monitor()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: vars(MONITOR).update(vars(Monitor())))

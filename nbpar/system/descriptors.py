@@ -1,0 +1,54 @@
+"""The limit on open descriptors, and what is using it up."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import sys
+from collections import Counter
+
+#: Higher limits slow down programs that close every possible descriptor. macOS allows the second.
+_WANTED = (65_536, 10_240)
+
+
+def raise_limit() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in _WANTED:
+            target = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            with contextlib.suppress(ValueError, OSError):
+                if 0 <= soft < target:
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (target, hard))
+                return
+
+
+def _kind(fd: int) -> tuple[str, str]:
+    mode, target = os.fstat(fd).st_mode, ""
+    with contextlib.suppress(OSError):
+        target = os.readlink(f"/proc/self/fd/{fd}")
+    if target.startswith("/dev/shm/torch_"):
+        return "tensors that torch shared", "Keep copies of them (tensor.clone()) instead."
+    if stat.S_ISSOCK(mode):
+        return "sockets", "Close connections after use, or open one with nbpar.per_worker."
+    if stat.S_ISFIFO(mode):
+        return "pipes", "Wait for subprocesses, and close their streams."
+    folder = f" in {os.path.dirname(target)}" if target.startswith("/") else ""
+    return f"files{folder}", "Open them in a `with` block, so that they are closed."
+
+
+def census() -> str:
+    """What most of this process's descriptors are. It needs no free descriptor to find out."""
+    limit = 8192
+    if sys.platform != "win32":
+        import resource
+
+        limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 31), 1 << 20)
+    kinds: Counter[tuple[str, str]] = Counter()
+    for fd in range(limit):
+        with contextlib.suppress(OSError):
+            kinds[_kind(fd)] += 1
+    (kind, remedy), count = kinds.most_common(1)[0]
+    return f"Of {kinds.total():,} open descriptors, {count:,} are {kind}. {remedy}"

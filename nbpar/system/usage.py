@@ -1,0 +1,88 @@
+"""One process's memory and descriptors, as exactly as each system can tell."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from typing import Any, NamedTuple
+
+import psutil
+
+if sys.platform == "linux":
+    METHOD = "Private memory is USS. Totals are PSS, which counts shared data once."
+else:
+    METHOD = "Private memory is USS where the system tells it. Totals add the shared segments once."
+DESCRIPTORS = "Handles" if sys.platform == "win32" else "Descriptors"
+
+_FIELD = re.compile(
+    rb"^(Pss|Private_Clean|Private_Dirty|Anonymous|RssShmem):\s+(\d+)", re.MULTILINE
+)
+_SEGMENT = re.compile(rb" /(?:memfd:|dev/shm/).*\n(?:[A-Z].*\n)+")
+
+
+class Exact(NamedTuple):
+    private: int
+    #: The process's fair share of its memory, apart from shared segments, and of those.
+    share: int
+    segment_share: int
+
+
+def quick(process: psutil.Process) -> tuple[int, int]:
+    """Memory that no file or segment backs, and all resident memory. Takes microseconds."""
+    info: Any = process.memory_info()
+    return min(info.rss - getattr(info, "shared", 0), getattr(info, "private", info.rss)), info.rss
+
+
+def _totals(text: bytes) -> tuple[int, int, int, int]:
+    sums = dict.fromkeys((b"Pss", b"Private_Clean", b"Private_Dirty", b"Anonymous", b"RssShmem"), 0)
+    for name, kib in _FIELD.findall(text):
+        sums[name] += int(kib) << 10
+    pss, clean, dirty, anonymous, shmem = sums.values()
+    return pss, clean + dirty, anonymous, shmem
+
+
+def _read(pid: int, name: str) -> bytes:
+    with open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
+
+
+def exact(process: psutil.Process) -> Exact:
+    """Walks the page tables, which is slow when much is mapped."""
+    if sys.platform == "linux":
+        with contextlib.suppress(FileNotFoundError):
+            if _totals(_read(process.pid, "status"))[3] < 1 << 20:
+                pss, private, _, _ = _totals(_read(process.pid, "smaps_rollup"))
+                return Exact(private, pss, 0)
+        # Linux calls a segment's page private while only one worker has read it. Of a segment,
+        # only the pages that this process wrote to, and so copied, are its own.
+        text = _read(process.pid, "smaps")
+        pss, private, _, _ = _totals(text)
+        in_segments, alone, written, _ = _totals(b"".join(_SEGMENT.findall(text)))
+        return Exact(private - alone + written, pss - in_segments + written, in_segments - written)
+    else:
+        private = process.memory_full_info().uss
+        return Exact(private, private, 0)
+
+
+def descriptors(process: psutil.Process) -> tuple[int, int | None]:
+    """How many are open, and how many may be."""
+    if sys.platform == "win32":
+        return process.num_handles(), None
+    elif sys.platform == "linux":
+        with contextlib.suppress(psutil.AccessDenied):
+            return process.num_fds(), process.rlimit(psutil.RLIMIT_NOFILE)[0]
+        return 0, None
+    else:
+        import resource
+
+        # macOS does not tell another process's limit; workers inherit this one.
+        return process.num_fds(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def dev_shm() -> tuple[int, int] | None:
+    """The used and total bytes of /dev/shm, where there is one."""
+    with contextlib.suppress(OSError):
+        disk = psutil.disk_usage("/dev/shm")
+        return disk.used, disk.total
+    return None

@@ -1,0 +1,113 @@
+"""The budget on processes, checked before a process exists.
+
+This protects against accidents. Code that wants to get round it can.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .. import system
+from ..errors import ForkBombError
+from ..system import cgroups
+from ..system.tree import Tree
+
+#: How deep processes may start processes. A worker is 1, and its DataLoader's workers are 2.
+MAX_DEPTH = 6
+#: How many workers in a row may die, with no item finished in between.
+MAX_RESTARTS = 100
+
+_container_limit = functools.cache(cgroups.process_limit)
+
+
+def default_max_procs() -> int:
+    """Room for a worker on each CPU, each with a DataLoader. A container counts threads too."""
+    wanted = max(128, 16 * system.granted_cpus())
+    return min(wanted, max(8, (_container_limit() or 2 * wanted) // 2))
+
+
+class Budget(NamedTuple):
+    root: int  # the process whose descendants count
+    most: int
+    exempt: int  # descendants that do not count: the template and the idle workers
+    depth: int
+
+
+@dataclass
+class _State:
+    budget: Budget | None = None
+    #: Tells the notebook, which stops the whole tree.
+    alarm: Callable[[bool], None] = lambda too_deep: None
+
+
+_state = _State()
+
+
+def current() -> Budget | None:
+    """The budget that binds this process. The notebook itself has none."""
+    return _state.budget
+
+
+def adopt(budget: Budget | None, alarm: Callable[[bool], None] | None = None) -> None:
+    _state.budget = budget
+    _state.alarm = alarm or _state.alarm
+
+
+def reason(most: int, *, too_deep: bool) -> str:
+    if too_deep:
+        return f"Processes were starting processes more than {MAX_DEPTH} levels deep"
+    return f"The run tried to have more than {most} processes at once"
+
+
+def admit(count: int = 1) -> None:
+    """Raise unless there is room for ``count`` more processes."""
+    if (budget := _state.budget) is None:
+        return
+    too_deep = budget.depth >= MAX_DEPTH
+    if too_deep or Tree(budget.root).exceeds(budget.most + budget.exempt - count):
+        _state.alarm(too_deep)
+        raise ForkBombError(f"{reason(budget.most, too_deep=too_deep)}, so none was started.")
+
+
+def guarded(start: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(start)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        admit()
+        return start(*args, **kwargs)
+
+    return checked
+
+
+def _descend() -> None:
+    if _state.budget:
+        _state.budget = _state.budget._replace(depth=_state.budget.depth + 1)
+
+
+def _guard_processes(module: Any) -> None:
+    module.BaseProcess.start = guarded(module.BaseProcess.start)
+
+
+#: By module: what puts its way of starting processes under the budget.
+PATCHES: dict[str, Callable[[Any], object]] = {
+    "subprocess": lambda module: setattr(
+        module.Popen, "_execute_child", guarded(module.Popen._execute_child)
+    ),
+    "multiprocessing.process": _guard_processes,
+    "multiprocess.process": _guard_processes,
+}
+
+
+def guard_os() -> None:
+    """Wrappers and not an audit hook, which would slow every `id()` and `open()` down."""
+    for name in ("fork", "forkpty", "posix_spawn", "posix_spawnp", "system"):
+        if start := getattr(os, name, None):
+            # Also in `posix`, which is where a pickled `from os import fork` looks.
+            for module in (os, sys.modules[start.__module__]):
+                setattr(module, name, guarded(start))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_descend)

@@ -1,0 +1,119 @@
+"""Reads the memory, CPU and descriptors of a process and its descendants."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+
+import psutil
+
+from ..system import usage
+from ..system.tree import Tree
+
+#: The share of time that exact memory readings may take. One takes 10 ms for each mapped GiB.
+_EXACT_SHARE = 0.005
+_FIRST_READINGS = 8
+
+
+@dataclass(frozen=True)
+class ProcessStats:
+    """One process. Memory that it shares is in `shared_bytes`, and never in `private_bytes`."""
+
+    pid: int
+    parent: int
+    name: str
+    state: str
+    cpu_percent: float
+    private_bytes: int
+    shared_bytes: int
+    #: Open descriptors (handles on Windows), and their limit where there is one.
+    fds: int
+    fd_limit: int | None
+    #: The rank that a worker has or last had; None for any other process.
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    tree: Tree
+    processes: dict[int, ProcessStats]
+    #: By pid, its fair share of all its memory except segments, and of segments.
+    shares: dict[int, tuple[int, int]]
+
+    def memory(self, pids: list[int], segments: int) -> int:
+        """What these processes use together, given the size of the segments that they were sent."""
+        shares = [self.shares[pid] for pid in pids if pid in self.shares]
+        return sum(own for own, _ in shares) + max(segments, sum(mapped for _, mapped in shares))
+
+
+class _Tracked:
+    def __init__(self, pid: int) -> None:
+        self.process = psutil.Process(pid)
+        self.cpu: tuple[float, float] | None = None
+        self.percent = 0.0
+        self.exact: usage.Exact | None = None
+        self.anonymous_then = 0
+        self.read_at = 0.0
+
+    def read_exactly(self) -> None:
+        self.read_at = time.monotonic()
+        with contextlib.suppress(psutil.Error, OSError):
+            self.exact = usage.exact(self.process)
+            self.anonymous_then = usage.quick(self.process)[0]
+
+    def read(self, parent: int) -> tuple[ProcessStats, tuple[int, int]]:
+        process = self.process
+        with process.oneshot():
+            times, name, state = process.cpu_times(), process.name(), process.status()
+            anonymous, resident = usage.quick(process)
+            fds, limit = usage.descriptors(process)
+        now, spent = time.monotonic(), times.user + times.system
+        if self.cpu is None:
+            self.percent = 100 * spent / max(0.1, time.time() - process.create_time())
+            self.cpu = now, spent
+        elif now - self.cpu[0] > 0.15:  # The system counts in hundredths of a second.
+            self.percent, self.cpu = 100 * (spent - self.cpu[1]) / (now - self.cpu[0]), (now, spent)
+        # Since the last exact reading, what the process allocated or freed was its own.
+        exact = self.exact or usage.Exact(0, 0, 0)
+        grown = anonymous - self.anonymous_then
+        private = min(resident, max(0, exact.private + grown))
+        stats = ProcessStats(
+            process.pid, parent, name, state, self.percent, private, resident - private, fds, limit
+        )
+        return stats, (max(private, exact.share + grown), exact.segment_share)
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._tracked: dict[int, _Tracked] = {}
+        self._exact_after = 0.0
+
+    def sample(self, tree: Tree, *, exact: bool = False) -> Sample:
+        """Without ``exact``, the slow readings are spread out and the gaps are estimated."""
+        parents = {tree.root: os.getppid(), **tree.parents}
+        known, self._tracked = self._tracked, {}
+        for pid in parents:
+            with contextlib.suppress(psutil.Error):
+                self._tracked[pid] = known.get(pid) or _Tracked(pid)
+        self._read_exactly(exact)
+        processes, shares = {}, {}
+        for pid, tracked in self._tracked.items():
+            with contextlib.suppress(psutil.Error, OSError):
+                stats, share = tracked.read(parents[pid])
+                if stats.state != psutil.STATUS_ZOMBIE:
+                    processes[pid], shares[pid] = stats, share
+        return Sample(tree, processes, shares)
+
+    def _read_exactly(self, everything: bool) -> None:
+        due = sorted(self._tracked.values(), key=lambda tracked: tracked.read_at)
+        began = time.monotonic()
+        if not everything:
+            unread = [tracked for tracked in due[:_FIRST_READINGS] if not tracked.read_at]
+            due = unread or (due[:1] if began >= self._exact_after else [])
+        spent = time.thread_time()
+        for tracked in due:
+            tracked.read_exactly()
+        if due:
+            self._exact_after = began + min(30.0, (time.thread_time() - spent) / _EXACT_SHARE)

@@ -176,7 +176,9 @@ def test_descriptors_are_raised_and_a_leak_is_named(script, leak, kind):
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 300))
         import nbpar
         print(nbpar.map(lambda _: resource.getrlimit(resource.RLIMIT_NOFILE), [0]))
-        nbpar.map(lambda _: [{leak} for _ in range(400)], [0])
+        def leak(kept):
+            for _ in range(400): kept.append({leak})
+        nbpar.map(leak, [[]])
         """
     )
     assert done.stdout == "[(300, 300)]\n"

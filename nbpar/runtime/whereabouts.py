@@ -47,11 +47,11 @@ class Whereabouts:
 
         def noting_exit(status: int) -> NoReturn:
             self._exiting = True
-            self._note(sys._getframe(1))
+            self.note_here()
             exit_now(status)
 
         def noting_kill(pid: int, signal: Any, /) -> None:
-            self._note(sys._getframe(1))
+            self.note_here()
             kill(pid, signal)
 
         os._exit, os.kill = noting_exit, noting_kill
@@ -64,6 +64,9 @@ class Whereabouts:
             f[0].startswith("<frozen importlib") for f in stack
         )
         self._slot.seen.write(item, best_line(stack))
+
+    def note_here(self) -> None:
+        self._note(sys._getframe())
 
     def raise_alarm(self, too_deep: bool) -> None:
         """Have the notebook stop the tree. Waiting for that keeps the tree whole for its report."""

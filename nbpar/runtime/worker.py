@@ -227,7 +227,7 @@ class _Worker:
         namespace = vars(self.main)
         namespace.update(vars(ModuleType("__main__")), __builtins__=builtins)
         job = self.job = _Job(message.body, namespace, self.slot)
-        budget.adopt(job.begin.budget, self.whereabouts.raise_alarm)
+        budget.adopt(job.begin.budget, self.whereabouts)
         try:
             context: Context = pickle.loads(job.begin.context)
             capture.begin_run(root_logs=context.root_logs)

@@ -50,5 +50,7 @@ def census() -> str:
     for fd in range(limit):
         with contextlib.suppress(OSError):
             kinds[_kind(fd)] += 1
+    if kinds.total() < limit / 2 and sys.platform != "win32":
+        return f"The limit is {limit:,} descriptors. The code in the traceback had opened them, and let go as it failed."
     (kind, remedy), count = kinds.most_common(1)[0]
     return f"Of {kinds.total():,} open descriptors, {count:,} are {kind}. {remedy}"

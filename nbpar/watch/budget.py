@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .. import system
 from ..errors import ForkBombError
@@ -38,11 +38,18 @@ class Budget(NamedTuple):
     depth: int
 
 
+class Witness(Protocol):
+    def note_here(self) -> None:
+        """Remember the user's line, in case what it starts goes on to multiply."""
+
+    def raise_alarm(self, too_deep: bool) -> None:
+        """Tell the notebook, which stops the whole tree."""
+
+
 @dataclass
 class _State:
     budget: Budget | None = None
-    #: Tells the notebook, which stops the whole tree.
-    alarm: Callable[[bool], None] = lambda too_deep: None
+    witness: Witness | None = None
 
 
 _state = _State()
@@ -53,9 +60,8 @@ def current() -> Budget | None:
     return _state.budget
 
 
-def adopt(budget: Budget | None, alarm: Callable[[bool], None] | None = None) -> None:
-    _state.budget = budget
-    _state.alarm = alarm or _state.alarm
+def adopt(budget: Budget, witness: Witness) -> None:
+    _state.budget, _state.witness = budget, witness
 
 
 def reason(most: int, *, too_deep: bool) -> str:
@@ -66,11 +72,13 @@ def reason(most: int, *, too_deep: bool) -> str:
 
 def admit(count: int = 1) -> None:
     """Raise unless there is room for ``count`` more processes."""
-    if (budget := _state.budget) is None:
+    budget, witness = _state.budget, _state.witness
+    if budget is None or witness is None:
         return
+    witness.note_here()
     too_deep = budget.depth >= MAX_DEPTH
     if too_deep or Tree(budget.root).exceeds(budget.most + budget.exempt - count):
-        _state.alarm(too_deep)
+        witness.raise_alarm(too_deep)
         raise ForkBombError(f"{reason(budget.most, too_deep=too_deep)}, so none was started.")
 
 

@@ -1,0 +1,40 @@
+"""Takes the README's screenshot in a real JupyterLab: python docs/screenshot.py"""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parent / "tests"))
+
+from browser import QUIET, Server, command, find_chromium  # noqa: E402
+
+SETUP = """%load_ext nbpar
+import time, nbpar, numpy as np
+scans = np.ones((256, 512, 512), "f8")
+labels = {f"scans/{i:03}.tif": i for i in range(256)}
+cache = []
+def measure(path):
+    time.sleep(0.15)
+    cache.append(np.fft.fft2(scans[labels[path]]))
+    return scans.max()"""
+CELL = "features = nbpar.map(measure, list(labels), workers=4)"
+
+with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+    server = Server(Path(folder))
+    try:
+        browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET)
+        page = browser.new_page(viewport={"width": 1330, "height": 1100}, device_scale_factor=1.5)
+        server.open(page, "lab", "demo.ipynb", [SETUP, CELL])
+        command(page, "notebook:run-all-cells")
+        page.locator(".nbpar-sent summary").click()
+        page.locator(".nbpar-warnings div").wait_for()
+        page.mouse.move(0, 0)
+        page.wait_for_timeout(1500)
+        page.locator(".jp-CodeCell").nth(1).screenshot(path=HERE / "widget.png")
+    finally:
+        server.close()

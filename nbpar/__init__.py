@@ -3,7 +3,18 @@
 import sys as _sys
 from typing import Any as _Any
 
-from .api import configure, imap, map, per_worker, shutdown, spawn, stats
+from .api import (
+    configure,
+    get_context,
+    imap,
+    install,
+    map,
+    per_worker,
+    shutdown,
+    spawn,
+    stats,
+    uninstall,
+)
 from .errors import (
     ForkBombError,
     MemoryLimitError,
@@ -12,12 +23,15 @@ from .errors import (
     TransferError,
     WorkerDied,
 )
+from .executor import Executor
+from .runtime import hooks as _hooks
 from .runtime import reporter as _reporter
 from .sharding import shard
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Executor",
     "ForkBombError",
     "MemoryLimitError",
     "NbparError",
@@ -25,13 +39,16 @@ __all__ = [
     "TransferError",
     "WorkerDied",
     "configure",
+    "get_context",
     "imap",
+    "install",
     "map",
     "per_worker",
     "shard",
     "shutdown",
     "spawn",
     "stats",
+    "uninstall",
 ]
 
 # The only ways up into `notebook`. Both wait until IPython is known to be there.
@@ -49,12 +66,21 @@ def unload_ipython_extension(shell: _Any) -> None:
     extension.unload(shell)
 
 
-def _offer_notebook_reporter(quiet: bool) -> _reporter.Reporter | None:
+def _offer_notebook_reporter(quiet: bool, background: bool) -> _reporter.Reporter | None:
     if "IPython" not in _sys.modules:
         return None
     from .notebook.reporter import offer
 
-    return offer(quiet)
+    return offer(quiet, background)
 
 
 _reporter.offers.append(_offer_notebook_reporter)
+
+
+def _install_in_worker(_: _Any) -> None:
+    from .mp.patching import install
+
+    install()
+
+
+_hooks.ON_IMPORT["multiprocessing"] = _hooks.ON_IMPORT["multiprocess"] = _install_in_worker

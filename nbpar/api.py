@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Literal, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
 
+from .ddp import Group
 from .runtime import jobs
 from .runtime.failures import hidden_frames
 from .runtime.feed import Feed, is_dataset
@@ -15,6 +17,10 @@ from .runtime.monitor import MONITOR, Stats
 from .runtime.options import Options, whole
 from .runtime.pool import POOL
 from .runtime.tasks import Apply, Spawned, Task
+from .runtime.team import Team
+
+if TYPE_CHECKING:
+    from multiprocessing.context import SpawnContext
 
 T = TypeVar("T")
 
@@ -131,6 +137,7 @@ def spawn(
     args: tuple[Any, ...] | list[Any] = (),
     *,
     workers: int | None = None,
+    ddp: bool = False,
     timeout: float | None = None,
     seed: int | None = None,
     threads: int | None = None,
@@ -138,8 +145,11 @@ def spawn(
     max_procs: int | None = None,
     quiet: bool | None = None,
 ) -> list[T]:
-    """Call ``fn(rank, *args)`` on every worker at once, and return the results by rank."""
-    with hidden_frames():
+    """Call ``fn(rank, *args)`` on every worker at once, and return the results by rank.
+
+    With ``ddp``, the ranks are a `torch.distributed` group. The other keywords are those of `map`.
+    """
+    with hidden_frames(), contextlib.ExitStack() as cleanup:
         _require_callable(fn, "nbpar.spawn(train, args=(model,))")
         if not isinstance(args, (tuple, list)):
             raise TypeError(
@@ -148,6 +158,8 @@ def spawn(
         options = POOL.options.with_(
             workers=workers, timeout=timeout, seed=seed, threads=threads, quiet=quiet
         ).with_(max_memory=max_memory, max_procs=max_procs)
+        if ddp:
+            options = dataclasses.replace(options, team=Team([Group.create(cleanup)]))
         arguments = [*((arg, f"args[{at}]") for at, arg in enumerate(args)), (fn, "function")]
         return jobs.on_every_rank(Task(Spawned(fn, tuple(args)), _namespace(), arguments), options)[
             0
@@ -171,7 +183,31 @@ def configure(**defaults: Any) -> dict[str, Any]:
     """
     with hidden_frames():
         POOL.configure(POOL.options.changed(**defaults))
-    return dataclasses.asdict(POOL.options)
+    return POOL.options.public()
+
+
+def get_context() -> SpawnContext:
+    """A `multiprocessing` context whose processes, pools and queues take cell-defined objects.
+
+    Pass it as ``multiprocessing_context=`` of a DataLoader, or ``mp_context=`` of an executor.
+    """
+    from . import mp
+
+    return cast("SpawnContext", mp.get_context())
+
+
+def install() -> None:
+    """Have plain `multiprocessing`, `multiprocess` and DataLoader start processes with nbpar."""
+    from . import mp
+
+    mp.install()
+
+
+def uninstall() -> None:
+    """Undo `install`."""
+    from . import mp
+
+    mp.uninstall()
 
 
 def stats() -> Stats:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from .runtime import identity
 from .runtime.feed import is_dataset
+from .runtime.options import whole
 
 
 class Shard:
@@ -37,11 +39,22 @@ def _loaded(module: str, *names: str) -> tuple[Any, ...]:
     return tuple(k for name in names if (k := getattr(sys.modules.get(module), name, None)))
 
 
-def shard(seq: Any) -> Any:
+def _dealt(items: Iterable[Any], rank: int, world_size: int, even: bool) -> Iterator[Any]:
+    if not even:
+        return itertools.islice(items, rank, None, world_size)
+    return (hand[rank] for hand in zip(*[iter(items)] * world_size, strict=False))
+
+
+def shard(
+    seq: Any, *, shuffle: bool = False, seed: int = 0, epoch: int = 0, even: bool = False
+) -> Any:
     """This rank's part of ``seq``. The parts do not overlap, and together cover everything.
 
     A sequence, array, DataFrame, dict or dataset is cut into consecutive parts whose sizes differ
     by at most one. Any other iterable is dealt out in turn. Outside a rank, it is all of ``seq``.
+
+    shuffle: cut up a random order, which is the same on every rank for one seed and epoch.
+    even: leave out the last few items, so that every rank has as many. Collectives need that.
     """
     if isinstance(seq, Set) and not isinstance(seq, type({}.keys()) | type({}.items())):
         raise TypeError(
@@ -51,30 +64,33 @@ def shard(seq: Any) -> Any:
         raise TypeError(
             f"shard takes a collection, as in nbpar.shard(range(n)); got {type(seq).__name__}."
         )
+    order_key = f"{whole('seed', seed, 0, '42')}/{whole('epoch', epoch, 0, '3')}"
     rank, world_size, _ = identity.current()
-    if world_size == 1:
+    if world_size == 1 and not shuffle:
         return seq
-    sliced: tuple[Any, ...] = (
-        list,
-        tuple,
-        range,
-        str,
-        bytes,
-        *_loaded("numpy", "ndarray"),
-        *_loaded("torch", "Tensor"),
-    )
+    plain = list, tuple, range, str, bytes
+    sliced: tuple[Any, ...] = (*plain, *_loaded("numpy", "ndarray"), *_loaded("torch", "Tensor"))
     sliced += _loaded("pandas", "Index")
     frames = _loaded("pandas", "DataFrame", "Series")
     if not (isinstance(seq, (*sliced, *frames, Mapping)) or is_dataset(seq)):
-        dealt: Iterator[Any] = itertools.islice(seq, rank, None, world_size)
-        return dealt
+        if shuffle:
+            raise TypeError(
+                f"A {type(seq).__name__} cannot be shuffled. Use nbpar.shard(list(items), shuffle=True)."
+            )
+        return _dealt(seq, rank, world_size, even)
     each, extra = divmod(len(seq), world_size)
+    extra *= not even
     start = rank * each + min(rank, extra)
     part = slice(start, start + each + (rank < extra))
-    if isinstance(seq, sliced):
+    order: Sequence[int] = range(len(seq))
+    if shuffle:
+        order = random.Random(order_key).sample(order, len(order))
+    elif isinstance(seq, sliced):
         return seq[part]
     if isinstance(seq, frames):
-        return seq.iloc[part]
+        return seq.iloc[order[part] if shuffle else part]
     if isinstance(seq, Mapping):
-        return {key: seq[key] for key in itertools.islice(seq, part.start, part.stop)}
-    return Shard(seq, range(part.start, part.stop))
+        keys = list(seq)
+        return {keys[at]: seq[keys[at]] for at in order[part]}
+    # A shuffled array would be a copy in every worker, so it is read item by item.
+    return [seq[at] for at in order[part]] if isinstance(seq, plain) else Shard(seq, order[part])

@@ -1,4 +1,6 @@
+import functools
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -79,10 +81,10 @@ def new_kernel(start, tmp_path):
 def script(start, tmp_path):
     """Runs code as a plain script."""
 
-    def run(code, *python_args, **env):
+    def run(code, *python_args, wrapper=(), **env):
         (tmp_path / "script.py").write_text(textwrap.dedent(code))
         return subprocess.run(
-            [sys.executable, *python_args, "script.py"],
+            [*wrapper, sys.executable, *python_args, "script.py"],
             cwd=tmp_path,
             env={**os.environ, "NBPAR_START": start, **env},
             stdin=subprocess.DEVNULL,
@@ -92,6 +94,19 @@ def script(start, tmp_path):
         )
 
     return run
+
+
+@pytest.fixture
+def confined_script(script):
+    """Runs a script in a mount namespace of its own, with a 64 MB /dev/shm."""
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*wrapper, "true"], capture_output=True).returncode
+    ):
+        pytest.skip("cannot make a mount namespace")
+    return functools.partial(script, wrapper=wrapper)
 
 
 def pytest_collection_modifyitems(items):

@@ -1,10 +1,5 @@
 """Descriptors, /dev/shm and CPUs."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import marks
 import pytest
 
@@ -43,26 +38,14 @@ def test_descriptors_do_not_grow_with_the_number_of_tensors(nb):
 
 
 @marks.linux
-def test_a_gibibyte_with_a_64_mb_dev_shm(start, tmp_path):
-    (tmp_path / "job.py").write_text(
-        "import nbpar, numpy as np, shutil\ndata = np.ones(1 << 27)\n"
-        "parts = nbpar.spawn(lambda r: data[r::16] * 2, workers=2)\n"
-        "print(shutil.disk_usage('/dev/shm').total >> 20, [int(p.sum()) for p in parts])"
-    )
-    own_mounts = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    mount = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
-    if (
-        not shutil.which("unshare")
-        or subprocess.run([*own_mounts, mount], capture_output=True).returncode
-    ):
-        pytest.skip("cannot make a mount namespace")
-    done = subprocess.run(
-        [*own_mounts, f"{mount} && exec '{sys.executable}' job.py"],
-        cwd=tmp_path,
-        env={**os.environ, "NBPAR_START": start},
-        capture_output=True,
-        text=True,
-        timeout=90,
+def test_a_gibibyte_with_a_64_mb_dev_shm(confined_script):
+    done = confined_script(
+        """
+        import nbpar, numpy as np, shutil
+        data = np.ones(1 << 27)
+        parts = nbpar.spawn(lambda r: data[r::16] * 2, workers=2)
+        print(shutil.disk_usage("/dev/shm").total >> 20, [int(p.sum()) for p in parts])
+        """
     )
     assert done.stdout == f"64 {[1 << 24] * 2}\n", done.stderr
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from IPython import get_ipython
+
 from ..errors import NbparError
 from ..runtime.pool import POOL
 from . import magics, top
+from .keeping import KEEPER
 
 
 def _after_cell(_: object) -> None:
+    KEEPER.review(get_ipython().user_global_ns)
     # The next run reports a bad setting; here it would repeat under every cell.
     with contextlib.suppress(NbparError, OSError):
         POOL.warm(only_if_running=True)

@@ -112,6 +112,16 @@ def as_usage() -> Iterator[None]:
         raise UsageError(text) from None
 
 
+def names(flag: str, texts: list[str] | None) -> list[str]:
+    found = [part.strip() for text in texts or () for part in text.split(",")]
+    for name in found:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise UsageError(
+                f"{flag} takes names with commas and no spaces, as in {flag} model,opt; got {name!r}."
+            )
+    return found
+
+
 def outs(texts: list[str] | None, world_size: int) -> dict[str, int | None]:
     """``--out a,b@0`` as ``{"a": None, "b": 0}``."""
     wanted: dict[str, int | None] = {}

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from IPython import get_ipython
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument, magic_arguments
 
-from .. import system, units
+from .. import api, system, units
 from ..runtime.failures import hidden_frames
 from ..runtime.pool import POOL, start_method
 from . import flags, ranks, top
+from .keeping import KEEPER
 from .source import Source
 
 
@@ -24,6 +26,13 @@ from .source import Source
     action="append",
     metavar="NAMES",
     help="Names to bring back: a,b gives lists by rank, and model@0 gives one rank's value.",
+)
+@argument("--ddp", action="store_true", help="Set up a torch.distributed group for the ranks.")
+@argument(
+    "--keep",
+    action="append",
+    metavar="NAMES",
+    help="Names that each worker keeps for later cells: a,b.",
 )
 def cell_magic(line: str, cell: str) -> Any:
     """Run the cell on every worker, with the notebook's functions and data.
@@ -40,13 +49,25 @@ def cell_magic(line: str, cell: str) -> Any:
         arguments = flags.parse(cell_magic, line, "%%nbpar --workers 4 --out loss")
         with flags.as_usage():
             options = POOL.options.with_(**flags.given(arguments))
-        outs = flags.outs(arguments.out, max(1, options.worker_count))
         shell = get_ipython()
-        return ranks.run(shell.user_global_ns, Source(shell, line, cell), options, outs)
+        namespace, source = shell.user_global_ns, Source(shell, line, cell)
+        with KEEPER.arranged(
+            namespace,
+            source,
+            options,
+            keep=flags.names("--keep", arguments.keep),
+            ddp=arguments.ddp,
+            outs=list(flags.outs(arguments.out, sys.maxsize)),
+            sized=arguments.workers is not None,
+        ) as options:
+            outs = flags.outs(arguments.out, max(1, options.worker_count))
+            return ranks.run(namespace, source, options, outs)
 
 
 @magic_arguments("nbpar")
-@argument("command", nargs="?", default="status", help="status, top, config or stop")
+@argument(
+    "command", nargs="?", default="status", help="status, top, config, install, uninstall or stop"
+)
 @flags.option_flags
 @argument("--idle-timeout", metavar="SECONDS", help="Release the workers after this long unused.")
 def line_magic(line: str) -> None:
@@ -55,6 +76,8 @@ def line_magic(line: str) -> None:
         %nbpar status                 the workers and the shared memory
         %nbpar top                    a live view of every process below the kernel
         %nbpar config --workers 4     set defaults for later runs; `default` as a value undoes one
+        %nbpar install                have multiprocessing and DataLoader start processes with nbpar
+        %nbpar uninstall              undo that
         %nbpar stop                   end the workers and free the shared memory
 
     To run a cell in parallel, see %%nbpar?.
@@ -62,7 +85,14 @@ def line_magic(line: str) -> None:
     with hidden_frames():
         arguments = flags.parse(line_magic, line, "%nbpar config --workers 4")
         given = flags.given(arguments, "idle_timeout")
-        commands = {"status": _status, "top": top.show, "config": _config, "stop": _stop}
+        commands: dict[str, Callable[[], str | None]] = {
+            "status": _status,
+            "top": top.show,
+            "config": _config,
+            "install": api.install,
+            "uninstall": api.uninstall,
+            "stop": _stop,
+        }
         if arguments.command not in commands:
             listed = ", ".join(f"%nbpar {command}" for command in commands)
             raise UsageError(f"{arguments.command!r} is not a command. There are {listed}.")
@@ -82,6 +112,8 @@ def _status() -> str:
     workers = f"{idle} warm, {busy} busy" if idle or busy else "none running"
     if idle and (left := POOL.seconds_to_release()) is not None:
         workers += f"; released after {units.duration(left)} more without work"
+    if kept := sorted(KEEPER.team.names):
+        workers += f"; {len(KEEPER.team.workers)} of the busy ones keep {', '.join(kept)}"
     loaded = f" (preloaded: {', '.join(POOL.preloaded)})" if POOL.preloaded else ""
     return (
         f"workers        {workers}\n"
@@ -93,7 +125,7 @@ def _status() -> str:
 
 def _config() -> str:
     options = POOL.options
-    shown = dataclasses.asdict(options)
+    shown = options.public()
     shown["max_memory"] = options.max_memory and units.size(options.max_memory)
     automatic = {
         "workers": f"default ({options.worker_count})",

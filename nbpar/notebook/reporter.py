@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from typing import Any
@@ -10,8 +11,10 @@ from IPython import get_ipython
 from IPython.display import display
 
 from .. import units
+from ..runtime import background
 from ..runtime.reporter import Reporter
 from ..runtime.run import Run
+from .board import Board
 from .dashboard import Dashboard
 from .flood import Allowance, Flood
 from .view import Viewer, summary
@@ -68,18 +71,38 @@ class KernelReporter(ShellReporter):
                 [("stderr", f"nbpar: {units.count(self._hidden_displays, 'display')} left out.\n")]
             )
         if self._dashboard:
-            self._dashboard.fold(summary([run], failed=failed))
+            self._dashboard.fold(summary(run, failed=failed))
 
     def _emit(self, parts: list[tuple[str, str]]) -> None:
         for stream, text in parts:
             getattr(sys, stream).write(text)
 
 
-def offer(quiet: bool) -> Reporter | None:
+class BackgroundReporter(KernelReporter):
+    """Writes from a run's own thread, to the cell that last used it. `Board` shows its progress."""
+
+    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        background.state.context.copy().run(super().display, label, data, metadata)
+
+    def refresh(self, run: Run) -> None:
+        self._emit(self._flood.filter("stdout", ""))
+
+    def _emit(self, parts: list[tuple[str, str]]) -> None:
+        background.state.context.copy().run(super()._emit, parts)
+
+
+_board = functools.cache(Board)
+
+
+def offer(quiet: bool, in_background: bool) -> Reporter | None:
     shell = get_ipython()
     if shell is None:
         return None
+    if hasattr(shell, "kernel") and in_background:
+        _board(shell)
+        background.tick()
+        return BackgroundReporter(shell, quiet=quiet)
     # ipykernel's versions differ on what they do with another thread's displays.
     if hasattr(shell, "kernel") and threading.current_thread() is threading.main_thread():
         return KernelReporter(shell, quiet=quiet)
-    return ShellReporter(shell, quiet=quiet)
+    return ShellReporter(shell, quiet=quiet or in_background)

@@ -43,20 +43,18 @@ def _gauge(label: str, text: str, share: float | None, detail: str, *, limit: bo
 
 def _resources(stats: Stats, runs: Sequence[Run]) -> list[View]:
     total, limit = stats.total_bytes, stats.limit_bytes
-    detail = (
-        f"with the notebook; {units.size(stats.free_bytes)} of the {system.memory().source} is free"
-    )
+    detail = f"{units.size(stats.free_bytes)} free in the {system.memory().source}"
     if len(runs) == 1 and runs[0].options.max_memory and MONITOR.latest:
         total, limit = guards.memory_of(runs[0], MONITOR.latest), runs[0].options.max_memory
         detail = "this run, against --max-memory"
-    shm, share = "", None
+    shm = ""
     if stats.dev_shm_limit and stats.dev_shm_bytes is not None:
         shm = f"/dev/shm: {units.size(stats.dev_shm_bytes)} of {units.size(stats.dev_shm_limit)}"
-        share = stats.dev_shm_bytes / stats.dev_shm_limit
+        shm = f"⚠ {shm}" if stats.dev_shm_bytes >= _NEAR * stats.dev_shm_limit else shm
     segments = f"{units.size(stats.segment_bytes)} in {units.count(stats.segments, 'segment')}"
     return [
         _gauge("Memory", f"{units.size(total)} of {units.size(limit)}", total / limit, detail),
-        _gauge("Shared", segments, share, shm),
+        _gauge("Shared", segments, stats.segment_bytes / stats.limit_bytes, shm),
         _gauge(
             "Processes",
             f"{stats.procs} of {stats.max_procs}",
@@ -118,8 +116,9 @@ class _Rows:
         for run in runs:
             for seat in run.having(*set(State) - {State.GONE}):
                 item = run.subject(seat)
-                if run.ranked and item and (line := seat.worker.slot.line()):
-                    item = f"{run.reporter.place(line[0])}, line {line[1]}"
+                if run.ranked and item:
+                    line = seat.worker.slot.line()
+                    item = f"{run.reporter.place(line[0])}, line {line[1]}" if line else ""
                 self.roles[seat.worker.child.pid] = seat.title, seat.state.value, item
         self.roles.pop(0, None)
 
@@ -179,7 +178,9 @@ class Viewer:
 
     def of_runs(self, runs: Sequence[Run]) -> View:
         stats, first = MONITOR.stats(), runs[0]
-        gauges = [_progress(first)] if len(runs) == 1 else []
+        gauges = (
+            [_progress(first)] if len(runs) == 1 and not (first.background and first.ranked) else []
+        )
         workers = units.count(sum(run.size for run in runs), "worker")
         status = f"{workers}, {units.duration(max(run.elapsed for run in runs))}"
         rows = list(_Rows(stats, runs).of_seats(runs))
@@ -201,8 +202,7 @@ def of_everything() -> View:
     return _view("nbpar top", status, _resources(stats, ()), rows, stats) | {"standing": True}
 
 
-def summary(runs: Sequence[Run], *, failed: bool) -> str:
-    [run] = runs
+def summary(run: Run, *, failed: bool) -> str:
     noun = "rank" if run.ranked else "item"
     done = (
         f"stopped after {units.count(run.done, noun)} and"

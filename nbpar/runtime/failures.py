@@ -57,7 +57,7 @@ def undeliverable(what: str, cause: BaseException) -> TransferError:
 def _explain_missing(error: NameError, name: str, origin: Origin) -> None:
     if name in origin.refused:
         add_note(error, str(origin.refused[name]))
-    elif name in origin.namespace and not origin.has_sent(name):
+    elif name in origin.namespace and name not in origin.names_sent():
         add_note(
             error, f"The notebook has `{name}`, but only variables that the code names are sent."
         )

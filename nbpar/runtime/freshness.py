@@ -16,7 +16,16 @@ from ..errors import warn
 from ..transfer.reach import nested, users_file
 
 #: Libraries that are slow to import and safe to fork after importing, in import order.
-PRELOADED = ("numpy", "numpy.random", "pandas", "scipy", "sklearn", "torch", "torch._dynamo")
+PRELOADED = (
+    "numpy",
+    "numpy.random",
+    "pandas",
+    "scipy",
+    "sklearn",
+    "torch",
+    "torch._dynamo",
+    "nbpar.mp",
+)
 
 #: Variables that libraries read once, when they are imported or first used.
 _IMPORT_TIME = (

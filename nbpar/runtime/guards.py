@@ -63,7 +63,8 @@ def fork_bomb(run: Run, tree: Tree, most: int) -> ForkBombError:
 
 
 def _activity(run: Run, seat: Seat) -> str:
-    return f"running {subject}" if (subject := run.subject(seat)) else seat.state.value
+    subject = "" if run.ranked else run.subject(seat)
+    return f"{seat.state.value} {subject}".strip()
 
 
 def memory_of(run: Run, sample: Sample) -> int:

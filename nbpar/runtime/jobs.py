@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from . import failures
@@ -98,8 +99,11 @@ def on_every_rank(task: Task, options: Options) -> tuple[list[Any], frozenset[st
     """The results by rank, and every name that the code in reach mentions."""
     if options.worker_count == 0:
         inline = Inline(task, options, ranked=True)
-        with inline.surroundings():
-            return [inline.call(0, 0)], frozenset()
+        with inline.surroundings(), contextlib.ExitStack() as cleanup:
+            function: Callable[[int], Any] = functools.partial(inline.call, 0)
+            for setup in options.team.setups if options.team else ():
+                function = functools.partial(setup.call, function, cleanup)
+            return [function(0)], frozenset()
     options.require_room(size := options.worker_count)
     run = Run(task, size, options, ranked=True, name=lambda rank, _: f"rank {rank}")
     results = _gather(run, Scheduler(run, Feed([list(range(size))])), "")

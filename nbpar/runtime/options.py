@@ -8,12 +8,15 @@ import numbers
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import system
 from ..errors import ForkBombError
 from ..watch import budget
 from . import identity
+
+if TYPE_CHECKING:
+    from .team import Team
 
 
 class OptionError(ValueError):
@@ -74,6 +77,11 @@ class Options:
     max_procs: int | None = None
     quiet: bool = False
     idle_timeout: float = 300.0
+    #: Not an option of the user's: what `--ddp` and `--keep` ask of the workers.
+    team: Team | None = None
+
+    def public(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _CHECKS}
 
     def with_(self, **given: Any) -> Options:
         """These options with those that are given; None gives nothing."""

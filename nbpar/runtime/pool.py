@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from .. import system
 from ..errors import NbparError
-from ..system import descriptors
+from ..system import descriptors, leftovers
 from ..transfer import Stash
 from ..watch import budget
 from . import freshness, interrupts
@@ -55,6 +55,7 @@ class Pool:
         self._launcher: system.Launcher | None = None
         self._environment: dict[str, str] | None = None
         self._generation = 0
+        self._leftovers: set[leftovers.Leftover] = set()
         self._last_used = time.monotonic()
         # Workers must agree on the order of a set of strings, or their shards would overlap.
         self._hash_seed = str(secrets.randbelow(2**32 - 1) + 1)
@@ -66,29 +67,31 @@ class Pool:
 
     def warm(self, *, only_if_running: bool = False) -> None:
         """Let the template catch up with the notebook's imports, in the background."""
-        if start_method() == "template" and (self._launcher or not only_if_running):
+        if start_method() == "template" and (self._environment is not None or not only_if_running):
             with interrupts.deferred(), self._lock:
                 self._refresh()
 
-    def lease(self, count: int, options: Options, into: list[Worker]) -> None:
+    def lease(
+        self, count: int, options: Options, into: list[Worker], *, fresh: bool = False
+    ) -> None:
         """Appends to ``into``, so that an interrupt cannot lose workers on the way out."""
-        budget.admit(max(0, count - len(self.idle)))
+        budget.admit(count if fresh else max(0, count - len(self.idle)))
         with interrupts.deferred(), self._lock:
             options.require_room(len(self.leased) + count)
             launcher = self._refresh()
             self._retire([worker for worker in self.idle if not self._is_fit(worker)])
-            taken = self.idle[:count]
+            taken = [] if fresh else self.idle[:count]
             try:
                 if len(taken) < count:
                     descriptors.raise_limit()
-                fresh = launcher.start(count - len(taken))
+                started = launcher.start(count - len(taken))
             except OSError as error:
                 raise NbparError(
                     f"{count} workers could not be started: {error.strerror}.\n"
                     f"  Use fewer workers. {descriptors.census()}"
                 ) from None
-            del self.idle[:count]
-            taken += [Worker(c, launcher, self._generation, Slot(c.page)) for c in fresh]
+            del self.idle[: len(taken)]
+            taken += [Worker(c, launcher, self._generation, Slot(c.page)) for c in started]
             self.leased.update(taken)
             into += taken
 
@@ -112,12 +115,12 @@ class Pool:
         # A worker that the template has yet to fork has run nothing, and is killed at birth.
         living = [worker.child for worker in workers if worker.greeted and worker.launcher.alive()]
         deadline = time.monotonic() + 0.5
-        while any(c.exit_code() is None for c in living) and time.monotonic() < deadline:
+        while any(child.running() for child in living) and time.monotonic() < deadline:
             time.sleep(0.001)
         for worker in workers:
             worker.child.close()
 
-    def shutdown(self) -> None:
+    def shutdown(self, *, final: bool = False) -> None:
         """End every process and free every segment. Runs in progress fail."""
         with interrupts.deferred(), self._lock:
             launcher, self._launcher = self._launcher, None
@@ -127,7 +130,10 @@ class Pool:
             for worker in self.idle:
                 worker.child.close()
             self.idle, self.leased, self.preloaded = [], set(), []
+            self._environment = None
             self._lock.notify_all()
+            if self._leftovers and not final and not budget.current():
+                self._ensure_launcher()  # only a supervisor, for the locks that are still in use
         self.stash.clear()
 
     def helpers(self) -> tuple[int, int]:
@@ -153,12 +159,24 @@ class Pool:
             launcher.kill([w.child for w in workers if w.launcher is launcher], strays=True)
 
     def seconds_to_release(self) -> float | None:
-        if self._launcher is None or self.leased:
+        if self._environment is None or self.leased:
             return None
         return max(0.0, self._last_used + self.options.idle_timeout - time.monotonic())
 
-    def _refresh(self) -> system.Launcher:
-        forking = start_method() == "template"
+    def family(self) -> int:
+        """The pid of the supervisor that cleans up after this process."""
+        if inherited := budget.current():
+            return inherited.root
+        with self._lock:
+            return self._ensure_launcher().helpers()[0]
+
+    def note_leftover(self, leftover: leftovers.Leftover, *, exists: bool) -> None:
+        with self._lock:
+            (self._leftovers.add if exists else self._leftovers.discard)(leftover)
+            if self._launcher:
+                self._launcher.note_leftover(leftover, exists=exists)
+
+    def _ensure_launcher(self) -> system.Launcher:
         if self._launcher and not self._launcher.alive():
             self._retire(self.idle)
             self._launcher.close()
@@ -166,28 +184,34 @@ class Pool:
         if self._launcher is None:
             self._launcher, self._environment = system.Launcher(_ENTRY), None
             self._last_used = time.monotonic()
+            for leftover in list(self._leftovers):
+                self._launcher.note_leftover(leftover, exists=True)
             threading.Thread(
                 target=self._release_when_idle,
                 args=(self._launcher,),
                 name="nbpar-idle",
                 daemon=True,
             ).start()
+        return self._launcher
+
+    def _refresh(self) -> system.Launcher:
+        forking, launcher = start_method() == "template", self._ensure_launcher()
         users_reloaded, library_reloaded = self.modules.reloaded()
         environment = freshness.import_time_environment()
         renew = library_reloaded or environment != self._environment
         if renew:
             self._environment = environment
             inherited = {"PYTHONHASHSEED": self._hash_seed, **os.environ}
-            self._launcher.renew(worker_environment(inherited, 1), fork=forking)
+            launcher.renew(worker_environment(inherited, 1), fork=forking)
         wanted = [name for name in freshness.PRELOADED if forking and name in sys.modules]
         if grown := renew or wanted != self.preloaded:
-            self._launcher.preload(wanted)
+            launcher.preload(wanted)
             self.preloaded = wanted
         # Forking anew is quicker and lighter than each old worker importing the library.
         if grown or users_reloaded:
             self._generation += 1
             self._retire(self.idle)
-        return self._launcher
+        return launcher
 
     def _is_fit(self, worker: Worker) -> bool:
         for stream in (worker.child.stdout, worker.child.stderr):
@@ -226,6 +250,6 @@ class Pool:
 _disowned: list[system.Launcher] = []
 
 POOL = Pool()
-atexit.register(POOL.shutdown)
+atexit.register(POOL.shutdown, final=True)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=POOL.forget)

@@ -60,6 +60,7 @@ class Begin(NamedTuple):
     threads: int
     seed: int | None
     budget: Budget
+    starter: int
 
 
 class Order(NamedTuple):

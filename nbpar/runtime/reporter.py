@@ -33,7 +33,7 @@ def progress_line(run: Run) -> str:
 
 
 class Reporter:
-    """Every method is called from the thread that started the run."""
+    """Every method is called from the thread that drives the run."""
 
     def __init__(self, *, quiet: bool) -> None:
         self.quiet = quiet
@@ -94,8 +94,10 @@ class Reporter:
 
 
 #: Each may offer a reporter that suits the surroundings better than the plain one.
-offers: list[Callable[[bool], Reporter | None]] = []
+offers: list[Callable[[bool, bool], Reporter | None]] = []
 
 
-def choose(*, quiet: bool) -> Reporter:
-    return next(filter(None, (offer(quiet) for offer in offers)), None) or Reporter(quiet=quiet)
+def choose(*, quiet: bool, background: bool = False) -> Reporter:
+    """A ``background`` run has a thread of its own, and the caller carries on."""
+    offered = next(filter(None, (offer(quiet, background) for offer in offers)), None)
+    return offered or Reporter(quiet=quiet or background)

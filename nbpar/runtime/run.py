@@ -6,6 +6,7 @@ that were not cleanly finished are killed, and nothing is left to be consistent 
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -47,6 +48,13 @@ class Event(NamedTuple):
     item: int = 0
 
 
+class OwnProcess(NamedTuple):
+    """A run of one new worker, which stands for a process and so is never reused or replaced."""
+
+    title: str
+    origin: Origin
+
+
 class Run:
     def __init__(
         self,
@@ -56,6 +64,8 @@ class Run:
         *,
         ranked: bool,
         name: Callable[[int, Any], str],
+        background: bool = False,
+        own: OwnProcess | None = None,
     ) -> None:
         self.task, self.size, self.options, self.ranked, self.name = (
             task,
@@ -64,8 +74,11 @@ class Run:
             ranked,
             name,
         )
-        self.origin = Origin(task.namespace, POOL.stash, options.max_memory)
-        self.reporter = reporter.choose(quiet=options.quiet)
+        self.origin = own.origin if own else Origin(task.namespace, POOL.stash, options.max_memory)
+        self.reporter = reporter.choose(quiet=options.quiet, background=background)
+        self.background, self._own = background, own
+        #: Ends a `pump` early.
+        self.bell: system.Bell | None = None
         self.seats: list[Seat] = []
         self.done = 0
         self.total: int | None = size if ranked else None
@@ -113,11 +126,20 @@ class Run:
     def __enter__(self) -> None:
         try:
             # Workers start while the data is being packed.
-            POOL.lease(self.size, self.options, self._workers)
-            self.seats = [Seat(rank, worker) for rank, worker in enumerate(self._workers)]
+            team = self.options.team
+            self._workers += team.take() if team else ()
+            if not self._workers:
+                POOL.lease(self.size, self.options, self._workers, fresh=bool(self._own))
+            title = self._own.title if self._own else None
+            self.seats = [Seat(rank, worker, title) for rank, worker in enumerate(self._workers)]
             self._budget = POOL.budget_for(self.options)
             MONITOR.watch(self)
-            self.task.define(self.origin)
+            if team:
+                team.prepare(self.origin)
+            if not self.origin.definitions:
+                self.task.define(self.origin)
+            if team:
+                team.define(self.origin)
             sent = self.origin.sent()
             guards.require_room_for_copies(sent, self.size, self.options)
             self._context = context.capture(POOL.modules.locations)
@@ -159,6 +181,9 @@ class Run:
             self._relay.drain(seat)
         clean = [seat.worker for seat in self.having(State.DONE, State.STARTING)]
         workers, self._workers = self._workers, []
+        if self.options.team and self.options.team.holds(clean, self.origin, failed=failed):
+            workers, clean = [worker for worker in workers if failed or worker not in clean], []
+        clean = [] if self._own else clean
         POOL.give_back(clean)
         POOL.kill([worker for worker in workers if worker not in clean], strays=True)
         for seat in self.seats:
@@ -187,13 +212,16 @@ class Run:
 
     def pump(self, timeout: float) -> list[Event]:
         """Wait for the workers for at most ``timeout`` seconds, and handle what they say."""
+        self.reporter.tick(self)  # Now, and not after: each worker has just been given work.
         began = time.monotonic()
         live = [seat for seat in self.seats if seat.state not in (State.DONE, State.GONE)]
         sources: dict[system.Channel | system.Output, Seat] = {}
         for seat in live:
             child = seat.worker.child
             sources[child.channel] = sources[child.stdout] = sources[child.stderr] = seat
-        ready = set(system.wait(sources, timeout))
+        ready = set(system.wait([*sources, *([self.bell.output] if self.bell else [])], timeout))
+        if self.bell and self.bell.output in ready:
+            self.bell.output.read()
         if self.verdict:
             raise self.verdict
         events: list[Event | None] = []
@@ -207,12 +235,20 @@ class Run:
                 # Counted here alone: the pauses of an imap's consumer are not the worker's time.
                 seat.observe(time.monotonic() - began)
                 events.append(self._check_clock(seat))
-        self.reporter.tick(self)
         return [event for event in events if event]
 
     def _begin(self, seat: Seat) -> None:
         threads, seed = self.options.thread_count, self.options.seed
-        begin = Begin(self._context, seat.rank, self.size, self.ranked, threads, seed, self._budget)
+        begin = Begin(
+            self._context,
+            seat.rank,
+            self.size,
+            self.ranked,
+            threads,
+            seed,
+            self._budget,
+            os.getpid(),
+        )
         seat.defined = 1
         self._send(seat, State.LOADING, Message(Kind.BEGIN, begin, self.origin.definitions[:1]))
 
@@ -246,6 +282,7 @@ class Run:
             seat.enter(State.IDLE)
             self.busy += message.body.seconds
             self._deaths_in_a_row = 0
+            seat.chunks_done += 1
             return Event(seat, chunk, message)
         if kind == Kind.HELLO:
             seat.worker.greeted = True
@@ -304,17 +341,14 @@ class Run:
             event = Event(
                 seat, seat.chunk, None, error, seat.worker.slot.fields[STAGE], seat.item(seat.chunk)
             )
-        self._relay.drain(seat)
         stopped = seat.worker not in POOL.leased
-        with interrupts.deferred():
-            self._workers.remove(seat.worker)
-            seat.chunk, seat.state = None, State.GONE
-            POOL.kill([seat.worker])
-        self._relay.finish(seat)
+        self.dismiss(seat)
         if self._ending:
             return None
         if stopped:
             raise NbparError("The run was stopped by nbpar.shutdown().")
+        if event is None and (self._own or (self.options.team and self.options.team.resumed)):
+            raise error
         if event is None:
             deaths = self._early_deaths.setdefault(seat.rank, [])
             deaths.append(error)
@@ -325,6 +359,15 @@ class Run:
         else:
             self._early_deaths.pop(seat.rank, None)
         return event
+
+    def dismiss(self, seat: Seat) -> None:
+        """End a seat's worker, and leave the seat empty."""
+        self._relay.drain(seat)
+        with interrupts.deferred():
+            self._workers.remove(seat.worker)
+            seat.chunk, seat.state = None, State.GONE
+            POOL.kill([seat.worker])
+        self._relay.finish(seat)
 
     def refill(self, seats: Sequence[Seat]) -> None:
         """Put new workers in seats that have lost theirs."""

@@ -63,6 +63,13 @@ class Scheduler:
                 self._handle(self._run.pump(TICK))
                 self._relieve()
 
+    def step(self, timeout: float) -> dict[int, Any]:
+        """Instead of `blocks`, for items that are wanted as they finish: those that just have."""
+        self._dispatch()
+        self._handle(self._run.pump(0 if self._blocks else timeout))
+        finished, self._blocks = self.finished([]), {}
+        return finished
+
     def finished(self, before: list[Any]) -> dict[int, Any]:
         """The results so far, by index; ``before`` are those already handed over."""
         blocks = {0: before, **self._blocks} if before else self._blocks

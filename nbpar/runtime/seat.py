@@ -21,11 +21,12 @@ class State(enum.Enum):
 
 
 class Seat:
-    def __init__(self, rank: int, worker: Worker) -> None:
+    def __init__(self, rank: int, worker: Worker, title: str | None = None) -> None:
         self.rank = rank
-        self.label = f"[rank {rank}] "
-        self.title = f"worker {rank}"
-        worker.rank = rank
+        self.label = f"[{title or f'rank {rank}'}] "
+        self.title = title or f"worker {rank}"
+        worker.rank = None if title else rank
+        self.chunks_done = 0
         self.worker = worker
         self.state = State.STARTING
         self.chunk: Chunk | None = None

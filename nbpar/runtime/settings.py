@@ -103,6 +103,11 @@ LIBRARIES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] 
     "pandas": (_read_pandas, _write_pandas),
     "sklearn": (lambda m: m.get_config(), lambda m, state: m.set_config(**state)),
     "matplotlib": (_read_matplotlib, lambda m, state: dict.update(m.rcParams, state)),
+    # A manager's proxies work only in a process that has its key.
+    "multiprocessing.process": (
+        lambda m: bytes(m.current_process().authkey),
+        lambda m, key: setattr(m.current_process(), "authkey", key),
+    ),
     "decimal": (lambda m: m.getcontext().copy(), lambda m, state: m.setcontext(state)),
 }
 

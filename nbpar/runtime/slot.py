@@ -24,6 +24,8 @@ class _Note:
         self._head, self._text = memory[:16].cast("q"), memory[16:]
 
     def write(self, item: int, line: Line | None) -> None:
+        if line and line == self.read(item):
+            return  # Rewriting it would blank it for a moment.
         self._head[1] = 0
         if line:
             data = "\0".join(map(str, line)).encode(errors="replace")[: len(self._text)]
@@ -46,4 +48,5 @@ class Slot:
 
     def line(self) -> Line | None:
         """Where the worker was refused a process, or else last seen, during its current item."""
-        return (self.refused if self.fields[ALARM] else self.seen).read(self.fields[ITEM])
+        item = self.fields[ITEM]
+        return (self.refused.read(item) if self.fields[ALARM] else None) or self.seen.read(item)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import errno
+import functools
 import gc
 import os
 import pickle
@@ -18,12 +19,13 @@ from typing import Any
 from .. import system
 from ..errors import add_note
 from ..system import descriptors
-from ..transfer import Baseline, Parcel, Replica, generators
+from ..transfer import Baseline, Parcel, Replica, generators, letters
 from ..transfer.parcel import live_mappings
 from ..transfer.tracebacks import frames_of
 from ..watch import budget
 from . import capture, freshness, identity, protocol, settings
 from .context import Adopter, Context
+from .hooks import ON_IMPORT, Resident, Setup
 from .imports import ImportHook
 from .protocol import Begin, Failure, Kind, Message, Order, Outcome, Report, Stage
 from .seeds import Seeder
@@ -31,7 +33,7 @@ from .slot import CANCEL, ITEM, SHOWN, STAGE, Slot
 from .whereabouts import Whereabouts
 
 #: By module: what a worker does to it, as soon as it is imported.
-PATCHES = capture.PATCHES | budget.PATCHES
+PATCHES = capture.PATCHES | budget.PATCHES | ON_IMPORT
 
 _Errors = list[tuple[int, Stage, BaseException]]
 
@@ -56,14 +58,19 @@ class _Job:
         self.baseline: Baseline | None = None
         self.cleanup = contextlib.ExitStack()
         self.cleanup.callback(self.replica.close)
+        letters.households.append(letters.Household(self.replica, begin.starter))
+        self.cleanup.callback(letters.households.clear)
         world = (begin.rank, begin.size) if begin.ranked else (0, 1)
         self.cleanup.enter_context(identity.acting_as(identity.Identity(*world, begin.size)))
 
     def load(self, parcel: Parcel) -> None:
         _, self.function = self.replica.define(parcel)
-        self.baseline = Baseline(self.replica)
+        resident = isinstance(self.function, Resident)
+        self.baseline = None if resident else Baseline(self.replica)
         self.seeder.start(self.begin.rank)
         self.seeder.adopt_new()
+        if resident:
+            self.function.settle()
 
     def run(self, order: Order, parcels: Sequence[Parcel]) -> Message:
         began = time.perf_counter()
@@ -82,7 +89,8 @@ class _Job:
 
     def _open(self, order: Order, parcels: Sequence[Parcel]) -> Any:
         for parcel in parcels[: order.definitions]:
-            self.replica.define(parcel)
+            if isinstance(setup := self.replica.define(parcel), Setup):
+                self.function = functools.partial(setup.call, self.function, self.cleanup)
             self.seeder.adopt_new()
         items, *snapshots = map(self.replica.unpack, parcels[order.definitions :])
         for at, item in zip(order.snapshots, snapshots, strict=True):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 
 if sys.platform == "linux":
-    METHOD = "Private memory is USS. Totals are PSS, which counts shared data once."
+    METHOD = "Private memory is USS. The total is PSS, which counts shared data once, and includes the notebook."
 else:
     METHOD = "Private memory is USS where the system tells it. Totals add the shared segments once."
 DESCRIPTORS = "Handles" if sys.platform == "win32" else "Descriptors"

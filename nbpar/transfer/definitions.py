@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from cloudpickle import cloudpickle
 
+from . import kin
+from .parcel import arriving
 from .variables import Variable
 
 if TYPE_CHECKING:
@@ -84,29 +86,39 @@ def _fill_function(function: Any, state: Any) -> None:
 
 
 def reduce_class(kind: type, *, fresh: bool) -> Any:
-    """With ``fresh``, the receiver makes a new class and never updates one that it has."""
+    """Without ``fresh``, the receiver is this process's starter, and has the classes that it sent."""
+    name = kin.name_of(kind)
+    if not fresh and kin.is_copy(kind):
+        return kin.require, (name, kind.__qualname__)
     make, args, state, *_ = cloudpickle._dynamic_class_reduce(kind)
-    if fresh:
-        args = (*args[:-2], None, args[-1])  # cloudpickle's tracking id
+    # Not cloudpickle's tracking id: with it, a class that arrives overwrites the one that is there.
+    args = (*args[:-2], None, args[-1])
     members = {}
     if issubclass(kind, enum.Enum):
         # cloudpickle drops aliases, and what an Enum's __init__ stored on its members.
-        for name, member in kind.__members__.items():
-            state[0].pop(name, None)
+        for alias, member in kind.__members__.items():
+            state[0].pop(alias, None)
             extras = {
                 k: v for k, v in vars(member).items() if not k.startswith("_") or k[-1] != "_"
             }
-            members[name] = member.name, extras
+            members[alias] = member.name, extras
     bases = type(kind), *kind.__bases__
-    return _make_class, (make, args, bases), (state, members), None, None, _fill_class
+    return _make_class, (name, make, args, bases), (state, members), None, None, _fill_class
 
 
-def _make_class(make: Any, args: Any, parents: tuple[type, ...]) -> Any:
+def _make_class(name: str, make: Any, args: Any, parents: tuple[type, ...]) -> Any:
+    arrival = arriving.get()
+    if (kind := kin.find(name)) is not None:
+        if not arrival.receiver.updates_classes:
+            arrival.storages["complete", id(kind)] = True
+        return kind
     meta, *bases = parents
     hooks = [(k, name) for k in meta.__mro__ for name in ("__new__", "__init__")]
     hooks += [(k, "__init_subclass__") for base in bases for k in base.__mro__]
     with _without(hooks):
-        return make(*args)
+        made = make(*args)
+    kin.adopt(name, made, copy=arrival.receiver.from_starter)
+    return made
 
 
 @contextlib.contextmanager
@@ -123,6 +135,8 @@ def _without(hooks: list[tuple[type, str]]) -> Iterator[None]:
 
 
 def _fill_class(kind: Any, both: Any) -> None:
+    if ("complete", id(kind)) in arriving.get().storages:
+        return
     state, members = both
     cloudpickle._class_setstate(kind, state)
     for name, (canonical, extras) in members.items():

@@ -87,6 +87,11 @@ def _diagnosis(error: Exception, culprit: Any, route: str, returning: bool) -> t
         reason = f"is a {_type_name(kind)}, and pickling it raised {type(error).__name__}: {error}"
     if issubclass(kind, io.IOBase):
         reason = "is an open file, which belongs to one process"
+    if "fork context" in str(error):
+        return (
+            "was made for forked processes",
+            "Make it with nbpar.get_context(), or after nbpar.install().",
+        )
     if returning:
         return reason, "Return plain data in its place."
     name = route if all(map(str.isidentifier, route.split("."))) else "handle"

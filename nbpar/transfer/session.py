@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import errno
 import functools
+import inspect
 import io
 import linecache
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import BuiltinMethodType, CodeType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from .. import units
 from ..errors import MemoryLimitError, NbparError, TransferError, add_note, warn
 from ..system.descriptors import census
-from . import definitions
+from . import definitions, inheritance, kin
 from .modules import ModuleReach
 from .parcel import Arrival, Keeper, Mapped, Parcel, wrap
 from .pickler import Discard, Pickler, dump_plain
@@ -32,6 +34,7 @@ from .views import SMALL, Region
 #: An item's array is worth keeping a segment for from this size on.
 _KEEP_ITEMS = 1 << 20
 _FRAMES = 128 << 10
+_ATOMS = (int, float, bool, str, bytes, type(None))
 _MISSING = object()
 
 
@@ -101,10 +104,32 @@ def _warn_of(pickler: Pickler, what: str, told: set[object]) -> None:
             warn(f"A tensor in {f'`{label}`' if label else what} {text}.")
 
 
+def _is_slight(value: Any) -> bool:
+    if type(value) in (tuple, list, set, frozenset, dict) and len(value) <= 100:
+        parts = (*value, *value.values()) if isinstance(value, dict) else value
+        return all(type(part) in _ATOMS for part in parts)
+    return type(value) in _ATOMS and sys.getsizeof(value) < 4096
+
+
+def note_sources(sources: dict[str, list[str]]) -> None:
+    for file, lines in sources.items():
+        linecache.cache[file] = sum(map(len, lines)), None, lines, file
+
+
 class _OriginPickler(Pickler):
     def __init__(self, origin: Origin, sink: Any) -> None:
         super().__init__(sink, origin.tokens)
         self.origin = origin
+        #: The code of classes that came from this process's starter.
+        self._inherited: set[int] = set()
+
+    def dump(self, obj: Any) -> None:
+        with inheritance.departing(self.handles):
+            super().dump(obj)
+
+    def choose(self, kind: type) -> Any:
+        reducer = inheritance.reducer_for(kind, sockets=self.origin.sockets)
+        return (lambda _, obj: reducer(obj)) if reducer else super().choose(kind)
 
     def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
         origin, names = self.origin, names_in(code)
@@ -112,7 +137,22 @@ class _OriginPickler(Pickler):
         origin.modules.add_names(names.mentioned, direct=scope is origin.namespace)
         if scope is not origin.namespace:
             return super().globals_of(code, scope)
-        return NOTEBOOK, origin.variables(names.reads, names.quoted)
+        origin.read_by_functions.update(names.reads)
+        variables = origin.variables(names.reads, names.quoted)
+        if id(code) in self._inherited:
+            # Whoever reads this letter almost surely has the class. Its data would go with each.
+            variables = [
+                v for v in variables if definitions.is_code(v.value) or _is_slight(v.value)
+            ]
+            self._note_inherited(v.value for v in variables)
+        return NOTEBOOK, variables
+
+    def _note_inherited(self, members: Iterable[Any]) -> None:
+        for member in members:
+            if isinstance(member, (staticmethod, classmethod, property)):
+                member = member.fget if isinstance(member, property) else member.__func__
+            if isinstance(member, (FunctionType, definitions.CACHE)):
+                self._inherited.add(id(getattr(inspect.unwrap(member), "__code__", None)))
 
     def met_importable(self, obj: Any) -> None:
         self.origin.modules.add_importable(obj)
@@ -131,6 +171,8 @@ class _DefiningPickler(_OriginPickler):
 
     def define_class(self, kind: type) -> Any:
         self.defined.append(kind)
+        if self.origin.letter and kin.is_copy(kind):
+            self._note_inherited(vars(kind).values())
         return definitions.reduce_class(kind, fresh=True)
 
     def choose(self, kind: type) -> Any:
@@ -173,8 +215,15 @@ class _ItemPickler(_OriginPickler):
 class Origin:
     """The notebook's end."""
 
+    updates_classes = from_starter = False
+
     def __init__(
-        self, namespace: dict[str, Any], stash: Stash | None, limit: int | None = None
+        self,
+        namespace: dict[str, Any],
+        stash: Stash | None,
+        limit: int | None = None,
+        *,
+        letter: bool = False,
     ) -> None:
         """With no ``stash``, nothing is copied: the pickling only finds what is in reach."""
         self.namespace = namespace
@@ -194,6 +243,11 @@ class Origin:
         self.frozen = False
         self._stash = stash
         self._limit = limit
+        self._final: list[Sent] | None = None
+        self.letter = letter
+        #: Whether the data was passed to a process or a queue, which may be meant to get a socket.
+        self.sockets = letter
+        self.read_by_functions: set[str] = set()
         self._bound: dict[tuple[int, str], Variable] = {}
         self._skipped: set[tuple[int, str]] = set()
         self._shared: Counter[str] = Counter()
@@ -215,8 +269,13 @@ class Origin:
             and key not in self._skipped
         ]
 
-    def has_sent(self, name: str) -> bool:
-        return (id(NOTEBOOK), name) in self._bound
+    def forget_values(self) -> None:
+        """Once the only worker has them. What they cost is remembered."""
+        self._final = self.sent(exact=True)
+        self.definitions, self._bound, self.generators = [], {}, []
+
+    def names_sent(self) -> set[str]:
+        return {name for home, name in self._bound if home == id(NOTEBOOK)}
 
     def labelled(self, value: Any, fallback: str) -> list[Variable]:
         """An argument, after the parts of it that have names of their own in the notebook."""
@@ -264,7 +323,7 @@ class Origin:
 
     def _record(self, pickler: Pickler) -> None:
         if self._stash:
-            parcel, regions = _wrap(pickler, self._keeper(0), "The notebook's data")
+            parcel, regions = _wrap(pickler, self._keeper(_KEEP_ITEMS * self.letter), "The data")
             self.definitions.append(parcel)
             self._copied.update(pickler.sizes)
             for region in regions:
@@ -316,6 +375,8 @@ class Origin:
 
         Copied sizes are known to a 64 KiB frame; ``exact`` measures the small ones again.
         """
+        if self._final is not None:
+            return self._final
         values = {v.label: v.value for v in self._bound.values() if v.watched or v.optional}
         rows = []
         for label, value in values.items():
@@ -364,6 +425,8 @@ def _dump(pickler: Pickler, obj: object, what: str, direction: str) -> None:
 class Replica:
     """A worker's end."""
 
+    updates_classes = from_starter = True
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
         self.known: list[Any] = []
@@ -383,8 +446,7 @@ class Replica:
             self.tokens[id(definition)] = len(self.known)
             self.known.append(definition)
         self.generators += generators
-        for file, lines in sources.items():
-            linecache.cache[file] = sum(map(len, lines)), None, lines, file
+        note_sources(sources)
         self.files.update(sources)
         return obj
 
@@ -421,6 +483,7 @@ class Replica:
         """Drop everything that the run brought or made."""
         while self._undo:
             self._undo.pop()()
+        kin.forget_copies()
         for file in self.files:
             linecache.cache.pop(file, None)
         for held in (self.namespace, self.known, self.generators, self.watched, self.mapped):

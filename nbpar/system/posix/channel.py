@@ -21,6 +21,25 @@ _BATCH = 128  # Linux passes at most 253 descriptors in one sendmsg.
 _CLOEXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 
 
+def send_handles(end: socket.socket, handles: Sequence[Handle]) -> None:
+    for at in range(0, len(handles), _BATCH):
+        socket.send_fds(end, [b"."], [handle.value for handle in handles[at : at + _BATCH]])
+
+
+def receive_handles(end: socket.socket, count: int) -> list[Handle]:
+    handles: list[Handle] = []
+    for _ in range(0, count, _BATCH):
+        data, extra, *_rest = end.recvmsg(1, socket.CMSG_SPACE(4 * _BATCH), _CLOEXEC)
+        if not data:
+            raise EOFError
+        handles += [Handle(fd) for *_kind, fds in extra for fd in array.array("i", fds)]
+    if len(handles) < count:
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    for handle in () if _CLOEXEC else handles:
+        os.set_inheritable(handle.value, False)
+    return handles
+
+
 class Channel:
     """One end of a two-way link. A closed other end is an ``EOFError`` in either direction."""
 
@@ -40,24 +59,18 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, data: bytes, handles: Sequence[Handle] = ()) -> None:
-        fds = [handle.value for handle in handles]
         try:
-            self._socket.sendall(_HEADER.pack(len(data), len(fds)) + data)
-            for at in range(0, len(fds), _BATCH):
-                socket.send_fds(self._socket, [b"."], fds[at : at + _BATCH])
+            self._socket.sendall(_HEADER.pack(len(data), len(handles)) + data)
+            send_handles(self._socket, handles)
         except ConnectionError:
             raise EOFError from None
 
     def receive(self) -> tuple[bytearray, list[Handle]]:
         try:
             size, count = _HEADER.unpack(self._read(_HEADER.size))
-            data = self._read(size)
-            handles = [h for _ in range(0, count, _BATCH) for h in self._read_handles()]
+            return self._read(size), receive_handles(self._socket, count)
         except ConnectionError:
             raise EOFError from None
-        if len(handles) < count:
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        return data, handles
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
@@ -68,16 +81,6 @@ class Channel:
                 raise EOFError
             rest = rest[got:]
         return data
-
-    def _read_handles(self) -> list[Handle]:
-        data, extra, _, _ = self._socket.recvmsg(1, socket.CMSG_SPACE(4 * _BATCH), _CLOEXEC)
-        if not data:
-            raise EOFError
-        handles = [Handle(fd) for _, _, fds in extra for fd in array.array("i", fds)]
-        if not _CLOEXEC:
-            for handle in handles:
-                os.set_inheritable(handle.value, False)
-        return handles
 
     def close(self) -> None:
         self._socket.close()

@@ -36,6 +36,7 @@ def die_with(parent: int) -> None:
 
 def run(entry: str, supervisor: int, channel_fd: int, page_fd: int) -> NoReturn:
     die_with(supervisor)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # An idle kernel passes on "ignore".
     # When memory runs out, Linux should pick a worker and not the kernel.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")

@@ -39,6 +39,9 @@ class Child:
         """0 until it has started."""
         return int(supervisor.STATUS.unpack_from(self.page)[0])
 
+    def running(self) -> bool:
+        return self.exit_code() is None
+
     def exit_code(self) -> int | None:
         _, ended, code = supervisor.STATUS.unpack_from(self.page)
         return code if ended else None
@@ -93,6 +96,10 @@ class Launcher:
     def preload(self, modules: list[str]) -> None:
         """Have the template import ``modules`` in the background."""
         self._send(("preload", modules, search_path()))
+
+    def note_leftover(self, leftover: tuple[str, str], *, exists: bool) -> None:
+        """Have the supervisor remove it if this process is killed."""
+        self._send(("leftover", leftover, exists))
 
     def start(self, count: int) -> list[Child]:
         children: list[Child] = []

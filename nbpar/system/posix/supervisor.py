@@ -19,7 +19,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from .. import descriptors
+from .. import descriptors, leftovers
 from ..launch import command
 from ..tree import children_of, is_live, kill_trees
 from . import child, template
@@ -62,6 +62,9 @@ class _Supervisor:
         self.env: dict[str, str] = {}
         self.path: list[str] = []
         self.forking = False
+        #: What the kernel made and has not yet removed, and whether it is still there to do so.
+        self.leftovers: set[leftovers.Leftover] = set()
+        self.dismissed = False
         self.modules: list[str] = []
         self.template: Channel | None = None
         self.template_pid = 0
@@ -83,6 +86,7 @@ class _Supervisor:
                     return
                 kind, *args = pickle.loads(data)
                 if kind == "exit":
+                    self.dismissed = True
                     return
                 getattr(self, f"on_{kind}")(handles, *args)
                 del handles
@@ -96,6 +100,9 @@ class _Supervisor:
     def on_preload(self, _: list[Handle], modules: list[str], path: list[str]) -> None:
         self.modules, self.path = modules, path
         self.tell_template(("preload", modules, path))
+
+    def on_leftover(self, _: list[Handle], leftover: tuple[str, str], exists: bool) -> None:
+        (self.leftovers.add if exists else self.leftovers.discard)(leftover)
 
     def on_start(self, handles: list[Handle], tokens: list[int], path: list[str]) -> None:
         self.path = path
@@ -220,6 +227,9 @@ class _Supervisor:
                         os.killpg(ward.pid, signal.SIGKILL)
             time.sleep(0.002)
             self.collect()
+        found = leftovers.find(os.getpid())
+        for leftover in found - self.leftovers if self.dismissed else found | self.leftovers:
+            leftovers.remove(leftover)
 
 
 def _session(pid: int) -> int | None:

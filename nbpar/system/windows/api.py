@@ -30,6 +30,8 @@ MapViewOfFile = _checked(
     "MapViewOfFile", c_void_p, c_void_p, c_uint32, c_uint32, c_uint32, c_size_t
 )
 UnmapViewOfFile = _checked("UnmapViewOfFile", c_int, c_void_p)
+CreateEvent = _checked("CreateEventW", c_void_p, c_void_p, c_int, c_int, c_void_p)
+SetEvent = _checked("SetEvent", c_int, c_void_p)
 CreateJobObject = _checked("CreateJobObjectW", c_void_p, c_void_p, c_void_p)
 AssignProcessToJobObject = _checked("AssignProcessToJobObject", c_int, c_void_p, c_void_p)
 TerminateJobObject = _checked("TerminateJobObject", c_int, c_void_p, c_uint32)

@@ -56,6 +56,9 @@ class Child:
         api.AssignProcessToJobObject(self._job.value, peer.value)
         psutil.Process(self._process.pid).resume()
 
+    def running(self) -> bool:
+        return self._process.poll() is None
+
     def exit_code(self) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self._process.wait(2)
@@ -127,6 +130,9 @@ class Launcher:
 
     def preload(self, modules: list[str]) -> None:
         """Windows cannot fork, so there is no template."""
+
+    def note_leftover(self, leftover: tuple[str, str], *, exists: bool) -> None:
+        """Windows frees semaphores and pipes with their last handle."""
 
     def start(self, count: int) -> list[Child]:
         return [Child(self._entry, self._env) for _ in range(count)]

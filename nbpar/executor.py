@@ -1,0 +1,104 @@
+"""`concurrent.futures` on the warm workers."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import itertools
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from .runtime.failures import hidden_frames
+from .runtime.options import whole
+from .runtime.pool import POOL
+from .runtime.service import Future, Service, call_each
+
+T = TypeVar("T")
+
+
+class Executor(concurrent.futures.Executor):
+    """A notebook-safe `ProcessPoolExecutor`. A crash or a time-out fails only its own future.
+
+    ``initializer(*initargs)`` runs once in each worker. The other keywords are those of
+    `nbpar.map`, with ``timeout`` for each call.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        workers: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        timeout: float | None = None,
+        seed: int | None = None,
+        threads: int | None = None,
+        max_memory: int | str | None = None,
+        max_procs: int | None = None,
+        quiet: bool | None = None,
+    ) -> None:
+        with hidden_frames():
+            if None not in (max_workers, workers):
+                raise TypeError("Give max_workers or workers, which mean the same, but not both.")
+            count = max_workers if workers is None else workers
+            count = (
+                POOL.options.worker_count or 1
+                if count is None
+                else whole("max_workers", count, 1, "4")
+            )
+            options = POOL.options.with_(workers=count, timeout=timeout, seed=seed, threads=threads)
+            options = options.with_(max_memory=max_memory, max_procs=max_procs, quiet=quiet)
+            self._service = Service(options, initializer, tuple(initargs))
+        self._max_workers = count  # which libraries read from the standard executors
+        weakref.finalize(self, self._service.close).atexit = False
+
+    def submit(
+        self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> concurrent.futures.Future[T]:
+        """The function, its arguments and the globals that it reads are sent as they are now."""
+        with hidden_frames():
+            return self._service.submit(fn, args, kwargs)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+    ) -> Iterator[T]:
+        with hidden_frames():
+            size = whole("chunksize", chunksize, 1, "100")
+            deadline = None if timeout is None else time.monotonic() + timeout
+            rows, shared = zip(*iterables, strict=False), self._service.share(fn)
+            chunks = iter(lambda: list(itertools.islice(rows, size)), [])
+            submit = functools.partial(self._service.submit, call_each, kwargs={}, shared=shared)
+            return _in_order(deque(submit((chunk, True)) for chunk in chunks), deadline)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with hidden_frames():
+            self._service.close(cancel=cancel_futures)
+            if wait:
+                self._service.join()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._service.close(abort=isinstance(error, KeyboardInterrupt))
+        self.shutdown()
+
+
+def _in_order(futures: deque[Future], deadline: float | None) -> Iterator[Any]:
+    with hidden_frames():
+        try:
+            while futures:
+                results = futures[0].result(
+                    None if deadline is None else deadline - time.monotonic()
+                )
+                futures.popleft()
+                results.reverse()
+                while results:
+                    yield results.pop()
+        finally:
+            for future in futures:
+                future.cancel()

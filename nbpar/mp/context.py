@@ -1,0 +1,62 @@
+"""The `multiprocessing` context."""
+
+from __future__ import annotations
+
+import multiprocessing.context
+from typing import Any
+
+from . import connections, locks, processes, queues
+
+
+class Context(multiprocessing.context.BaseContext):
+    """It calls itself "spawn", which is what it is to a library: nothing is inherited."""
+
+    _name = "spawn"
+    Process = processes.Process
+
+    def __reduce__(self) -> Any:
+        return get_context, ()
+
+    def get_context(self, method: Any = None) -> Any:
+        return self if method in (None, "spawn", "forkserver") else super().get_context(method)
+
+    def Pipe(self, duplex: bool = True) -> Any:
+        return connections.pipe(duplex)
+
+    def Lock(self) -> Any:
+        return locks.Lock()
+
+    def RLock(self) -> Any:
+        return locks.RLock()
+
+    def Semaphore(self, value: int = 1) -> Any:
+        return locks.Semaphore(value)
+
+    def BoundedSemaphore(self, value: int = 1) -> Any:
+        return locks.BoundedSemaphore(value)
+
+    def Queue(self, maxsize: int = 0) -> Any:
+        return queues.Queue(maxsize, ctx=self)
+
+    def JoinableQueue(self, maxsize: int = 0) -> Any:
+        return queues.JoinableQueue(maxsize, ctx=self)
+
+    def SimpleQueue(self) -> Any:
+        return queues.SimpleQueue(ctx=self)
+
+    def Pool(self, *args: Any, **kwargs: Any) -> Any:
+        from .pool import Pool
+
+        return Pool(*args, **kwargs)
+
+    def Manager(self) -> Any:
+        from . import managers
+
+        return managers.start(self)
+
+
+_CONTEXT = Context()
+
+
+def get_context() -> Context:
+    return _CONTEXT

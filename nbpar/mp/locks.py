@@ -1,0 +1,60 @@
+"""Locks whose names the supervisor removes, even after the kernel is killed.
+
+The stock ones leave that to a tracker in the kernel's process group, which dies with the kernel.
+"""
+
+from __future__ import annotations
+
+import _multiprocessing
+import os
+from multiprocessing import synchronize, util
+from typing import Any
+
+from .. import system
+from ..runtime.pool import POOL
+from ..system import leftovers
+
+_RECURSIVE, _SEMAPHORE = 0, 1
+_LARGEST = vars(synchronize)["SEM_VALUE_MAX"]
+
+
+def own(holder: object, leftover: leftovers.Leftover) -> None:
+    """Remove a name when its holder is gone, or this process is."""
+    POOL.note_leftover(leftover, exists=True)
+    util.Finalize(holder, _remove, (leftover,), exitpriority=-10)
+
+
+def _remove(leftover: leftovers.Leftover) -> None:
+    leftovers.remove(leftover)
+    POOL.note_leftover(leftover, exists=False)
+
+
+def _open(lock: Any, kind: int, value: int, largest: int) -> None:
+    named = system.NAMES_OUTLIVE_PROCESSES
+    name = f"/{leftovers.prefix(POOL.family() if named else 0)}{os.urandom(6).hex()}"
+    lock._is_fork_ctx = False
+    lock._semlock = vars(_multiprocessing)["SemLock"](kind, value, largest, name, not named)
+    lock._make_methods()
+    if named:
+        util.register_after_fork(lock, lambda forked: forked._semlock._after_fork())
+        own(lock, ("semaphore", name))
+
+
+class Lock(synchronize.Lock):
+    def __init__(self) -> None:
+        _open(self, _SEMAPHORE, 1, 1)
+
+
+class RLock(synchronize.RLock):
+    def __init__(self) -> None:
+        _open(self, _RECURSIVE, 1, 1)
+
+
+class Semaphore(synchronize.Semaphore):
+    def __init__(self, value: int = 1) -> None:
+        _open(self, _SEMAPHORE, value, _LARGEST)
+
+
+class BoundedSemaphore(synchronize.BoundedSemaphore):
+    def __init__(self, value: int = 1) -> None:
+        _open(self, _SEMAPHORE, value, value)

@@ -1,0 +1,124 @@
+"""`--keep` and `--ddp`: which workers a cell runs on, and what they hold for the next one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from ..ddp import Group
+from ..errors import NbparError
+from ..runtime import reporter
+from ..runtime.options import Options
+from ..runtime.team import Keep, Team
+from ..transfer import Origin
+from . import flow
+from .source import Source
+
+_ABSENT = object()
+
+
+class Keeper:
+    def __init__(self) -> None:
+        self.team = Team()
+        self._ddp = False
+        #: What each kept name meant in the notebook, so that rebinding it can be noticed.
+        self._bindings: dict[str, Any] = {}
+        #: Why each name that is no longer in the workers is not.
+        self._lost: dict[str, str] = {}
+
+    def review(self, namespace: dict[str, Any]) -> None:
+        """Let go of the names that the notebook has rebound, and of workers that hold nothing."""
+        for name, value in list(self._bindings.items()):
+            if namespace.get(name, _ABSENT) is not value:
+                del self._bindings[name]
+                self._lost.pop(name, None)
+                self.team.names.discard(name)
+        if self.team.names and not self.team.is_whole():
+            self._lose("its workers were stopped")
+        elif self.team.workers and not self.team.names:
+            self._lose("")
+
+    def _lose(self, why: str) -> None:
+        self._lost |= dict.fromkeys(self.team.names, why)
+        self.team.disband()
+        self.team, self._ddp = Team(), False
+
+    def _wanted(self, namespace: dict[str, Any], source: Source, outs: list[str]) -> set[str]:
+        """The names that a cell reads before setting them, itself or through its functions."""
+        reads = flow.analyse(source.tree.body, outs).reads
+        origin = Origin(namespace, None)
+        origin.provided |= self._bindings.keys()
+        origin.define(origin.variables(reads))
+        return self._bindings.keys() & (reads.keys() | origin.read_by_functions)
+
+    @contextlib.contextmanager
+    def arranged(
+        self,
+        namespace: dict[str, Any],
+        source: Source,
+        options: Options,
+        *,
+        keep: list[str],
+        ddp: bool,
+        outs: list[str],
+        sized: bool,
+    ) -> Iterator[Options]:
+        """``sized`` says that the cell gave `--workers` itself."""
+        self.review(namespace)
+        wanted = self._wanted(namespace, source, outs + keep) if self._bindings else set()
+        usage = flow.analyse(source.tree.body)
+        # `--keep model` with `model = DDP(model)` is run again to start over, not to wrap it twice.
+        anew = set(keep) & (usage.bound - usage.updated) & namespace.keys()
+        wanted -= anew
+        if gone := sorted((wanted - (set(keep) & namespace.keys())) & self._lost.keys()):
+            raise NbparError(
+                f"`{gone[0]}` was kept in the workers, but is lost: {self._lost[gone[0]]}.\n"
+                f"  Run the cell that made it, with --keep {gone[0]}, again."
+            )
+        resumed = bool(wanted & self.team.names)
+        if not (resumed or keep):
+            with contextlib.ExitStack() as cleanup:
+                yield dataclasses.replace(
+                    options, team=Team([Group.create(cleanup)]) if ddp else None
+                )
+            return
+        size = len(self.team.workers)
+        if resumed and sized and options.worker_count != size:
+            name = min(wanted & self.team.names)
+            raise UsageError(
+                f"`{name}` is kept in {size} workers, so this cell needs --workers {size}."
+            )
+        if not resumed and options.worker_count == 0:
+            raise UsageError("--keep needs workers. With --workers 0, use --out name@0.")
+        if not resumed and sized and options.worker_count != size:
+            self._lose("a cell with another number of workers used --keep")
+        team = self.team
+        if restarted := sorted(anew & team.names & usage.reads.keys()):
+            reporter.choose(quiet=options.quiet).hint(
+                f"this cell assigns `{restarted[0]}`, so it starts from the notebook's and not from the kept one."
+            )
+        team.held = team.names - anew
+        team.names |= set(keep)
+        self._ddp |= ddp
+        with contextlib.ExitStack() as cleanup:
+            team.setups = [Keep(sorted(team.names), sorted(team.held))]
+            team.setups += [Group.create(cleanup, lasting=True)] if self._ddp else []
+            before = team.names - (set(keep) - self._bindings.keys())
+            try:
+                yield dataclasses.replace(
+                    options, team=team, workers=len(team.workers) or options.worker_count
+                )
+            except BaseException as error:
+                team.names = before
+                if not team.is_whole():
+                    self._lose(f"a run failed with {type(error).__name__}")
+                raise
+        self._bindings |= {name: namespace.get(name, _ABSENT) for name in team.names}
+        self._lost = {name: why for name, why in self._lost.items() if name not in team.names}
+
+
+KEEPER = Keeper()

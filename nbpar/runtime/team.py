@@ -1,0 +1,108 @@
+"""Workers that belong together for longer than a call: a process group, or kept names."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ..transfer import Origin, kin
+from ..transfer.reach import names_in
+from .hooks import Setup
+from .pool import POOL, Worker
+
+
+@dataclass(eq=False)
+class Team:
+    setups: list[Setup] = field(default_factory=list)
+    #: The names that the workers keep. While there are any, the workers stay leased.
+    names: set[str] = field(default_factory=set)
+    #: Of those, the ones that the workers have, which the notebook's must not replace.
+    held: set[str] = field(default_factory=set)
+    workers: list[Worker] = field(default_factory=list)
+    #: Whether this run's workers were the team's already.
+    resumed: bool = False
+    _sent: set[str] = field(default_factory=set)
+    _classes: list[Any] = field(default_factory=list)
+
+    def take(self) -> list[Worker]:
+        workers, self.workers, self.resumed = self.workers, [], bool(self.workers)
+        return workers
+
+    def prepare(self, origin: Origin) -> None:
+        origin.provided |= self.held
+
+    def define(self, origin: Origin) -> None:
+        # The code of kept objects reads globals that this cell may not mention.
+        if variables := origin.variables((), self._sent):
+            origin.define(variables)
+        origin.sockets = True
+        for setup in self.setups:
+            origin.define(setup)
+
+    def holds(self, workers: list[Worker], origin: Origin, *, failed: bool) -> bool:
+        """At the end of a run: whether its workers are the team's, to be kept or else killed."""
+        if self.names and not failed:
+            self.workers = workers
+            self._sent |= origin.names_sent()
+            self._classes += [
+                k for k in origin.known if isinstance(k, type) and k not in self._classes
+            ]
+        return bool(self.names)
+
+    def is_whole(self) -> bool:
+        return bool(self.workers) and all(
+            w in POOL.leased and w.child.running() for w in self.workers
+        )
+
+    def disband(self) -> None:
+        POOL.kill(self.take())
+
+
+#: In a worker: the kept values, and the globals that their code reads.
+_kept: dict[str, Any] = {}
+_support: dict[str, Any] = {}
+
+
+@dataclass
+class Keep(Setup):
+    names: Sequence[str]
+    held: Sequence[str]
+
+    def call(self, function: Callable[[int], Any], cleanup: contextlib.ExitStack, rank: int) -> Any:
+        namespace = vars(sys.modules["__main__"])
+        namespace.update(_support | namespace | {name: _kept[name] for name in self.held})
+        _kept.clear()
+        result = function(rank)
+        for name in self.names:
+            if name not in namespace:
+                raise NameError(f"--keep {name}: the cell did not leave a `{name}`")
+            _kept[name] = namespace[name]
+        _find_support(namespace)
+        return result
+
+
+def _find_support(namespace: dict[str, Any]) -> None:
+    _support.clear()
+    kin.pinned.clear()
+    queue, seen = list(_kept.values()), {id(namespace)}
+    for obj in queue:
+        if id(obj) in seen or isinstance(obj, ModuleType):
+            continue
+        seen.add(id(obj))
+        if isinstance(obj, type):
+            if obj.__module__ != "__main__":
+                continue
+            kin.pinned.add(obj)
+        elif isinstance(obj, FunctionType):
+            seen |= {id(obj.__globals__), id(vars(builtins))}
+            if obj.__globals__ is namespace:
+                reads = {n: namespace[n] for n in names_in(obj.__code__).reads if n in namespace}
+                _support.update(reads)
+                queue += reads.values()
+        queue += filter(gc.is_tracked, gc.get_referents(obj))

@@ -1,0 +1,64 @@
+"""What `multiprocessing`'s objects need of the system."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+
+from .channel import Output, receive_handles, send_handles
+from .memory import Handle
+
+assert sys.platform != "win32"
+
+PIPES_CARRY_HANDLES = True
+#: Semaphores and a manager's socket have names, which someone must remove.
+NAMES_OUTLIVE_PROCESSES = True
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+
+
+def copy_handle(value: int) -> Handle:
+    return Handle(os.dup(value))
+
+
+@contextlib.contextmanager
+def _borrowed(fd: int) -> Iterator[socket.socket]:
+    end = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
+    try:
+        end.setblocking(True)
+        yield end
+    finally:
+        end.detach()
+
+
+def attach(fd: int, handles: Sequence[Handle]) -> None:
+    with _borrowed(fd) as end:
+        send_handles(end, handles)
+
+
+def collect(fd: int, count: int) -> list[Handle]:
+    with _borrowed(fd) as end:
+        return receive_handles(end, count)
+
+
+class Bell:
+    """Wakes a `wait` on ``output`` from another thread."""
+
+    def __init__(self) -> None:
+        self.output, self._rope = Output.pair()
+        os.set_blocking(self._rope.value, False)
+
+    def ring(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._rope.value, b".")
+
+
+class Sentinel:
+    """``value`` is ready for `multiprocessing.connection.wait` once `set` has been called."""
+
+    def __init__(self) -> None:
+        self._bell = Bell()
+        self.value = self._bell.output.fileno()
+        self.set = self._bell.ring

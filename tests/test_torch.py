@@ -141,10 +141,10 @@ def test_kept_and_large_batches_need_no_descriptors_or_dev_shm(confined_script):
     [
         "%%nbpar\ntrain(model, nbpar.shard)",
         pytest.param(
-            "p = ctx.Process(target=train, args=(model, list)); p.start(); p.join()", marks=once
+            "p = ctx.Process(target=train, args=(model, torch.clone)); p.start(); p.join()", marks=once
         ),
         pytest.param(
-            "nbpar.install()\ntorch.multiprocessing.spawn(lambda rank, m: train(m, list), (model,), nprocs=2)",
+            "nbpar.install()\ntorch.multiprocessing.spawn(lambda rank, m: train(m, torch.clone), (model,), nprocs=2)",
             marks=once,
         ),
     ],
@@ -172,7 +172,7 @@ def test_ddp_ends_with_the_weights_of_one_process(nb, ranks):
         f"%%nbpar -n {ranks} --ddp --out trained@0\ntrained = DDP(model); train(trained, nbpar.shard)"
     )
     assert nb.eval("type(trained) is Net, gap(trained, model) > 0.01") == (True, True)
-    assert nb.eval("train(model, list); gap(trained, model)") < 1e-6
+    assert nb.eval("train(model, torch.clone); gap(trained, model)") < 1e-6
 
 
 @once
@@ -241,7 +241,7 @@ def test_a_kept_model_trains_on_in_the_next_cell(nb):
         nb.run(first)
     nb.run("%%nbpar --out net@0\nassert isinstance(net.module, Net); train(net, nbpar.shard)")
     assert nb.eval(
-        "train(model, list); train(model, list); type(net) is Net, gap(net, model) < 1e-6"
+        "train(model, torch.clone); train(model, torch.clone); type(net) is Net, gap(net, model) < 1e-6"
     ) == (True, True)
     assert nb.eval("%%nbpar\ntype(net).__name__") == ["DistributedDataParallel"] * 2
 

@@ -136,6 +136,9 @@ class Pool:
                 self._ensure_launcher()  # only a supervisor, for the locks that are still in use
         self.stash.clear()
 
+    def is_running(self) -> bool:
+        return self._launcher is not None
+
     def helpers(self) -> tuple[int, int]:
         """The pids of the supervisor and the template; 0 where there is none."""
         launcher = self._launcher

@@ -69,6 +69,10 @@ _kept: dict[str, Any] = {}
 _support: dict[str, Any] = {}
 
 
+def keeps_anything() -> bool:
+    return bool(_kept)
+
+
 @dataclass
 class Keep(Setup):
     names: Sequence[str]

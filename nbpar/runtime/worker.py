@@ -23,10 +23,11 @@ from ..transfer import Baseline, Parcel, Replica, generators, letters
 from ..transfer.parcel import live_mappings
 from ..transfer.tracebacks import frames_of
 from ..watch import budget
-from . import capture, freshness, identity, protocol, settings
+from . import capture, freshness, identity, protocol, settings, team
 from .context import Adopter, Context
 from .hooks import ON_IMPORT, Resident, Setup
 from .imports import ImportHook
+from .pool import POOL
 from .protocol import Begin, Failure, Kind, Message, Order, Outcome, Report, Stage
 from .seeds import Seeder
 from .slot import CANCEL, ITEM, SHOWN, STAGE, Slot
@@ -258,6 +259,9 @@ class _Worker:
         self.job.function = self.job.baseline = None
         self.job.cleanup.close()
         self.job = None
+        if POOL.is_running() and not team.keeps_anything():
+            gc.collect()  # lets a dropped DataLoader end its workers itself
+            POOL.shutdown(final=True)  # what the run started in this worker ends with it
         self.whereabouts.active.clear()
         stamps = freshness.users_stamps() if len(sys.modules) != self.modules_seen else None
         self.modules_seen = len(sys.modules)

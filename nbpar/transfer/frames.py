@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from . import arena
+
 if TYPE_CHECKING:
     from .pickler import Pickler
 
@@ -44,4 +46,13 @@ def _link(obj: Any, both: tuple[Any, list[list[Any] | None]]) -> None:
 def reduce_arrow_column(pickler: Pickler, column: Any) -> Any:
     # Arrow hands out new buffer objects each time; the column is what lasts between cells.
     pickler.anchor = column, len(pickler.views)
-    return NotImplemented
+    data = column.__arrow_array__()
+    if not any(b and arena.holds(b.address) for chunk in data.chunks for b in chunk.buffers()):
+        return NotImplemented
+    # pandas would first copy the column out of shared memory, to join its chunks.
+    state = {name: value for name, value in vars(column).items() if name != "_cache"}
+    return object.__new__, (type(column),), state, None, None, _fill_column
+
+
+def _fill_column(column: Any, state: dict[str, Any]) -> None:
+    vars(column).update(state)

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 
 from .. import system
 from ..system.address import address_of, borrow
+from . import arena
 from .stash import Place, Segment, fill
-from .views import SMALL, Position, Region, View, plan
+from .views import LENT, SMALL, Position, Region, View, plan
 
 #: Up to this size, copying through the channel is faster than making a segment.
 INLINE = 128 << 10
 #: Linux allows a process about 65,000 mappings. Past this many, arriving data is copied out.
 _MAPPINGS = 30_000
 
-#: Bytes, or a segment's number with an offset and size in it.
-Block = bytes | bytearray | tuple[int, int, int]
+#: Bytes; a segment's number with an offset and size in it; or memory that is shared for good.
+Block = bytes | bytearray | tuple[int, int, int] | arena.Loan
 Keeper = Callable[[list[Region]], dict[Region, Place]]
 
 _mapped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -66,8 +67,11 @@ def wrap(
     keeper: Keeper | None,
 ) -> tuple[Parcel, list[Region]]:
     """Make a parcel. ``keeper`` places those regions that are worth reusing."""
-    regions, positions = plan(views)
-    large = [region for region in regions if region.size > SMALL]
+    regions, positions = _plan(views)
+    copied = [region for region in regions if not region.kinds & LENT]
+    lent = [(region.address, region.size) for region in regions[len(copied) :]]
+    loans, leases = arena.lend(lent, len(handles))
+    large = [region for region in copied if region.size > SMALL]
     places = keeper(large) if keeper and large else {}
     loose = [region for region in large if region not in places]
     if sum(region.size for region in loose) > INLINE:
@@ -82,21 +86,54 @@ def wrap(
             return bytes(data)
         return located(fill([(address_of(data), len(data))])[0], len(data))
 
-    rows = [
+    rows: list[tuple[Block, int, int, str]] = [
         (
             located(places[r], r.size) if r in places else bytearray(borrow(r.address, r.size)),
             r.kinds,
             r.views,
             r.view.label,
         )
-        for r in regions
+        for r in copied
     ]
-    parcel = Parcel(carried(stream), nbytes=len(stream) + sum(r.size for r in regions))
+    rows += [
+        (loan, r.kinds, r.views, r.view.label)
+        for loan, r in zip(loans, regions[len(copied) :], strict=True)
+    ]
+    parcel = Parcel(carried(stream), nbytes=len(stream) + sum(r.size for r in copied))
     if rows:
         parcel.table = carried(pickle.dumps((rows, positions, buffers), 5))
     parcel.segments = [segment.size for segment in numbers]
-    parcel.handles = handles + [segment.handle for segment in numbers]
+    parcel.handles = handles + leases + [segment.handle for segment in numbers]
     return parcel, regions
+
+
+def _plan(views: list[View]) -> tuple[list[Region], list[tuple[int, int, bool]]]:
+    """As `plan`, with the regions that are already shared last. Those go whole, at no cost."""
+    spans = {view: span for view in views if (span := arena.span_of(view))}
+    if not spans:
+        return plan(views)
+    regions, positions = plan(others := [view for view in views if view not in spans])
+    found = dict(zip(others, positions, strict=True))
+    numbers: dict[tuple[int, int], int] = {}
+    for view, span in spans.items():
+        if span not in numbers:
+            numbers[span] = len(regions)
+            regions.append(Region(*span, view, LENT, 0))
+        found[view] = numbers[span], view.first - span[0], False
+    return regions, [found[view] for view in views]
+
+
+def move(
+    stream: memoryview, views: list[View], buffers: list[int], handles: list[system.Handle]
+) -> Parcel:
+    """A parcel whose regions have all been put in memory that is shared for good."""
+    regions, positions = _plan(views)
+    fresh = arena.copy_in([(r.address, r.size) for r in regions if not r.kinds & LENT])
+    spans = [(address_of(memory), len(memory)) for memory in fresh]
+    spans += [(region.address, region.size) for region in regions[len(fresh) :]]
+    loans, leases = arena.lend(spans, len(handles))
+    table = pickle.dumps(([(loan, LENT, 0, "") for loan in loans], positions, buffers), 5)
+    return Parcel(bytes(stream), table, handles=handles + leases, keep=fresh)
 
 
 class Mapped(NamedTuple):
@@ -136,7 +173,7 @@ class Arrival:
         landing = _Landing(*self._rows[position.region])
         if position.region not in self._memory:
             memory = self._read(landing.block)
-            if self._crowded and isinstance(memory, memoryview):
+            if self._crowded and isinstance(landing.block, tuple):
                 memory = bytearray(memory)
             self._memory[position.region] = memory
         return position, landing, self._memory[position.region]
@@ -165,6 +202,8 @@ class Arrival:
         if isinstance(block, tuple):
             segment, offset, size = block
             return self.mappings[segment][offset : offset + size]
+        if isinstance(block, arena.Loan):
+            return block.attach(self.handles[block.lease])
         return block
 
 
@@ -178,4 +217,4 @@ def _map(handle: system.Handle, size: int) -> memoryview:
 
 
 def live_mappings() -> int:
-    return len(_mapped)
+    return len(_mapped) + arena.borrowed()

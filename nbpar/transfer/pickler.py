@@ -14,7 +14,7 @@ import cloudpickle
 
 from .. import system
 from ..system.address import address_of
-from . import arrays, definitions, exceptions, frames, generators, oddities, tensors
+from . import arena, arrays, definitions, exceptions, frames, generators, oddities, tensors
 from .reach import names_in
 from .variables import Variable, bind, known, nothing, same
 from .views import FOREIGN, SMALL, View
@@ -228,9 +228,9 @@ class Pickler(pickle.Pickler):
     def _add_buffer(self, buffer: pickle.PickleBuffer) -> bool:
         """Takes a buffer from a library with no reducer here, such as Arrow."""
         raw = buffer.raw()
-        if raw.nbytes <= SMALL:
-            return True
         address, size = address_of(raw), raw.nbytes
+        if size <= SMALL and not (size and arena.holds(address)):
+            return True
         owner, first = self.anchor or (raw.obj, len(self.views))
         view = View(FOREIGN, raw, owner, address, size, address, size, (), ())
         view.tag = len(self.views) - first

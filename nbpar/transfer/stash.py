@@ -39,7 +39,7 @@ class Place(NamedTuple):
     offset: int
 
 
-def _require_room(nbytes: int) -> None:
+def require_room(nbytes: int) -> None:
     """Filling a segment past the limit would get the kernel killed, with no error to catch."""
     if nbytes >= _ALONE_SIZE and nbytes > (memory := system.memory()).spare:
         raise MemoryLimitError(
@@ -51,7 +51,7 @@ def _require_room(nbytes: int) -> None:
 
 def fill(blocks: Sequence[tuple[int, int]]) -> list[Place]:
     """Copy blocks, given as address and size, into a few new segments."""
-    _require_room(sum(size for _, size in blocks))
+    require_room(sum(size for _, size in blocks))
     largest = sorted(
         (i for i, b in enumerate(blocks) if b[1] >= _ALONE_SIZE), key=lambda i: -blocks[i][1]
     )

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from .. import system
 from ..system.address import address_of
+from . import arena, storages
 from .parcel import arriving
 from .variables import same
-from .views import SMALL, TORCH, View
+from .views import LENT, SMALL, TORCH, View
 
 if TYPE_CHECKING:
     from .pickler import Pickler
@@ -73,7 +74,8 @@ def reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
     storage = tensor.untyped_storage()
     if not tensor.numel():
         return _rebuild_empty, layout
-    if storage.is_shared() and (shared := _shared_by_torch(pickler, storage)):
+    by_torch = storage.is_shared() and not arena.holds(storage.data_ptr())
+    if by_torch and (shared := _shared_by_torch(pickler, storage)):
         return _rebuild_shared, (shared, tensor.storage_offset(), *layout)
     return _rebuild, (pickler.add_view(_view(tensor, storage)), *layout)
 
@@ -120,7 +122,9 @@ def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
     # An offset counts whole elements, and a region shared with numpy can start anywhere.
     offset, skew = divmod(position.offset, dtype.itemsize)
     if (storage := arrival.storages.get((position.region, skew))) is None:
-        if len(memory) <= SMALL and landing.kinds == TORCH and not skew:
+        if landing.kinds & LENT:
+            storage = storages.attached(memory[skew:])
+        elif len(memory) <= SMALL and landing.kinds == TORCH and not skew:
             storage = torch.UntypedStorage(len(memory), device="cpu")
             ctypes.memmove(storage.data_ptr(), address_of(memory), len(memory))
         else:

@@ -23,6 +23,8 @@ _SPARSE_SPAN = 64 << 10
 ALIGNMENT = 64
 
 NUMPY, TORCH, FOREIGN = 1, 2, 4
+#: Among a region's kinds: it is in `nbpar.share`'s memory, so it must never arrive as a copy.
+LENT = 8
 
 
 @dataclass(slots=True, eq=False)

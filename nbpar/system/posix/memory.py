@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..address import Access, Piece, borrow, in_slices, own
 
@@ -63,11 +64,34 @@ def write_segment(handle: Handle, size: int, pieces: Sequence[Piece]) -> None:
     in_slices(write, pieces)
 
 
-def map_segment(handle: Handle, size: int, access: Access) -> memoryview:
+def duplicate(handle: Handle) -> Handle:
+    return Handle(os.dup(handle.value))
+
+
+def map_segment(handle: Handle, size: int, access: Access, offset: int = 0) -> memoryview:
     """Map a segment. The mapping needs no descriptor, and ends with its last view."""
+    return _map(handle.value, size, access, offset)
+
+
+def map_file(fd: int, size: int, offset: int) -> memoryview:
+    """Map part of an open file copy-on-write. The file may then be closed."""
+    return _map(fd, size, "private", offset)
+
+
+def _map(fd: int, size: int, access: Access, offset: int) -> memoryview:
     flags = mmap.MAP_PRIVATE if access == "private" else mmap.MAP_SHARED
     protection = mmap.PROT_READ | (0 if access == "read" else mmap.PROT_WRITE)
-    address = _libc.mmap(None, size, protection, flags, handle.value, 0)
+    address = _libc.mmap(None, size, protection, flags, fd, offset)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return own(address, size, lambda: _libc.munmap(address, size))
+
+
+def export(handle: Handle) -> Any:
+    """A stand-in that multiprocessing's own pickler carries. Its ``detach()`` gives the value."""
+    from multiprocessing import context, reduction
+
+    if popen := context.get_spawning_popen():
+        # A process that is being started inherits the descriptor later, by number.
+        vars(popen).setdefault("_nbpar_handles", []).append(handle)
+    return reduction.DupFd(handle.value)

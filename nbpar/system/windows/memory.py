@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import _winapi
 import ctypes
+import msvcrt
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..address import Access, Piece, address_of, in_slices, own
 from . import api
 
 assert sys.platform == "win32"
 
-_PAGE_READWRITE = 4
+_PAGE_READWRITE, _PAGE_WRITECOPY = 4, 8
 _ACCESS = {"private": 1, "shared": 2, "read": 4}  # FILE_MAP_COPY, _WRITE, _READ
 
 
@@ -46,6 +48,26 @@ def write_segment(handle: Handle, size: int, pieces: Sequence[Piece]) -> None:
     in_slices(lambda piece: ctypes.memmove(start + piece.offset, piece.address, piece.size), pieces)
 
 
-def map_segment(handle: Handle, size: int, access: Access) -> memoryview:
-    address = api.MapViewOfFile(handle.value, _ACCESS[access], 0, 0, size)
+def duplicate(handle: Handle) -> Handle:
+    me = _winapi.GetCurrentProcess()
+    same = _winapi.DUPLICATE_SAME_ACCESS
+    return Handle(_winapi.DuplicateHandle(me, handle.value, me, 0, False, same))
+
+
+def map_segment(handle: Handle, size: int, access: Access, offset: int = 0) -> memoryview:
+    address = api.MapViewOfFile(handle.value, _ACCESS[access], *divmod(offset, 1 << 32), size)
     return own(address, size, lambda: api.UnmapViewOfFile(address))
+
+
+def map_file(fd: int, size: int, offset: int) -> memoryview:
+    """Map part of an open file copy-on-write. The file may then be closed."""
+    file = msvcrt.get_osfhandle(fd)
+    section = Handle(api.CreateFileMapping(file, None, _PAGE_WRITECOPY, 0, 0, None))
+    return map_segment(section, size, "private", offset)
+
+
+def export(handle: Handle) -> Any:
+    """A stand-in that multiprocessing's own pickler carries. Its ``detach()`` gives the value."""
+    from multiprocessing import reduction
+
+    return reduction.DupHandle(handle.value, _winapi.FILE_MAP_ALL_ACCESS)

@@ -1,0 +1,89 @@
+"""Locks on single bytes of a file. They work over NFS and SMB, and end with their process."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+import threading
+import weakref
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _set(fd: int, byte: int, locked: bool) -> None:
+        os.lseek(fd, byte, os.SEEK_SET)
+        msvcrt.locking(fd, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
+
+else:
+    import fcntl
+
+    def _set(fd: int, byte: int, locked: bool) -> None:
+        # Not flock: a forked child would keep that after its parent was killed.
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN, 1, byte)
+
+
+_TAKEN = (errno.EACCES, errno.EAGAIN, errno.EDEADLK)
+_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+
+
+class _File:
+    """Opened once in a process, because closing any descriptor would end all its locks."""
+
+    def __init__(self, path: str) -> None:
+        self.fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self.held: set[int] = set()
+        weakref.finalize(self, os.close, self.fd)
+
+
+_files: weakref.WeakValueDictionary[tuple[int, ...], _File] = weakref.WeakValueDictionary()
+_guards: dict[int, threading.RLock] = {}
+
+
+def _guard() -> threading.RLock:
+    return _guards.setdefault(os.getpid(), threading.RLock())
+
+
+def _key(path: str) -> tuple[int, ...]:
+    status = os.stat(path)
+    return os.getpid(), status.st_dev, status.st_ino
+
+
+class Lock:
+    """Held until it is released or dropped."""
+
+    def __init__(self, file: _File, byte: int, *, enforced: bool) -> None:
+        #: False on a file system that has no locks, where only this process is kept out.
+        self.enforced = enforced
+        file.held.add(byte)
+        self._release = weakref.finalize(self, _release, file, byte)
+
+    def release(self) -> None:
+        self._release()
+
+
+def _release(file: _File, byte: int) -> None:
+    with _guard(), contextlib.suppress(OSError):
+        file.held.discard(byte)
+        _set(file.fd, byte, False)
+
+
+def try_lock(path: str, byte: int) -> Lock | None:
+    """None if it is taken, by another process or by this one."""
+    with _guard():
+        file = _files.get(_key(path)) if os.path.exists(path) else None
+        if file is None:
+            file = _File(path)
+            _files[_key(path)] = file
+        if byte in file.held:
+            return None
+        try:
+            _set(file.fd, byte, True)
+        except OSError as error:
+            if error.errno in _TAKEN:
+                return None
+            if error.errno not in _UNSUPPORTED:
+                raise
+            return Lock(file, byte, enforced=False)
+        return Lock(file, byte, enforced=True)

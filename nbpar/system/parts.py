@@ -1,0 +1,83 @@
+"""Parts of a segment or file: mapping one, and freeing one while the rest is in use.
+
+On Linux a *lease* is a fresh open file description with a read lock on the part. The lock lasts
+for as long as any descriptor or mapping made from it: through a fork, inside a socket, and no
+longer than a killed process. So the OS itself counts a part's users.
+"""
+
+from __future__ import annotations
+
+import mmap
+import sys
+from collections.abc import Iterable
+
+from . import Handle
+
+if sys.platform == "win32":
+    from .windows.memory import duplicate, export, map_file
+else:
+    from .posix.memory import duplicate, export, map_file
+
+__all__ = ["GRAIN", "can_free", "duplicate", "export", "free_if_unused", "lease", "map_file"]
+
+#: A mapped part starts at a multiple of this.
+GRAIN = mmap.ALLOCATIONGRANULARITY
+
+if sys.platform == "linux":
+    import ctypes
+    import errno
+    import fcntl
+    import functools
+    import os
+    import struct
+
+    from . import create_segment, map_segment
+
+    _FLOCK = struct.Struct("hhqqi4x")
+    _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+    _fallocate = ctypes.CDLL(None).fallocate
+    _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+
+    def lease(handle: Handle, parts: Iterable[tuple[int, int]]) -> Handle:
+        """Another handle to the segment, which keeps these offsets and sizes from being freed."""
+        fresh = Handle(os.open(f"/proc/self/fd/{handle.value}", os.O_RDWR))
+        for part in parts:
+            fcntl.fcntl(fresh.value, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, *part, 0))
+        return fresh
+
+    def _is_leased(handle: Handle, offset: int, size: int) -> bool:
+        question = _FLOCK.pack(fcntl.F_WRLCK, 0, offset, size, 0)
+        answer = fcntl.fcntl(handle.value, fcntl.F_OFD_GETLK, question)
+        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+    @functools.cache
+    def can_free() -> bool:
+        """Tried out, because some sandboxes imitate Linux without these locks."""
+        segment = create_segment(GRAIN)
+        try:
+            view = map_segment(lease(segment, [(0, GRAIN)]), GRAIN, "shared")
+            held = _is_leased(segment, 0, GRAIN)
+            del view
+            return held and _fallocate(segment.value, _PUNCH_HOLE, 0, GRAIN) == 0
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENOMEM):
+                raise  # That passes, and the answer is remembered.
+            return False
+
+    def free_if_unused(handle: Handle, offset: int, size: int) -> bool:
+        """Whether it was freed. ``handle`` must not itself lease the part."""
+        if _is_leased(handle, offset, size):
+            return False
+        _fallocate(handle.value, _PUNCH_HOLE, offset, size)
+        return True
+
+else:
+
+    def can_free() -> bool:
+        return False
+
+    def lease(handle: Handle, parts: Iterable[tuple[int, int]]) -> Handle:
+        return duplicate(handle)
+
+    def free_if_unused(handle: Handle, offset: int, size: int) -> bool:
+        return False

@@ -21,6 +21,7 @@ _DATASETS = (
     ("torch", "Tensor"),
     ("torch.utils.data", "Dataset"),
     ("datasets", "Dataset"),
+    ("nbpar.store.lazy", "Lazy"),
 )
 #: Limits on one chunk: seconds to draw it from an iterator, its bytes, and its segments.
 _DRAW_TIME = 0.02
@@ -59,6 +60,12 @@ class Chunk:
         return Chunk(start, self.items[start - self.start : end - self.start], snapshots)
 
 
+class Numbered:
+    """A task's function that must know which item it is on: that is ``fields[ITEM]``."""
+
+    fields: Any
+
+
 def _brief(item: Any) -> str:
     shape = getattr(item, "shape", None)
     if isinstance(shape, tuple) and shape:
@@ -84,6 +91,12 @@ class Feed:
         self.exhausted = self.sliceable and self.length == 0
         #: What the input raised when the next item was asked for.
         self.error: Exception | None = None
+        #: The stretches of items that were passed over, from first index to end.
+        self.skipped: dict[int, int] = {}
+
+    def sliced_items(self) -> Iterator[Any]:
+        """A fresh pass over the items of a sliceable feed."""
+        return zip(*self._columns, strict=False) if self.star else iter(self._columns[0])
 
     def take(self, most: int, origin: Origin) -> Chunk | None:
         if self.exhausted:

@@ -1,0 +1,89 @@
+"""`nbpar.share`: data that is held once, however many processes use it."""
+
+from __future__ import annotations
+
+import errno
+import sys
+from collections.abc import Iterator, MappingView
+from types import SimpleNamespace
+from typing import Any
+
+from ..errors import TransferError, warn
+from ..runtime.failures import hidden_frames
+from ..store.lazy import Lazy
+from . import numeric, objects
+from .dicts import SharedDict, pack_dict
+from .lists import pack_list
+
+
+def share(obj: Any) -> Any:
+    """Move data into shared memory for good, and return what to use in its place.
+
+        data = nbpar.share(data)
+
+    Sending it to workers then costs the same at any size. It is freed with its last reference.
+
+    An array, tensor or torch module: writes are seen by every process.
+    A list, tuple, dict or generator: a read-only sequence or mapping, whose items are copies.
+    A DataFrame, Series or Index: the same, with strings held by Arrow.
+    A dataset or other object: its arrays, tensors, frames, and lists and dicts of 1,000 items or
+    more are shared in place, and the same object is returned.
+    """
+    with hidden_frames():
+        label = _name_of(obj)
+        try:
+            return _share(obj, label)
+        except OSError as error:
+            if error.errno not in _SHORTAGES or isinstance(obj, Iterator):
+                raise  # It may be the generator's own.
+            remedy = (
+                "Close some files" if error.errno == errno.EMFILE else "Free some memory or disk"
+            )
+            raise TransferError(
+                f"`{label}` could not be put in shared memory: {error.strerror}.\n"
+                f"  Nothing was changed. {remedy} and try again."
+            ) from None
+
+
+_SHORTAGES = (errno.EMFILE, errno.ENOMEM, errno.ENOSPC, errno.EFBIG)
+
+
+def _name_of(obj: object) -> str:
+    variables = list(vars(sys.modules["__main__"]).items())
+    names = (name for name, value in variables if value is obj and name[:1] != "_")
+    return next(names, type(obj).__name__)
+
+
+def _share(obj: Any, label: str) -> Any:
+    if isinstance(obj, (Lazy, SharedDict, range)):
+        return obj
+    if numeric.is_array(obj) or numeric.is_tensor(obj) or numeric.is_frame(obj):
+        if obstacle := numeric.obstacle(obj):
+            raise TransferError(f"`{label}` cannot be shared: {obstacle}.")
+        if numeric.is_settled(obj):
+            return obj
+        return numeric.adopt(obj, *numeric.shared_copies([obj], [label]))
+    if type(obj) in objects.DICTS:
+        return pack_dict(obj, label)
+    is_stream = isinstance(obj, Iterator) and not hasattr(obj, "__len__")
+    if type(obj) in (list, tuple) or isinstance(obj, MappingView) or is_stream:
+        return pack_list(obj, label)
+    if isinstance(obj, tuple):  # A named tuple cannot change in place.
+        holder = SimpleNamespace(value=obj)
+        found, obj = objects.share_inside(holder, label), holder.value
+    elif objects.has_attributes(obj):
+        found = objects.share_inside(obj, label)
+    else:
+        remedy = "dict.fromkeys(it)" if isinstance(obj, (set, frozenset)) else "[it]"
+        if isinstance(obj, (bytes, bytearray, memoryview)):
+            remedy = "numpy.frombuffer(it, 'uint8')"
+        raise TypeError(
+            "nbpar.share takes an array, tensor, module, DataFrame, list, dict or generator, or an "
+            f"object that holds them; got a {type(obj).__name__}. Try nbpar.share({remedy})."
+        )
+    if not found:
+        warn(
+            f"Nothing in `{label}` was shared: it has no arrays, CPU tensors or frames, and no "
+            f"list or dict of {objects.LONG:,} items or more."
+        )
+    return obj

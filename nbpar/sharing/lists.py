@@ -1,0 +1,145 @@
+"""A list packed into one run of shared memory.
+
+Python objects cannot be shared as they are: reading one writes its reference count, and so copies
+its page. Here each item is a record of bytes, and the list ends with where each one starts.
+"""
+
+from __future__ import annotations
+
+import array
+import mmap
+import reprlib
+from collections.abc import Iterable, Iterator
+from typing import Any, SupportsIndex
+
+from .. import units
+from ..errors import TransferError
+from ..store import records
+from ..store.lazy import Lazy, carried
+from ..system.address import address_of
+from ..transfer import arena
+from ..transfer.stash import require_room
+
+#: From this size on, an item's arrays are mapped copy-on-write instead of being copied.
+_MAPPED = 256 << 10
+_SHEET = 16 << 20
+
+
+def _definition(number: int) -> Any:
+    """Stands in a record for a class or function of the notebook; the list has the real one."""
+    raise TransferError("This record can only be read through the shared list that holds it.")
+
+
+class SharedList(Lazy):
+    """A read-only list in shared memory. Each access gives a fresh copy of the item."""
+
+    _READ_ONLY = (
+        "A shared list is read-only. Change a copy, and share that: "
+        "items = list(shared); ...; shared = nbpar.share(items)"
+    )
+
+    def __init__(self, memory: Any, count: int, rows: range) -> None:
+        self._memory = memoryview(memory)
+        self._starts = self._memory[-8 * (count + 1) :].cast("Q")
+        self._rows = rows
+        self._definitions: list[Any] = []
+
+    def _get(self, row: int) -> Any:
+        record = self._memory[self._starts[row] : self._starts[row + 1]]
+        if records.has_buffers(record):
+            record = _private(record)
+        return records.decode(record, self._find if self._definitions else None)
+
+    def _find(self, module: str, name: str) -> Any:
+        return self._definitions.__getitem__ if module == __name__ and name[0] == "_" else None
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        layout = len(self._starts) - 1, self._rows
+        # As state, because a class's methods may refer back to this list.
+        state = {"_definitions": self._definitions}
+        return SharedList, (carried(self._memory, protocol), *layout), state
+
+    def __copy__(self) -> SharedList:
+        return self
+
+    def __deepcopy__(self, memo: object) -> SharedList:
+        return self
+
+    def __repr__(self) -> str:
+        first = [reprlib.repr(item) for item in self[:3]] + ["..."] * (len(self) > 3)
+        return f"<shared list of {units.count(len(self), 'item')}: [{', '.join(first)}]>"
+
+
+def _private(record: memoryview) -> memoryview:
+    if len(record) >= _MAPPED and records.may_map() and (view := arena.private_view(record)):
+        return records.count_mapping(view)
+    return memoryview(bytearray(record))
+
+
+class _Spool:
+    """Bytes of unknown total size, in sheets that go back to the OS one by one as they move."""
+
+    def __init__(self) -> None:
+        self._sheets: list[mmap.mmap] = []
+        self._room = 0
+
+    def add(self, data: Any) -> None:
+        while len(data) > self._room:
+            if self._room:
+                data = memoryview(data)
+                self._sheets[-1].write(data[: self._room])
+                data = data[self._room :]
+            if self._sheets:
+                require_room(_SHEET)
+            self._sheets.append(mmap.mmap(-1, _SHEET, access=mmap.ACCESS_COPY))
+            self._room = _SHEET
+        if data:
+            self._room -= self._sheets[-1].write(data)
+
+    def move(self) -> memoryview:
+        memory = arena.allocate(sum(sheet.tell() for sheet in self._sheets))
+        for at, sheet in enumerate(self._sheets):
+            arena.write(memory, at * _SHEET, address_of(sheet), sheet.tell())
+            sheet.close()
+        return memory
+
+
+def pack_list(items: Iterable[Any], label: str, names: Iterable[Any] | None = None) -> SharedList:
+    """``names`` are the items' keys, for errors."""
+    definitions: list[Any] = []
+    numbers: dict[int, int] = {}
+
+    def define(obj: Any) -> Any:
+        if id(obj) not in numbers:
+            numbers[id(obj)] = len(definitions)
+            definitions.append(obj)
+        return _definition, (numbers[id(obj)],)
+
+    encoder, spool, starts, end = records.Encoder(define), _Spool(), array.array("Q"), 0
+    for item in items:
+        try:
+            pieces = encoder.encode(item)
+        except Exception as error:
+            where = f"{label}[{_name(names, len(starts))!r}]"
+            raise records.refusal(error, encoder, f"`{where}` cannot be shared", _REMEDY) from None
+        if len(pieces) > 1:
+            spool.add(bytes(gap := -end % records.ALIGNMENT))
+            end += gap
+        starts.append(end)
+        for piece in pieces:
+            spool.add(piece)
+            end += len(piece)
+    starts.append(end)
+    spool.add(bytes(-end % 8))
+    spool.add(memoryview(starts).cast("B"))
+    shared = SharedList(spool.move(), len(starts) - 1, range(len(starts) - 1))
+    shared._definitions = definitions
+    return shared
+
+
+_REMEDY = "Nothing was changed. Keep what is needed to open it, such as a path, in its place."
+
+
+def _name(names: Iterable[Any] | None, at: int) -> Any:
+    keys: Iterator[Any] = iter(names or ())
+    return next((key for number, key in enumerate(keys) if number == at), at)

@@ -1,0 +1,162 @@
+"""Arrays, tensors and frames. Each is sent to this same process, and lands in shared memory."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import sys
+from typing import Any
+
+from ..errors import warn
+from ..transfer import arena
+from ..transfer.parcel import Arrival, move
+from ..transfer.pickler import Pickler
+from ..transfer.variables import known
+
+
+def is_loaded_kind(value: object, module: str, *names: str) -> bool:
+    """``isinstance``, without importing the library."""
+    library = sys.modules.get(module)
+    return library is not None and isinstance(value, tuple(getattr(library, n) for n in names))
+
+
+def is_array(value: object) -> bool:
+    return is_loaded_kind(value, "numpy", "ndarray")
+
+
+def is_tensor(value: object) -> bool:
+    return is_loaded_kind(value, "torch", "Tensor")
+
+
+def is_module(value: object) -> bool:
+    return is_loaded_kind(value, "torch.nn", "Module")
+
+
+def is_frame(value: object) -> bool:
+    return is_loaded_kind(value, "pandas", "DataFrame", "Series", "Index")
+
+
+def obstacle(value: Any) -> str | None:
+    """Why an array or tensor cannot be shared, and what to do."""
+    if is_array(value):
+        if value.dtype.hasobject or value.dtype.kind not in "biufcmMSUV":
+            return (
+                f"its dtype is {value.dtype}.\n  Share its .tolist(), or convert it with .astype()"
+            )
+    elif is_tensor(value):
+        torch = sys.modules["torch"]
+        if torch.nn.parameter.is_lazy(value):
+            return "it is not initialized.\n  Run one batch through its module first"
+        if not value.is_cpu:
+            return f"it is on the device {value.device}.\n  Share its .cpu()"
+        if value.layout is not torch.strided or value.is_quantized or value.is_nested:
+            return (
+                "it is sparse, quantized or nested.\n  Share the dense tensors that it is made of"
+            )
+        if value.grad_fn is not None:
+            return "it has a grad_fn.\n  Share its .detach()"
+    return None
+
+
+def is_settled(value: Any) -> bool:
+    """Whether there is nothing to move: it is empty, or other processes can see it already."""
+    if is_tensor(value):
+        return not value.numel() or arena.holds(value.untyped_storage().data_ptr())
+    if is_array(value):
+        return not value.nbytes or arena.holds(value.__array_interface__["data"][0])
+    return False
+
+
+class _Mover(Pickler):
+    """The receiver is this process, so classes and functions stay the ones that they are."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.known: list[Any] = []
+
+    def token(self, obj: object) -> Any:
+        if str(getattr(obj, "__module__", "")).startswith(("nbpar.", "builtins")):
+            return None
+        self.known.append(obj)
+        return known, (len(self.known) - 1,)
+
+
+def shared_copies(values: list[Any], labels: list[str]) -> list[Any]:
+    """Values that overlap in memory still do afterwards. The originals are not changed."""
+    mover = _Mover()
+    try:
+        mover.dump([_movable(*pair) for pair in zip(values, labels, strict=True)])
+        assert isinstance(mover.sink, io.BytesIO)
+        parcel = move(mover.sink.getbuffer(), mover.views, mover.buffers, mover.handles)
+        copies: list[Any] = Arrival(parcel, mover).load()
+        return copies
+    finally:
+        mover.release()
+
+
+def _movable(value: Any, label: str) -> Any:
+    if is_tensor(value):
+        return value.detach().as_subclass(sys.modules["torch"].Tensor)
+    return _with_arrow_text(value, label) if is_frame(value) else value
+
+
+def adopt(original: Any, copy: Any) -> Any:
+    """What to use for ``original``. A tensor stays itself, so its optimizer still has it."""
+    if not is_tensor(original):
+        return copy
+    # A view would keep its base, and so the old memory, alive.
+    loose = original._base is not None or original.is_inference()
+    if loose and type(original) is type(copy) and not original.requires_grad:
+        vars(copy).update(vars(original))
+        return copy
+    original.data = copy
+    return original
+
+
+def _with_arrow_text(frame: Any, label: str) -> Any:
+    """Strings that are Python objects cannot be shared; Arrow's can."""
+    pd = sys.modules["pandas"]
+    left: list[str] = []
+
+    def converted(values: Any, name: str) -> Any:
+        if isinstance(values, pd.MultiIndex):
+            return values.set_levels([converted(level, name) for level in values.levels])
+        if values.dtype != object and getattr(values.dtype, "storage", None) != "python":
+            return values
+        if pd.api.types.infer_dtype(values) == "string" and importlib.util.find_spec("pyarrow"):
+            try:
+                return values.astype(_text_dtype(values.dtype, pd))
+            except UnicodeError:  # Arrow has no place for a lone surrogate, as in some file names.
+                pass
+        if len(values):
+            left.append(name)
+        return values
+
+    if isinstance(frame, pd.Index):
+        frame = converted(frame, "its values")
+    else:
+        frame = frame.copy(deep=False)
+        if isinstance(frame, pd.Series):
+            frame = converted(frame, "its values")
+        else:
+            for at, name in enumerate(frame.columns):
+                column = frame.iloc[:, at]
+                if (new := converted(column, f"column {name!r}")) is not column:
+                    frame.isetitem(at, new.array)
+        frame.index = converted(frame.index, "the index")
+    if left:
+        remedy = "Share such values as a list of their own: nbpar.share(column.tolist())."
+        if not importlib.util.find_spec("pyarrow"):
+            remedy = "Sharing strings needs pyarrow: pip install pyarrow."
+        warn(
+            f"In `{label}`, the Python objects of {', '.join(left)} are not shared, and will be "
+            f"copied into every worker. {remedy}"
+        )
+    return frame
+
+
+def _text_dtype(old: Any, pd: Any) -> Any:
+    try:
+        return pd.StringDtype("pyarrow", na_value=getattr(old, "na_value", float("nan")))
+    except TypeError:  # before pandas 2.3
+        return pd.StringDtype("pyarrow")

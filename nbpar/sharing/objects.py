@@ -1,0 +1,147 @@
+"""Finds the data in an object, and swaps it for shared data.
+
+All the copies are made before anything is swapped, so a failure leaves the object as it was.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+from ..store.lazy import Lazy
+from ..transfer.definitions import is_code
+from ..transfer.reach import users_file
+from . import numeric
+from .dicts import SharedDict, pack_dict
+from .lists import pack_list
+
+DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+#: Inside an object, a list or dict this long is packed. A shorter one is searched for arrays.
+LONG = 1000
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def _is_dataset(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
+
+
+def _is_searched(value: object) -> bool:
+    """Another library's objects are left alone: they may rely on owning their arrays."""
+    if isinstance(value, (list, tuple, dict, SimpleNamespace)):
+        return True
+    if is_code(value) or isinstance(value, (Lazy, SharedDict)):
+        return False
+    module = type(value).__module__
+    own = module == "__main__" or users_file(sys.modules.get(module))
+    return bool(own) or numeric.is_module(value) or _is_dataset(value)
+
+
+def _is_packed(value: Any) -> bool:
+    if type(value) not in (list, tuple, *DICTS) or len(value) < LONG:
+        return False
+    first = next(iter(value.values() if isinstance(value, dict) else value))
+    parameter = getattr(sys.modules.get("torch.nn"), "Parameter", ())
+    return not (numeric.is_module(first) or _is_dataset(first) or isinstance(first, parameter))
+
+
+def _slots(obj: object) -> Iterator[tuple[str, Any]]:
+    for kind in type(obj).__mro__:
+        if "__slots__" in vars(kind):
+            for name, member in vars(kind).items():
+                if isinstance(member, MemberDescriptorType):
+                    with contextlib.suppress(AttributeError):  # not set
+                        yield name, member.__get__(obj)
+
+
+def _attributes(obj: object) -> list[tuple[str, Any]]:
+    return [*getattr(obj, "__dict__", {}).items(), *_slots(obj)]
+
+
+def _entries(obj: object) -> list[tuple[Any, Any]]:
+    if isinstance(obj, dict):
+        return list(dict.items(obj))
+    return list(enumerate(obj)) if isinstance(obj, (list, tuple)) else []
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.numeric: list[tuple[Any, str]] = []
+        self.long: list[tuple[Any, str]] = []
+        self.holders: list[Any] = []
+        #: Whether anything was met that is shared already.
+        self.settled = False
+
+    def run(self, root: Any, label: str) -> None:
+        seen, pending = {id(root): root}, [(root, label, False)]
+        while pending:
+            holder, label, in_module = pending.pop()
+            self.holders.append(holder)
+            found = [(v, f"{label}.{name}") for name, v in _attributes(holder)]
+            found += [(v, f"{label}[{k!r}]") for k, v in _entries(holder) if type(v) not in _ATOMS]
+            if numeric.is_module(holder):
+                in_module = True
+                # A scripted module does not have these among its attributes.
+                own = itertools.chain(holder.parameters(False), holder.buffers(False))
+                found += [(tensor, label) for tensor in own]
+            for value, route in found:
+                if type(value) in _ATOMS or id(value) in seen:
+                    continue
+                seen[id(value)] = value
+                if numeric.is_array(value) or numeric.is_tensor(value) or numeric.is_frame(value):
+                    if numeric.obstacle(value) is None:
+                        if numeric.is_settled(value):
+                            self.settled = True
+                        else:
+                            self.numeric.append((value, route))
+                elif isinstance(value, (Lazy, SharedDict)):
+                    self.settled = True
+                elif _is_packed(value) and not in_module:
+                    self.long.append((value, route))
+                elif _is_searched(value):
+                    pending.append((value, route, in_module))
+
+
+def share_inside(root: Any, label: str) -> bool:
+    """Whether the object now has any shared data."""
+    search = _Search()
+    search.run(root, label)
+    swaps = {
+        id(value): (pack_dict if isinstance(value, dict) else pack_list)(value, route)
+        for value, route in search.long
+    }
+    if search.numeric:
+        values, routes = map(list, zip(*search.numeric, strict=True))
+        for value, copy in zip(values, numeric.shared_copies(values, routes), strict=True):
+            swaps[id(value)] = numeric.adopt(value, copy)
+    tuples = {id(holder) for holder in search.holders if isinstance(holder, tuple)}
+
+    def swapped(value: Any) -> Any:
+        if id(value) in tuples:
+            tuples.remove(id(value))
+            items = [swapped(item) for item in value]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                swaps[id(value)] = tuple.__new__(type(value), items)
+        return swaps.get(id(value), value)
+
+    for holder in search.holders:
+        for name, value in _attributes(holder):
+            if (new := swapped(value)) is value:
+                continue
+            # Not setattr: a frozen dataclass or a torch module would object.
+            if name in getattr(holder, "__dict__", ()):
+                vars(holder)[name] = new
+            else:
+                object.__setattr__(holder, name, new)
+        for key, value in [] if isinstance(holder, tuple) else _entries(holder):
+            if (new := swapped(value)) is not value:
+                holder[key] = new
+    return bool(swaps) or search.settled
+
+
+def has_attributes(obj: object) -> bool:
+    return not is_code(obj) and (hasattr(obj, "__dict__") or any(_slots(obj)))

@@ -1,0 +1,155 @@
+"""A folder of results: its manifest, the names of its files, and its lock."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import NbparError, warn
+from ..system.locks import Lock, try_lock
+
+FORMAT, VERSION = "nbpar results", 1
+MANIFEST, LOCK = "nbpar.json", "nbpar.lock"
+_DRAFT = f"{MANIFEST}.new"
+_OWN = re.compile(r"([0-9a-f]{16})(?:-([0-9]+)\.(data|index|names)|\.items)")
+
+
+@dataclass
+class Manifest:
+    #: Names this set of results, and starts the name of each of its files. A restart changes it.
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
+    #: How many calls have written here. Of two records of an item, the later call's counts.
+    run: int = 0
+    #: None until an iterator of items has ended.
+    count: int | None = None
+    #: Pairs of a run and an item: what earlier runs stored from that item on is void.
+    cuts: list[list[int]] = field(default_factory=list)
+    fingerprint: dict[str, str] = field(default_factory=dict)
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+
+
+def private(path: str, flags: int) -> int:
+    """An opener for files that only the user can read."""
+    return os.open(path, flags, 0o600)
+
+
+@dataclass(frozen=True)
+class Folder:
+    #: Absolute, so that a change of working folder does not move it.
+    path: str
+    #: As the user wrote it.
+    name: str
+
+    @classmethod
+    def at(cls, given: Any, usage: str) -> Folder:
+        if not isinstance(given, (str, os.PathLike)) or not os.fspath(given):
+            raise TypeError(f"Give the path of a folder, as in {usage}; got {given!r}.")
+        name = os.fsdecode(given)
+        if "://" in name:
+            raise ValueError(f"{name!r} is a URL. Give a local or mounted folder, as in {usage}.")
+        return cls(os.path.abspath(os.path.expanduser(name)), name)
+
+    def __str__(self) -> str:
+        return f"'{self.name}'"
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def part(self, store: str, number: int, kind: str) -> str:
+        return f"{self.path}{os.sep}{store}-{number}.{kind}"
+
+    def numbers(self, store: str, kind: str) -> list[int]:
+        matches = filter(None, map(_OWN.fullmatch, os.listdir(self.path)))
+        return sorted(int(m[2]) for m in matches if m[1] == store and m[3] == kind)
+
+    def read(self) -> Manifest | None:
+        """None if nbpar has written nothing here."""
+        try:
+            with open(self.file(MANIFEST), "rb") as file:
+                fields = json.load(file)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ValueError:
+            fields = None
+        if isinstance(fields, dict) and fields.get("format") == FORMAT:
+            if isinstance(version := fields.get("version"), int) and version > VERSION:
+                raise NbparError(
+                    f"{self} is in version {version} of the format, from a newer nbpar; this one "
+                    f"reads version {VERSION}.\n  Nothing was changed. Upgrade: pip install -U nbpar"
+                )
+            if fields.pop("checksum", None) == _checksum(fields):
+                return Manifest(**{f.name: fields[f.name] for f in dataclasses.fields(Manifest)})
+        raise NbparError(
+            f"The {MANIFEST} in {self} is damaged, or is not nbpar's.\n"
+            "  Nothing was changed. Restore the file, or use another folder."
+        )
+
+    def write(self, manifest: Manifest) -> None:
+        fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(manifest)}
+        text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=1)
+        with open(self.file(_DRAFT), "wb", opener=private) as file:
+            file.write(f"{text}\n".encode())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(self.file(_DRAFT), self.file(MANIFEST))
+
+    def claim(self) -> Lock:
+        """Become the one writer. Nothing is added to a folder that is someone else's."""
+        if os.path.lexists(self.path) and not os.path.isdir(self.path):
+            raise NbparError(
+                f"{self} is not a folder.\n  Nothing was changed. Choose another name."
+            )
+        os.makedirs(self.path, 0o700, exist_ok=True)
+        others = set(os.listdir(self.path)) - {LOCK, _DRAFT}
+        if self.read() is None and others:
+            raise NbparError(
+                f"{self} has files that nbpar did not write, such as {min(others)!r}.\n"
+                "  Nothing was changed. Choose a new or empty folder."
+            )
+        if (lock := try_lock(self.file(LOCK), 0)) is None:
+            raise NbparError(
+                f"Another nbpar.map is writing to {self}.\n"
+                "  Wait for it or stop it, or choose another folder. nbpar.load works meanwhile."
+            )
+        if not lock.enforced:
+            warn(f"The file system of {self} has no locks, so a second writer cannot be refused.")
+        return lock
+
+    def remove_all_but(self, store: str) -> None:
+        """Delete the files of discarded results."""
+        for name in os.listdir(self.path):
+            if (match := _OWN.fullmatch(name)) and match[1] != store:
+                with contextlib.suppress(
+                    OSError
+                ):  # Windows keeps mapped files; a later call tries.
+                    os.remove(self.file(name))
+
+    def flush(self, store: str) -> None:
+        """Wait until the results are on the disk. A network folder may only now say it is full."""
+        for name in os.listdir(self.path):
+            if (match := _OWN.fullmatch(name)) and match[1] == store:
+                with open(self.file(name), "r+b", buffering=0) as file:
+                    os.fsync(file.fileno())
+        with contextlib.suppress(OSError):  # Windows cannot open a folder.
+            fd = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+
+    def unwritable(self, error: OSError) -> NbparError:
+        failure = NbparError(
+            f"The results could not be written to {self}: {error.strerror or error}.\n"
+            "  Check that the folder can be written to, and that its disk has room."
+        )
+        vars(failure)["errno"] = error.errno
+        return failure

@@ -1,0 +1,55 @@
+"""What the sequences whose items are decoded on access have in common."""
+
+from __future__ import annotations
+
+import operator
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, SupportsIndex
+
+
+def carried(memory: memoryview, protocol: SupportsIndex) -> Any:
+    """Shared memory in a reduction. nbpar's pickler lends it; any other writes a copy."""
+    return pickle.PickleBuffer(memory) if int(protocol) >= 5 else bytes(memory)
+
+
+class Lazy(Sequence[Any]):
+    """Read-only. A slice is another such sequence over the same data."""
+
+    _READ_ONLY: str
+    #: Which of the underlying items this sequence has.
+    _rows: range
+
+    def _get(self, row: int) -> Any:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            row = self._rows[index]
+        except IndexError:
+            raise IndexError(f"index {index} is out of range for {len(self):,} items") from None
+        except TypeError:
+            kind = type(index).__name__
+            raise TypeError(f"indices must be integers or slices, not {kind}") from None
+        if type(row) is int:
+            return self._get(row)
+        part = object.__new__(type(self))
+        vars(part).update(vars(self), _rows=row)
+        return part
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._get, self._rows)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, (Lazy, list, tuple)):
+            return NotImplemented
+        return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(self._READ_ONLY)
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse

@@ -50,6 +50,7 @@ class Scheduler:
         """The results in order, a stretch at a time. Ends early if `raise_failure` has something to raise."""
         while True:
             self._dispatch()
+            self._cursor = self._feed.skipped.pop(self._cursor, self._cursor)
             if self._cursor in self._blocks:
                 block = self._blocks.pop(self._cursor)
                 yield block

@@ -20,6 +20,7 @@ from ..transfer.parcel import live_mappings
 from ..transfer.tracebacks import frames_of
 from . import capture, freshness, identity, protocol, settings
 from .context import Adopter, Context
+from .feed import Numbered
 from .imports import ImportHook
 from .protocol import Begin, Failure, Kind, Message, Order, Outcome, Report, Stage
 from .seeds import Seeder
@@ -54,6 +55,8 @@ class _Job:
 
     def load(self, parcel: Parcel) -> None:
         _, self.function = self.replica.define(parcel)
+        if isinstance(self.function, Numbered):
+            self.function.fields = self.fields
         self.baseline = Baseline(self.replica)
         self.seeder.start(self.begin.rank)
         self.seeder.adopt_new()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..system.address import address_of, borrow, equal
 from ..system.pages import written_pages
-from . import frames, generators
+from . import arena, frames, generators
 from .definitions import is_code
 from .pickler import Discard, Pickler
 from .views import SMALL
@@ -85,7 +85,8 @@ def _digest(pickler: Pickler, value: object) -> tuple[bytes, int] | None:
         pickler.release()
     for view in pickler.views:
         size = view.high - view.low
-        digest.update(borrow(view.low, size) if size <= SMALL else b"%d" % view.low)
+        by_value = size <= SMALL and not arena.holds(view.low)
+        digest.update(borrow(view.low, size) if by_value else b"%d" % view.low)
     return digest.digest(), pickler.sink.size
 
 
@@ -93,7 +94,7 @@ def fingerprint(value: object) -> bytes | None:
     """Equal for two values only if their code and data are."""
     pickler = Pickler(_Hasher(time.perf_counter() + BUDGET))
     found = _digest(pickler, value)
-    large = any(view.high - view.low > SMALL for view in pickler.views)
+    large = any(view.high - view.low > SMALL or arena.holds(view.low) for view in pickler.views)
     return found[0] if found and not large else None
 
 

@@ -14,6 +14,8 @@ from .errors import (
 )
 from .runtime import reporter as _reporter
 from .sharding import shard
+from .sharing import share
+from .store.results import load
 
 __version__ = "0.1.0"
 
@@ -26,9 +28,11 @@ __all__ = [
     "WorkerDied",
     "configure",
     "imap",
+    "load",
     "map",
     "per_worker",
     "shard",
+    "share",
     "shutdown",
     "spawn",
 ]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypeVar, cast
 
 from .runtime import jobs
@@ -60,6 +61,8 @@ def _map_job(
 def map(
     fn: Callable[..., T],
     *iterables: Iterable[Any] | _Dataset,
+    to: str | os.PathLike[str] | None = None,
+    if_changed: Literal["raise", "resume", "restart"] = "raise",
     workers: int | None = None,
     errors: Literal["raise", "collect"] = "raise",
     retries: int = 0,
@@ -67,12 +70,16 @@ def map(
     seed: int | None = None,
     threads: int | None = None,
     quiet: bool | None = None,
-) -> list[T]:
+) -> Sequence[T]:
     """Call ``fn`` on every item in worker processes, and return the results in order.
 
     Several iterables give several arguments, as with the built-in ``map``. For a map-style
     dataset, an array or a tensor, ``dataset[i]`` itself runs in the workers.
 
+    to: a folder. The results are written there, and come back as a lazy sequence in place of a
+        list. The same call again computes only what is missing. See also `load`.
+    if_changed: what to do when the folder's results came from another function, other values or
+        other items: "raise", "resume" (keep them) or "restart" (discard them).
     workers: how many processes; by default the CPUs granted. 0 runs in this process.
     errors: "collect" puts a failed item's exception in its place, and goes on.
     retries: how many more tries an item gets after it raises, crashes or times out.
@@ -83,7 +90,12 @@ def map(
     """
     with hidden_frames():
         options = {"workers": workers, "timeout": timeout, "seed": seed, "threads": threads}
-        return jobs.map_items(*_map_job(fn, iterables, errors, retries, quiet=quiet, **options))
+        job = _map_job(fn, iterables, errors, retries, quiet=quiet, **options)
+        if to is None and if_changed == "raise":
+            return jobs.map_items(*job)
+        from .store.job import map_to
+
+        return map_to(to, if_changed, *job)
 
 
 def imap(

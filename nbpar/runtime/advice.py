@@ -24,7 +24,7 @@ def on_copy(sent: Sent) -> str | None:
         return None
     return (
         f"`{sent.label}` is copied into every worker ({units.size(sent.copied)} pickled, and more "
-        "in memory). As arrays, tensors or a DataFrame it would be held once."
+        f"in memory). To hold it once: {sent.label} = nbpar.share({sent.label})"
     )
 
 

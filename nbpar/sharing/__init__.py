@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import sys
+from collections import deque
 from collections.abc import Iterator, MappingView
 from types import SimpleNamespace
 from typing import Any
@@ -65,8 +66,10 @@ def _share(obj: Any, label: str) -> Any:
         return numeric.adopt(obj, *numeric.shared_copies([obj], [label]))
     if type(obj) in objects.DICTS:
         return pack_dict(obj, label)
-    is_stream = isinstance(obj, Iterator) and not hasattr(obj, "__len__")
-    if type(obj) in (list, tuple) or isinstance(obj, MappingView) or is_stream:
+    is_stream = isinstance(obj, Iterator) and not (
+        hasattr(obj, "__getitem__") or objects.is_dataset(obj)
+    )
+    if type(obj) in (list, tuple, deque) or isinstance(obj, MappingView) or is_stream:
         return pack_list(obj, label)
     if isinstance(obj, tuple):  # A named tuple cannot change in place.
         holder = SimpleNamespace(value=obj)

@@ -26,8 +26,8 @@ LONG = 1000
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
-def _is_dataset(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
+def is_dataset(value: object) -> bool:
+    return numeric.is_loaded_kind(value, "torch.utils.data", "Dataset")
 
 
 def _is_searched(value: object) -> bool:
@@ -38,7 +38,7 @@ def _is_searched(value: object) -> bool:
         return False
     module = type(value).__module__
     own = module == "__main__" or users_file(sys.modules.get(module))
-    return bool(own) or numeric.is_module(value) or _is_dataset(value)
+    return bool(own) or numeric.is_module(value) or is_dataset(value)
 
 
 def _is_packed(value: Any) -> bool:
@@ -46,7 +46,7 @@ def _is_packed(value: Any) -> bool:
         return False
     first = next(iter(value.values() if isinstance(value, dict) else value))
     parameter = getattr(sys.modules.get("torch.nn"), "Parameter", ())
-    return not (numeric.is_module(first) or _is_dataset(first) or isinstance(first, parameter))
+    return not (numeric.is_module(first) or is_dataset(first) or isinstance(first, parameter))
 
 
 def _slots(obj: object) -> Iterator[tuple[str, Any]]:

@@ -6,9 +6,9 @@ equal strings happen to be one object.
 
 from __future__ import annotations
 
-import copyreg
 import dis
 import enum
+import functools
 import hashlib
 import itertools
 import marshal
@@ -113,6 +113,8 @@ class Digester:
             return self._instructions(value)
         if kind is definitions.CACHE:
             return self.digest(value.__wrapped__)
+        if kind is functools.cached_property:
+            return self._all("cached_property", value.func)  # without its lock
         if issubclass(kind, type):
             return self._class(value)
         if issubclass(kind, ModuleType):
@@ -148,10 +150,8 @@ class Digester:
 
     def _reduced(self, value: Any) -> bytes:
         kind = type(value)
-        reducer = cloudpickle.Pickler.dispatch_table.get(kind) or copyreg.dispatch_table.get(kind)
+        reducer = cloudpickle.Pickler.dispatch_table.get(kind)
         try:
-            if hasattr(kind, "__get__") and callable(inner := getattr(value, "func", None)):
-                return self._all(kind.__name__, inner)  # such as a cached_property, with its lock
             reduction = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
             # A lock or an open file. Sending it to a worker is an error that says more.
@@ -293,7 +293,10 @@ class Digester:
         dtype = column.dtype
         if hasattr(dtype, "categories"):
             return self._all("categories", dtype.categories, dtype.ordered, column.array.codes)
-        values = column.to_numpy(dtype="datetime64[ns]" if hasattr(dtype, "tz") else None)
+        if hasattr(dtype, "tz"):
+            values = column.to_numpy(f"datetime64[{dtype.unit}]")
+        else:  # With a missing value, pandas would round a column of integers to floats.
+            values = column.to_numpy(None if hasattr(dtype, "char") else object)
         return _joined(str(getattr(dtype, "tz", "")), self._array(values))
 
 

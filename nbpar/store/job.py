@@ -44,7 +44,7 @@ class _Remaining(Feed):
 
     def take(self, most: int, origin: Origin) -> Chunk | None:
         if not self.exhausted:
-            self._skip()
+            self.skip()
         if (next_stored := self._ledger.stored.find(1, self.drawn, self.drawn + most)) >= 0:
             most = next_stored - self.drawn
         chunk = super().take(most, origin)
@@ -52,7 +52,8 @@ class _Remaining(Feed):
             self._ledger.save()
         return chunk
 
-    def _skip(self) -> None:
+    def skip(self) -> None:
+        """Go on to the next item that is missing."""
         start, stored = self.drawn, self._ledger.stored
         if self.sliceable:
             end = stored.find(0, start)
@@ -113,6 +114,11 @@ class _Job:
 
     def _in_workers(self) -> None:
         feed, options = self._feed, self._options
+        feed.skip()
+        if feed.error:
+            raise feed.error
+        if feed.exhausted:
+            return
         size = min(options.worker_count, feed.length or options.worker_count)
         run = Run(self._task, size, options, ranked=False, name=feed.name)
         scheduler = Scheduler(run, feed, collect=self._collect, retries=self._retries)
@@ -203,14 +209,18 @@ def _finish(ledger: Ledger, failures: dict[int, BaseException]) -> Results:
 def _explain(error: BaseException, ledger: Ledger, item_failed: bool) -> None:
     if error is ledger.refused:
         return
-    note = (
-        f"What has finished is safe in {ledger.folder}, and the same call computes only the rest."
-    )
+    finished = None
     # Reading a large index would keep an interrupt waiting.
     if not isinstance(error, KeyboardInterrupt) or ledger.seen <= _QUICK:
         with contextlib.suppress(OSError):
+            finished = Finished(open_results(ledger.folder, ledger.manifest))
             if isinstance(error, NbparError) or not hasattr(error, "partial"):
-                vars(error)["partial"] = Finished(open_results(ledger.folder, ledger.manifest))
-    if item_failed and not _is_write_error(error):
-        note += ' After changing the code, add if_changed="resume"; or use errors="collect" to go on past failures.'
-    add_note(error, note)
+                vars(error)["partial"] = finished
+    item_failed &= not _is_write_error(error)
+    if finished is None or finished:
+        what = "What has finished" if finished is None else units.count(len(finished), "result")
+        verb = "are" if finished and len(finished) > 1 else "is"
+        note = f"{what} {verb} safe in {ledger.folder}; the same call computes only the rest."
+        add_note(error, note + ' If you change the code, add if_changed="resume".' * item_failed)
+    if item_failed:
+        add_note(error, 'Use errors="collect" to go on past failures.')

@@ -107,7 +107,10 @@ class _Pickler(pickle.Pickler):
         dtype = array.dtype
         if dtype.hasobject or dtype.kind not in "biufcmMSUV" or dtype.isbuiltin == 2:
             return NotImplemented
-        descr = np.lib.format.dtype_to_descr(dtype) if dtype.names else dtype.str
+        try:
+            descr = np.lib.format.dtype_to_descr(dtype) if dtype.names else dtype.str
+        except ValueError:  # Its fields overlap, or are out of order.
+            return NotImplemented
         order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
         self.keep.append(dense := np.asarray(array, order=order))
         data = _out_of_band(dense.__array_interface__["data"][0], dense.nbytes)

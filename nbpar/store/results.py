@@ -185,10 +185,11 @@ def load(path: str | os.PathLike[str]) -> Results:
         results = open_results(folder, manifest)
         missing = results.missing
         if manifest.count is None:
+            held = units.count(len(results) - len(missing), "result")
+            gaps = f"{len(missing):,} missing among them and " if missing else ""
             warn(
-                f"{folder} is unfinished: it has {units.count(len(results) - len(missing), 'result')}. "
-                f"Of the first {len(results):,}, {len(missing):,} are missing, and the items' "
-                f"iterator had not ended, so more may be. {_AGAIN}"
+                f"{folder} is unfinished: it has {held}, with {gaps}an unknown number missing after "
+                f"them, because the iterator of items had not ended. {_AGAIN}"
             )
         elif missing:
             which = units.numbered("item", missing[:1000])

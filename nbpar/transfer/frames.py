@@ -50,7 +50,7 @@ def reduce_arrow_column(pickler: Pickler, column: Any) -> Any:
     if not any(b and arena.holds(b.address) for chunk in data.chunks for b in chunk.buffers()):
         return NotImplemented
     # pandas would first copy the column out of shared memory, to join its chunks.
-    state = {name: value for name, value in vars(column).items() if name != "_cache"}
+    state = {**vars(column), "_cache": {}}
     return object.__new__, (type(column),), state, None, None, _fill_column
 
 

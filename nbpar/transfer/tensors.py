@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -78,6 +79,15 @@ def reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
     if by_torch and (shared := _shared_by_torch(pickler, storage)):
         return _rebuild_shared, (shared, tensor.storage_offset(), *layout)
     return _rebuild, (pickler.add_view(_view(tensor, storage)), *layout)
+
+
+def reduce_for_changes(pickler: Pickler, tensor: Any) -> Any:
+    """Writes to a shared tensor are not lost, and its gradient is only a step towards them."""
+    if tensor.requires_grad and tensor.layout is sys.modules["torch"].strided:
+        with contextlib.suppress(RuntimeError, ValueError):  # It has no storage.
+            if arena.holds(address := tensor.data_ptr()):
+                return int, (address,)
+    return reduce_tensor(pickler, tensor)
 
 
 def _is_simple_subclass(kind: Any, torch: Any) -> bool:

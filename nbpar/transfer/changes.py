@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..system.address import address_of, borrow, equal
 from ..system.pages import written_pages
-from . import arena, frames, generators
+from . import arena, frames, generators, tensors
 from .definitions import is_code
 from .pickler import Discard, Pickler
 from .views import SMALL
@@ -65,6 +65,8 @@ class _DataPickler(Pickler):
         reducer = super().choose(kind)
         if reducer is frames.reduce_arrow_column:
             return _by_buffers
+        if reducer is tensors.reduce_tensor:
+            return tensors.reduce_for_changes
         # Which frames share columns changes on merely reading them.
         return (lambda *_: NotImplemented) if reducer is frames.reduce_frame else reducer
 

@@ -4,9 +4,9 @@ import marks
 import pytest
 from kernel import wait_until
 
-#: The bytes that the kernel's shared segments really occupy, and its open descriptors.
+#: The bytes that the kernel's shared segments really occupy, and how many descriptors they take.
 METERS = """
-import gc, numpy as np, psutil
+import gc, numpy as np
 def held():
     total = {}
     for name in os.listdir("/proc/self/fd"):
@@ -17,7 +17,8 @@ def held():
             pass
     return sum(total.values()) >> 20
 def fds(_=None):
-    return psutil.Process().num_fds()
+    links = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
+    return sum("memfd" in link for link in links)
 """
 
 
@@ -64,6 +65,7 @@ def test_shared_arrays_come_back_from_workers_attached(nb):
     assert nb.eval("ours.tolist(), made[:4].tolist()") == ([0, 5, 0, 0], [0, 0, 0, 7])
 
 
+@marks.one_start
 def test_a_workers_own_workers_see_the_same_memory(nb):
     nb.run(
         """
@@ -89,6 +91,7 @@ def test_descriptors_do_not_grow_with_the_arrays_and_nothing_is_copied_again(nb)
         """
     few, many = nb.eval(count.format(5)), nb.eval(count.format(2000))
     assert many[:2] == few[:2]
+    assert min(many[:2]) > 0
     assert many[2] <= 1
 
 
@@ -105,12 +108,15 @@ def test_memory_is_freed_with_the_last_reference(nb):
         """
     )
     assert nb.eval("held() - before") in (48, 49)
-    assert nb.eval("del arrays[:4]\nheld() - before") in (24, 25)
+    nb.run("del arrays[:4]")
+    wait_until(lambda: nb.eval("held() - before") in (24, 25))  # The workers collect the cycle.
     assert nb.eval("arrays.clear()\nheld() - before, part.tolist()")[1] == [1, 1, 1]
-    assert nb.eval("del part\nheld() - before") <= 1
+    nb.run("del part")
+    wait_until(lambda: nb.eval("held() - before") <= 1)
 
 
 @marks.linux
+@marks.one_start
 def test_memory_that_a_forked_child_uses_lasts_until_the_child_is_killed(nb):
     nb.run(
         METERS
@@ -135,6 +141,7 @@ del data
 
 
 @marks.posix
+@marks.one_start
 def test_where_parts_cannot_be_freed_descriptors_still_level_off(script):
     done = script(
         """
@@ -155,6 +162,7 @@ def test_where_parts_cannot_be_freed_descriptors_still_level_off(script):
 
 
 @marks.torch
+@marks.one_start
 def test_a_module_is_shared_in_place_and_trains_in_the_workers(nb):
     reply = nb.run(
         """
@@ -164,7 +172,7 @@ def test_a_module_is_shared_in_place_and_trains_in_the_workers(nb):
         before = weight.detach().clone()
         assert nbpar.share(model) is model and model[0].weight is model[2].weight is weight
         def step(_):
-            model(torch.randn(4, 2))
+            model(torch.randn(4, 2)).sum().backward()
             with torch.no_grad():
                 model[2].weight += 1
         nbpar.map(step, [0])
@@ -175,6 +183,7 @@ def test_a_module_is_shared_in_place_and_trains_in_the_workers(nb):
 
 
 @marks.torch
+@marks.one_start
 def test_a_tensor_stays_attached_after_share_memory_and_a_queue(nb):
     nb.run(
         """
@@ -194,6 +203,7 @@ def test_a_tensor_stays_attached_after_share_memory_and_a_queue(nb):
 
 @marks.torch
 @marks.linux
+@marks.one_start
 def test_a_dataset_is_shared_in_place_and_works_in_a_stock_dataloader(nb):
     nb.run(
         """
@@ -228,6 +238,7 @@ def test_a_dataset_is_shared_in_place_and_works_in_a_stock_dataloader(nb):
     nb.fail("images.rows.append(1)", "TypeError")
 
 
+@marks.one_start
 def test_slots_frozen_dataclasses_and_named_tuples(nb):
     nb.run(
         """
@@ -245,6 +256,7 @@ def test_slots_frozen_dataclasses_and_named_tuples(nb):
 
 @marks.pandas
 @marks.needs("pyarrow")
+@marks.one_start
 def test_a_frame_with_strings_is_sent_without_a_copy(nb):
     reply = nb.run(
         """
@@ -267,11 +279,14 @@ def test_a_frame_with_strings_is_sent_without_a_copy(nb):
         """
     )
     assert (reply.result, reply.stderr) == (("word 7", True, True), "")
+    written = nb.run("def edit(_): frame.loc['word 0', 'text'] = 'new'\nnbpar.map(edit, [0]);")
+    assert "changed their copies of `frame`" in written.stderr
     mixed = nb.run("nbpar.share(pd.DataFrame({'boxes': [[1], [2, 3]]})).boxes.tolist()")
     assert mixed.result == [[1], [2, 3]]
     assert "column 'boxes' are not shared" in mixed.stderr
 
 
+@marks.one_start
 def test_what_cannot_be_shared_is_refused_and_left_as_it_was(nb):
     nb.run(
         """

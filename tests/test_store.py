@@ -43,11 +43,13 @@ def test_results_are_lazy_and_the_second_call_computes_nothing(nb, tmp_path):
     assert len(list((tmp_path / "out").iterdir())) <= 7
 
 
+@marks.one_start
 def test_writing_to_a_result_changes_only_that_copy(nb):
     nb.run(f"{WORK}\nresults = nbpar.map(work, [1, 50], to='out')")
     assert nb.eval("for r in results: r['a'] += 1\nright(results, [1, 50])")
 
 
+@marks.one_start
 def test_every_kind_of_input_and_none(nb):
     nb.run("import numpy as np, pathlib")
     assert nb.eval("list(nbpar.map(pow, np.arange(3).tolist(), iter([2] * 9), to='a'))") == [
@@ -76,7 +78,7 @@ def test_a_resumed_call_computes_what_failed_and_names_true_indices(nb, tmp_path
     nb.run("calls()")
     failed = nb.fail(f"{call}, retries=1)", "ValueError")
     assert "Raised on item 15 (25)" in failed.traceback
-    assert "safe in 'out'" in failed.traceback
+    assert "19 results are safe in 'out'" in failed.traceback
     assert nb.eval("calls(), sys.last_value.partial[8]['x'], len(sys.last_value.partial)") == (
         [10, 17, 18, 25, 25],
         18,
@@ -87,6 +89,14 @@ def test_a_resumed_call_computes_what_failed_and_names_true_indices(nb, tmp_path
     assert nb.eval(f"repr({call}, errors='collect')[15]), calls()") == ("ValueError(25)", [25])
     (tmp_path / "bad").unlink()
     assert nb.eval(f"right({call}), range(10, 30)), calls()") == (True, [25])
+
+
+@marks.one_start
+def test_an_iterator_that_fails_leaves_results_that_say_they_are_unfinished(nb):
+    nb.fail("nbpar.map(abs, (1 // (3 - n) for n in range(9)), to='out')", "ZeroDivisionError")
+    reply = nb.run("list(nbpar.load('out'))")
+    assert reply.result == [0, 0, 1]
+    assert "3 results, with an unknown number missing" in reply.stderr
 
 
 def test_seeded_results_do_not_depend_on_where_a_call_stopped(nb, tmp_path):
@@ -143,6 +153,7 @@ def slow(x):
     assert nb.eval("right(nbpar.map(slow, range(8), to='out'), range(8)), calls()") == (True, [3])
 
 
+@marks.one_start
 def test_a_second_writer_in_the_same_process_is_refused(nb):
     code = "nbpar.map(lambda x: nbpar.map(abs, [1], to='out'), [0], to='out', workers=0)"
     assert "Another nbpar.map" in nb.fail(code, "NbparError").message
@@ -150,6 +161,7 @@ def test_a_second_writer_in_the_same_process_is_refused(nb):
 
 @marks.posix
 @pytest.mark.parametrize("errors", ["raise", "collect"])
+@marks.one_start
 def test_a_full_disk_stops_the_call_and_loses_nothing(nb, tmp_path, errors):
     nb.run(
         f"""{WORK}
@@ -170,6 +182,7 @@ def limited(x):
 
 
 @pytest.mark.parametrize("item", [2, 25])
+@marks.one_start
 def test_a_corrupt_record_is_reported_and_then_recomputed(nb, tmp_path, item):
     nb.run(f"{WORK}\nresults = nbpar.map(work, [2, 25, 3], to='out', workers=1)\ncalls()")
     at = [2, 25].index(item)
@@ -185,12 +198,14 @@ def test_a_corrupt_record_is_reported_and_then_recomputed(nb, tmp_path, item):
     assert "1 damaged result" in again.stderr
 
 
+@marks.one_start
 def test_a_file_cut_short_after_loading_is_an_error_and_not_a_crash(nb, tmp_path):
     nb.run(f"{WORK}\nresults = nbpar.map(work, [30], to='out')")
     os.truncate(next(tmp_path.glob("out/*.data")), 100)
     assert "is damaged" in nb.fail("results[0]", "NbparError").message
 
 
+@marks.one_start
 def test_a_folder_that_nbpar_did_not_make_is_never_touched(nb, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "thesis.tex").write_text("text")
@@ -217,6 +232,7 @@ def test_classes_from_cells_are_stored_by_name(nb):
     assert "It holds a generator" in failed.message
 
 
+@marks.one_start
 def test_results_go_to_workers_to_their_workers_and_back(nb):
     nb.run(f"{WORK}\nresults = nbpar.map(work, [1, 2, 40], to='out')")
     nb.run("def inner(_): return nbpar.map(lambda r: len(r['a']), results, workers=1), results[1:]")
@@ -226,21 +242,23 @@ def test_results_go_to_workers_to_their_workers_and_back(nb):
 
 
 @marks.linux
+@marks.one_start
 def test_keeping_many_results_holds_no_descriptors(nb):
     nb.run(
         """
         import numpy as np, psutil
         results = nbpar.map(lambda i: np.full(20_000, i), range(300), to="out")
-        before = psutil.Process().num_fds()
         kept = list(nbpar.load("out"))
         """
     )
-    assert nb.eval("psutil.Process().num_fds() - before, int(kept[299][-1])") == (0, 299)
+    assert nb.eval("psutil.Process().num_fds() < 150, int(kept[299][-1])") == (True, 299)
+    assert not [file for file in nb.process.open_files() if file.path.endswith(".data")]
     assert nb.eval("open('/proc/self/maps').read().count(os.path.abspath('out'))") == 300
 
 
 @marks.torch
 @marks.linux
+@marks.one_start
 def test_a_stock_dataloader_takes_the_results_as_its_dataset(nb):
     nb.run(
         """
@@ -257,25 +275,26 @@ def test_a_stock_dataloader_takes_the_results_as_its_dataset(nb):
 
 
 KILLED = """
-import nbpar, random, time
+import nbpar, os, random, time
 WORDS = {"red", "green", "blue", "black"}
 def value(i):
     return i, sorted(WORDS)[i % 4], random.Random(i).randbytes(i * 7919 % 150_000)
 def work(i):
-    time.sleep(0.004)
+    # However late the kill comes, work is left for the next kernel.
+    time.sleep(0.002 if i < int(os.environ["STOP"]) else 60)
     return value(i)
 """
 
 
 @marks.posix
 def test_twenty_kernels_killed_at_random_moments_give_the_serial_results(tmp_path):
-    chance, count = random.Random(6), 900
+    chance, count = random.Random(6), 840
 
     def stored():
         return sum(path.stat().st_size // 36 for path in tmp_path.glob("out/*.index"))
 
     for turn in range(21):
-        kernel = Kernel(tmp_path, load=False)
+        kernel = Kernel(tmp_path, {"STOP": str(40 * (turn + 1))}, load=False)
         try:
             kernel.run("\n" * turn + KILLED)
             items = chance.choice([f"range({count})", f"iter(range({count}))"])

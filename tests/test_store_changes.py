@@ -3,6 +3,8 @@
 import marks
 import pytest
 
+pytestmark = marks.one_start
+
 BASE = """
 import dataclasses, enum, functools, numpy as np, re
 LIMIT, WEIGHTS, PATTERN = 3, np.arange(4.0), re.compile("a+")
@@ -95,7 +97,6 @@ def test_the_users_own_module_counts(nb, tmp_path):
 
 @marks.torch
 @marks.pandas
-@pytest.mark.parametrize("start", ["spawn"], indirect=True)  # It starts no workers.
 def test_the_fingerprint_is_the_same_in_another_process(script):
     code = (
         BASE

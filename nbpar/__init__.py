@@ -27,6 +27,8 @@ from .executor import Executor
 from .runtime import hooks as _hooks
 from .runtime import reporter as _reporter
 from .sharding import shard
+from .sharing import share
+from .store.results import load
 
 __version__ = "0.1.0"
 
@@ -42,9 +44,11 @@ __all__ = [
     "get_context",
     "imap",
     "install",
+    "load",
     "map",
     "per_worker",
     "shard",
+    "share",
     "shutdown",
     "spawn",
     "stats",

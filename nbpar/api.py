@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import sys
-from collections.abc import Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast, overload
 
 from .ddp import Group
 from .runtime import jobs
@@ -42,7 +43,7 @@ def _require_callable(fn: object, usage: str) -> None:
 
 
 def _map_job(
-    fn: Any, inputs: tuple[Any, ...], errors: str, retries: int, **given: Any
+    fn: Any, inputs: tuple[Any, ...], errors: str, retries: int, options: Options
 ) -> tuple[Task, Feed, Options, bool, int]:
     _require_callable(fn, "nbpar.map(process, items)")
     if not inputs:
@@ -57,16 +58,29 @@ def _map_job(
             )
     if errors not in ("raise", "collect"):
         raise ValueError(f'errors must be "raise" or "collect"; got {errors!r}')
-    options, retries = POOL.options.with_(**given), whole("retries", retries, 0, "2")
+    retries = whole("retries", retries, 0, "2")
     feed = Feed(inputs)
     function = Apply(fn, feed.datasets, feed.star) if feed.datasets or feed.star else fn
     arguments = [*((dataset, "dataset") for dataset in feed.datasets.values()), (fn, "function")]
     return Task(function, _namespace(), arguments), feed, options, errors == "collect", retries
 
 
+@overload
+def map(
+    fn: Callable[..., T], *iterables: Iterable[Any] | _Dataset, to: None = None, **options: Any
+) -> list[T]: ...
+@overload
 def map(
     fn: Callable[..., T],
     *iterables: Iterable[Any] | _Dataset,
+    to: str | os.PathLike[str],
+    **options: Any,
+) -> Sequence[T]: ...
+def map(  # type: ignore[misc]  # The overloads only tell the result's type.
+    fn: Callable[..., T],
+    *iterables: Iterable[Any] | _Dataset,
+    to: str | os.PathLike[str] | None = None,
+    if_changed: Literal["raise", "resume", "restart"] = "raise",
     workers: int | None = None,
     errors: Literal["raise", "collect"] = "raise",
     retries: int = 0,
@@ -76,12 +90,16 @@ def map(
     max_memory: int | str | None = None,
     max_procs: int | None = None,
     quiet: bool | None = None,
-) -> list[T]:
+) -> Sequence[T]:
     """Call ``fn`` on every item in worker processes, and return the results in order.
 
     Several iterables give several arguments, as with the built-in ``map``. For a map-style
     dataset, an array or a tensor, ``dataset[i]`` itself runs in the workers.
 
+    to: a folder. The results are written there, and come back as a lazy sequence in place of a
+        list. The same call again computes only what is missing. See also `load`.
+    if_changed: what to do when the folder's results came from another function, other values or
+        other items: "raise", "resume" (keep them) or "restart" (discard them).
     workers: how many processes; by default the CPUs granted. 0 runs in this process.
     errors: "collect" puts a failed item's exception in its place, and goes on.
     retries: how many more tries an item gets after it raises, crashes or times out.
@@ -93,14 +111,14 @@ def map(
     quiet: no progress and no hints.
     """
     with hidden_frames():
-        options: dict[str, Any] = {
-            "workers": workers,
-            "timeout": timeout,
-            "seed": seed,
-            "threads": threads,
-        }
-        options |= {"max_memory": max_memory, "max_procs": max_procs}
-        return jobs.map_items(*_map_job(fn, iterables, errors, retries, quiet=quiet, **options))
+        options = POOL.options.with_(workers=workers, timeout=timeout, seed=seed, threads=threads)
+        options = options.with_(max_memory=max_memory, max_procs=max_procs, quiet=quiet)
+        job = _map_job(fn, iterables, errors, retries, options)
+        if to is None and if_changed == "raise":
+            return jobs.map_items(*job)
+        from .store.job import map_to
+
+        return map_to(to, if_changed, *job)
 
 
 def imap(
@@ -122,14 +140,9 @@ def imap(
     Closing or dropping the iterator stops the work.
     """
     with hidden_frames():
-        options: dict[str, Any] = {
-            "workers": workers,
-            "timeout": timeout,
-            "seed": seed,
-            "threads": threads,
-        }
-        options |= {"max_memory": max_memory, "max_procs": max_procs}
-        return jobs.iterate_items(*_map_job(fn, iterables, errors, retries, quiet=quiet, **options))
+        options = POOL.options.with_(workers=workers, timeout=timeout, seed=seed, threads=threads)
+        options = options.with_(max_memory=max_memory, max_procs=max_procs, quiet=quiet)
+        return jobs.iterate_items(*_map_job(fn, iterables, errors, retries, options))
 
 
 def spawn(

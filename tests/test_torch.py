@@ -141,7 +141,8 @@ def test_kept_and_large_batches_need_no_descriptors_or_dev_shm(confined_script):
     [
         "%%nbpar\ntrain(model, nbpar.shard)",
         pytest.param(
-            "p = ctx.Process(target=train, args=(model, torch.clone)); p.start(); p.join()", marks=once
+            "p = ctx.Process(target=train, args=(model, torch.clone)); p.start(); p.join()",
+            marks=once,
         ),
         pytest.param(
             "nbpar.install()\ntorch.multiprocessing.spawn(lambda rank, m: train(m, torch.clone), (model,), nprocs=2)",

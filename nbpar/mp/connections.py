@@ -15,6 +15,7 @@ _Stock: Any = getattr(connection, "PipeConnection", None) or vars(connection)["C
 
 
 def write(obj: object) -> Letter:
+    background.note_cell()
     letter = Letter.write(obj, POOL.stash)
     if not system.PIPES_CARRY_HANDLES and (letter := letter.flattened()).handles:
         raise TransferError(

@@ -18,6 +18,7 @@ from ..errors import NbparError
 from ..runtime import background
 from ..runtime.pool import POOL
 from ..runtime.service import Future, Service, Shared, call_each
+from .context import get_context
 
 _stock = vars(pool)
 _Stock: Any = pool.Pool
@@ -130,6 +131,7 @@ class Pool(_Stock):  # type: ignore[misc]
             raise ValueError("maxtasksperchild must be a positive int or None")
         options = POOL.options.with_(workers=processes or POOL.options.worker_count or 1)
         self._service = Service(options, initializer, tuple(initargs), maxtasksperchild)
+        self._ctx = get_context()
         self._processes = options.worker_count
         self._cache: dict[int, Any] = {}
         self._taskqueue = _Tasks(self._service, self._cache)

@@ -30,10 +30,16 @@ class _State:
 state = _State()
 
 
+def note_cell() -> bool:
+    """Send later output to the running cell, if this is its thread."""
+    if is_main := threading.current_thread() is threading.main_thread():
+        state.context = contextvars.copy_context()
+    return is_main
+
+
 def tick() -> None:
-    if threading.current_thread() is not threading.main_thread():
+    if not note_cell():
         return
-    state.context = contextvars.copy_context()
     if state.alarms:
         first, state.alarms = state.alarms[0], []
         raise first

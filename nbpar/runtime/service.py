@@ -160,6 +160,7 @@ class Service:
         """The call is pickled now. With ``shared``, that is the function's first argument."""
         future = Future()
         self._require_open()
+        background.tick()
         try:
             named = [
                 (function, "function"),
@@ -177,7 +178,6 @@ class Service:
             self.start()
             self._calls.waiting.append((future, (name, letter, shared)))
         self._bell.ring()
-        background.tick()
         return future
 
     def _require_open(self) -> None:

@@ -25,6 +25,7 @@ from ..transfer.tracebacks import frames_of
 from ..watch import budget
 from . import capture, freshness, identity, protocol, settings, team
 from .context import Adopter, Context
+from .feed import Numbered
 from .hooks import ON_IMPORT, Resident, Setup
 from .imports import ImportHook
 from .pool import POOL
@@ -66,6 +67,8 @@ class _Job:
 
     def load(self, parcel: Parcel) -> None:
         _, self.function = self.replica.define(parcel)
+        if isinstance(self.function, Numbered):
+            self.function.fields = self.fields
         resident = isinstance(self.function, Resident)
         self.baseline = None if resident else Baseline(self.replica)
         self.seeder.start(self.begin.rank)

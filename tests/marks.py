@@ -12,7 +12,3 @@ torch = needs("torch")
 pandas = needs("pandas")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
-#: For tests that are slow, or that do not depend on how workers start.
-one_start = pytest.mark.parametrize(
-    "start", ["template" if sys.platform == "linux" else "spawn"], indirect=True
-)

@@ -98,6 +98,14 @@ def test_start_and_put_raise_in_the_caller(nb):
     assert nb.eval("q.put(1, timeout=5); q.get()") == 1
 
 
+@pytest.mark.once
+def test_processes_that_never_start_are_not_started_for_ever(nb):
+    nb.run("class Bad:\n  def __reduce__(self): return int, ('x',)")
+    cell = "for n in range(50): p = ctx.Process(target=id, args=(Bad(),)); p.start(); p.join()"
+    assert "invalid literal" in nb.fail(cell, "ForkBombError").message
+    assert nb.eval("n") <= 10
+
+
 def test_terminate(nb):
     reply = nb.run(
         "p = ctx.Process(target=time.sleep, args=(60,)); p.start(); p.terminate(); p.join(); p.exitcode"

@@ -65,7 +65,7 @@ def test_shared_arrays_come_back_from_workers_attached(nb):
     assert nb.eval("ours.tolist(), made[:4].tolist()") == ([0, 5, 0, 0], [0, 0, 0, 7])
 
 
-@marks.one_start
+@pytest.mark.once
 def test_a_workers_own_workers_see_the_same_memory(nb):
     nb.run(
         """
@@ -116,7 +116,7 @@ def test_memory_is_freed_with_the_last_reference(nb):
 
 
 @marks.linux
-@marks.one_start
+@pytest.mark.once
 def test_memory_that_a_forked_child_uses_lasts_until_the_child_is_killed(nb):
     nb.run(
         METERS
@@ -141,7 +141,7 @@ del data
 
 
 @marks.posix
-@marks.one_start
+@pytest.mark.once
 def test_where_parts_cannot_be_freed_descriptors_still_level_off(script):
     done = script(
         """
@@ -162,7 +162,7 @@ def test_where_parts_cannot_be_freed_descriptors_still_level_off(script):
 
 
 @marks.torch
-@marks.one_start
+@pytest.mark.once
 def test_a_module_is_shared_in_place_and_trains_in_the_workers(nb):
     reply = nb.run(
         """
@@ -183,7 +183,7 @@ def test_a_module_is_shared_in_place_and_trains_in_the_workers(nb):
 
 
 @marks.torch
-@marks.one_start
+@pytest.mark.once
 def test_a_tensor_stays_attached_after_share_memory_and_a_queue(nb):
     nb.run(
         """
@@ -203,7 +203,7 @@ def test_a_tensor_stays_attached_after_share_memory_and_a_queue(nb):
 
 @marks.torch
 @marks.linux
-@marks.one_start
+@pytest.mark.once
 def test_a_dataset_is_shared_in_place_and_works_in_a_stock_dataloader(nb):
     nb.run(
         """
@@ -238,7 +238,7 @@ def test_a_dataset_is_shared_in_place_and_works_in_a_stock_dataloader(nb):
     nb.fail("images.rows.append(1)", "TypeError")
 
 
-@marks.one_start
+@pytest.mark.once
 def test_slots_frozen_dataclasses_and_named_tuples(nb):
     nb.run(
         """
@@ -256,7 +256,7 @@ def test_slots_frozen_dataclasses_and_named_tuples(nb):
 
 @marks.pandas
 @marks.needs("pyarrow")
-@marks.one_start
+@pytest.mark.once
 def test_a_frame_with_strings_is_sent_without_a_copy(nb):
     reply = nb.run(
         """
@@ -286,7 +286,7 @@ def test_a_frame_with_strings_is_sent_without_a_copy(nb):
     assert "column 'boxes' are not shared" in mixed.stderr
 
 
-@marks.one_start
+@pytest.mark.once
 def test_what_cannot_be_shared_is_refused_and_left_as_it_was(nb):
     nb.run(
         """

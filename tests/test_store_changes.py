@@ -3,7 +3,7 @@
 import marks
 import pytest
 
-pytestmark = marks.one_start
+pytestmark = pytest.mark.once
 
 BASE = """
 import dataclasses, enum, functools, numpy as np, re

@@ -86,11 +86,26 @@ def _plan(process: Any) -> tuple[Task, OwnProcess, Any, int]:
     )
 
 
+#: Why the latest processes failed before their work began, since the last one that did not.
+_false_starts: list[str] = []
+_FALSE_STARTS = 10
+
+
+def _stop_endless_restarts() -> None:
+    """A stock pool replaces such processes for ever."""
+    if len(_false_starts) >= _FALSE_STARTS:
+        first, _false_starts[:] = _false_starts[0], []
+        raise ForkBombError(
+            f"{_FALSE_STARTS} processes in a row failed to start. The first: {first}"
+        )
+
+
 def _attend(run: Run, chunk: Chunk, *, shares_origin: bool) -> NbparError:
     """Start the process's work and relay its output. Returns how its worker ended."""
     [seat] = run.seats
     while seat.state is not State.IDLE:
         run.pump(TICK)
+    _false_starts.clear()
     run.send(seat, chunk, keep_going=False)
     # Our copies of the child's descriptors must go, or its pipes would never close.
     chunk.snapshots.clear()
@@ -126,6 +141,7 @@ class Popen:
         self._signalled = 0
         with hidden_frames():
             background.tick()
+            _stop_endless_restarts()
             task, own, item, threads = _plan(process)
             options = POOL.options
             options = dataclasses.replace(
@@ -161,6 +177,7 @@ class Popen:
         if isinstance(failure, (ForkBombError, MemoryLimitError)):
             background.state.alarms.append(failure.with_traceback(None))
         elif not self._signalled and not (exited and code is not None and 0 <= code < 256):
+            _false_starts.extend([] if exited else [str(failure)])
             _report(run, failure)
         del run, failure, item
         if code is None:

@@ -34,14 +34,16 @@ class ImportHook:
             return importlib.util.spec_from_file_location(name, file)
         if name not in self._watched:
             return None
-        found = (f.find_spec(name, path, target) for f in sys.meta_path if f is not self)
+        found = (
+            f.find_spec(name, path, target) for f in sys.meta_path[sys.meta_path.index(self) + 1 :]
+        )
         spec = next(filter(None, found), None)
         if spec and spec.loader and not isinstance(spec.loader, type):
             loader: Any = spec.loader
             execute = loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                del loader.exec_module
+                vars(loader).pop("exec_module", None)
                 execute(module)
                 self._imported(name)
 

@@ -120,6 +120,7 @@ class _Job:
         if feed.exhausted:
             return
         size = min(options.worker_count, feed.length or options.worker_count)
+        options.require_room(options.worker_count)
         run = Run(self._task, size, options, ranked=False, name=feed.name)
         scheduler = Scheduler(run, feed, collect=self._collect, retries=self._retries)
         index = 0

@@ -8,17 +8,15 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
 
+import loader
 import psutil
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
+import watching
 from cases import CASES, PEERS, Case
-from kernel import Kernel
+from kernels import fresh_kernel
 
 MIB = 1 << 20
 
@@ -51,29 +49,22 @@ class PeakMemory:
 
 def measure(case: Case, peer: str, start: str) -> tuple[float, float]:
     """Seconds for one call, and the peak growth of memory in MiB."""
-    with tempfile.TemporaryDirectory() as folder:
-        kernel = Kernel(Path(folder), {"NBPAR_START": start}, load=False)
-        try:
-            kernel.run(f"import time\n{case.imports}")
-            if case.warm_up:
+    with fresh_kernel(start) as kernel:
+        kernel.run(f"import time\n{case.imports}")
+        if case.warm_up:
+            kernel.run(PEERS[peer])
+            kernel.run(case.warm_up)
+        kernel.run(case.setup)
+        time.sleep(0.3)
+        with PeakMemory() as memory:
+            if not case.warm_up:
                 kernel.run(PEERS[peer])
-                kernel.run(case.warm_up)
-            kernel.run(case.setup)
-            time.sleep(0.3)
-            with PeakMemory() as memory:
-                if not case.warm_up:
-                    kernel.run(PEERS[peer])
-                kernel.run(
-                    f"times = []\nfor _ in range({case.repeats}):\n  began = time.perf_counter()\n"
-                    f"  result = {case.call}\n  times.append(time.perf_counter() - began)"
-                )
-            kernel.run(f"assert {case.check}")
-            return statistics.median(kernel.eval("times")), memory.growth / MIB
-        finally:
-            # The peers' workers outlive a kernel that is killed.
-            for process in kernel.descendants() if peer != "nbpar" else ():
-                process.terminate()
-            kernel.close()
+            kernel.run(
+                f"times = []\nfor _ in range({case.repeats}):\n  began = time.perf_counter()\n"
+                f"  result = {case.call}\n  times.append(time.perf_counter() - began)"
+            )
+        kernel.run(f"assert {case.check}")
+        return statistics.median(kernel.eval("times")), memory.growth / MIB
 
 
 def report(name: str, case: Case, results: dict[str, list[tuple[float, float]]]) -> None:
@@ -96,26 +87,22 @@ def report(name: str, case: Case, results: dict[str, list[tuple[float, float]]])
         )
 
 
-def descriptors(start: str) -> None:
+def descriptors(start: str, _rounds: int) -> None:
     print("\ndescriptors: open in the kernel and in a worker, with 4 KiB tensors sent to all")
-    with tempfile.TemporaryDirectory() as folder:
-        kernel = Kernel(Path(folder), {"NBPAR_START": start})
-        try:
-            kernel.run(
-                "import psutil, torch\ncount = lambda _: len(data) and psutil.Process().num_fds()"
-            )
-            counts = []
-            for n in (10, 10, 20_000):
-                kernel.run(f"data = [torch.ones(1024) for _ in range({n})]")
-                counts.append(kernel.eval("max(nbpar.spawn(count, workers=4)), count(0)")[::-1])
-        finally:
-            kernel.close()
+    with fresh_kernel(start) as kernel:
+        kernel.run(
+            "import nbpar, psutil, torch\ncount = lambda _: len(data) and psutil.Process().num_fds()"
+        )
+        counts = []
+        for n in (10, 10, 20_000):
+            kernel.run(f"data = [torch.ones(1024) for _ in range({n})]")
+            counts.append(kernel.eval("max(nbpar.spawn(count, workers=4)), count(0)")[::-1])
     verdict = "met" if counts[1] == counts[2] else "MISSED"
     print(f"  10 tensors {counts[1]}, 20,000 tensors {counts[2]}; target equal: {verdict}")
 
 
 def main() -> None:
-    extras = {"descriptors": descriptors}
+    extras = {"descriptors": descriptors, "loader": loader.main, "watching": watching.main}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=", ".join([*CASES, *extras]))
     parser.add_argument("--rounds", type=int, default=3)
@@ -126,7 +113,7 @@ def main() -> None:
         parser.error(f"no such case: {', '.join(unknown)}")
     for name in arguments.cases or [*CASES, *extras]:
         if name in extras:
-            extras[name](arguments.start)
+            extras[name](arguments.start, arguments.rounds)
             continue
         case = CASES[name]._replace(targets=()) if arguments.only_nbpar else CASES[name]
         results = {peer: [] for peer in (["nbpar"] if arguments.only_nbpar else PEERS)}

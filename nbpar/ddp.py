@@ -34,6 +34,7 @@ class Group(Setup):
     def create(cls, cleanup: contextlib.ExitStack, *, lasting: bool = False) -> Group:
         if importlib.util.find_spec("torch") is None:
             raise NbparError("DDP needs PyTorch. Install it with: pip install torch")
+        importlib.import_module("multiprocessing.reduction")  # which knows how to send a socket
         return cls(cleanup.enter_context(socket.create_server((_HOST, 0), backlog=1024)), lasting)
 
     def call(self, function: Callable[[int], Any], cleanup: contextlib.ExitStack, rank: int) -> Any:

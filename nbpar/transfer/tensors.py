@@ -85,9 +85,14 @@ def reduce_for_changes(pickler: Pickler, tensor: Any) -> Any:
     """Writes to a shared tensor are not lost, and its gradient is only a step towards them."""
     if tensor.requires_grad and tensor.layout is sys.modules["torch"].strided:
         with contextlib.suppress(RuntimeError, ValueError):  # It has no storage.
-            if arena.holds(address := tensor.data_ptr()):
+            if arena.holds(address := tensor.data_ptr()) or _writes_through(tensor):
                 return int, (address,)
     return reduce_tensor(pickler, tensor)
+
+
+def _writes_through(tensor: Any) -> bool:
+    """Here, in a worker, only what torch shared in the notebook has arrived as shared."""
+    return bool(tensor.is_cpu and tensor.is_shared())
 
 
 def _is_simple_subclass(kind: Any, torch: Any) -> bool:

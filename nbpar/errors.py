@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 import warnings
 from types import FrameType
@@ -19,7 +20,7 @@ class NbparError(Exception):
         self.partial: dict[int, Any] = {}
 
 
-class TransferError(NbparError):
+class TransferError(NbparError, pickle.PicklingError):
     """An object could not travel to or from a worker."""
 
     __module__ = "nbpar"

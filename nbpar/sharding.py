@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
-from .runtime import identity
+from .runtime import agreement, identity
 from .runtime.feed import is_dataset
 from .runtime.options import whole
 
@@ -73,11 +73,19 @@ def shard(
     sliced += _loaded("pandas", "Index")
     frames = _loaded("pandas", "DataFrame", "Series")
     if not (isinstance(seq, (*sliced, *frames, Mapping)) or is_dataset(seq)):
+        if type(getattr(seq, "sampler", None)).__name__.endswith("RandomSampler"):
+            raise TypeError(
+                "Each rank would shuffle this loader differently, so the parts would overlap. "
+                "Shard the dataset instead: DataLoader(nbpar.shard(dataset), shuffle=True)."
+            )
         if shuffle:
             raise TypeError(
                 f"A {type(seq).__name__} cannot be shuffled. Use nbpar.shard(list(items), shuffle=True)."
             )
         return _dealt(seq, rank, world_size, even)
+    if world_size > 1:
+        caller = sys._getframe(1)
+        agreement.note(seq, (caller.f_code.co_filename, caller.f_lineno))
     each, extra = divmod(len(seq), world_size)
     extra *= not even
     start = rank * each + min(rank, extra)

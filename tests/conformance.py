@@ -18,22 +18,31 @@ import nbpar
 NOT_APPLICABLE = ("Heap", "SharedMemory", "Finalize", "Logging", "Listener", "PollEintr")
 
 #: By "Class.test" pattern.
-DELIBERATE = {}
+DELIBERATE = {
+    "*Pool.test_map_unplicklable": "an error while pickling is a TransferError, with the route",
+    "*.test_unpickleable_result": "TransferError in place of MaybeEncodingError",
+    "*.test_queue_feeder_donot_stop_onexc": "put raises in the caller, and drops nothing",
+    "*Pool.test_traceback": "the exception has its real traceback, not a RemoteTraceback as its cause",
+    "*Pool.test_resource_warning": "a dropped pool gives its workers back, so there is no leak to warn of",
+    "*.test_pool_worker_lifetime": "it reads the stock pool's private attributes",
+    "*Process.test_parent_process": "a process's children end with it",
+    "Executor*.test_max_workers_negative": "the same ValueError, in other words",
+    "Executor*interpreter_shutdown": "its script imports the class from concurrent.futures",
+    "Executor*.test_hang_gh83386": "its script imports the class from concurrent.futures",
+}
 
 
 def multiprocessing_classes(kind):
     nbpar.install()
-    from test import _test_multiprocessing as source
+    from test import test_multiprocessing_spawn as source
 
-    source.install_tests_in_module_dict(globals(), "spawn")
-    del globals()["setUpModule"], globals()["tearDownModule"]
     prefix = f"With{kind.capitalize()}Test"
     names = [
         n
-        for n in globals()
-        if n.startswith(prefix) and n.removeprefix(prefix) not in NOT_APPLICABLE
+        for n in vars(source)
+        if n.startswith(prefix) and not n.removeprefix(prefix).startswith(NOT_APPLICABLE)
     ]
-    return [globals()[name] for name in names]
+    return [getattr(source, name) for name in names]
 
 
 def futures_classes(own_executor):
@@ -71,6 +80,7 @@ def main(suite, pattern="*"):
         else multiprocessing_classes(suite)
     )
     signal.signal(signal.SIGALRM, too_slow)
+    nbpar.spawn(abs, workers=1)  # starts the threads that the suites would take for leaks
     tests = [
         test for kind in classes for test in unittest.defaultTestLoader.loadTestsFromTestCase(kind)
     ]

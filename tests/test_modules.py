@@ -64,6 +64,19 @@ def test_attributes_that_the_code_reaches_are_sent(nb, write):
     assert nb.eval("%%nbpar -n 1\nconfig.LR") == [2]
 
 
+def test_what_an_initializer_sets_in_a_module_stays(nb, write):
+    write(
+        "service.py",
+        "model, K = None, 1\ndef load():\n  global model; model = 'loaded'\ndef use(): return model, K",
+    )
+    nb.run("import service\nex = nbpar.Executor(1, initializer=service.load)")
+    assert nb.eval("ex.submit(service.use).result()") == ("loaded", 1)
+    assert nb.eval("service.K = 2\nwith ex: got = ex.submit(service.use).result()\ngot") == (
+        "loaded",
+        2,
+    )
+
+
 def test_a_module_is_found_after_the_folder_changed(nb, write):
     write("moved/elsewhere.py", "def f(x): return x + 1")
     nb.run("os.chdir('moved')\nimport elsewhere\nos.chdir('..')")

@@ -31,8 +31,9 @@ class _Event(threading.Event):
 
 
 def _deliver(cache: dict[int, Any], job: int, index: int, future: Future) -> None:
-    if not future.cancelled() and (result := cache.get(job)) is not None:
-        error = future.exception()
+    if (result := cache.get(job)) is not None:
+        stopped = NbparError("The pool was terminated first. Get results inside its `with` block.")
+        error = stopped if future.cancelled() else future.exception()
         result._set(index, (False, error) if error else (True, future.result()))
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from .. import system
-from ..errors import ForkBombError, MemoryLimitError, NbparError
+from ..errors import ForkBombError, MemoryLimitError, NbparError, warn
 from ..runtime import background, capture, failures, identity
 from ..runtime.failures import hidden_frames
 from ..runtime.feed import Chunk
@@ -38,11 +38,10 @@ class _Main(Resident):
 
     process: Any
     common: dict[str, Any]
-    takes_calls: bool
     identity: identity.Identity
 
     def settle(self) -> None:
-        if self.takes_calls:
+        if not self.common:  # A DataLoader's worker is only ever sent indices.
             households[-1].remember()
 
     def __call__(self, item: Any) -> None:
@@ -51,13 +50,32 @@ class _Main(Resident):
             process._args, process._kwargs = (), {**process._kwargs, **self.common}
             loader.collate_in_ordinary_memory()
         parent = system.Sentinel()  # never set: this process does not outlive its parent
+        given = _given_tensors([*process._args, *process._kwargs.values()])
+        versions = [tensor._version for tensor in given]
         with identity.acting_as(self.identity):
             process._after_fork = Process._after_fork  # A stock Process would act as if forked.
             code = process._bootstrap(parent.value)
+        if versions != [tensor._version for tensor in given]:
+            warn(
+                "This process changed its copy of a tensor or model that it was given; the notebook's "
+                "did not change. Call .share_memory_() or model.share_memory() first if it should."
+            )
         while capture.after_item:
             capture.after_item.pop()()
         capture.flush()
         os._exit(code)
+
+
+def _given_tensors(arguments: list[Any]) -> list[Any]:
+    """Stock torch would have shared these, so code from tutorials may count on writing to them."""
+    if (torch := sys.modules.get("torch")) is None:
+        return []
+    arguments += [part for arg in arguments if isinstance(arg, tuple) for part in arg]
+    arguments += [
+        p for arg in arguments if isinstance(arg, torch.nn.Module) for p in arg.parameters()
+    ]
+    tensors = [arg for arg in arguments if isinstance(arg, torch.Tensor) and not arg.is_inference()]
+    return [t for t in tensors if t.layout is torch.strided and t.is_cpu and not t.is_shared()]
 
 
 def _plan(process: Any) -> tuple[Task, OwnProcess, Any, int]:
@@ -73,11 +91,12 @@ def _plan(process: Any) -> tuple[Task, OwnProcess, Any, int]:
         named = [(value, loader.COMMON[name]) for name, value in common.items()]
         origin = loader.origins.setdefault(arguments["data_queue"], origin)
         own = OwnProcess(f"loader {arguments['worker_id']}", origin)
-        return Task(_Main(None, common, False, me), namespace, named), own, twin, 1
+        return Task(_Main(None, common, me), namespace, named), own, twin, 1
     args = process._args
-    takes_calls = bool(args) and queues.take_over_calls(args[0])
+    if args:
+        queues.take_over_calls(args[0])
     named = [(process._target, "target"), *((arg, f"args[{at}]") for at, arg in enumerate(args))]
-    task = Task(_Main(twin, {}, takes_calls, me), namespace, [*named, (twin, "process")])
+    task = Task(_Main(twin, {}, me), namespace, [*named, (twin, "process")])
     return (
         task,
         OwnProcess(process.name, origin),

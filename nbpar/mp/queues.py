@@ -109,16 +109,14 @@ def _call_queue(kind: type) -> type:
     return type(kind.__name__, (_CallQueue, kind), {})
 
 
-def take_over_calls(queue: Any) -> bool:
+def take_over_calls(queue: Any) -> None:
     """`ProcessPoolExecutor` makes a stock queue for its calls, whatever its context.
 
     It starts a process before it first uses the queue, and that is when this is called.
     """
-    if not (isinstance(queue, queues.Queue) and hasattr(queue, "pending_work_items")):
-        return False
     calls: Any = queue
-    if not isinstance(calls, _CallQueue):
+    is_for_calls = isinstance(queue, queues.Queue) and hasattr(queue, "pending_work_items")
+    if is_for_calls and not isinstance(calls, _CallQueue):
         calls.__class__ = _call_queue(calls.__class__)
         _rewire(calls)
         calls._reset()
-    return True

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import linecache
 import os
+import re
+import sys
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
@@ -42,6 +44,8 @@ def rebuild(failure: Failure, parcels: Iterator[Parcel], origin: Origin) -> Base
         )
     if isinstance(error, NameError) and (name := getattr(error, "name", None)):
         _explain_missing(error, name, origin)
+    if isinstance(error, AttributeError):
+        _explain_added_attribute(error)
     return error
 
 
@@ -52,6 +56,16 @@ def undeliverable(what: str, cause: BaseException) -> TransferError:
     error = TransferError(f"{what}: {type(cause).__name__}: {cause}\n  {remedy}")
     error.__cause__ = cause.with_traceback(_users_part(cause.__traceback__))
     return error
+
+
+def _explain_added_attribute(error: AttributeError) -> None:
+    """`tqdm.pandas()` and accessors add to pandas' classes, which travel by name."""
+    match = re.match(r"'(DataFrame|Series|Index)' object has no attribute '(\w+)'", str(error))
+    if match and hasattr(getattr(sys.modules.get("pandas"), match[1], None), match[2]):
+        add_note(
+            error,
+            f"The notebook added `{match[2]}` to pandas. Run that line in the workers' code too.",
+        )
 
 
 def _explain_missing(error: NameError, name: str, origin: Origin) -> None:

@@ -126,7 +126,9 @@ class Feed:
                 ):
                     index = self.drawn + len(items)
                     try:
-                        parcel = chunk.snapshots[index] = origin.pack(item, "the item")
+                        parcel = chunk.snapshots[index] = origin.pack(
+                            item, "the item", range(index, index + 1)
+                        )
                         nbytes, handles = nbytes + parcel.nbytes, handles + len(parcel.handles)
                     except TransferError as error:
                         chunk.snapshots[index] = error

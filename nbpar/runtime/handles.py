@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 import threading
@@ -37,6 +38,14 @@ def close_all_but(tokens: list[str]) -> None:
     _state["run"] = object()
     for token in _opened.keys() - set(tokens):
         del _opened[token]
+
+
+def flush_all() -> None:
+    """End a run. An idle worker is killed, not asked to exit, so nothing may stay in a buffer."""
+    for _, _, handle in list(_opened.values()):
+        if hasattr(type(handle), "flush"):
+            with contextlib.suppress(ValueError):  # It is closed.
+                handle.flush()
 
 
 class PerWorker:

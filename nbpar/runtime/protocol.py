@@ -91,6 +91,8 @@ class Report(NamedTuple):
     mutated: set[str]
     rebound: set[str]
     drawn: set[str]  # captured generators that were used
+    shards: dict[tuple[str, int], list[int]]
+    items_changed: bool
     stamps: dict[str, Any] | None  # the user's source files in this worker, if there are new ones
 
 

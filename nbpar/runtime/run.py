@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import system
-from ..errors import ForkBombError, NbparError, TransferError, add_note
+from ..errors import ForkBombError, NbparError, TransferError, add_note, warn
 from ..system import cgroups, descriptors
 from ..transfer import Origin, Parcel
 from ..watch.budget import MAX_RESTARTS
-from . import advice, context, failures, guards, interrupts, protocol, reporter
+from . import advice, agreement, context, failures, guards, interrupts, protocol, reporter
 from .feed import Chunk
 from .monitor import MONITOR
 from .options import Options
@@ -136,6 +136,7 @@ class Run:
             MONITOR.watch(self)
             if team:
                 team.prepare(self.origin)
+                self.task.returned |= team.names
             if not self.origin.definitions:
                 self.task.define(self.origin)
             if team:
@@ -165,6 +166,11 @@ class Run:
             with interrupts.deferred():
                 self._release(failed=error is not None and not isinstance(error, GeneratorExit))
         if error is None:
+            agreement.check([report.shards for report in self._reports])
+            if any(report.items_changed for report in self._reports):
+                warn(
+                    "The function changed its items, which were copies; the notebook's did not change. Return them instead."
+                )
             advice.on_reports(self.task, self._reports, self.reporter, ranked=self.ranked)
 
     def _end(self, deadline: float | None) -> None:
@@ -199,7 +205,10 @@ class Run:
                 if isinstance(snapshot, TransferError):
                     raise snapshot
                 snapshots.append(snapshot)
-        parcels: list[Parcel] = [self.origin.pack(items, "the item"), *snapshots]
+        parcels: list[Parcel] = [
+            self.origin.pack(items, "the item", range(chunk.start, chunk.end)),
+            *snapshots,
+        ]
         definitions = self.origin.definitions[seat.defined :]
         seat.defined += len(definitions)
         places = [index - chunk.start for index in chunk.snapshots]

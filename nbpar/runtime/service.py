@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from .. import system
 from ..errors import NbparError
 from ..transfer import Origin
+from ..transfer.generators import Repeats
 from ..transfer.letters import Backlog, Letter, households
 from . import background, failures
 from .feed import Chunk, Feed
@@ -137,6 +138,7 @@ class Service:
         self._most_calls = most_calls
         self._calls = _Calls()
         self._backlog = Backlog()
+        self._repeats = Repeats()
         self._lock = threading.RLock()
         self._bell = system.Bell()
         self._numbers = iter(range(sys.maxsize))
@@ -171,6 +173,9 @@ class Service:
         except NbparError as error:
             future.set_exception(error.with_traceback(None))
             return future
+        number = next(self._numbers)
+        brought = [*letter.generators, *(shared.letter.generators if shared else ())]
+        self._repeats.note(brought, range(number, number + 1))
         letter = self._backlog.admit(letter)
         name = shared.name if shared else _name(function)
         with self._lock:

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
 
+from ..errors import warn
 from ..transfer import Origin, kin
+from ..transfer.letters import households
 from ..transfer.reach import names_in
 from .hooks import Setup
 from .pool import POOL, Worker
@@ -88,7 +90,22 @@ class Keep(Setup):
                 raise NameError(f"--keep {name}: the cell did not leave a `{name}`")
             _kept[name] = namespace[name]
         _find_support(namespace)
+        _warn_of_orphaned_optimizers()
         return result
+
+
+def _warn_of_orphaned_optimizers() -> None:
+    """The next cell would get the notebook's optimizer again, which steps the notebook's model."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    models = [value for value in _kept.values() if isinstance(value, torch.nn.Module)]
+    kept = {id(parameter) for model in models for parameter in model.parameters()}
+    for name, value, *_ in households[-1].replica.watched:
+        groups = value.param_groups if isinstance(value, torch.optim.Optimizer) else ()
+        if name not in _kept and any(id(p) in kept for group in groups for p in group["params"]):
+            warn(
+                f"`{name}` is not kept, so in later cells it will not train the kept model. Add it to --keep."
+            )
 
 
 def _find_support(namespace: dict[str, Any]) -> None:

@@ -17,13 +17,14 @@ from types import ModuleType
 from typing import Any
 
 from .. import system
-from ..errors import add_note
+from ..errors import add_note, warn
 from ..system import descriptors
 from ..transfer import Baseline, Parcel, Replica, generators, letters
+from ..transfer.changes import fingerprint
 from ..transfer.parcel import live_mappings
 from ..transfer.tracebacks import frames_of
 from ..watch import budget
-from . import capture, freshness, identity, protocol, settings, team
+from . import agreement, capture, freshness, handles, identity, protocol, settings, team
 from .context import Adopter, Context
 from .feed import Numbered
 from .hooks import ON_IMPORT, Resident, Setup
@@ -58,6 +59,7 @@ class _Job:
         self.seed_items = begin.seed is not None and not begin.ranked
         self.function: Any = None
         self.baseline: Baseline | None = None
+        self.items_changed: bool | None = False if begin.ranked else None
         self.cleanup = contextlib.ExitStack()
         self.cleanup.callback(self.replica.close)
         letters.households.append(letters.Household(self.replica, begin.starter))
@@ -73,6 +75,8 @@ class _Job:
         self.baseline = None if resident else Baseline(self.replica)
         self.seeder.start(self.begin.rank)
         self.seeder.adopt_new()
+        if resident or isinstance(self.function, Numbered):
+            self.items_changed = False
         if resident:
             self.function.settle()
 
@@ -84,7 +88,12 @@ class _Job:
             items = self._open(order, parcels)
         except BaseException as error:
             return self._reply(0, 0.0, None, [(order.start, Stage.LOADING, error)])
+        # A function that returns nothing may be meant to change its items. One tells.
+        before = fingerprint(items[0]) if self.items_changed is None else None
         results, errors = self._call_each(items, order)
+        if self.items_changed is None:
+            silent = before is not None and results[0] is None and not errors
+            self.items_changed = silent and fingerprint(items[0]) not in (before, None)
         del items
         self.fields[ITEM] = order.start + max(0, len(results) - 1)
         self.fields[STAGE] = Stage.RETURNING
@@ -258,7 +267,12 @@ class _Worker:
     def end(self, _: Message) -> Message:
         assert self.job
         self.slot.fields[STAGE] = Stage.RETURNING
-        findings = self.job.findings()
+        findings, items_changed = self.job.findings(), bool(self.job.items_changed)
+        shards, agreement.seen = agreement.seen, {}
+        try:
+            handles.flush_all()
+        except Exception as error:
+            warn(f"A per_worker handle could not be flushed: {error!r}")
         self.job.function = self.job.baseline = None
         self.job.cleanup.close()
         self.job = None
@@ -268,7 +282,7 @@ class _Worker:
         self.whereabouts.active.clear()
         stamps = freshness.users_stamps() if len(sys.modules) != self.modules_seen else None
         self.modules_seen = len(sys.modules)
-        return Message(Kind.ENDED, Report(*findings, stamps))
+        return Message(Kind.ENDED, Report(*findings, shards, items_changed, stamps))
 
     def imported(self, name: str) -> None:
         if name in PATCHES:

@@ -153,6 +153,11 @@ def map_to(
     if to is None:
         raise TypeError(f"if_changed is for results in a folder, as in {_USAGE}.")
     folder, voice = Folder.at(to, _USAGE), reporter.choose(quiet=options.quiet)
+    if any(isinstance(d, Results) and d._is_in(folder) for d in feed.datasets.values()):
+        raise NbparError(
+            f"The items are the results in {folder.name!r}, which cannot also take the new ones.\n"
+            "  Write to another folder."
+        )
     ledger = Ledger(folder, if_changed, voice)
     function = task.function.function if isinstance(task.function, Apply) else task.function
     with contextlib.ExitStack() as stack:

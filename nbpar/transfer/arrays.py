@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import sys
@@ -65,6 +66,20 @@ def reduce_array(pickler: Pickler, array: Any) -> Any:
     layout = array.dtype, array.shape, array.strides, array.flags.writeable
     if array.base is not None and (file := _mapped_file(array, np)):
         return _rebuild_file_view, (*file, kind is np.memmap, *layout)
+    if array.base is not None and kind is np.ndarray:
+        source = _root(array).base
+        source = getattr(source, "obj", source)
+        if isinstance(source, ctypes.Array) and hasattr(source, "_wrapper") and pickler.departs:
+            # A view of a multiprocessing Array, which is there to be written to.
+            return _rebuild_over, (source, _address(array) - ctypes.addressof(source), *layout)
+        if (
+            isinstance(source, mmap.mmap)
+            and array.flags.writeable
+            and not isinstance(_root(array), np.memmap)
+        ):
+            pickler.caution(
+                "is a view of shared or mapped memory, but arrives as a copy. Use nbpar.share"
+            )
     if kind in (np.ndarray, np.memmap):
         return _rebuild, (pickler.add_view(_view(array)), *layout)
     plain = np.ndarray.view(array, np.ndarray)
@@ -87,6 +102,16 @@ def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, writeable: bool) -
         array = owning if owning.strides == array.strides and not dtype.fields else array
     if not writeable:
         array.flags.writeable = False
+    return array
+
+
+def _rebuild_over(
+    source: Any, offset: int, dtype: Any, shape: Any, strides: Any, writeable: bool
+) -> Any:
+    import numpy as np
+
+    array = np.ndarray(shape, dtype, source, offset, strides)
+    array.flags.writeable = writeable
     return array
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import pickle
 import random
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+from ..errors import warn
 
 if TYPE_CHECKING:
     from .pickler import Pickler
@@ -77,3 +80,25 @@ def restore(generator: Any, state: Any) -> None:
         generator.bit_generator.state = pickle.loads(state)
     else:
         generator.set_state(pickle.loads(state))
+
+
+class Repeats:
+    """Warns when separate items or calls bring one generator, since each then gets a copy of it."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Any, range]] = {}
+        self._warned = False
+
+    def note(self, found: Sequence[tuple[str, Any]], items: range) -> None:
+        for label, generator in () if self._warned else found:
+            _, earlier = self._seen.get(id(generator), (None, items))
+            if earlier.stop <= items.start or items.stop <= earlier.start:
+                self._warned = True
+                name = f"`{label}`" if label.isidentifier() else "A random generator"
+                warn(
+                    f"{name} is copied for several items or calls, so they can draw the same numbers. "
+                    "Give each its own, as with rng.spawn(n), or a seed."
+                )
+                return
+            if len(self._seen) < 1000:
+                self._seen[id(generator)] = generator, earlier

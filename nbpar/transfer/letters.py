@@ -23,6 +23,7 @@ from .definitions import is_code
 from .inheritance import Carried
 from .parcel import Arrival, Parcel
 from .pickler import dump_plain
+from .reach import users_file
 from .session import Origin, Replica, note_sources
 from .stash import Stash
 
@@ -35,25 +36,31 @@ class Household:
 
     def __init__(self, replica: Replica, starter: int) -> None:
         self.replica, self.starter = replica, starter
-        self._received: dict[str, tuple[Any, bytes | None]] = {}
+        #: By namespace and name: the value that the worker was given, and its fingerprint then.
+        self._given: dict[int, dict[str, tuple[Any, bytes | None]]] = {}
 
     def remember(self) -> None:
-        """Let letters also refresh the globals that came with the start of the run."""
-        for binding in self.replica.watched:
-            if binding.home is self.replica.namespace:
-                self._received[binding.name] = binding.value, _print(binding.value)
+        """Note what the run began with, before the user's code can change any of it."""
+        for module in filter(users_file, list(sys.modules.values())):
+            self._given_to(module)
+        for home, name, value in self.replica.bound:
+            self._given_to(home)[name] = value, _print(value)
 
-    def refresh(self, name: str, value: Any) -> None:
+    def _given_to(self, home: Any) -> dict[str, tuple[Any, bytes | None]]:
+        if id(home) not in self._given:
+            own = {} if isinstance(home, dict) else vars(home)
+            self._given[id(home)] = {name: (value, None) for name, value in own.items()}
+        return self._given[id(home)]
+
+    def refresh(self, home: Any, name: str, value: Any) -> None:
         """Take a value that the starter has changed, but keep what the worker set or filled."""
-        namespace, (before, printed) = (
-            self.replica.namespace,
-            self._received.get(name, (self, None)),
-        )
-        if name in namespace and namespace[name] is not before:
+        given, current = self._given_to(home), home if isinstance(home, dict) else vars(home)
+        before, printed = given.get(name, (self, None))
+        if name in current and current[name] is not before:
             return
         if (now := _print(value)) is None or now != printed:
-            namespace[name] = value
-            self._received[name] = value, now
+            given[name] = value, now
+            self.replica.assign(home, name, value)
 
 
 def _print(value: Any) -> bytes | None:
@@ -73,12 +80,10 @@ class _Reader:
         self.namespace = self._home.replica.namespace if self._home else {"__name__": "__main__"}
 
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
-        if self._home and home is self.namespace:
-            self._home.refresh(name, value)
-        elif isinstance(home, dict):
+        if isinstance(home, dict) and not (self._home and home is self.namespace):
             home[name] = value
         elif self._home and home is not None:
-            self._home.replica.bind(home, name, label, False, value)
+            self._home.refresh(home, name, value)
 
 
 @dataclass(eq=False)
@@ -87,6 +92,7 @@ class Letter:
     handles: list[system.Handle]
     #: What the sender must hold on to while the letter is on its way.
     keep: object = None
+    generators: Sequence[tuple[str, Any]] = ()
 
     @classmethod
     def write(cls, obj: object, stash: Stash, named: Sequence[tuple[Any, str]] = ()) -> Letter:
@@ -100,7 +106,7 @@ class Letter:
         origin.define((labels, obj))
         [parcel] = origin.definitions
         body = _MARK + pickle.dumps((os.getpid(), parcel.wire(), {}), 5)
-        return cls(body, parcel.handles, (parcel.keep, origin.known))
+        return cls(body, parcel.handles, (parcel.keep, origin.known), origin.generators)
 
     @staticmethod
     def handles_in(body: bytes) -> int:

@@ -49,6 +49,9 @@ class _EndOfVariable:
 class Pickler(pickle.Pickler):
     """Sends each function with its own copy of its globals. Subclasses know better."""
 
+    #: Whether `multiprocessing`'s shared objects can be sent.
+    departs = False
+
     def __init__(self, sink: Sink, tokens: dict[int, int] | None = None) -> None:
         self.dispatch_table = {}  # `choose` consults the tables once a type
         self.views: list[View] = []

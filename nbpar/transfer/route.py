@@ -78,7 +78,9 @@ def _diagnosis(error: Exception, culprit: Any, route: str, returning: bool) -> t
     kind = type(culprit)
     if isinstance(error, RecursionError):
         return "is nested too deeply", "Flatten it, or raise the limit with sys.setrecursionlimit."
-    if kind.__name__ in ("generator", "coroutine", "async_generator"):
+    if kind.__name__ == "coroutine":
+        return "is a coroutine, which has not run", "Call it as asyncio.run(function(item))."
+    if kind.__name__ in ("generator", "async_generator"):
         return f"is a {kind.__name__}, which cannot be copied", "Make it a list first: list(...)"
     if kind.__module__.startswith(("IPython", "ipykernel")) or route.startswith("get_ipython"):
         return "is part of the notebook itself", "Magics and `!` commands cannot run in workers."
@@ -106,7 +108,7 @@ def explain(
 ) -> TransferError:
     """``roots`` are the named values that were being pickled, innermost first."""
     label, root = roots[0]
-    named = label.replace(".", "_").isidentifier()
+    named = " " not in label
     start = label if named else "result" if "result" in label else "item"
     route = None if isinstance(error, RecursionError) else _route(start, root, culprit)
     reason, remedy = _diagnosis(error, culprit, route or "", direction.startswith("back"))

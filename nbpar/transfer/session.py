@@ -13,7 +13,7 @@ import io
 import linecache
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from .. import units
 from ..errors import MemoryLimitError, NbparError, TransferError, add_note, warn
 from ..system.descriptors import census
 from . import definitions, inheritance, kin
+from .generators import Repeats
 from .modules import ModuleReach
 from .parcel import Arrival, Keeper, Mapped, Parcel, wrap
 from .pickler import Discard, Pickler, dump_plain
@@ -101,7 +102,7 @@ def _warn_of(pickler: Pickler, what: str, told: set[object]) -> None:
     for label, text in pickler.cautions:
         if (label, text) not in told:
             told.add((label, text))
-            warn(f"A tensor in {f'`{label}`' if label else what} {text}.")
+            warn(f"An array or tensor in {f'`{label}`' if label else what} {text}.")
 
 
 def _is_slight(value: Any) -> bool:
@@ -117,6 +118,8 @@ def note_sources(sources: dict[str, list[str]]) -> None:
 
 
 class _OriginPickler(Pickler):
+    departs = True
+
     def __init__(self, origin: Origin, sink: Any) -> None:
         super().__init__(sink, origin.tokens)
         self.origin = origin
@@ -244,6 +247,7 @@ class Origin:
         self._stash = stash
         self._limit = limit
         self._final: list[Sent] | None = None
+        self._repeats = Repeats()
         self.letter = letter
         #: Whether the data was passed to a process or a queue, which may be meant to get a socket.
         self.sockets = letter
@@ -338,8 +342,8 @@ class Origin:
         self._bound.update(pickler.bound)
         self._sources_sent |= self.files
 
-    def pack(self, obj: object, what: str) -> Parcel:
-        """Pickle items. This may add definitions."""
+    def pack(self, obj: object, what: str, items: range = range(1)) -> Parcel:
+        """Pickle the items with these indices. This may add definitions."""
         if parcel := _pack_plain(obj, what):
             return parcel
         pickler = _ItemPickler(self, io.BytesIO())
@@ -348,6 +352,7 @@ class Origin:
             if more := self.modules.pending():
                 self.define(more)
             _warn_of(pickler, "the items", self._told)
+            self._repeats.note(pickler.generators, items)
             return _wrap(pickler, self._keeper(_KEEP_ITEMS), what)[0]
         finally:
             pickler.release()
@@ -435,7 +440,9 @@ class Replica:
         self.watched: list[Binding] = []
         self.mapped: list[Mapped] = []
         self.files: set[str] = set()
-        self._undo: list[Callable[[], object]] = []
+        #: The globals and attributes that were set, as home, name and value.
+        self.bound: list[tuple[Any, str, Any]] = []
+        self._originals: dict[tuple[Any, str], Any] = {}
         self._told: set[object] = set()
 
     def define(self, parcel: Parcel) -> Any:
@@ -466,23 +473,31 @@ class Replica:
 
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
         if home is self.namespace:
-            value = home.setdefault(name, value)  # What this worker has set since comes first.
-        elif isinstance(home, dict):
-            home[name] = value
-        elif home is not None:
-            before = vars(home).get(name, _MISSING)
-            if before is _MISSING:
-                self._undo.append(lambda: delattr(home, name))
-            else:
-                self._undo.append(lambda: setattr(home, name, before))
-            setattr(home, name, value)
+            value = home.get(name, value)  # What this worker has set since comes first.
+        if home is not None:
+            self.assign(home, name, value)
+        if home is self.namespace or not isinstance(home, dict | None):
+            self.bound.append((home, name, value))
         if watched:
             self.watched.append(Binding(label, value, home, name))
 
+    def assign(self, home: Any, name: str, value: Any) -> None:
+        """A module's or class's attribute is put back when the run ends."""
+        if isinstance(home, dict):
+            home[name] = value
+            return
+        self._originals.setdefault((home, name), vars(home).get(name, _MISSING))
+        setattr(home, name, value)
+
     def close(self) -> None:
         """Drop everything that the run brought or made."""
-        while self._undo:
-            self._undo.pop()()
+        while self._originals:
+            (home, name), original = self._originals.popitem()
+            if original is not _MISSING:
+                setattr(home, name, original)
+            elif name in vars(home):
+                delattr(home, name)
+        self.bound.clear()
         kin.forget_copies()
         for file in self.files:
             linecache.cache.pop(file, None)

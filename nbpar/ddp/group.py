@@ -14,10 +14,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from . import system
-from .errors import NbparError
-from .runtime import identity
-from .runtime.hooks import Setup
+from .. import system
+from ..errors import NbparError
+from ..runtime import identity
+from ..runtime.hooks import Setup
+from .stalls import Watch
 
 _HOST = "127.0.0.1"
 
@@ -44,7 +45,8 @@ class Group(Setup):
         if not self.lasting:
             cleanup.callback(lambda: _joined.pop().leave())
         _joined[0].enter(cleanup)
-        return function(rank)
+        with _joined[0].watch():
+            return function(rank)
 
 
 _joined: list[_Membership] = []
@@ -65,7 +67,7 @@ class _Membership:
             _HOST, self.port, size, rank == 0, wait_for_workers=False, **hosting
         )
         self.stock = dist.init_process_group
-        self.attempts = itertools.count()
+        self.attempts, self.runs = itertools.count(), itertools.count()
 
     def enter(self, cleanup: contextlib.ExitStack) -> None:
         variables = {
@@ -94,6 +96,10 @@ class _Membership:
 
         _swap(self.stock, init_process_group)
         cleanup.callback(_swap, init_process_group, self.stock)
+
+    def watch(self) -> Watch:
+        store = self.dist.PrefixStore(f"run{next(self.runs)}", self.store)
+        return Watch(self.dist, store, self.rank, self.size)
 
     def join(self) -> None:
         """Also after the user's code has destroyed the group."""

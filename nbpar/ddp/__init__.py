@@ -1,0 +1,5 @@
+"""`torch.distributed` for the ranks of a run."""
+
+from .group import Group
+
+__all__ = ["Group"]

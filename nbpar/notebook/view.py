@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import system, units
+from .. import units
 from ..runtime import advice, guards
 from ..runtime.monitor import MONITOR, Stats
 from ..runtime.pool import POOL
@@ -43,7 +43,7 @@ def _gauge(label: str, text: str, share: float | None, detail: str, *, limit: bo
 
 def _resources(stats: Stats, runs: Sequence[Run]) -> list[View]:
     total, limit = stats.total_bytes, stats.limit_bytes
-    detail = f"{units.size(stats.free_bytes)} free in the {system.memory().source}"
+    detail = f"{units.size(stats.free_bytes)} free in the {stats.limited_by}"
     if len(runs) == 1 and runs[0].options.max_memory and MONITOR.latest:
         total, limit = guards.memory_of(runs[0], MONITOR.latest), runs[0].options.max_memory
         detail = "this run, against --max-memory"

@@ -19,6 +19,6 @@ _FRONT_END = next(
 class Widget(anywidget.AnyWidget):  # type: ignore[misc]
     _esm = (_FRONT_END / "widget.js").read_text("utf-8")
     _css = (_FRONT_END / "widget.css").read_text("utf-8")
-    view = traitlets.Dict().tag(sync=True)
+    view = traitlets.Any().tag(sync=True)
     #: The class of the text that stands in for the widget, which hides it when it renders.
     fallback = traitlets.Unicode().tag(sync=True)

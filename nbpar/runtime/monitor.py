@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 #: Seconds between looks: during a run, when memory is short, and with nothing running.
 _BUSY, _TIGHT, _IDLE = 0.2, 0.03, 0.6
 #: The share of time that sampling may take. With many processes it is done less often.
-_SAMPLING_SHARE = 0.01
+_SAMPLING_SHARE = 0.006
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Stats:
     #: The container's memory limit or the machine's memory, and what is still free of it.
     limit_bytes: int
     free_bytes: int
+    limited_by: str  # "container" or "machine"
     #: The segments that are kept for reuse.
     segments: int
     segment_bytes: int
@@ -67,7 +68,8 @@ class Monitor:
         self._lock = threading.RLock()
         self._sampling = threading.RLock()
         self._running = False
-        self._sample_after = 0.0
+        self._sample_after = self._warn_after = 0.0
+        self._memory: system.Memory | None = None
         self._most = 0
         self._incident: str | None = None
 
@@ -102,7 +104,7 @@ class Monitor:
         ranks = {worker.child.pid: worker.rank for worker in POOL.workers()}
         found = (sample.processes.get(pid) for pid in sample.tree.below([sample.tree.root]))
         kernel, *others = (dataclasses.replace(p, rank=ranks.get(p.pid)) for p in found if p)
-        segments, memory = POOL.stash.sizes(), system.memory()
+        segments, memory = POOL.stash.sizes(), (None if exact else self._memory) or system.memory()
         total = sample.memory([kernel.pid], 0) + sample.memory(
             [p.pid for p in others], sum(segments)
         )
@@ -113,6 +115,7 @@ class Monitor:
             total,
             memory.limit,
             max(0, memory.limit - memory.used),
+            memory.source,
             len(segments),
             sum(segments),
             shm_used,
@@ -143,6 +146,7 @@ class Monitor:
                 with self._lock:
                     if not (self.runs or self.viewers or POOL.workers()):
                         self._running, self.latest, self.warnings = False, None, {}
+                        self._memory = None
                         return
                 pause = _BUSY
                 with contextlib.suppress(OSError):  # out of descriptors; perhaps not next time
@@ -157,7 +161,7 @@ class Monitor:
         if not (runs or self.viewers):
             self.warnings = {}
             return _IDLE
-        memory = system.memory()
+        memory = self._memory = system.memory()
         tight = memory.spare < 4 * memory.margin or any(
             run.options.max_memory and run.peak_memory > run.options.max_memory / 2 for run in runs
         )
@@ -216,6 +220,9 @@ class Monitor:
             if seat.worker.greeted
         }
         self.history.add(sample)
+        if time.monotonic() < self._warn_after:
+            return
+        self._warn_after = time.monotonic() + 1
         rooms = [
             run.options.max_memory - guards.memory_of(run, sample)
             for run in runs

@@ -40,9 +40,6 @@ class Results(Lazy):
         #: The notebook's definitions that the records name, and those that were sent along.
         self._names: list[str] = []
         self._definitions: dict[str, Any] = {}
-
-    def _is_in(self, folder: Folder) -> bool:
-        return os.path.realpath(self._folder.path) == os.path.realpath(folder.path)
         #: With errors="collect", the exceptions. They are not in the folder.
         self._failures: dict[int, BaseException] = {}
         #: The large records that matched their checksum, each with its file's state at the time.
@@ -53,6 +50,9 @@ class Results(Lazy):
         """The indices that have no stored result."""
         sizes = self._table[1 :: index.WIDTH]
         return [at for at, row in enumerate(self._rows) if not sizes[row]]
+
+    def _is_in(self, folder: Folder) -> bool:
+        return os.path.realpath(self._folder.path) == os.path.realpath(folder.path)
 
     def _get(self, row: int) -> Any:
         if row in self._failures:

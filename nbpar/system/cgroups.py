@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -58,8 +59,17 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
 
 
 @functools.cache
-def _memory_limited(root: Path) -> tuple[Path, ...]:
+def _memory_groups(root: Path) -> tuple[Path, ...]:
     return tuple(_folders("memory", root))
+
+
+@functools.lru_cache(maxsize=1)
+def _memory_limits(root: Path, _period: int) -> list[tuple[Path, int | None]]:
+    """Read again in each period, because a container can be resized."""
+    return [
+        (folder, _number(_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")))
+        for folder in _memory_groups(root)
+    ]
 
 
 def _counters(path: Path) -> dict[str, int]:
@@ -73,8 +83,7 @@ def memory(machine: int, root: Path = Path("/")) -> tuple[int, int] | None:
     Cached files do not count as use: the system drops them before it kills anything.
     """
     found = []
-    for folder in _memory_limited(root):
-        limit = _number(_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes"))
+    for folder, limit in _memory_limits(root, int(time.monotonic() / 5)):
         if limit and limit < machine:
             used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
             stat = _counters(folder / "memory.stat")
@@ -86,7 +95,7 @@ def memory(machine: int, root: Path = Path("/")) -> tuple[int, int] | None:
 
 def oom_kills(root: Path = Path("/")) -> int:
     """A count that rises when the system kills a process here for lack of memory."""
-    for folder in _memory_limited(root):
+    for folder in _memory_groups(root):
         for name in ("memory.events", "memory.oom_control"):
             if "oom_kill" in (counters := _counters(folder / name)):
                 return counters["oom_kill"]

@@ -44,6 +44,8 @@ def _climb(points: list[tuple[float, int]], least: int) -> float | None:
     """Compares the low points of four quarters, which an epoch's rise and fall does not move."""
     if len(points) < 2 * _PARTS or (span := points[-1][0] - points[0][0]) < _SHORTEST:
         return None
+    if points[-1][1] - min(points[len(points) // _PARTS][1], points[0][1]) < least / 4:
+        return None  # the usual case, and cheap to tell
     cuts = [len(points) * part // _PARTS for part in range(_PARTS + 1)]
     lows = [min(value for _, value in points[a:b]) for a, b in itertools.pairwise(cuts)]
     # The rise from the first quarter's low may be the start-up, so it only has to be a rise.

@@ -21,7 +21,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 TASKS = {
     "demo": [["demo_notebooks/show.py", "demo_notebooks/main_job.ipynb"]],
-    "test": [["-m", "pytest"]],
+    "test": [["-m", "pytest", "-n", "2"]],
     "lint": [
         ["-m", "ruff", "check", "."],
         ["-m", "ruff", "format", "--check", "."],
@@ -52,6 +52,8 @@ def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
         sys.exit(__doc__)
     set_up()
+    # Every kernel and worker imports the package; with no bytecode, each would compile it.
+    python("-m", "compileall", "-q", "nbpar")
     for command in TASKS[sys.argv[1]]:
         python(*command, *sys.argv[2:])
 

@@ -115,3 +115,22 @@ def pytest_collection_modifyitems(items):
         return item.get_closest_marker("once") and start == "spawn" and sys.platform == "linux"
 
     items[:] = [item for item in items if not is_repeat(item)]
+
+
+@pytest.fixture(autouse=True)
+def _turn(request, tmp_path_factory):
+    """Tests run two at a time, except those that hold the product to a deadline."""
+    if "PYTEST_XDIST_WORKER" not in os.environ or sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    folder = tmp_path_factory.getbasetemp().parent
+    with open(folder / "gate", "w") as gate, open(folder / "room", "w") as room:
+        fcntl.flock(gate, fcntl.LOCK_EX)  # so that a test waiting for the room is not overtaken
+        fcntl.flock(
+            room, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH
+        )
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        yield
+        fcntl.flock(room, fcntl.LOCK_UN)  # A forked child may still have it open.

@@ -54,6 +54,7 @@ def family_stays_clean(nb):
 @pytest.mark.parametrize(
     "kind", [pytest.param(k, marks=marks.needs(k) if k == "multiprocess" else ()) for k in BOMBS]
 )
+@pytest.mark.alone
 def test_a_bomb_is_stopped_quickly_and_completely(nb, kind):
     bomb, clue = BOMBS[kind]
     nb.run("precious = [1, 2]")
@@ -119,6 +120,7 @@ def test_absurd_worker_counts_are_refused_at_once(nb, cell):
     assert {p.pid for p in nb.descendants()} <= before
 
 
+@pytest.mark.alone
 def test_a_bomb_that_goes_off_after_its_cell(nb, tmp_path):
     script = "while [ ! -e go ]; do sleep 0.05; done; for i in $(seq 100); do sleep 20 & done; wait"
     [pid] = nb.eval(

@@ -23,6 +23,7 @@ CRASHES = [
 
 
 @pytest.mark.parametrize(("crash", "cause"), CRASHES)
+@pytest.mark.alone
 def test_a_crash_names_the_item_the_cause_and_the_line(nb, crash, cause):
     nb.run("import ctypes, faulthandler, subprocess")
     cell = nb.run(f"def decode(path):\n  if path == 'scans/7':\n    {crash}\n  return path")
@@ -111,6 +112,7 @@ def test_data_that_fails_on_arrival(nb):
     assert "item 1" in nb.fail("nbpar.map(id, [0, bad])", "TransferError").traceback
 
 
+@pytest.mark.alone
 def test_identical_failures_show_once(new_kernel):
     nb = new_kernel()
     traceback = nb.fail(
@@ -120,6 +122,7 @@ def test_identical_failures_show_once(new_kernel):
     assert "Raised on ranks 0-31." in traceback
 
 
+@pytest.mark.alone
 def test_different_failures_are_listed(nb):
     cell = "%%nbpar -n 3\nif rank == 2: 1 / 0\ntime.sleep(0.2); [][rank]"
     traceback = nb.fail(cell, "ZeroDivisionError").traceback
@@ -127,6 +130,7 @@ def test_different_failures_are_listed(nb):
     assert "On ranks 0-1: IndexError" in traceback
 
 
+@pytest.mark.alone
 def test_one_rank_fails_while_the_others_wait_for_it(nb):
     pids = nb.eval("%%nbpar -n 3\nos.getpid()")
     began = time.monotonic()
@@ -169,6 +173,7 @@ def test_a_hang_on_the_data_times_out(nb):
         "lock = threading.Lock(); lock.acquire(); lock.acquire(timeout=60)",
     ],
 )
+@pytest.mark.alone
 def test_an_interrupt_is_prompt_and_the_next_cell_works(nb, stuck):
     nb.run("import signal, threading")
     nb.start(f"%%nbpar\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nprint(os.getpid())\n{stuck}")

@@ -48,6 +48,7 @@ def test_every_helper_process_can_be_killed_between_cells(new_kernel):
     wait_until(lambda: not running(before))  # The supervisor came last, and took the rest along.
 
 
+@pytest.mark.alone
 def test_nothing_survives_a_killed_kernel(new_kernel):
     nb = new_kernel()
     shm = set(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else None

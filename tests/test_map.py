@@ -119,6 +119,7 @@ def test_a_slow_reader_does_not_time_items_out(nb):
     assert nb.eval("first = next(results); time.sleep(1.2); [first, *results]") == [0, 1, 2]
 
 
+@pytest.mark.alone
 def test_collect_puts_each_failure_in_its_place(nb):
     nb.run(
         """
@@ -171,6 +172,7 @@ def test_retries(nb, workers, fault):
     assert nb.eval("os.path.getsize('c')") == 2
 
 
+@pytest.mark.alone
 def test_timeout_is_for_each_item(nb):
     assert nb.eval("nbpar.map(time.sleep, [0.3] * 5, workers=1, timeout=1)") == [None] * 5
     reply = nb.fail(

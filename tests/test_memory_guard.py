@@ -136,6 +136,7 @@ def confined(new_kernel):
 
 @marks.linux
 @pytest.mark.once
+@pytest.mark.alone
 def test_a_real_container(confined, tmp_path):
     nb = confined
     nb.run(HOG)

@@ -3,6 +3,7 @@
 import re
 
 import marks
+import pytest
 
 
 def test_output_is_live(nb, tmp_path):
@@ -113,6 +114,7 @@ def test_a_progress_bar_is_live_and_leaves_one_line(nb, tmp_path):
     assert re.fullmatch(r"\[rank 0\] bar: 100%.* 4/4 .*\n", nb.listen().stderr)
 
 
+@pytest.mark.alone
 def test_progress_appears_for_long_runs_only(nb):
     nb.run("nbpar.spawn(abs)")
     assert nb.run("nbpar.map(abs, range(9))").displays == []

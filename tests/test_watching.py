@@ -102,6 +102,7 @@ def test_the_view_has_workers_children_and_what_was_sent(nb, watch):
 
 
 @pytest.mark.once
+@pytest.mark.alone
 def test_leaks_are_warned_of_before_the_limit(nb, watch):
     cell = """
         %%nbpar -n 1

@@ -156,6 +156,16 @@ def test_pool(nb):
     ) == (True, [8], 10, [1, 2], [1, 2], (3, 1))
 
 
+@pytest.mark.once
+def test_maxtasksperchild(nb):
+    assert (
+        nb.eval(
+            "with ctx.Pool(1, maxtasksperchild=2) as pool: pids = pool.map(lambda _: os.getpid(), range(6), 1)\nlen(set(pids))"
+        )
+        == 3
+    )
+
+
 def test_a_pool_whose_worker_dies_raises_and_goes_on(nb):
     nb.run("pool = ctx.Pool(2)")
     assert "exited with code 3" in nb.fail("pool.map(crash_on, range(6))", "WorkerDied").message

@@ -20,7 +20,7 @@ from .views import SMALL
 
 if TYPE_CHECKING:
     from .parcel import Mapped
-    from .session import Replica
+    from .replica import Replica
 
 #: Seconds that each worker may spend on the baseline. Comparing takes about as long again.
 BUDGET = 0.05

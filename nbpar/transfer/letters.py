@@ -21,10 +21,11 @@ from ..system.address import Piece, address_of
 from .changes import fingerprint
 from .definitions import is_code
 from .inheritance import Carried
+from .origin import Origin
 from .parcel import Arrival, Parcel
 from .pickler import dump_plain
 from .reach import users_file
-from .session import Origin, Replica, note_sources
+from .replica import Replica, note_sources
 from .stash import Stash
 
 #: No pickle starts with this, so plain data can travel as a plain pickle.

@@ -1,0 +1,55 @@
+"""From a pickler to a parcel, with errors and warnings in the user's terms."""
+
+from __future__ import annotations
+
+import errno
+import io
+from typing import Any
+
+from ..errors import NbparError, TransferError, warn
+from ..system.descriptors import census
+from .parcel import Keeper, Parcel, wrap
+from .pickler import Pickler, dump_plain
+from .route import explain
+from .views import Region
+
+
+def parcel_of(pickler: Pickler, keeper: Keeper | None, what: str) -> tuple[Parcel, list[Region]]:
+    assert isinstance(pickler.sink, io.BytesIO)
+    stream = pickler.sink.getbuffer()
+    parcel, regions = _fitted(what, stream, pickler.views, pickler.buffers, pickler.handles, keeper)
+    parcel.keep = pickler.keep
+    return parcel, regions
+
+
+def _fitted(what: str, *parts: Any) -> tuple[Parcel, list[Region]]:
+    try:
+        return wrap(*parts)
+    except OSError as error:
+        remedy = census() if error.errno == errno.EMFILE else "Free some memory or disk space."
+        raise TransferError(
+            f"{what} could not be put in shared memory: {error.strerror}.\n  {remedy}"
+        ) from None
+
+
+def pack_plain(obj: object, what: str) -> Parcel | None:
+    stream = dump_plain(obj)
+    return None if stream is None else _fitted(what, stream, [], [], [], None)[0]
+
+
+def warn_of(pickler: Pickler, what: str, told: set[object]) -> None:
+    for label, text in pickler.cautions:
+        if (label, text) not in told:
+            told.add((label, text))
+            warn(f"An array or tensor in {f'`{label}`' if label else what} {text}.")
+
+
+def dump(pickler: Pickler, obj: object, what: str, direction: str) -> None:
+    try:
+        pickler.dump(obj)
+    except NbparError:
+        raise
+    except Exception as error:
+        root = obj[0] if isinstance(obj, list) and len(obj) == 1 else obj
+        roots = [(v.label, v.value) for v in reversed(pickler.open) if v.label] or [(what, root)]
+        raise explain(error, pickler.last, roots, direction) from None

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..transfer.reach import names_in
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+#: Context managers that only change a setting for their block.
+SETTINGS = frozenset(
+    {"no_grad", "enable_grad", "inference_mode", "set_grad_enabled", "autocast", "errstate"}
+    | {"catch_warnings", "printoptions", "option_context", "localcontext"}
+)
+_TRANSPARENT = SETTINGS | {"open", "File", "ZipFile", "TemporaryDirectory", "closing", "load"}
+_Through = Callable[[Iterable[str]], Iterable[str]]
 
 
 @dataclass
@@ -52,11 +59,14 @@ def globals_read(node: ast.AST) -> tuple[str, ...]:
 class _Flow:
     """Walks statements in order, carrying the set of names that are certainly bound."""
 
-    def __init__(self) -> None:
+    def __init__(self, through: _Through) -> None:
         self.usage = Usage()
+        self.through = through
+        #: Every name bound anywhere. After a jump they all count as bound, as nothing runs there.
+        self.everything: set[str] = set()
 
     def read(self, names: Iterable[str], sure: set[str], *, now: bool = True) -> None:
-        for name in names:
+        for name in self.through(names):
             if name not in sure:
                 first = now and name not in self.usage.bound
                 self.usage.reads[name] = self.usage.reads.get(name, False) or first
@@ -81,6 +91,8 @@ class _Flow:
         elif not self.branching(node, sure):
             for child in self.in_order(node):
                 self.visit(child, sure)
+        if isinstance(node, (ast.Break, ast.Continue, ast.Raise)):
+            sure |= self.everything
         sure.update(names_bound(node))
         self.usage.bound.update(names_bound(node))
 
@@ -118,7 +130,9 @@ class _Flow:
         elif isinstance(node, ast.With):
             for item in node.items:
                 self.visit(item, sure)
-            self.block(node.body, sure)  # The context manager may swallow an exception.
+            after = self.block(node.body, sure)
+            if all(_never_swallows(item.context_expr) for item in node.items):
+                sure |= after
         elif isinstance(node, ast.Match):
             self.visit(node.subject, sure)
             for case in node.cases:
@@ -134,8 +148,20 @@ class _Flow:
         return True
 
 
-def analyse(statements: Sequence[ast.stmt], wanted: Iterable[str] = ()) -> Usage:
-    """``wanted`` are names that are read after the last statement."""
-    flow = _Flow()
+def _never_swallows(manager: ast.expr) -> bool:
+    """Whether a context manager is one of the usual ones, which let exceptions through."""
+    function = getattr(manager, "func", None)
+    return (getattr(function, "attr", None) or getattr(function, "id", None)) in _TRANSPARENT
+
+
+def analyse(
+    statements: Sequence[ast.stmt], wanted: Iterable[str] = (), *, through: _Through = iter
+) -> Usage:
+    """``wanted`` are names that are read after the last statement.
+
+    ``through`` gives all the names that are read by using some names, as by calling a function.
+    """
+    flow = _Flow(through)
+    flow.everything = {n for s in statements for node in ast.walk(s) for n in names_bound(node)}
     flow.read(wanted, flow.block(statements, set()))
     return flow.usage

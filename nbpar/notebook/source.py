@@ -16,7 +16,7 @@ class Source:
         # Comments stand in for the magic's own line, and for the blank lines that IPython strips.
         blank = len(body) - len(body.lstrip())
         padding = "\n" * body[:blank].count("\n")
-        code = f"#{self._lines[0]}\n{padding}{shell.transform_cell(body)}"
+        code = self._code = f"#{self._lines[0]}\n{padding}{shell.transform_cell(body)}"
         # Tracebacks read the text from here. IPython 9 has already counted this cell.
         number = shell.execution_count
         history = getattr(shell.history_manager, "input_hist_raw", ())
@@ -30,7 +30,15 @@ class Source:
         )  # for the errors that parsing does not find, such as a stray `break`
 
     def text(self, node: ast.stmt | ast.expr) -> str:
-        return self._lines[min(node.lineno, len(self._lines)) - 1].strip()
+        return self.line(node.lineno)
+
+    def line(self, number: int) -> str:
+        return self._lines[min(number, len(self._lines)) - 1].strip()
+
+    def brief(self, node: ast.expr) -> str:
+        """The node as the user wrote it, on one short line."""
+        text = " ".join((ast.get_source_segment(self._code, node) or ast.unparse(node)).split())
+        return text if len(text) <= 60 else f"{text[:57]}..."
 
     def compile(self, tree: ast.Module | ast.Expression) -> CodeType:
         mode = "eval" if isinstance(tree, ast.Expression) else "exec"
@@ -43,9 +51,10 @@ class Source:
         )
         return code
 
-    def split(self) -> tuple[CodeType, CodeType | None]:
+    def split(self, part: list[ast.stmt] | None = None) -> tuple[CodeType, CodeType | None]:
         """The statements, and apart from them the last expression if its value is to be shown."""
-        *body, last = self.tree.body or [ast.Pass()]
+        statements = self.tree.body if part is None else part
+        *body, last = statements or [ast.Pass()]
         if isinstance(last, ast.Expr):
             rest = (
                 self._lines[-1]
@@ -54,7 +63,7 @@ class Source:
             )
             if not rest.encode()[last.end_col_offset :].lstrip().startswith(b";"):
                 return self.compile(ast.Module(body, [])), self.compile(ast.Expression(last.value))
-        return self.compile(self.tree), None
+        return self.compile(ast.Module(statements, [])), None
 
     def _refuse_what_needs_the_kernel(self, node: ast.AST, *, top: bool) -> None:
         if isinstance(node, ast.Name) and node.id == "get_ipython":

@@ -79,9 +79,13 @@ class Inline:
                 self._seeder.adopt_new()
             yield
 
-    def call(self, index: int, item: Any) -> Any:
+    def seed(self, index: int) -> None:
+        """Begin the random streams that a worker would have for this item."""
         if self._seeder:
             self._seeder.start(index)
+
+    def call(self, index: int, item: Any) -> Any:
+        self.seed(index)
         function = self._task.function
         return (
             _run_cell(function, self._task.namespace)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import abc
+import contextlib
 import sys
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
@@ -9,7 +11,7 @@ from types import CodeType
 from typing import Any
 
 from ..errors import warn
-from ..transfer import Origin
+from ..transfer import Origin, Replica
 from ..transfer.pickler import Discard, Pickler
 from ..transfer.reach import names_in
 from ..transfer.variables import NOTEBOOK, Variable
@@ -30,9 +32,32 @@ class Task:
 
     def define(self, origin: Origin) -> None:
         variables = [v for value, name in self.arguments for v in origin.labelled(value, name)]
-        if isinstance(self.function, Cell):
+        if isinstance(self.function, (Cell, Chunked)):
             variables += self.function.variables(origin)
         origin.define((variables, self.function))
+
+
+class Chunked(abc.ABC):
+    """A function of one item that keeps books over a run, and looks for lost writes itself."""
+
+    @abc.abstractmethod
+    def variables(self, origin: Origin) -> list[Variable]:
+        """In the notebook: what must travel with it."""
+
+    @abc.abstractmethod
+    def arrive(self, replica: Replica, cleanup: contextlib.ExitStack) -> None:
+        """In a worker, before any item."""
+
+    @abc.abstractmethod
+    def begin(self, start: int) -> Callable[[Any], Any]:
+        """What to call on a chunk's items, in order. ``start`` is the first one's index."""
+
+    @abc.abstractmethod
+    def seal(self, results: list[Any]) -> None:
+        """May change a chunk's results before they are sent."""
+
+    def __call__(self, item: Any) -> Any:
+        return self.begin(0)(item)
 
 
 @dataclass

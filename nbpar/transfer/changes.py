@@ -6,8 +6,11 @@ The baseline is taken in the worker: an unchanged object can pickle differently 
 from __future__ import annotations
 
 import hashlib
+import math
 import mmap
 import time
+import zlib
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +98,39 @@ def fingerprint(value: object) -> bytes | None:
     found = _digest(pickler, value)
     large = any(view.high - view.low > SMALL for view in pickler.views)
     return found[0] if found and not large else None
+
+
+def state_of(value: object, mapped: Sequence[Mapped] = ()) -> object:
+    """Differs after any change to the value, however long that takes to see.
+
+    Data in ``mapped`` counts by address alone, since `written` is quicker. None if unknown.
+    """
+    pickler = _DataPickler(_Hasher(math.inf))
+    found = _digest(pickler, value)
+    segments = [(start := address_of(m.private), start + len(m.private)) for m in mapped]
+    sums = [
+        zlib.crc32(borrow(view.low, view.high - view.low))
+        for view in pickler.views
+        if view.high - view.low > SMALL and not any(a <= view.low < b for a, b in segments)
+    ]
+    return found and (found[0], sums)
+
+
+def spans_of(value: object) -> list[tuple[int, int]]:
+    """The addresses between which the value's arrays and tensors lie."""
+    pickler = _DataPickler(Discard())
+    try:
+        pickler.dump(value)
+    except Exception:
+        return []
+    finally:
+        pickler.release()
+    return [(view.low, view.high) for view in pickler.views]
+
+
+def written(mapped: Sequence[Mapped]) -> set[str]:
+    """The labels of the mapped data that differs from its segment, with no limit on time."""
+    return {label for segment in mapped for label in _written_regions(segment, math.inf)}
 
 
 def _contents(value: Any, deadline: float) -> bytes | None:

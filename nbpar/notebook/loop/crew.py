@@ -1,0 +1,77 @@
+"""Questions to the workers once the iterations are over."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from ...runtime.feed import Chunk
+from ...runtime.run import TICK, Run
+from ...runtime.seat import State
+from ...runtime.slot import CANCEL
+from .history import Blank
+from .iterations import Answer, Question
+
+#: Seconds to wait for an iteration that ran ahead, beyond the time that one usually takes.
+_PATIENCE = 2.0
+
+
+class Crew:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        #: The workers whose results have been received, by process.
+        self.heard: set[int] = set()
+        self.caches: set[str] = set()
+        self._waited = False
+
+    def _wait(self) -> None:
+        """A serial loop would not have begun those iterations, so they may never end."""
+        run = self._run
+        deadline = time.monotonic() + _PATIENCE + 3 * run.busy / max(1, run.done)
+        while not self._waited and time.monotonic() < deadline:
+            busy = run.having(State.BUSY)
+            for seat in busy:
+                seat.worker.slot.fields[CANCEL] = 1
+            if not any(seat.worker.pid in self.heard for seat in busy):
+                break
+            run.pump(TICK)
+        self._waited = True
+
+    def ask(self, questions: Question | dict[int, Question]) -> dict[int, Answer]:
+        """The answers of the workers that can still give one."""
+        self._wait()
+        run, answers = self._run, {}
+        if isinstance(questions, Question):
+            questions = dict.fromkeys(self.heard, questions)
+        asked = [seat for seat in run.having(State.IDLE) if seat.worker.pid in questions]
+        for seat in asked:
+            assert seat.worker.pid
+            run.send(seat, Chunk(-1, [questions[seat.worker.pid]]), keep_going=False)
+        while any(seat.state is State.BUSY for seat in asked):
+            for event in run.pump(TICK):
+                if event.message and event.chunk.start < 0:
+                    try:
+                        (answer,) = run.origin.unpack(event.message.parcels[0])
+                    except Exception:
+                        continue  # Its values count as lost.
+                    if answer:
+                        answers[answer.worker] = answer
+                        self.caches |= answer.caches
+        return answers
+
+    def temporaries(self, limits: dict[str, int], last: int, items_from: int) -> dict[str, Any]:
+        """The value that each name had after its limit. Those never set are left out."""
+        answers = self.ask(Question(limits))
+        everyone = answers.keys() >= self.heard
+        values: dict[str, Any] = {}
+        wanted: dict[int, dict[str, int]] = {}
+        for name, limit in limits.items():
+            index, worker = max(((a.found[name], w) for w, a in answers.items()), default=(-1, 0))
+            if index >= 0 or (not everyone and limit >= 0):
+                values[name] = Blank.LOST
+            if index >= 0 and (everyone or index == limit):
+                wanted.setdefault(worker, {})[name] = limit
+        questions = {w: Question(names, True, items_from, last) for w, names in wanted.items()}
+        for answer in self.ask(questions).values():
+            values |= answer.found
+        return values

@@ -1,0 +1,132 @@
+"""A worker's checks that its iterations have left the notebook's objects as they were."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any
+
+from ...transfer import Replica, changes
+from . import objects
+from .tape import Obstacle
+from .twins import Atlas
+from .watch import Change, Watch, names_a_cache, same
+
+#: Checks may take this share of a worker's time. The first few may go over it by `_CREDIT`.
+_SHARE, _PROMPT_SHARE = 0.03, 0.25
+_EAGER, _CREDIT = 64, 0.05
+_MISSING = object()
+
+
+class Guard:
+    def __init__(
+        self,
+        replica: Replica,
+        private: frozenset[str],
+        own: frozenset[str],
+        dataset: Any,
+        *,
+        prompt: bool,
+    ) -> None:
+        """``own`` are the names that the loop sets. With ``prompt``, results must not wait long."""
+        self._share = _PROMPT_SHARE if prompt else _SHARE
+        self._replica, self._private, self._own = replica, private, own | private
+        namespace = replica.namespace
+        self.shared, self.scratch = Atlas(), Atlas()
+        for name in sorted(private & namespace.keys()):
+            self.scratch.add(name, namespace[name])
+        self._watch = Watch(self.scratch, replica.mapped)
+        self._globals: dict[str, Any] = {}
+        self._bindings = 0
+        self._checks, self._spent = 0, 0.0
+        self._caches: set[str] = set()
+        self.due = 0.0
+        self.adopt(first=True)
+        self.shared.add("the dataset", dataset)
+        self._watch.add("dataset", dataset, code=True)
+
+    @property
+    def caches(self) -> set[str]:
+        return self._caches | self._watch.caches
+
+    def adopt(self, *, first: bool = False) -> None:
+        """Take on what has arrived. An item can bring globals for its own code."""
+        replica = self._replica
+        if not first and len(replica.watched) == self._bindings:
+            return
+        for name, value in list(replica.namespace.items()):
+            if name not in self._globals and name not in self._own and name[:2] != "__":
+                self._globals[name] = value
+                self._watch.add(name, value, code=True)
+                if first:
+                    self.shared.add(name, value)
+        for label, value, home, _ in replica.watched[self._bindings :]:
+            if home is not replica.namespace and home is not None:
+                self._watch.add(label, value, code=True)
+        self._bindings = len(replica.watched)
+
+    def check(self) -> None:
+        """Raises `Obstacle`."""
+        began = time.perf_counter()
+        try:
+            found = self._rebound() + self._watch.changes(caches=True)
+            written = changes.written(self._replica.mapped)
+            found += [Change(label, None, False) for label in written if self._is_public(label)]
+        finally:
+            now = time.perf_counter()
+            self._checks += 1
+            self._spent += now - began
+            eager = self._checks < _EAGER and self._spent < _CREDIT
+            self.due = now if eager else now + (now - began) / self._share
+        if found:
+            raise changed(min(found, key=lambda change: (change.grew, change.label)))
+
+    def _is_public(self, label: str) -> bool:
+        """Mapped data bears the label of the first variable that was seen to hold it."""
+        if label in self._private:
+            return False
+        value = self._globals.get(label)
+        if not self.scratch or value is None:
+            return True
+        inside = objects.walk([value], stop=lambda obj: id(obj) in self.scratch)
+        return any(
+            objects.nature(type(obj)) == objects.OPAQUE and id(obj) not in self.scratch
+            for obj in inside
+        )
+
+    def _rebound(self) -> list[Change]:
+        replica, found = self._replica, []
+        for name in (replica.namespace.keys() | self._globals.keys()) - self._own:
+            old, new = self._globals.get(name, _MISSING), replica.namespace.get(name, _MISSING)
+            if name[:2] != "__" and not same(old, new):
+                if old is None and names_a_cache(name):
+                    self._caches.add(name)
+                else:
+                    found.append(Change(name, None, old is None))
+        for label, value, home, name in replica.watched:
+            on_module = home is not None and not isinstance(home, dict)
+            if on_module and not same(value, vars(home).get(name, _MISSING)):
+                found.append(Change(label, None, value is None))
+        return found
+
+
+def changed(change: Change) -> Obstacle:
+    name = change.label.partition(".")[0]
+    problem = f"it changes `{change.label}` out of sight, through a function, a method or an alias"
+    if change.grew:
+        return Obstacle(name, problem, f"If that is only a cache, add --private {name}.", False)
+    remedy = (
+        "Return the value and store it in the loop's own body; "
+        f"or, if `{name}` is scratch that each iteration resets, add --private {name}."
+    )
+    return Obstacle(name, problem, remedy, True)
+
+
+def check_figures() -> None:
+    """A figure that outlives its iteration would have been drawn on by the next one."""
+    helpers = sys.modules.get("matplotlib._pylab_helpers")
+    if helpers and helpers.Gcf.figs:
+        helpers.Gcf.destroy_all()
+        problem = "it draws on a figure of `plt` out of sight"
+        remedy = "Call `plt` in the loop's own body, or close the figure in the function."
+        raise Obstacle("plt", problem, remedy, False)

@@ -1,0 +1,470 @@
+"""The workers' side: runs iterations, and records a tape for each."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import time
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...runtime.tasks import Chunked
+from ...transfer import Origin, Replica
+from ...transfer.pickler import Discard, Pickler
+from ...transfer.reach import names_in
+from ...transfer.variables import Variable
+from . import guard, objects, output, patches, peeks, twins
+from .guard import Guard
+from .history import Blank, History, Moment
+from .objects import ATOMS, is_simple
+from .tape import Event, Obstacle, Record, Seal, drain
+from .twins import Atlas
+from .watch import Change, Watch
+
+#: Bytes of temporaries that a worker holds for the iterations that ran ahead.
+_HISTORY, _HISTORY_WITH_BREAK = 64 << 20, 512 << 20
+
+
+@dataclass
+class Program:
+    code: types.CodeType
+    #: The notebook's names that travel, and those that must not: a worker's would be stale.
+    sent: list[str]
+    absent: frozenset[str]
+    private: frozenset[str]
+    #: Temporaries that stay in the worker, and those that pass to the notebook partway.
+    temporaries: tuple[str, ...]
+    passing: tuple[str, ...]
+    doubtful: frozenset[str]
+    #: Carried names that are written before the workers' part is over.
+    late: frozenset[str]
+    #: Whether the notebook's part may change what it is sent, and whether it can `break`.
+    deep: bool
+    breaks: bool
+    #: The line of the notebook's last statement.
+    last_line: int
+
+
+class Question(NamedTuple):
+    """Asked in place of an item when the loop is over."""
+
+    #: For each name, the last iteration that counts.
+    limits: dict[str, int]
+    #: Whether to send the values, or only to say which iteration last set each.
+    values: bool = False
+    #: The first iteration whose item the notebook still has, and the one whose tape it has.
+    items_from: int = 0
+    tape_of: int = -1
+
+
+class Answer(NamedTuple):
+    worker: int
+    checked: int
+    obstacle: Obstacle | None
+    caches: set[str]
+    found: dict[str, Any]
+
+
+@dataclass
+class Iterations(Chunked):
+    program: Program
+    #: Set if the items are indices into this.
+    dataset: Any = None
+
+    def variables(self, origin: Origin) -> list[Variable]:
+        code = self.program.code
+        origin.provided.update(self.program.absent)
+        origin.files.add(code.co_filename)
+        origin.modules.add_names(names_in(code).mentioned, direct=True)
+        private = self.program.private
+        return origin.variables(sorted(self.program.sent, key=lambda name: name not in private))
+
+    def arrive(self, replica: Replica, cleanup: contextlib.ExitStack) -> None:
+        self._runner = _Runner(self.program, self.dataset, replica)
+        cleanup.callback(vars(self._runner).clear)  # Its cycles would hold the data.
+        cleanup.enter_context(output.taped(self._runner.emit))
+        cleanup.callback(twins.finders.pop, replica, None)
+        cleanup.callback(objects.forget_types)
+
+    def begin(self, start: int) -> Callable[[Any], Any]:
+        return self._runner.begin(start) if start >= 0 else self._runner.answer
+
+    def seal(self, results: list[Any]) -> None:
+        if results and not isinstance(results[0], Answer):
+            self._runner.seal(results)
+
+
+@dataclass
+class _Peeking:
+    """Stands for ``a`` in ``f(a[i])``, where the notebook writes ``a[i]`` afterwards."""
+
+    runner: _Runner
+    name: str
+    indexer: str
+
+    def __getitem__(self, key: Any) -> Any:
+        runner, name = self.runner, self.name
+        problem = f"it reads an element of `{name}` that the loop also sets"
+        try:
+            value = peeks.element(runner.namespace, name, self.indexer, key)
+        except Exception:
+            runner.stop(Obstacle(name, problem, "", False))
+            raise
+        if name in runner.program.late and peeks.can_go_stale(value):
+            runner.stop(
+                Obstacle(name, problem, f"Write to `{name}` at the end of the body.", False)
+            )
+        runner.details().peeks.append(peeks.Peek(name, self.indexer, key, peeks.fingerprint(value)))
+        return value
+
+
+class _Runner:
+    """The generated code knows it as ``__io``."""
+
+    drain = staticmethod(drain)
+
+    def __init__(self, program: Program, dataset: Any, replica: Replica) -> None:
+        self.program, self.dataset, self.replica = program, dataset, replica
+        self.namespace = namespace = replica.namespace
+        self.body = types.FunctionType(program.code, namespace)
+        own = frozenset(program.temporaries + program.passing)
+        self.guard = Guard(replica, program.private, own, dataset, prompt=program.breaks)
+        budget = _HISTORY_WITH_BREAK if program.breaks else _HISTORY
+        self.history = History(program.temporaries, budget)
+        self.obstacle: Obstacle | None = None
+        #: The iteration that ended the loop, if this worker has seen one.
+        self.end = sys.maxsize
+        self.tape: list[Any] = []
+        self.record: Record | None = None
+        self.start = 0
+        self.moments: list[Moment] = []
+        #: Whether an iteration has run since the last check; the chunks so far, and those checked.
+        self.unchecked = False
+        self._chunks = self._checked = 0
+        self._running = False
+        self._atlases: dict[int, Atlas] = {}
+        self._exposed: list[tuple[Watch, int]] = []
+        self._deleted: set[str] = set()
+        self._raised: BaseException | None = None
+        members: dict[int, Any] = {}
+        roots = dict(namespace)
+        twins.finders[replica] = lambda route: twins.follow(roots[route[0]], route[1:], members)
+
+    # Running.
+
+    def begin(self, start: int) -> Callable[[Any], Any]:
+        self.guard.adopt()
+        self.start, self._running = start, True
+        moments = self.moments = []
+        body, guard_, clock, dataset = self.body, self.guard, time.perf_counter, self.dataset
+        names, pop, unset = self.program.temporaries, self.namespace.pop, Blank.UNSET
+        blanks, passing, modules = [unset] * len(names), self.program.passing, sys.modules
+        if start > self.end or self.obstacle:
+            return _skip
+        over = False
+
+        def iterate(item: Any) -> Any:
+            nonlocal over
+            if over:
+                return None
+            tape = self.tape = []
+            watch = None
+            try:
+                if dataset is not None:
+                    item = dataset[item]
+                elif type(item) not in ATOMS and not is_simple((item,)):
+                    watch = self._watch_item(item)
+                body(item, tape.append, self)
+            except BaseException:
+                self.raised()
+                self.details().last = True
+            values = list(map(pop, names, blanks))
+            moments.append((values, item, tape))
+            if watch or passing or self.record or "matplotlib._pylab_helpers" in modules:
+                result = self._finish(tape, values, watch)
+                over = self.obstacle is not None or self.end < start + len(moments)
+            else:
+                result = tape
+            if clock() >= guard_.due:
+                over |= not self._check()
+            else:
+                self.unchecked = True
+            return result
+
+        return iterate
+
+    def _watch_item(self, item: Any) -> Watch:
+        at = len(self.moments)
+        self._atlases[at] = Atlas().add(("item", self.start + at), item, skip=self.guard.shared)
+        return Watch(self.guard.shared).add("the item", item)
+
+    def _finish(self, tape: list[Any], values: list[Any], item: Watch | None) -> Any:
+        if left := {n: self.namespace.pop(n) for n in self.program.passing if n in self.namespace}:
+            self.details()
+            failed = bool(tape) and type(tape[-1]) is Event and tape[-1].kind == "raise"
+            tape.insert(len(tape) - failed, Event("lend", left))
+        for at, name in enumerate(self.program.temporaries if self._deleted else ()):
+            if name in self._deleted and values[at] is Blank.UNSET:
+                values[at] = Blank.DELETED
+        try:
+            guard.check_figures()
+            for watch, line in self._exposed:
+                if found := watch.changes():
+                    name = found[0].label
+                    problem = f"the iteration changes {name} after this line has used it"
+                    raise Obstacle("", problem, "Use a copy on this line.", False, line)
+            if item:
+                self._describe_changes(item.changes(caches=True))
+        except Obstacle as obstacle:
+            self.stop(obstacle)
+        self._exposed.clear()
+        self._deleted.clear()
+        record, self.record, self._raised = self.record, None, None
+        if record and record.last:
+            self.end = min(self.end, self.start + len(self.moments) - 1)
+        return record or tape
+
+    def _describe_changes(self, found: list[Change]) -> None:
+        for obj in {id(change.obj): change.obj for change in found}.values():
+            patch = patches.describe(obj)
+            known = id(obj) in self._atlases[len(self.moments) - 1]
+            if patch is None or not known or self.program.breaks:
+                problem = f"it changes a {type(obj).__name__} inside the loop's item"
+                raise Obstacle("", problem, "Work on a copy of the item.", False)
+            self.details().patches.append(patch)
+
+    def _check(self) -> bool:
+        self.unchecked = False
+        try:
+            self.guard.check()
+        except Obstacle as obstacle:
+            self.stop(obstacle)
+        return self.obstacle is None
+
+    def stop(self, obstacle: Obstacle) -> None:
+        self.obstacle = self.obstacle or obstacle
+        self.details()
+
+    def details(self) -> Record:
+        if self.record is None:
+            self.record = Record(self.tape)
+        return self.record
+
+    def seal(self, results: list[Any]) -> None:
+        self._running = False
+        ends = self.end < self.start + len(results)
+        if self.unchecked and (ends or time.perf_counter() >= self.guard.due):
+            self._check()
+        self.history.add(self.start, self.moments)
+        eventful = not _LISTS.issuperset(map(type, results))
+        try:
+            if not self.obstacle:
+                self._detach(results, eventful)
+        except Obstacle as obstacle:
+            self.obstacle = obstacle
+        except Exception as error:
+            problem = f"a value that it needs cannot leave the worker ({error})"
+            self.obstacle = Obstacle("", problem, "", False)
+        if self.obstacle:
+            results[:] = [None] * len(results)
+        self._atlases.clear()
+        self.record = None
+        self._chunks += 1
+        if not self.unchecked:
+            self._checked = self._chunks
+        state = os.getpid(), self._chunks, self._checked, self.obstacle
+        results[0] = Seal(results[0], *state, eventful, ends, self.guard.caches)
+
+    def _detach(self, results: list[Any], eventful: bool) -> None:
+        if not eventful and ATOMS.issuperset(map(type, itertools.chain.from_iterable(results))):
+            return
+        for at, result in enumerate(results):
+            if result is None or (type(result) is list and is_simple(result)):
+                continue
+            record = result if type(result) is Record else Record(result)
+            atlases = [self.guard.shared, *filter(None, [self._atlases.get(at)])]
+            bodies = _bodies(record.entries)
+            try:
+                # In one piece, so that what is one object here is one object there.
+                bodies, record.patches = self._for_sending((bodies, record.patches), atlases)
+            except Obstacle:
+                self._blame(record, atlases)
+                raise
+            record.entries = [
+                Event(entry.kind, body) if type(entry) is Event else body
+                for entry, body in zip(record.entries, bodies, strict=True)
+            ]
+            results[at] = record if record is result else record.entries
+
+    def _for_sending(self, value: Any, atlases: list[Atlas]) -> Any:
+        self._refuse_scratch(value)
+        return twins.detach(value, atlases, self._inspect, self.namespace)
+
+    def _blame(self, record: Record, atlases: list[Atlas]) -> None:
+        """Raises the obstacle again, with the line of the entry that has it."""
+        for at, body in enumerate(_bodies(record.entries)):
+            try:
+                self._for_sending(body, atlases)
+            except Obstacle as found:
+                line = found.line or record.exposed.get(at, self.program.last_line)
+                raise Obstacle(
+                    found.name, found.problem, found.remedy, found.refuse, line
+                ) from None
+
+    def _refuse_scratch(self, value: Any) -> None:
+        scratch = self.guard.scratch
+        for obj in objects.walk([value], stop=objects.is_sealed) if scratch else ():
+            for part in (obj, twins.base_of(obj)):
+                if id(part) in scratch and objects.is_data(part):
+                    name = scratch.route(part)[0]
+                    problem = f"it keeps `{name}`, or a part of it, which is private to each worker"
+                    raise Obstacle(name, problem, "Keep a copy of it instead.", True)
+
+    def _inspect(self, obj: Any) -> Any:
+        if objects.is_a(obj, "torch", "Tensor") and obj.grad_fn is not None:
+            problem = (
+                "{carried} would get a tensor with a grad_fn, and gradients cannot cross processes"
+            )
+            remedy = (
+                "Use .item() or .detach() on the tensor, or put the loop under torch.no_grad()."
+            )
+            raise Obstacle("", problem, remedy, True)
+        made_here = type(obj) is types.FunctionType and obj.__globals__ is self.namespace
+        if made_here and (names := self.program.absent & {*names_in(obj.__code__).reads}):
+            problem = f"it keeps a function that reads `{min(names)}` whenever it is called"
+            remedy = f"Bind the value as a default: {min(names)}={min(names)}."
+            raise Obstacle(min(names), problem, remedy, False, obj.__code__.co_firstlineno)
+        return obj
+
+    # What the generated code calls.
+
+    def emit(self, event: Event) -> bool:
+        if self._running:
+            self.details()
+            self.tape.append(event)
+        return self._running
+
+    def operand(self, value: Any, line: int, name: str = "") -> Any:
+        """The tape is pickled after the iteration, so the value must not change until then."""
+        if type(value) not in ATOMS and not is_simple((value,)):
+            label = f"`{name}`" if name else "a value"
+            self._exposed.append((Watch(self.guard.shared).add(label, value), line))
+            self.details().exposed[len(self.tape)] = line
+        return value
+
+    def lend(self, names: list[str], line: int) -> dict[str, Any]:
+        values = {}
+        for name in names:
+            if name in self.namespace:
+                values[name] = self.operand(self.namespace[name], line, name)
+            elif name in self.program.doubtful:
+                self.stop(_earlier_value(name, line))
+        return values
+
+    def hand_over(self, depths: dict[str, float], others: list[str], line: int) -> dict[str, Any]:
+        """``depths`` says how far into each value the notebook will write."""
+        values = self.lend(list(depths), line)
+        exposed = self.details().exposed
+        exposed.pop(len(self.tape), None)
+        namespace = self.namespace
+        for name, value in values.items():
+            del namespace[name]
+            written = [o for o in objects.walk([value], depths[name]) if objects.is_data(o)]
+            parts = [p for obj in written for p in (obj, twins.base_of(obj)) if p is not None]
+            ids = set(map(id, parts))
+            if known := [obj for obj in parts if id(obj) in self.guard.shared]:
+                self.stop(guard.changed(Change(self.guard.shared.route(known[0])[0], None, False)))
+            for at in list(exposed):  # From here on, a change to it is expected.
+                if not ids.isdisjoint(map(id, objects.walk([self.tape[at]]))):
+                    del exposed[at]
+            for other in others if ids else ():
+                held = objects.walk([namespace.get(other)])
+                if any(id(obj) in ids or id(twins.base_of(obj)) in ids for obj in held):
+                    problem = f"it changes `{name}`, which `{other}` also refers to"
+                    self.stop(Obstacle(name, problem, "", False, line))
+        return values
+
+    def peek(self, name: str, indexer: str) -> _Peeking:
+        return _Peeking(self, name, indexer)
+
+    def ends(self) -> None:
+        self.details().last = True
+
+    def deleted(self, names: list[str]) -> None:
+        self.details()
+        self._deleted.update(names)
+
+    def caught(self, name: str | None) -> None:
+        error = sys.exc_info()[1]
+        if isinstance(error, NameError) and error.name in self.program.absent:
+            self.stop(_earlier_value(str(error.name), 0))
+        if name:
+            self.deleted([name])
+
+    def raised(self) -> None:
+        self.caught(None)
+        if (error := sys.exc_info()[1]) is not self._raised:
+            self._raised = error
+            self.emit(Event("raise", error))
+
+    def handling(self) -> None:
+        self._raised = None
+
+    def left_context(self) -> None:
+        """If an exception is on the tape, the context manager has swallowed it."""
+        if self._raised is not None:
+            self._raised = None
+            self.mark("swallowed")
+
+    def mark(self, text: str) -> None:
+        self.emit(Event("mark", text))
+
+    # After the loop.
+
+    def answer(self, question: Question) -> Answer:
+        if self.unchecked and not question.values:
+            self._check()
+        lasts = {name: self.history.last(name, limit) for name, limit in question.limits.items()}
+        found: dict[str, Any] = {name: last[0] for name, last in lasts.items()}
+        if question.values:
+            atlases = [self.guard.shared]
+            for index, _, moment in lasts.values():
+                if moment and index >= question.items_from and self.dataset is None:
+                    atlases.append(Atlas().add(("item", index), moment[1]))
+                if moment and index == question.tape_of:
+                    atlases.append(Atlas().add(("tape",), _bodies(moment[2]), depth=3))
+            values = [self._sendable(value, atlases) for _, value, _ in lasts.values()]
+            values = twins.detach(values, atlases, _without_graph, self.namespace)
+            found = dict(zip(lasts, values, strict=True))
+        return Answer(os.getpid(), self._chunks, self.obstacle, self.guard.caches, found)
+
+    def _sendable(self, value: Any, atlases: list[Atlas]) -> Any:
+        try:
+            trial = twins.detach([value], atlases, _without_graph, self.namespace)
+        except Exception:
+            return Blank.LOST
+        return value if Pickler(Discard(), self.replica.tokens).can_pickle(trial) else Blank.LOST
+
+
+_LISTS = frozenset({list})
+
+
+def _bodies(tape: list[Any]) -> list[Any]:
+    return [entry.body if type(entry) is Event else entry for entry in tape]
+
+
+def _skip(_: Any) -> None:
+    return None
+
+
+def _without_graph(obj: Any) -> Any:
+    return obj.detach() if objects.is_a(obj, "torch", "Tensor") and obj.grad_fn else obj
+
+
+def _earlier_value(name: str, line: int) -> Obstacle:
+    problem = f"it needs the value of `{name}` from an earlier iteration"
+    return Obstacle(name, problem, f"Set `{name}` in every iteration.", False, line)

@@ -1,0 +1,74 @@
+"""Puts what an iteration prints, displays and logs on its tape, and plays it in the notebook."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...runtime import capture
+from ...runtime.protocol import Kind
+from .tape import Event
+
+KINDS = ("stdout", "stderr", "display", "log")
+
+
+class _Stream(io.TextIOBase):
+    def __init__(self, name: str, emit: Callable[[Event], bool]) -> None:
+        self._name, self._emit, self._real = name, emit, getattr(sys, name)
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str) or not self._emit(Event(self._name, text)):
+            self._real.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._real.flush()
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return int(self._real.fileno())
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("buffer", "encoding", "errors", "reconfigure"):
+            return getattr(self._real, name)
+        return super().__getattribute__(name)
+
+
+@contextlib.contextmanager
+def taped(record: Callable[[Event], bool]) -> Iterator[None]:
+    """What ``record`` declines, and what other threads write, goes the usual way."""
+    recorders = {threading.get_ident(): record}
+
+    def emit(event: Event) -> bool:
+        recorder = recorders.get(threading.get_ident())
+        return recorder is not None and recorder(event)
+
+    def outlet(kind: Kind, body: Any) -> bool:
+        return kind in (Kind.DISPLAY, Kind.LOG) and emit(Event(kind.name.lower(), body))
+
+    streams = sys.stdout, sys.stderr
+    sys.stdout, sys.stderr = _Stream("stdout", emit), _Stream("stderr", emit)
+    try:
+        with capture.diverted(outlet):
+            yield
+    finally:
+        sys.stdout, sys.stderr = streams
+        recorders.clear()  # A logging handler may keep a stream.
+
+
+def play(event: Event) -> None:
+    if event.kind == "display":
+        data, metadata = event.body
+        sys.modules["IPython.display"].display(data, metadata=metadata, raw=True)
+    elif event.kind == "log":
+        record = logging.makeLogRecord(event.body)
+        logging.getLogger(record.name).handle(record)
+    else:
+        getattr(sys, event.kind).write(event.body)

@@ -1,0 +1,68 @@
+"""Reads of carried state that a worker makes ahead of time, and the notebook confirms."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import pickle
+from typing import Any, NamedTuple
+
+from . import objects
+
+
+class _ByValue(pickle.Pickler):
+    """Leaves out what differs between processes: layout, sharing, and where classes live."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj.__module__ == "__main__":
+            return type, (obj.__qualname__,)
+        if objects.is_a(obj, "torch", "Tensor"):
+            return tuple, ((str(obj.dtype), obj.detach().cpu().numpy()),)
+        if objects.is_a(obj, "pandas", "Series"):
+            return tuple, ((obj.name, obj.index.tolist(), obj.to_numpy()),)
+        if objects.is_a(obj, "numpy", "ndarray"):
+            data = obj.tolist() if obj.dtype.hasobject else obj.tobytes()
+            return tuple, ((str(obj.dtype), obj.shape, data),)
+        if objects.nature(type(obj)) == objects.CONTAINER and type(obj).__module__ != "builtins":
+            return tuple, ((type(obj).__name__, objects.contents(obj)),)
+        return NotImplemented
+
+
+def fingerprint(value: Any) -> bytes:
+    """Equal, in any two processes, only for equal values."""
+    pickler = _ByValue(sink := io.BytesIO(), 5)
+    pickler.fast = True
+    try:
+        pickler.dump(value)
+    except Exception:
+        return os.urandom(20)
+    return hashlib.sha1(sink.getbuffer(), usedforsecurity=False).digest()
+
+
+def element(namespace: dict[str, Any], name: str, indexer: str, key: Any) -> Any:
+    whole = namespace[name]
+    if isinstance(whole, dict) and key not in whole:
+        raise KeyError(key)  # before a defaultdict adds it
+    return (getattr(whole, indexer) if indexer else whole)[key]
+
+
+def can_go_stale(value: Any) -> bool:
+    """Whether a later write to the container could show in a value taken from it."""
+    parts = objects.walk([value], stop=objects.is_sealed)
+    return any(
+        objects.is_data(p) and not objects.is_a(p, "pandas", "Series DataFrame") for p in parts
+    )
+
+
+class Peek(NamedTuple):
+    name: str
+    indexer: str
+    key: Any
+    seen: bytes
+
+    def holds(self, namespace: dict[str, Any]) -> bool:
+        try:
+            return fingerprint(element(namespace, *self[:3])) == self.seen
+        except Exception:
+            return False

@@ -1,0 +1,136 @@
+"""Notices any change to a set of objects, and tells a cache from state."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...transfer import changes
+from . import objects
+from .objects import ATOMS, CODE, FIXED, OPAQUE
+
+if TYPE_CHECKING:
+    from ...transfer.parcel import Mapped
+
+_CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
+_MISSING = object()
+
+
+class Change(NamedTuple):
+    label: str
+    obj: Any
+    #: Whether it only gained entries or filled blanks, as a cache does.
+    grew: bool
+
+
+def names_a_cache(label: str) -> bool:
+    return bool(_CACHE_NAME.search(label.rpartition(".")[2]))
+
+
+def same(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if type(old) is tuple:
+        return _all_same(old, new)
+    return objects.nature(type(old)) == FIXED and bool(old == new)
+
+
+def _all_same(old: Sequence[Any], new: Sequence[Any]) -> bool:
+    return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
+
+
+class Watch:
+    """Objects as they were when added. Those whose id is in ``exempt`` are not entered."""
+
+    def __init__(self, exempt: Container[int] = (), mapped: Sequence[Mapped] = ()) -> None:
+        self._exempt, self._mapped = exempt, mapped
+        self._seen: set[int] = set()
+        self._open: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
+        self._opaque: list[tuple[str, Any, object]] = []
+        #: The labels of the caches that have been filled.
+        self.caches: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._open or self._opaque)
+
+    def add(self, label: str, root: Any, *, code: bool = False) -> Watch:
+        """With ``code``, also what functions and classes hold: closures, defaults, attributes."""
+        stack = [(label, root)]
+        while stack:
+            label, obj = stack.pop()
+            nature = objects.nature(type(obj))
+            if nature == FIXED or id(obj) in self._seen or id(obj) in self._exempt:
+                continue
+            if nature == CODE and not code:
+                continue
+            self._seen.add(id(obj))
+            if nature == OPAQUE:
+                self._opaque.append((label, obj, changes.state_of(obj, self._mapped)))
+                continue
+            members, named = objects.contents(obj), objects.attributes(obj)
+            if self._can_change(obj):
+                self._open.append((label, obj, members, named))
+            if not ATOMS.issuperset(map(type, members)):
+                stack += [(label, member) for member in members if type(member) not in ATOMS]
+            if named:
+                ours = nature == CODE or objects.is_users(type(obj))
+                stack += [
+                    (label if name[:2] == "__" else f"{label}.{name}", value)
+                    for name, value in named.items()
+                    if type(value) not in ATOMS and (ours or not names_a_cache(name))
+                ]
+            if code and nature != CODE and type(obj).__module__ == "__main__":
+                stack.append((type(obj).__name__, type(obj)))
+        return self
+
+    @staticmethod
+    def _can_change(obj: Any) -> bool:
+        if objects.nature(type(obj)) == CODE:
+            return objects.is_users(obj)
+        return type(obj) not in (tuple, frozenset)
+
+    def changes(self, *, caches: bool = False) -> list[Change]:
+        """With ``caches``, what the user's code names a cache may grow."""
+        found = [
+            Change(label, obj, False)
+            for label, obj, state in self._opaque
+            if changes.state_of(obj, self._mapped) != state
+        ]
+        for label, obj, members, named in self._open:
+            now = objects.contents(obj)
+            if not _all_same(members, now):
+                grew = isinstance(obj, dict) and _gained(members, now)
+                found.append(Change(label, obj, grew))
+            if type(obj) is not dict and type(obj) is not list:
+                found += _changed_attributes(label, obj, named)
+        if caches:
+            self.caches |= {c.label for c in found if c.grew and names_a_cache(c.label)}
+            return [c for c in found if not (c.grew and c.label in self.caches)]
+        return found
+
+
+def _gained(old: list[Any], new: list[Any]) -> bool:
+    before, after = len(old) // 2, len(new) // 2
+    return after > before and _all_same(old, new[:before] + new[after : after + before])
+
+
+def _changed_attributes(label: str, obj: Any, before: dict[str, Any]) -> list[Change]:
+    after, found = objects.attributes(obj), []
+    get: Callable[[str, Any], Any] = before.get
+    for name in before.keys() | after.keys():
+        old = get(name, _MISSING)
+        if same(old, after.get(name, _MISSING)):
+            continue
+        if isinstance(getattr(type(obj), name, None), functools.cached_property):
+            continue
+        library = objects.nature(type(obj)) != CODE and not objects.is_users(type(obj))
+        blank = old is _MISSING or old is None
+        if library and (names_a_cache(name) or (old is _MISSING and name[0] == "_")):
+            continue
+        found.append(Change(f"{label}.{name}", obj, blank and (name[0] == "_" or not library)))
+    return found

@@ -1,0 +1,90 @@
+"""A Hypothesis strategy for loops that mix temporaries, carried state, aliases and jumps."""
+
+from hypothesis import strategies as st
+
+SETUP = """
+table, log, shared, top = {0: 1}, [], [5, 6], 0
+alias, arr = out, np.zeros(4, int)
+boxes = [Box(n) for n in range(9)]
+def peek():
+    return total
+def sneak(v):
+    log.append(v)
+    return v
+def grow(r):
+    r.append(7)
+"""
+
+SOURCES = [
+    "enumerate(boxes)",
+    "zip(xs, boxes)",
+    "((b.n, b) for b in boxes)",
+    "enumerate(boxes[:4] * 2)",
+]
+PURE = ["x", "x", "a", "b", "box.n", "len(row)", "row[-1]", "shared[x % 2]", "3"]
+CARRIED = [
+    "total",
+    "top",
+    "len(out)",
+    "len(alias)",
+    "table.get(x % 3, 0)",
+    "int(arr[x % 4])",
+    "peek()",
+    "c",
+]
+CALLS = ["f({}) % 11", "f({}) % 11", "loud({})", "({} + x) % 5", "picky({})", "(b := f({}) % 7)"]
+STATEMENTS = [
+    *["a = {}", "b = {}", "c = {}", "a += {}", "row = [{}]", "row.append({})", "print({})"],
+    *["out.append({})", "out.append({})", "total += {}", "total += {}", "top = max(top, {})"],
+    *["table[{} % 3] = x", "arr[x % 4] = {}", "out.append((row, {}))", "out.extend(row + [{}])"],
+    *["box.n = {}", "out.append([box, shared, {}])", "table.setdefault({} % 4, a)"],
+]
+RARE = ["sneak({})", "grow(row)", "del b", "total += table[{} % 3]", "row = shared", "twin = row"]
+
+
+def lean(common, rare, odds):
+    return st.integers(0, odds).flatmap(lambda n: rare if n == odds else common)
+
+
+atoms = lean(st.sampled_from(PURE), st.sampled_from(CARRIED), 9)
+values = atoms | st.builds(str.format, st.sampled_from(CALLS), atoms)
+forms = lean(st.sampled_from(STATEMENTS), st.sampled_from(RARE), 14)
+simple = st.builds(lambda form, value: [form.format(value)], forms, values)
+
+
+def under(head, lines):
+    return [head, *(f"    {line}" for line in lines)]
+
+
+@st.composite
+def statements(draw, depth):
+    kind = draw(st.integers(0, 15)) if depth else 0
+    if kind < 9:
+        return draw(simple)
+    test, body = f"({draw(values)}) % 4 == {draw(st.integers(0, 3))}", draw(blocks(depth - 1))
+    if kind < 11:
+        other = under("else:", draw(blocks(depth - 1))) if draw(st.booleans()) else []
+        return under(f"if {test}:", body) + other
+    if kind < 13:
+        return under(
+            f"if {test}:",
+            [*body[: draw(st.integers(0, 1)) * 99], draw(st.sampled_from(["continue", "break"]))],
+        )
+    if kind == 13:
+        return under("for j in range(x % 3):", body)
+    if kind == 14:
+        return under("with np.errstate():", body)
+    last = under("finally:", draw(simple)) if draw(st.booleans()) else []
+    return under("try:", body) + under("except ValueError:", draw(blocks(depth - 1))) + last
+
+
+def blocks(depth, most=2):
+    parts = st.lists(statements(depth), min_size=1, max_size=most)
+    return parts.map(lambda found: [line for part in found for line in part])
+
+
+@st.composite
+def cells(draw):
+    body = ["a, b, row = f(x) % 5, x, [x]", *draw(blocks(2, 6))]
+    loop = under(f"for x, box in {draw(st.sampled_from(SOURCES))}:", body)
+    return SETUP, "\n".join(["c = 0", *loop, "else:", "    print('end')"])

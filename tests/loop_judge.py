@@ -1,0 +1,128 @@
+"""Runs inside a kernel: executes a cell plainly and with --loop, and compares what is left."""
+
+import collections
+import contextlib
+import io
+import json
+import os
+import re
+import sys
+import tempfile
+import textwrap
+import types
+import warnings
+
+from IPython import get_ipython
+
+HELPERS = """
+import collections, heapq, itertools, json, math, os
+from collections import Counter, defaultdict
+import numpy as np
+def f(x):
+    return x * x + 1
+def g(x):
+    return x / 7 + 0.1
+def picky(x):
+    if x % 4 == 3:
+        raise ValueError(f"no {x}")
+    return x * 2
+def loud(x):
+    print("at", x)
+    return x + 1
+class Box:
+    def __init__(self, n):
+        self.n = n
+xs = list(range(12))
+out = []
+total = 0
+"""
+
+
+def describe(value, seen):
+    """Nested plain data that is equal only for equal values with the same sharing."""
+    kind = type(value)
+    if value is None or isinstance(value, (bool, int, float, complex, str, bytes, range)):
+        return repr(value)
+    if isinstance(value, tuple):
+        return ["tuple", [describe(part, seen) for part in value]]
+    if isinstance(value, (types.ModuleType, types.FunctionType, type)):
+        return value.__name__
+    if kind.__module__ == "numpy" and kind.__name__ != "ndarray":
+        return repr(value)
+    if id(value) in seen:
+        return f"the same as #{seen[id(value)][0]}"
+    seen[id(value)] = len(seen), value
+    if isinstance(value, dict):
+        return [kind.__name__, [describe(pair, seen) for pair in value.items()]]
+    if isinstance(value, (list, collections.deque)):
+        return [kind.__name__, [describe(part, seen) for part in value]]
+    if isinstance(value, (set, frozenset)):
+        return sorted(map(repr, value))
+    if kind.__module__.startswith("pandas") and hasattr(value, "to_json"):
+        return [value.to_json(double_precision=15), str(value.dtypes)]
+    if hasattr(value, "tolist"):
+        return [str(value.dtype), repr(value.tolist()), repr(getattr(value, "grad", None))]
+    if isinstance(value, BaseException):
+        return repr(value)
+    if kind.__module__ == "__main__" or hasattr(value, "state_dict"):
+        return [kind.__name__, describe(dict(sorted(vars(value).items())), seen)]
+    return kind.__name__
+
+
+def observe(setup, cell, flags, after):
+    shell = get_ipython()
+    space = shell.user_ns
+    before, folder = dict(space), os.getcwd()
+    stdout, stderr, error = io.StringIO(), io.StringIO(), None
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        os.chdir(scratch)
+        try:
+            exec(HELPERS + textwrap.dedent(setup), space)
+            with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+                try:
+                    if flags is None:
+                        exec(cell, space)
+                    else:
+                        shell.run_cell_magic("nbpar", f"--loop {flags}", cell)
+                except Exception as raised:
+                    error = f"{type(raised).__name__}: {raised}"
+            exec(after, space)
+            seen, names = (
+                {},
+                sorted(space.keys() - before.keys() - {"__warningregistry__", "__annotations__"}),
+            )
+            state = {name: describe(space[name], seen) for name in names}
+            for name in sorted(os.listdir()):
+                with open(name) as file:
+                    state[f"file {name}"] = file.read()
+        finally:
+            os.chdir(folder)
+            for name in space.keys() - before.keys():
+                del space[name]
+            space.update(before)
+    said = stderr.getvalue() + "".join(f"{w.message}\n" for w in warned)
+    return {**state, "stdout": stdout.getvalue(), "error": error}, said
+
+
+def judge(setup, cell, flags="", after=""):
+    """Prints the verdict: parallel, noted, refused, or what differs."""
+    cell = textwrap.dedent(cell).strip("\n") + "\n"
+    expected, _ = observe(setup, cell, None, after)
+    found, said = observe(setup, cell, flags, after)
+    verdict = "noted" if "not parallel" in said else "parallel"
+    if (found["error"] or "").startswith("LoopError"):
+        verdict, said = "refused", found["error"]
+        preamble = re.split(r"^for ", cell, flags=re.MULTILINE)[0] if "\nfor " in cell else ""
+        expected, _ = observe(setup, preamble, None, after)
+        found["error"] = expected["error"]
+    for names in re.findall(r"((?:`\w+`(?:, )?)+) (?:could not be brought|filled up)", said):
+        for name in re.findall(r"\w+", names):
+            expected.pop(name, None)
+            found.pop(name, None)
+    differences = {
+        name: {"plain": expected.get(name, "unset"), "loop": found.get(name, "unset")}
+        for name in sorted(expected.keys() | found.keys())
+        if expected.get(name) != found.get(name)
+    }
+    json.dump({"verdict": verdict, "said": said, "differences": differences}, sys.stdout)

@@ -1,0 +1,90 @@
+"""`--loop` against plain execution of the same cell."""
+
+import json
+from pathlib import Path
+
+import loop_cases as cases
+import marks
+import pytest
+from hypothesis import given, settings
+from kernel import Kernel
+from loop_bodies import cells
+
+LOAD = f"import runpy; judge = runpy.run_path({str(Path(__file__).with_name('loop_judge.py'))!r})['judge']"
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("loops"))
+    kernel.run(f"{LOAD}\nnbpar.configure(workers=2);")
+    yield kernel
+    kernel.close()
+
+
+def judge(kernel, setup, cell, flags="", after=""):
+    found = json.loads(kernel.run(f"judge({setup!r}, {cell!r}, {flags!r}, {after!r})").stdout)
+    assert not found["differences"], f"{cell}\n{json.dumps(found, indent=1)}"
+    return found
+
+
+def check(kernel, case, verdict, setup=""):
+    found = judge(kernel, setup + case.setup, case.cell, case.flags, case.after)
+    assert found["verdict"] == verdict, found["said"]
+    assert case.says in found["said"]
+
+
+def each(table):
+    return pytest.mark.parametrize("case", table, ids=[case.name for case in table])
+
+
+@each(cases.PARALLEL)
+def test_splits(kernel, case):
+    check(kernel, case, "parallel")
+
+
+@each(cases.NOTED)
+def test_runs_in_the_notebook_with_a_note(kernel, case):
+    check(kernel, case, "noted")
+
+
+@each(cases.REFUSED)
+def test_refuses_and_applies_nothing(kernel, case):
+    check(kernel, case, "refused")
+
+
+def test_generated_loops_never_differ_silently(kernel):
+    verdicts = []
+
+    @settings(max_examples=250)
+    @given(cells())
+    def compare(cell):
+        verdicts.append(judge(kernel, *cell)["verdict"])
+
+    compare()
+    # Refusing everything would pass too.
+    assert verdicts.count("parallel") > len(verdicts) / 3
+
+
+@marks.pandas
+@each(cases.PANDAS)
+def test_splits_loops_over_frames(kernel, case):
+    check(kernel, case, "parallel", cases.FRAME)
+
+
+@marks.torch
+@each(cases.TORCH)
+def test_splits_loops_with_models(kernel, case):
+    check(kernel, case, "parallel", cases.MODEL)
+
+
+@marks.torch
+@each(cases.TORCH_REFUSED)
+def test_refuses_to_split_training(kernel, case):
+    check(kernel, case, "refused", cases.MODEL)
+
+
+def test_a_sample_on_each_way_of_starting(nb):
+    nb.run(LOAD)
+    for verdict, table in ("parallel", cases.PARALLEL), ("refused", cases.REFUSED):
+        for case in table[1::12]:
+            check(nb, case, verdict)

@@ -6,6 +6,7 @@ from typing import Any as _Any
 from .api import configure, imap, map, per_worker, shutdown, spawn
 from .errors import (
     ForkBombError,
+    LoopError,
     MemoryLimitError,
     NbparError,
     TaskTimeout,
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ForkBombError",
+    "LoopError",
     "MemoryLimitError",
     "NbparError",
     "TaskTimeout",

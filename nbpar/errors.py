@@ -49,6 +49,12 @@ class MemoryLimitError(NbparError):
     __module__ = "nbpar"
 
 
+class LoopError(NbparError):
+    """A loop cannot be split without changing its result."""
+
+    __module__ = "nbpar"
+
+
 class NbparWarning(UserWarning):
     """The run may differ from what serial code would have done."""
 

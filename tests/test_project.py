@@ -30,6 +30,7 @@ def test_the_demo_gives_the_serial_answer_with_one_copy_of_the_data(start, monke
 def test_the_public_surface():
     functions = "configure imap map per_worker shard shutdown spawn"
     errors = "ForkBombError MemoryLimitError NbparError TaskTimeout TransferError WorkerDied"
+    errors += " LoopError"
     assert sorted(nbpar.__all__) == sorted(f"{functions} {errors}".split())
     assert all(issubclass(getattr(nbpar, name), nbpar.NbparError) for name in errors.split())
 

@@ -10,7 +10,7 @@ import logging
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from ..errors import NbparError
@@ -26,6 +26,17 @@ _TEXT = (str, int, float, bool, type(None))
 def _send(kind: Kind, body: Any) -> None:
     flush()
     _outlets[-1](kind, body)
+
+
+@contextlib.contextmanager
+def diverted(take: Callable[[Kind, Any], bool]) -> Iterator[None]:
+    """Offer each display, log and warning to ``take`` first."""
+    usual = _outlets[-1]
+    _outlets.append(lambda kind, body: None if take(kind, body) else usual(kind, body))
+    try:
+        yield
+    finally:
+        _outlets.pop()
 
 
 def flush() -> None:

@@ -24,6 +24,7 @@ from .imports import ImportHook
 from .protocol import Begin, Failure, Kind, Message, Order, Outcome, Report, Stage
 from .seeds import Seeder
 from .slot import CANCEL, ITEM, SHOWN, STAGE, Slot
+from .tasks import Chunked
 from .whereabouts import Whereabouts
 
 _Errors = list[tuple[int, Stage, BaseException]]
@@ -54,7 +55,10 @@ class _Job:
 
     def load(self, parcel: Parcel) -> None:
         _, self.function = self.replica.define(parcel)
-        self.baseline = Baseline(self.replica)
+        if isinstance(self.function, Chunked):
+            self.function.arrive(self.replica, self.cleanup)
+        else:
+            self.baseline = Baseline(self.replica)
         self.seeder.start(self.begin.rank)
         self.seeder.adopt_new()
 
@@ -70,6 +74,8 @@ class _Job:
         del items
         self.fields[ITEM] = order.start + max(0, len(results) - 1)
         self.fields[STAGE] = Stage.RETURNING
+        if isinstance(self.function, Chunked):
+            self.function.seal(results)
         parcel = self._pack_results(results, order.start, errors)
         return self._reply(len(results), time.perf_counter() - began, parcel, errors)
 
@@ -91,7 +97,9 @@ class _Job:
             capture.after_item,
             time.perf_counter,
         )
-        seed = self.seeder.start if self.seed_items else None
+        if isinstance(function, Chunked):
+            function = function.begin(order.start)
+        seed = self.seeder.start if self.seed_items and order.start >= 0 else None
         deadline = clock() + protocol.CHUNK_BUDGET
         fields[STAGE] = Stage.RUNNING
         for index, item in enumerate(items, order.start):
@@ -149,9 +157,8 @@ class _Job:
         return Failure(item, int(stage), name, _text_of(error), frames_of(error), sent)
 
     def findings(self) -> tuple[set[str], set[str], set[str]]:
-        if self.baseline is None:
-            return set(), set(), set()
-        return *self.baseline.changed(), set() if self.seed_items else self.seeder.drawn()
+        changed = self.baseline.changed() if self.baseline else (set[str](), set[str]())
+        return *changed, set() if self.seed_items else self.seeder.drawn()
 
 
 _is_forked_copy: list[bool] = []

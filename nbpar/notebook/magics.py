@@ -13,6 +13,7 @@ from .. import system, units
 from ..runtime.failures import hidden_frames
 from ..runtime.pool import POOL, start_method
 from . import flags, ranks
+from .loop import cell as loop
 from .source import Source
 
 
@@ -25,6 +26,13 @@ from .source import Source
     metavar="NAMES",
     help="Names to bring back: a,b gives lists by rank, and model@0 gives one rank's value.",
 )
+@argument("--loop", action="store_true", help="Split the iterations of the cell's loop.")
+@argument(
+    "--private",
+    action="append",
+    metavar="NAMES",
+    help="With --loop: scratch objects that each worker may change, as in model,buffer.",
+)
 def cell_magic(line: str, cell: str) -> Any:
     """Run the cell on every worker, with the notebook's functions and data.
 
@@ -34,6 +42,9 @@ def cell_magic(line: str, cell: str) -> Any:
         %%nbpar --workers 4 --out total
         total = sum(score(path) for path in nbpar.shard(paths))
 
+    With --loop, the iterations of the cell's `for` loop or comprehension are split instead, and
+    the notebook ends up as the plain cell would have left it.
+
     Flags take $name and {expression}. See also %nbpar? and nbpar.map?.
     """
     with hidden_frames():
@@ -42,6 +53,9 @@ def cell_magic(line: str, cell: str) -> Any:
             options = POOL.options.with_(**flags.given(arguments))
         outs = flags.outs(arguments.out, max(1, options.worker_count))
         shell = get_ipython()
+        if arguments.loop or arguments.private:
+            private = loop.private_names(arguments)
+            return loop.run(shell.user_global_ns, Source(shell, line, cell), options, private)
         return ranks.run(shell.user_global_ns, Source(shell, line, cell), options, outs)
 
 

@@ -139,7 +139,7 @@ for x in xs:
     with open(f"{x}.txt", "w") as file:
         file.write(str(x))
     with open("log.txt", "a") as file:
-        y = picky(x)
+        y = f(x)
         file.write(str(y))
 ## a file for each iteration
 for x in xs[:4]:
@@ -337,6 +337,14 @@ for i, x in enumerate(tqdm(xs)):
     out.append(f(x))
     bar.update(1)
 bar.close()
+## a bar with a description
+from tqdm import tqdm
+boxes = [Box(n) for n in xs]
+--
+bar = tqdm(boxes)
+for i, box in enumerate(bar):
+    bar.set_description(f"at {i}")
+    out.append(f(box.n + len(boxes)))
 ## prints in order
 for x in xs:
     y = loud(x)
@@ -559,7 +567,7 @@ def slow(n):
 --
 for x in xs:
     out.append(slow(x % 3))
-says: `cache` filled up in the workers only
+says: `cache` changed in the workers only
 ## private scratch
 buffer = np.zeros(100_000)
 def fill(x):
@@ -701,6 +709,15 @@ after: out = [h() for _, h in out]
 jobs = [lambda: total + 1] * 4
 for job in jobs:
     total += job()
+## a queue that a helper extends
+queue = [1, 2, 3]
+def visit(y):
+    if len(out) < 5:
+        queue.append(y)
+--
+for x in queue:
+    out.append(f(x) % 9)
+    visit(out[-1])
 ## a late change after a break could have come
 log = []
 def step(x):
@@ -908,6 +925,11 @@ PANDAS = parse(r"""
 for i, row in df.iterrows():
     df.loc[i, "c"] = g(row["a"])
     df.loc[i, "new"] = f(row.a)
+## a column while the frame is written
+i = 0
+for v in df["a"]:
+    df.loc[i, "a"] = f(v)
+    i += 1
 ## itertuples
 for row in df.itertuples():
     out.append(f(row.a))

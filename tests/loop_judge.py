@@ -87,6 +87,7 @@ def observe(setup, cell, flags, after):
                         shell.run_cell_magic("nbpar", f"--loop {flags}", cell)
                 except Exception as raised:
                     error = f"{type(raised).__name__}: {raised}"
+                    print(*getattr(raised, "__notes__", ()), file=stderr)
             exec(after, space)
             seen, names = (
                 {},
@@ -116,7 +117,9 @@ def judge(setup, cell, flags="", after=""):
         preamble = re.split(r"^for ", cell, flags=re.MULTILINE)[0] if "\nfor " in cell else ""
         expected, _ = observe(setup, preamble, None, after)
         found["error"] = expected["error"]
-    for names in re.findall(r"((?:`\w+`(?:, )?)+) (?:could not be brought|filled up)", said):
+    for names in re.findall(
+        r"((?:`\w+`(?:, )?)+) (?:could not be brought|changed in the workers)", said
+    ):
         for name in re.findall(r"\w+", names):
             expected.pop(name, None)
             found.pop(name, None)

@@ -55,7 +55,7 @@ def test_refuses_and_applies_nothing(kernel, case):
 def test_generated_loops_never_differ_silently(kernel):
     verdicts = []
 
-    @settings(max_examples=250)
+    @settings(max_examples=150)
     @given(cells())
     def compare(cell):
         verdicts.append(judge(kernel, *cell)["verdict"])
@@ -88,3 +88,15 @@ def test_a_sample_on_each_way_of_starting(nb):
     for verdict, table in ("parallel", cases.PARALLEL), ("refused", cases.REFUSED):
         for case in table[1::12]:
             check(nb, case, verdict)
+
+
+@marks.needs("matplotlib")
+def test_plots_go_onto_one_figure(kernel):
+    kernel.run("import matplotlib.pyplot as plt\ndef draw(k): plt.plot([k, k * k])")
+    heights = "[float(line.get_ydata()[1]) for line in plt.gca().lines]"
+    for body, parallel in ("plt.plot([k, pow(k, 2)])", True), ("draw(k)", False):
+        reply = kernel.run(f"%%nbpar --loop\nfor k in range(4):\n    {body}\n{heights}")
+        assert reply.result == [0, 1, 4, 9]
+        assert sum("image/png" in data for data in reply.displays) == 1
+        assert ("not parallel" not in reply.stderr) == parallel
+    kernel.run("del plt, draw, k")

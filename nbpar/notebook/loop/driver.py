@@ -73,8 +73,7 @@ class Driver:
             raise self._too_late(*error.args) from error.__cause__
         finally:
             twins.finders.pop(self.run.origin, None)
-            if self.items.bar is not None:
-                self.items.bar.close()
+            self.items.close()
         self._report()
         return completed
 
@@ -182,12 +181,20 @@ class Driver:
         limits, values = {}, {}
         for name in plan.program.temporaries + plan.program.passing:
             later = [at > line for at in plan.binding_lines(name)] if line else [False]
+            if (
+                name in plan.split.passes
+                and plan.loop.body[plan.split.passes[name][0]].lineno <= line
+            ):
+                continue
             if failed and any(later) and not all(later):
                 values[name] = Blank.LOST  # The worker had gone past the line that failed.
             elif name not in plan.program.passing:
                 limits[name] = last - all(later)
         if limits:
             values |= self.crew.temporaries(limits, last, self.items.first_kept(last))
+        if any(value is Blank.LOST for value in values.values()) and self.items.dataset is None:
+            with contextlib.suppress(Exception):  # Unpacking it may be what failed.
+                values |= plan.unpack(self.items[last])
         for name, value in values.items():
             if isinstance(value, Blank):
                 self.namespace.pop(name, None)
@@ -208,6 +215,7 @@ class Driver:
     def _note_failure(self, error: BaseException) -> None:
         if self._between_iterations:
             self._note_progress(error, "")
+            error.with_traceback(self._without_replay(error.__traceback__))
         else:
             index = self.replay.begun - 1
             add_note(error, f"Raised on {self.items.feed.name(index, self.items[index])}.")

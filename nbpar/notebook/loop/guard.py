@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 import time
+from types import FunctionType
 from typing import Any
 
 from ...transfer import Replica, changes
+from ...transfer.reach import users_file
 from . import objects
 from .tape import Obstacle
 from .twins import Atlas
@@ -42,12 +44,34 @@ class Guard:
         self._caches: set[str] = set()
         self.due = 0.0
         self.adopt(first=True)
+        self._modules = Watch(self._watch.seen, replica.mapped)
+        self._module_globals: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
+        self._watch_modules()
         self.shared.add("the dataset", dataset)
         self._watch.add("dataset", dataset, code=True)
 
     @property
     def caches(self) -> set[str]:
         return self._caches | self._watch.caches
+
+    def _watch_modules(self) -> None:
+        """State in the user's own modules stays in the workers. That is told, but is no obstacle."""
+        values = self._replica.namespace.values()
+        homes: list[Any] = [
+            sys.modules.get(v.__module__) for v in values if isinstance(v, (type, FunctionType))
+        ]
+        for module in {id(m): m for m in (*values, *homes) if users_file(m)}.values():
+            scope = {name: value for name, value in vars(module).items() if name[:2] != "__"}
+            self._module_globals.append((module.__name__, vars(module), scope))
+            for name, value in scope.items():
+                self._modules.add(f"{module.__name__}.{name}", value)
+
+    def _note_module_changes(self) -> None:
+        self._caches.update(change.label for change in self._modules.changes())
+        for module, now, before in self._module_globals:
+            self._caches.update(
+                f"{module}.{n}" for n, v in before.items() if not same(v, now.get(n))
+            )
 
     def adopt(self, *, first: bool = False) -> None:
         """Take on what has arrived. An item can bring globals for its own code."""
@@ -70,6 +94,7 @@ class Guard:
         began = time.perf_counter()
         try:
             found = self._rebound() + self._watch.changes(caches=True)
+            self._note_module_changes()
             written = changes.written(self._replica.mapped)
             found += [Change(label, None, False) for label in written if self._is_public(label)]
         finally:

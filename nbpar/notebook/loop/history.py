@@ -6,10 +6,11 @@ import enum
 import itertools
 import sys
 from collections import deque
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from . import objects
+from .twins import Atlas
 
 _CHUNKS = 24
 
@@ -21,8 +22,18 @@ class Blank(enum.Enum):
     LOST = enum.auto()
 
 
-#: An iteration's temporaries, its item and its tape.
-Moment = tuple[list[Any], Any, list[Any]]
+@dataclass
+class Stretch:
+    """One chunk's iterations."""
+
+    start: int
+    count: int = 0
+    #: Each iteration's temporaries, end to end.
+    values: list[Any] = field(default_factory=list)
+    #: By offset: the items that are objects, and the tapes if any of them holds one.
+    items: dict[int, Atlas] = field(default_factory=dict)
+    tapes: list[list[Any]] = field(default_factory=list)
+    nbytes: int = 0
 
 
 def _size(values: list[Any]) -> int:
@@ -43,31 +54,37 @@ class History:
 
     def __init__(self, names: tuple[str, ...], budget: int) -> None:
         self._names, self._budget = names, budget
-        self._chunks: deque[tuple[int, list[Moment], int]] = deque()
+        self._stretches: deque[Stretch] = deque()
         #: From the chunks that were let go: each name's last index and value.
         self._older: dict[str, tuple[int, Any]] = {}
-        #: And the stretches of iterations that they covered.
+        #: And the iterations that they covered.
         self._dropped: list[range] = []
 
-    def add(self, start: int, moments: list[Moment]) -> None:
-        if not moments:
+    def add(self, stretch: Stretch) -> None:
+        if not stretch.count or not self._names:
             return
-        values, item, tape = moments[-1]
-        self._chunks.append((start, moments, len(moments) * _size([*values, item, *tape])))
-        while len(self._chunks) > 1 and (
-            len(self._chunks) > _CHUNKS or sum(chunk[2] for chunk in self._chunks) > self._budget
-        ):
-            start, moments, _ = self._chunks.popleft()
-            self._dropped.append(range(start, start + len(moments)))
-            for at, name in enumerate(self._names):
-                found = next(_settings(start, moments, at, sys.maxsize), None)
-                if found and found[0] > self._older.get(name, (-1,))[0]:
-                    self._older[name] = found[0], found[1][0][at]
+        sample = stretch.values[-len(self._names) :] + stretch.tapes[-1:]
+        stretch.nbytes = stretch.count * _size(sample)
+        held = self._stretches
+        held.append(stretch)
+        while len(held) > 1 and (len(held) > _CHUNKS or sum(s.nbytes for s in held) > self._budget):
+            old = held.popleft()
+            self._dropped.append(range(old.start, old.start + old.count))
+            for name in self._names:
+                found = self._last_in(old, name, sys.maxsize)
+                if found[0] > self._older.get(name, (-1,))[0]:
+                    self._older[name] = found
 
-    def last(self, name: str, limit: int) -> tuple[int, Any, Moment | None]:
+    def _last_in(self, stretch: Stretch, name: str, limit: int) -> tuple[int, Any]:
+        at, width = self._names.index(name), len(self._names)
+        for offset in range(min(stretch.count - 1, limit - stretch.start), -1, -1):
+            if (value := stretch.values[offset * width + at]) is not Blank.UNSET:
+                return stretch.start + offset, value
+        return -1, Blank.UNSET
+
+    def last(self, name: str, limit: int) -> tuple[int, Any, Stretch | None]:
         """The last iteration up to ``limit`` that set the name here, or -1, and the value."""
-        at = self._names.index(name)
-        best: tuple[int, Any, Moment | None] = -1, Blank.UNSET, None
+        best: tuple[int, Any, Stretch | None] = -1, Blank.UNSET, None
         if name in self._older:
             index, value = self._older[name]
             if index <= limit:
@@ -75,16 +92,9 @@ class History:
             else:
                 ran = [min(limit, r[-1]) for r in self._dropped if r.start <= limit]
                 best = max(ran, default=-1), Blank.LOST, None
-        for start, moments, _ in self._chunks:
-            found = next(_settings(start, moments, at, limit), None)
-            if found and found[0] > best[0]:
-                best = found[0], found[1][0][at], found[1]
+        for stretch in reversed(self._stretches):
+            if stretch.start + stretch.count > best[0]:
+                index, value = self._last_in(stretch, name, limit)
+                if index > best[0]:
+                    best = index, value, stretch
         return best
-
-
-def _settings(
-    start: int, moments: list[Moment], at: int, limit: int
-) -> Iterator[tuple[int, Moment]]:
-    for offset in range(min(len(moments) - 1, limit - start), -1, -1):
-        if moments[offset][0][at] is not Blank.UNSET:
-            yield start + offset, moments[offset]

@@ -6,7 +6,7 @@ import ast
 import copy
 import itertools
 import types
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Generator, Iterator, Sequence, Sized
 from typing import Any
 
 from ...runtime.feed import Feed, is_dataset
@@ -23,6 +23,7 @@ _REPEATABLE = _BARS | syntax.words(
     "enumerate zip range len reversed sorted list tuple iter items keys values iterrows "
     "itertuples product combinations permutations pairwise islice ndindex ndenumerate"
 )
+_ARRAYS = ("numpy", "ndarray"), ("torch", "Tensor"), ("pandas", "Series Index DataFrame")
 _END = object()
 
 
@@ -44,7 +45,7 @@ def _is_inert(value: Any) -> bool:
     """Whether drawing items only reads what is already in memory."""
     kind = type(value)
     if kind.__module__ not in ("builtins", "itertools", "collections"):
-        return objects.is_a(value, "numpy", "ndarray") or objects.is_a(value, "torch", "Tensor")
+        return any(objects.is_a(value, *kinds) for kinds in _ARRAYS)
     if kind in (types.GeneratorType, map, filter) or kind.__name__ == "callable_iterator":
         return False
     if not isinstance(value, Iterator):
@@ -94,7 +95,8 @@ class Items:
             self._sequence = ahead
         else:
             self._source = iter(ahead)
-        self.feed = _NamedFeed([self._draw() if self._sequence is None else ahead])
+        self._drawing = self._draw()
+        self.feed = _NamedFeed([self._drawing if self._sequence is None else ahead])
         self.feed.drawn_items = self._drawn
         if self.feed.length is None and isinstance(ahead, Sized):
             self.feed.length = _length(ahead)
@@ -134,6 +136,12 @@ class Items:
                         problem, "Make the iterator in the `for` line itself, or use a list."
                     )
         written = [n for n, land in roles.territories.items() if land.meets(self._reach.objects)]
+        if not written and self.inert:
+            # A function that runs in the notebook may write to whatever it can reach.
+            reached = roles.through(n for s in plan.split.stranded for n in syntax.reads(s.call))
+            held = {id(obj) for obj in self._reach.objects if objects.is_data(obj)}
+            written = [n for n in sorted(reached) if id(self._namespace.get(n)) in held]
+            written = [n for n in written if n not in roles.bound]
         if not written:
             return value
         if isinstance(value, Iterator) and is_repeatable(expression, self._namespace):
@@ -188,7 +196,7 @@ class Items:
                     self._shared.add(name, self._namespace[name])
         return self._shared
 
-    def _draw(self) -> Iterator[Any]:
+    def _draw(self) -> Generator[Any, None, None]:
         while True:
             try:
                 item = next(self._source)
@@ -248,6 +256,11 @@ class Items:
             raise _refilled()
         drawn = [self._drawn[index] for index in range(start, self._count)]
         return itertools.chain(drawn, _failing(self._failure) if self._failure else self._source)
+
+    def close(self) -> None:
+        self._drawing.close()  # Its frame would keep the items alive until a collection.
+        if self.bar is not None:
+            self.bar.close()
 
     def taken_beyond(self, count: int) -> int:
         """How many more items than ``count`` an iterator has given up."""

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,12 +19,14 @@ from ...transfer.reach import names_in
 from ...transfer.variables import Variable
 from . import guard, objects, output, patches, peeks, twins
 from .guard import Guard
-from .history import Blank, History, Moment
+from .history import Blank, History, Stretch
 from .objects import ATOMS, is_simple
 from .tape import Event, Obstacle, Record, Seal, drain
 from .twins import Atlas
 from .watch import Change, Watch
 
+_LISTS = frozenset({list})
+_FIGURES = "matplotlib._pylab_helpers"
 #: Bytes of temporaries that a worker holds for the iterations that ran ahead.
 _HISTORY, _HISTORY_WITH_BREAK = 64 << 20, 512 << 20
 
@@ -40,6 +42,8 @@ class Program:
     temporaries: tuple[str, ...]
     passing: tuple[str, ...]
     doubtful: frozenset[str]
+    #: By line of the notebook's that more work follows: the temporaries which that work reads.
+    later: dict[int, tuple[str, ...]]
     #: Carried names that are written before the workers' part is over.
     late: frozenset[str]
     #: Whether the notebook's part may change what it is sent, and whether it can `break`.
@@ -84,7 +88,8 @@ class Iterations(Chunked):
         return origin.variables(sorted(self.program.sent, key=lambda name: name not in private))
 
     def arrive(self, replica: Replica, cleanup: contextlib.ExitStack) -> None:
-        self._runner = _Runner(self.program, self.dataset, replica)
+        with objects.uncollected():
+            self._runner = _Runner(self.program, self.dataset, replica)
         cleanup.callback(vars(self._runner).clear)  # Its cycles would hold the data.
         cleanup.enter_context(output.taped(self._runner.emit))
         cleanup.callback(twins.finders.pop, replica, None)
@@ -140,14 +145,14 @@ class _Runner:
         self.end = sys.maxsize
         self.tape: list[Any] = []
         self.record: Record | None = None
-        self.start = 0
-        self.moments: list[Moment] = []
+        self.stretch = Stretch(0)
         #: Whether an iteration has run since the last check; the chunks so far, and those checked.
         self.unchecked = False
         self._chunks = self._checked = 0
         self._running = False
-        self._atlases: dict[int, Atlas] = {}
         self._exposed: list[tuple[Watch, int]] = []
+        #: By id, the line that each of the chunk's operands is for.
+        self._lines: dict[int, int] = {}
         self._deleted: set[str] = set()
         self._raised: BaseException | None = None
         members: dict[int, Any] = {}
@@ -158,13 +163,14 @@ class _Runner:
 
     def begin(self, start: int) -> Callable[[Any], Any]:
         self.guard.adopt()
-        self.start, self._running = start, True
-        moments = self.moments = []
-        body, guard_, clock, dataset = self.body, self.guard, time.perf_counter, self.dataset
-        names, pop, unset = self.program.temporaries, self.namespace.pop, Blank.UNSET
-        blanks, passing, modules = [unset] * len(names), self.program.passing, sys.modules
+        stretch = self.stretch = Stretch(start)
+        self._running = True
         if start > self.end or self.obstacle:
             return _skip
+        body, guard_, clock, dataset = self.body, self.guard, time.perf_counter, self.dataset
+        names, pop, modules = self.program.temporaries, self.namespace.pop, sys.modules
+        blanks, passing = [Blank.UNSET] * len(names), self.program.passing
+        keep_values, keep_tape = stretch.values.extend, stretch.tapes.append
         over = False
 
         def iterate(item: Any) -> Any:
@@ -181,41 +187,41 @@ class _Runner:
                 body(item, tape.append, self)
             except BaseException:
                 self.raised()
-                self.details().last = True
-            values = list(map(pop, names, blanks))
-            moments.append((values, item, tape))
-            if watch or passing or self.record or "matplotlib._pylab_helpers" in modules:
-                result = self._finish(tape, values, watch)
-                over = self.obstacle is not None or self.end < start + len(moments)
-            else:
-                result = tape
-            if clock() >= guard_.due:
-                over |= not self._check()
-            else:
+                self.ends()
+            keep_values(map(pop, names, blanks))
+            keep_tape(tape)
+            result: Any = tape
+            if watch is not None or passing or self.record or _FIGURES in modules:
+                result = self._finish(tape, watch)
+                over = self.obstacle is not None or self.end < start + len(stretch.tapes)
+            if clock() < guard_.due:
                 self.unchecked = True
+            elif not self._check():
+                over = True
             return result
 
         return iterate
 
     def _watch_item(self, item: Any) -> Watch:
-        at = len(self.moments)
-        self._atlases[at] = Atlas().add(("item", self.start + at), item, skip=self.guard.shared)
-        return Watch(self.guard.shared).add("the item", item)
+        stretch, shared = self.stretch, self.guard.shared
+        at = len(stretch.tapes)
+        stretch.items[at] = Atlas().add(("item", stretch.start + at), item, skip=shared)
+        return Watch(shared).add("the item", item)
 
-    def _finish(self, tape: list[Any], values: list[Any], item: Watch | None) -> Any:
+    def _finish(self, tape: list[Any], item: Watch | None) -> Any:
         if left := {n: self.namespace.pop(n) for n in self.program.passing if n in self.namespace}:
             self.details()
             failed = bool(tape) and type(tape[-1]) is Event and tape[-1].kind == "raise"
             tape.insert(len(tape) - failed, Event("lend", left))
-        for at, name in enumerate(self.program.temporaries if self._deleted else ()):
+        names, values = self.program.temporaries, self.stretch.values
+        for at, name in enumerate(names if self._deleted else (), -len(names)):
             if name in self._deleted and values[at] is Blank.UNSET:
                 values[at] = Blank.DELETED
         try:
             guard.check_figures()
             for watch, line in self._exposed:
                 if found := watch.changes():
-                    name = found[0].label
-                    problem = f"the iteration changes {name} after this line has used it"
+                    problem = f"the iteration changes {found[0].label} after this line has used it"
                     raise Obstacle("", problem, "Use a copy on this line.", False, line)
             if item:
                 self._describe_changes(item.changes(caches=True))
@@ -225,13 +231,13 @@ class _Runner:
         self._deleted.clear()
         record, self.record, self._raised = self.record, None, None
         if record and record.last:
-            self.end = min(self.end, self.start + len(self.moments) - 1)
+            self.end = min(self.end, self.stretch.start + len(self.stretch.tapes) - 1)
         return record or tape
 
     def _describe_changes(self, found: list[Change]) -> None:
         for obj in {id(change.obj): change.obj for change in found}.values():
             patch = patches.describe(obj)
-            known = id(obj) in self._atlases[len(self.moments) - 1]
+            known = id(obj) in self.stretch.items[len(self.stretch.tapes) - 1]
             if patch is None or not known or self.program.breaks:
                 problem = f"it changes a {type(obj).__name__} inside the loop's item"
                 raise Obstacle("", problem, "Work on a copy of the item.", False)
@@ -256,14 +262,18 @@ class _Runner:
 
     def seal(self, results: list[Any]) -> None:
         self._running = False
-        ends = self.end < self.start + len(results)
+        stretch = self.stretch
+        stretch.count = len(stretch.tapes)
+        ends = self.end < stretch.start + len(results)
         if self.unchecked and (ends or time.perf_counter() >= self.guard.due):
             self._check()
-        self.history.add(self.start, self.moments)
         eventful = not _LISTS.issuperset(map(type, results))
         try:
-            if not self.obstacle:
-                self._detach(results, eventful)
+            if not eventful and ATOMS.issuperset(map(type, itertools.chain(*results))):
+                # Tuples of atoms cost the garbage collector nothing, on either side.
+                results[:], stretch.tapes = map(tuple, results), []
+            elif not self.obstacle:
+                self._detach(results)
         except Obstacle as obstacle:
             self.obstacle = obstacle
         except Exception as error:
@@ -271,7 +281,8 @@ class _Runner:
             self.obstacle = Obstacle("", problem, "", False)
         if self.obstacle:
             results[:] = [None] * len(results)
-        self._atlases.clear()
+        self.history.add(stretch)
+        self._lines.clear()
         self.record = None
         self._chunks += 1
         if not self.unchecked:
@@ -279,14 +290,12 @@ class _Runner:
         state = os.getpid(), self._chunks, self._checked, self.obstacle
         results[0] = Seal(results[0], *state, eventful, ends, self.guard.caches)
 
-    def _detach(self, results: list[Any], eventful: bool) -> None:
-        if not eventful and ATOMS.issuperset(map(type, itertools.chain.from_iterable(results))):
-            return
+    def _detach(self, results: list[Any]) -> None:
         for at, result in enumerate(results):
             if result is None or (type(result) is list and is_simple(result)):
                 continue
             record = result if type(result) is Record else Record(result)
-            atlases = [self.guard.shared, *filter(None, [self._atlases.get(at)])]
+            atlases = [self.guard.shared, *filter(None, [self.stretch.items.get(at)])]
             bodies = _bodies(record.entries)
             try:
                 # In one piece, so that what is one object here is one object there.
@@ -306,11 +315,13 @@ class _Runner:
 
     def _blame(self, record: Record, atlases: list[Atlas]) -> None:
         """Raises the obstacle again, with the line of the entry that has it."""
-        for at, body in enumerate(_bodies(record.entries)):
+        for body in _bodies(record.entries):
             try:
                 self._for_sending(body, atlases)
             except Obstacle as found:
-                line = found.line or record.exposed.get(at, self.program.last_line)
+                parts = [body, *(body.values() if type(body) is dict else ())]
+                lines = [found.line, *map(self._lines.get, map(id, parts)), self.program.last_line]
+                line = next(filter(None, lines))
                 raise Obstacle(
                     found.name, found.problem, found.remedy, found.refuse, line
                 ) from None
@@ -350,11 +361,26 @@ class _Runner:
 
     def operand(self, value: Any, line: int, name: str = "") -> Any:
         """The tape is pickled after the iteration, so the value must not change until then."""
-        if type(value) not in ATOMS and not is_simple((value,)):
+        if type(value) in ATOMS or is_simple((value,)):
+            return value
+        self._lines.setdefault(id(value), line)
+        if (later := self.program.later.get(line)) is not None:
             label = f"`{name}`" if name else "a value"
             self._exposed.append((Watch(self.guard.shared).add(label, value), line))
-            self.details().exposed[len(self.tape)] = line
+            record = self.details()
+            if self.program.deep and self._is_held(value, later):
+                record.exposed[len(self.tape)] = line
         return value
+
+    def _is_held(self, value: Any, names: Iterable[str]) -> bool:
+        """Whether any part of the value can be reached through these names."""
+
+        def parts(roots: Iterable[Any]) -> set[int]:
+            inside = objects.walk(roots, stop=lambda obj: id(obj) in self.guard.shared)
+            both = (part for obj in inside for part in (obj, twins.base_of(obj)))
+            return {id(part) for part in both if part is not None and objects.is_data(part)}
+
+        return not parts([value]).isdisjoint(parts(map(self.namespace.get, names)))
 
     def lend(self, names: list[str], line: int) -> dict[str, Any]:
         values = {}
@@ -432,11 +458,12 @@ class _Runner:
         found: dict[str, Any] = {name: last[0] for name, last in lasts.items()}
         if question.values:
             atlases = [self.guard.shared]
-            for index, _, moment in lasts.values():
-                if moment and index >= question.items_from and self.dataset is None:
-                    atlases.append(Atlas().add(("item", index), moment[1]))
-                if moment and index == question.tape_of:
-                    atlases.append(Atlas().add(("tape",), _bodies(moment[2]), depth=3))
+            for index, _, stretch in lasts.values():
+                if stretch and index >= question.items_from:
+                    atlases += filter(None, [stretch.items.get(index - stretch.start)])
+                if stretch and stretch.tapes and index == question.tape_of:
+                    tape = _bodies(stretch.tapes[index - stretch.start])
+                    atlases.append(Atlas().add(("tape",), tape, depth=3, skip=self.guard.shared))
             values = [self._sendable(value, atlases) for _, value, _ in lasts.values()]
             values = twins.detach(values, atlases, _without_graph, self.namespace)
             found = dict(zip(lasts, values, strict=True))
@@ -448,9 +475,6 @@ class _Runner:
         except Exception:
             return Blank.LOST
         return value if Pickler(Discard(), self.replica.tokens).can_pickle(trial) else Blank.LOST
-
-
-_LISTS = frozenset({list})
 
 
 def _bodies(tape: list[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ...transfer import generators
@@ -24,6 +24,7 @@ ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), range, typ
 FIXED, CONTAINER, PLAIN, CODE, OPAQUE = range(5)
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_BUILT_IN = frozenset(_CONTAINERS)
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinMethodType, CACHE)
 _WRAPPERS = (functools.partial, staticmethod, classmethod, property, functools.cached_property)
 _FIXED = (
@@ -108,8 +109,22 @@ def forget_types() -> None:
     _SLOTS.clear()
 
 
-def is_simple(values: Iterable[Any]) -> bool:
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Listing a large graph makes no garbage, but would set off many full collections."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def is_simple(values: Sequence[Any]) -> bool:
     """Whether none of the values can change or needs to keep its identity."""
+    if ATOMS.issuperset(map(type, values)):
+        return True
     for value in values:
         kind = type(value)
         if kind not in ATOMS and not (is_simple(value) if kind is tuple else nature(kind) == FIXED):
@@ -120,6 +135,10 @@ def is_simple(values: Iterable[Any]) -> bool:
 def contents(obj: Any) -> list[Any]:
     """A container's members; for a dict, its keys and then its values."""
     kind = type(obj)
+    if kind is dict:
+        return [*obj, *obj.values()]
+    if kind is list or kind is tuple:
+        return [*obj]
     if issubclass(kind, dict):
         base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
         return [*base.keys(obj), *base.values(obj)]
@@ -131,7 +150,7 @@ def contents(obj: Any) -> list[Any]:
 
 def attributes(obj: Any) -> dict[str, Any]:
     kind = type(obj)
-    if kind in _CONTAINERS:
+    if kind in _BUILT_IN:
         return {}
     if nature(kind) == CODE:
         return _parts_of_code(obj)
@@ -164,8 +183,9 @@ def _parts_of_code(obj: Any) -> dict[str, Any]:
 def held(obj: Any) -> list[Any]:
     """The objects one step in. An iterator shows what it iterates over."""
     kind = type(obj)
-    found = [*contents(obj), *attributes(obj).values()]
-    if kind not in _CONTAINERS:
+    found = contents(obj)
+    if kind not in _BUILT_IN:
+        found += attributes(obj).values()
         if is_users(kind):
             found.append(kind)
         if nature(kind) == OPAQUE and (hasattr(kind, "__next__") or kind.__module__ == "builtins"):
@@ -192,8 +212,9 @@ def walk(
                 continue
             seen[id(obj)] = obj
             yield obj
-            if depth and not (stop and stop(obj)):
-                below += held(obj)
+            parts = held(obj) if depth and not (stop and stop(obj)) else ()
+            if not ATOMS.issuperset(map(type, parts)):
+                below += parts
         level, depth = below, depth - 1
 
 

@@ -44,8 +44,21 @@ class _InFunction(ast.NodeTransformer):
 class _Reporting(ast.NodeTransformer):
     """Tells the worker of deleted names, and of exceptions before the user's code hides them."""
 
+    def __init__(self, final_line: int) -> None:
+        self._final_line = final_line
+
     def visit(self, node: ast.AST) -> Any:
         return node if isinstance(node, (*syntax.DEFERRED, ast.expr)) else super().visit(node)
+
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr:
+        """An operand that no work follows needs no watch, which saves a call."""
+        match node.value:
+            case ast.Call(
+                ast.Name("__record"),
+                [ast.Call(ast.Attribute(_, "operand"), [value, ast.Constant(line)])] as arguments,
+            ) if line == self._final_line:
+                arguments[0] = value
+        return node
 
     def visit_Delete(self, node: ast.Delete) -> Block:
         return [node, *template(f"__io.deleted({sorted(syntax.binds(node))!r})", node)]
@@ -68,9 +81,11 @@ def function_code(
     """Code that runs as the cell's top level does, but with some names of its own."""
     declared = "".join(f" global {name}\n" for name in sorted(names))
     tree = ast.Module(template(f"def f({parameters}):\n{declared} BODY", loop, BODY=body), [])
+    tree.body[0].lineno = 1  # IPython numbers a traceback's lines from here.
     module = source.compile(ast.fix_missing_locations(tree))
     code = next(c for c in module.co_consts if isinstance(c, types.CodeType))
-    return code.replace(co_name="<module>")
+    titles: Any = {name: "<module>" for name in ("co_name", "co_qualname") if hasattr(code, name)}
+    return code.replace(**titles)
 
 
 def prepared(loop: ast.For) -> ast.For:
@@ -150,10 +165,14 @@ class Plan:
 
     def _program(self) -> Program:
         roles, split, loop = self.roles, self.split, self.loop
+        later = split.used_after()
+        last_line = split.kept[-1].lineno if split.kept else loop.lineno
         form = "for __once in (0,):\n TARGET = __item\n BODY"
         body = template(form, loop, TARGET=loop.target, BODY=copy.deepcopy(split.halves.workers))
-        body = [_Reporting().visit(statement) for statement in body]
-        _drop_last_exposure(body[0])
+        body = [
+            _Reporting(last_line if last_line not in later else 0).visit(statement)
+            for statement in body
+        ]
         code = function_code(self.source, loop, "__item, __record, __io", roles.bound, body)
         read = roles.through(name for node in split.sent for name in syntax.reads(node))
         absent = (roles.bound | roles.carried.keys()) - roles.private - split.peeked
@@ -167,8 +186,9 @@ class Plan:
             temporaries=tuple(sorted(temporaries - split.passes.keys())),
             passing=tuple(sorted(split.passes)),
             doubtful=frozenset(roles.doubtful - roles.carried.keys()),
+            later=later,
             late=frozenset(split.late),
-            last_line=split.kept[-1].lineno if split.kept else loop.lineno,
+            last_line=last_line,
             deep=split.deep,
             breaks=split.notebook_breaks,
         )
@@ -193,17 +213,15 @@ class Plan:
         lines = [n.lineno for n in nodes if name in self.roles.through([n.id])]
         return min(lines, default=self.loop.lineno)
 
+    def unpack(self, item: Any) -> dict[str, Any]:
+        """The loop variables that the body never sets, as ``item`` would bind them."""
+        loop = self.loop
+        values: dict[str, Any] = {}
+        assign = template("TARGET = __item", loop, TARGET=loop.target)
+        exec(self.source.compile(ast.Module(assign, [])), {"__item": item}, values)
+        return {name: values[name] for name in values.keys() - syntax.binds(*loop.body)}
+
     def binding_lines(self, name: str) -> list[int]:
         parts = [self.loop.target, *self.loop.body]
         nodes = (node for part in parts for node in syntax.own_nodes(part))
         return [n.lineno for n in nodes if hasattr(n, "lineno") and name in names_bound(n)]
-
-
-def _drop_last_exposure(once: ast.stmt) -> None:
-    """Nothing can change the last value that an iteration records, so it needs no watch."""
-    assert isinstance(once, ast.For)
-    match once.body[-1]:
-        case ast.Expr(
-            ast.Call(ast.Name("__record"), [ast.Call(ast.Attribute(_, "operand")) as call])
-        ):
-            once.body[-1:] = template("__record(VALUE)", call, VALUE=call.args[0])

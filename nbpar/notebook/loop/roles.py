@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import sys
 import types
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...transfer import changes
-from ...transfer.reach import names_in, nested
+from ...transfer.reach import names_in, nested, users_file
 from .. import flow
 from . import objects, syntax
 from .syntax import ANY_DEPTH, Write
@@ -46,7 +47,15 @@ class Reach:
 
     @classmethod
     def of(cls, value: Any, namespace: dict[str, Any]) -> Reach:
-        reach = cls(list(objects.walk([value], stop=lambda obj: obj is namespace)))
+        reach, roots = cls(), [value]
+        known: set[int] = set()
+        while roots:
+            modules = [root for root in roots if users_file(root)]
+            inside = objects.walk(roots, stop=lambda obj: obj is namespace or id(obj) in known)
+            found = [obj for obj in (*modules, *inside) if id(obj) not in known]
+            known.update(map(id, found))
+            reach.objects += found
+            roots = [part for obj in found for part in _module_state(obj)]
         for obj in reach.objects:
             if type(obj) is types.FunctionType and obj.__globals__ is namespace:
                 code = obj.__code__
@@ -59,6 +68,18 @@ class Reach:
             reach.reads.update(names_in(code).reads, names_in(code).quoted)
             reach.sets.update(name for op, name in _instructions(code) if op in _STORES)
         return reach
+
+
+def _module_state(obj: Any) -> list[Any]:
+    """The user's own modules may hold the notebook's objects, as after `from config import X`."""
+    if issubclass(type(obj), types.ModuleType):
+        return [value for name, value in vars(obj).items() if name[:2] != "__"]
+    if type(obj) is types.FunctionType:
+        module = sys.modules.get(obj.__globals__.get("__name__", ""))
+        if users_file(module):
+            scope = obj.__globals__
+            return [scope[name] for name in names_in(obj.__code__).reads if name in scope]
+    return []
 
 
 class Territory:
@@ -81,7 +102,7 @@ class Territory:
         return any(low < end and start < high for low, high in spans for start, end in self._spans)
 
 
-def _draws(value: Any) -> bool:
+def draws(value: Any) -> bool:
     """Whether a module or function works on matplotlib's current figure."""
     if isinstance(value, types.ModuleType):
         return value.__name__ in _CANVASES
@@ -94,7 +115,7 @@ def lives_here(value: Any) -> bool:
     elif type(value) in (list, tuple, dict) and value:
         value = next(iter(value.values() if type(value) is dict else value))
     resident = any(objects.is_a(value, *kind) for kind in _RESIDENTS)
-    return resident or _draws(value) or type(value).__module__ == "_csv"
+    return resident or draws(value) or type(value).__module__ == "_csv"
 
 
 class Roles:
@@ -193,6 +214,13 @@ class Roles:
             if isinstance(value, types.ModuleType):
                 own = (o for n in self.used for o in self.reach(n).objects)
                 found = [o for o in own if getattr(o, "__globals__", None) is vars(value)]
+                if users_file(value):
+                    within = objects.walk(_module_state(value), depths[name] - 1)
+                    found += [value, *filter(objects.is_data, within)]
+            elif objects.is_a(value, "tqdm.std", "tqdm"):
+                continue  # Its description changes, and not what it iterates over.
+            elif lives_here(value) and not hasattr(value, "__next__"):
+                found = [value]
             else:
                 within = objects.walk([value], depths[name], stop=lambda o: o is self.namespace)
                 found = [o for o in within if o is value or objects.is_data(o)]
@@ -214,6 +242,8 @@ class Roles:
         if name not in self.bound and objects.nature(type(value)) == objects.FIXED:
             # A module's attribute can be set, but its functions are not methods.
             return [(name, depth)] if isinstance(value, types.ModuleType) and not method else []
+        if method in ("add", "subtract") and hasattr(type(value), "shape"):
+            return []  # An array's or a frame's gives a new one.
         function = getattr(type(value), method, None) if isinstance(node, ast.Name) else None
         if (
             method

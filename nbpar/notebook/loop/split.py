@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from ..flow import SETTINGS
 from . import syntax
-from .roles import Roles, lives_here
+from .roles import Roles, draws, lives_here
 from .syntax import expression, template
 
 Block = list[ast.stmt]
@@ -54,6 +54,7 @@ class Split:
         self.passes: dict[str, tuple[int, str]] = {}
         #: Temporaries that a function kept by the notebook may read at any time.
         self._captured: set[str] = set()
+        self._fixtures: set[str] = set()
         self._peekable = self._find_peekable()
         while True:
             before = dict(self.passes), set(self._captured)
@@ -68,6 +69,8 @@ class Split:
         self.kept: list[ast.stmt] = []
         self.sent: list[ast.AST] = []
         self.peeked: set[str] = set()
+        #: For each line of the notebook's, where in `sent` the work that may follow it starts.
+        self._follows: dict[int, int] = {}
         #: Whether the notebook's part may change an object that it got from the tape.
         self.deep = False
         self.notebook_breaks = False
@@ -78,11 +81,21 @@ class Split:
         self._skipping = ""
         self._skips_at = 0
         self._escaped: set[str] = set()
-        self._inner = 0
+        #: How many inner loops enclose the current statement, and where in `sent` they start.
+        self._inner = self._loop_start = 0
         for at, statement in enumerate(self.body):
             self._at = at
             self._hand_over(statement)
             self.halves.add(self._statement(statement))
+
+    def used_after(self) -> dict[int, tuple[str, ...]]:
+        """For each line of the notebook's that workers go on from, the temporaries that they read."""
+        reads = [self.roles.through(syntax.reads(node)) & self.roles.bound for node in self.sent]
+        return {
+            line: tuple(sorted(set[str]().union(*reads[start:])))
+            for line, start in self._follows.items()
+            if reads[start:]
+        }
 
     # Who has which name.
 
@@ -276,6 +289,8 @@ class Split:
         state = self._save()
         head = self._operand(node.iter if isinstance(node, ast.For) else node.test)
         looping = isinstance(node, syntax.LOOPS)
+        if looping and not self._inner:
+            self._loop_start = state[2]
         self._inner += looping
         kept = len(self.kept)
         body = self._block(node.body)
@@ -297,6 +312,8 @@ class Split:
         return len(self.stranded), len(self.kept), len(self.sent), self._skipping
 
     def _restore(self, state: tuple[int, int, int, str]) -> None:
+        for node in self.kept[state[1] :]:
+            self._follows.pop(node.lineno, None)
         del self.stranded[state[0] :], self.kept[state[1] :], self.sent[state[2] :]
         self._skipping = state[3]
 
@@ -406,6 +423,7 @@ class Split:
     def _keep(self, node: ast.stmt, name: str, *, operands: bool = True) -> Halves:
         self.kept.append(node)
         self._records: Block = []
+        self._line, before = node.lineno, len(self.sent)
         here = self._with_operands(copy.deepcopy(node)) if operands else copy.deepcopy(node)
         walruses = syntax.binds(*self._records)
         lent = self._temporaries(syntax.reads(here) | self._captured)
@@ -419,6 +437,10 @@ class Split:
         if syntax.breaks([node]) and not self._inner:
             halves.notebook += template(f"__run.breaking({node.end_lineno}, False)", node)
         halves.add(Halves(self._records, [here]))
+        # One operand may also change another, as in rows.append((row, finish(row))).
+        several = len(self._records) + bool(first) > 1
+        start = self._loop_start if self._inner else before if several else len(self.sent)
+        self._follows.setdefault(node.lineno, start)
         self._account_for(node, here, name)
         return halves
 
@@ -431,6 +453,10 @@ class Split:
         root = self._reason(name)
         why = f"line {node.lineno} computes from `{name}`" + (f", which {root}" if root else "")
         self._pass(syntax.binds(here), why)
+        if isinstance(getattr(node, "value", None), ast.Call) and draws(
+            self.roles.namespace.get(name)
+        ):
+            self._fixtures |= syntax.binds(here)
         changed = syntax.writes(node)
         self._pass([w.name for w in changed if w.depth != syntax.ANY_DEPTH], why)
         self._written.update(
@@ -476,7 +502,11 @@ class Split:
             value = self.roles.namespace.get(getattr(node.func, "id", ""))
             return getattr(value, "__module__", None) == "__main__"
         start = syntax.chain(node.func)
-        return not (start and lives_here(self.roles.namespace.get(start[0])))
+        return not (start and self._is_fixture(start[0]))
+
+    def _is_fixture(self, name: str) -> bool:
+        """Whether it is a figure, a file or the like, whose methods belong in the notebook."""
+        return name in self._fixtures or lives_here(self.roles.namespace.get(name))
 
     @property
     def has_work(self) -> bool:
@@ -516,10 +546,10 @@ class Split:
             value = self._operand(node)
             if drained:
                 value = expression("__io.drain(VALUE)", node, VALUE=value)
-            form = f"__record(__io.operand(VALUE, {node.lineno}))"
+            form = f"__record(__io.operand(VALUE, {self._line}))"
             self._records += template(form, node, VALUE=value)
             if walruses := sorted(syntax.binds(node)):
-                self._records += template(f"__record(__io.lend({walruses!r}, {node.lineno}))", node)
+                self._records += template(f"__record(__io.lend({walruses!r}, {self._line}))", node)
                 return expression("(__take(), __put(__take()))[0]", node)
             return expression("__take()", node)
         if isinstance(node, ast.Call):

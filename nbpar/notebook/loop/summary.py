@@ -40,7 +40,7 @@ def line(
             f"`{source.brief(call)}` on line {call.lineno} was not parallel because of `{name}`{others}"
         )
     if caches:
-        parts.append(f"{_names(caches)} filled up in the workers only")
+        parts.append(f"{_names(caches)} changed in the workers only")
     if lost:
         parts.append(unset(lost))
     return f"{'; '.join(parts)}."

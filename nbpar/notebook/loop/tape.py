@@ -40,7 +40,7 @@ class Record:
     last: bool = False
     patches: list[Patch] = field(default_factory=list)
     peeks: list[Peek] = field(default_factory=list)
-    #: The position and line of each entry that the worker may have gone on using.
+    #: The position and line of each entry that the worker went on using.
     exposed: dict[int, int] = field(default_factory=dict)
 
 

@@ -47,7 +47,10 @@ class Atlas:
                 self._places[here := id(obj)] = place
                 # A set's order differs between processes.
                 if nature != OPAQUE and not isinstance(obj, (set, frozenset)):
-                    steps = *enumerate(objects.contents(obj)), *objects.attributes(obj).items()
+                    members, named = objects.contents(obj), objects.attributes(obj)
+                    if not named and ATOMS.issuperset(map(type, members)):
+                        continue
+                    steps = *enumerate(members), *named.items()
                     below += [(part, here, step) for step, part in steps if type(part) not in ATOMS]
             level, depth = below, depth - 1
         return self

@@ -49,7 +49,7 @@ class Watch:
 
     def __init__(self, exempt: Container[int] = (), mapped: Sequence[Mapped] = ()) -> None:
         self._exempt, self._mapped = exempt, mapped
-        self._seen: set[int] = set()
+        self.seen: set[int] = set()
         self._open: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
         self._opaque: list[tuple[str, Any, object]] = []
         #: The labels of the caches that have been filled.
@@ -64,16 +64,16 @@ class Watch:
         while stack:
             label, obj = stack.pop()
             nature = objects.nature(type(obj))
-            if nature == FIXED or id(obj) in self._seen or id(obj) in self._exempt:
+            if nature == FIXED or id(obj) in self.seen or id(obj) in self._exempt:
                 continue
             if nature == CODE and not code:
                 continue
-            self._seen.add(id(obj))
+            self.seen.add(id(obj))
             if nature == OPAQUE:
                 self._opaque.append((label, obj, changes.state_of(obj, self._mapped)))
                 continue
             members, named = objects.contents(obj), objects.attributes(obj)
-            if self._can_change(obj):
+            if type(obj) is dict or self._can_change(obj):
                 self._open.append((label, obj, members, named))
             if not ATOMS.issuperset(map(type, members)):
                 stack += [(label, member) for member in members if type(member) not in ATOMS]

@@ -1,0 +1,132 @@
+"""Measures `%%nbpar --loop` in a real kernel, as ratios of times taken in interleaved rounds.
+
+python benchmarks/loop.py [--rounds N] [speedup] [overhead]
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+
+from kernel import Kernel
+
+WORK = """
+import random
+def work(n):
+    total = 0
+    for i in range(n):
+        total += i * i % 7
+    return total
+draw = random.Random(0)
+sizes = [int(draw.choice([1, 1, 2, 4, 12]) * 130_000) for _ in range(64)]
+"""
+LOOP = "out = []\nfor n in items:\n    out.append(work(n))\n"
+PLAIN = f"exec({LOOP!r})"
+SPLIT = f"get_ipython().run_cell_magic('nbpar', '--loop --workers 2 --quiet', {LOOP!r})"
+MAP = "out = nbpar.map(work, items, workers=2, quiet=True)"
+
+#: Name, items, and calls to a timing.
+OVERHEADS = (
+    ("4 empty items", "[0] * 4", 30),
+    ("200,000 empty items", "[0] * 200_000", 1),
+    ("10,000 items of about 50 us", "[1000] * 10_000", 1),
+    ("500 items of about 1 ms", "[20_000] * 500", 1),
+)
+
+
+def timed(kernel: Kernel, statement: str, calls: int = 1) -> float:
+    code = f"began = time.perf_counter()\nfor _ in range({calls}):\n    {statement}\n"
+    seconds: float = kernel.eval(f"{code}time.perf_counter() - began")
+    kernel.run("assert out == expected")
+    return seconds / calls
+
+
+def bare(processes: int) -> float:
+    """Seconds for plain processes that each do an exact share of the same work."""
+    code = f"{WORK}\nprint(flush=True); input()\nfor n in sizes: work(n // {processes})\nprint()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    children = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(processes)]
+    for child in children:
+        child.stdout.readline()
+    began = time.perf_counter()
+    for child in children:
+        child.stdin.write(b"\n")
+        child.stdin.flush()
+    for child in children:
+        child.stdout.readline()
+    seconds = time.perf_counter() - began
+    for child in children:
+        child.communicate()
+    return seconds
+
+
+def rounds_of(count: int, **timings: Callable[[], float]) -> dict[str, list[float]]:
+    rows = [{name: take() for name, take in timings.items()} for _ in range(count)]
+    return {name: [row[name] for row in rows] for name in timings}
+
+
+def ratio(above: list[float], below: list[float]) -> str:
+    ratios = [a / b for a, b in zip(above, below, strict=True)]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def prepare(kernel: Kernel, items: str) -> None:
+    kernel.run(f"items = {items}\nknown = {{n: work(n) for n in set(items)}}")
+    kernel.run("expected = [known[n] for n in items]")
+
+
+def speedup(kernel: Kernel, rounds: int) -> None:
+    prepare(kernel, "sizes")
+    times = rounds_of(
+        rounds,
+        plain=lambda: timed(kernel, PLAIN),
+        split=lambda: timed(kernel, SPLIT),
+        one=lambda: bare(1),
+        two=lambda: bare(2),
+    )
+    print(f"64 uneven iterations, {statistics.median(times['plain']):.2f} s in a plain cell")
+    print(f"  --loop with 2 workers  {ratio(times['plain'], times['split'])}")
+    print(f"  two bare processes     {ratio(times['one'], times['two'])}")
+
+
+def overhead(kernel: Kernel, rounds: int) -> None:
+    for name, items, calls in OVERHEADS:
+        prepare(kernel, items)
+        times = rounds_of(
+            rounds,
+            split=lambda calls=calls: timed(kernel, SPLIT, calls),
+            mapped=lambda calls=calls: timed(kernel, MAP, calls),
+        )
+        split, mapped = (1000 * statistics.median(times[key]) for key in ("split", "mapped"))
+        slower = ratio(times["split"], times["mapped"])
+        print(f"{name:<28} --loop {split:6.1f} ms, map {mapped:6.1f} ms: {slower}")
+
+
+def main() -> None:
+    parts = {"speedup": speedup, "overhead": overhead}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("parts", nargs="*", metavar="|".join(parts))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - parts.keys():
+        parser.error(f"there is no benchmark called {min(unknown)!r}")
+    with tempfile.TemporaryDirectory() as folder:
+        kernel = Kernel(Path(folder))
+        try:
+            kernel.run(f"import time\n{WORK}\nitems = [0] * 4\n{SPLIT}")
+            for name in arguments.parts or parts:
+                parts[name](kernel, arguments.rounds)
+        finally:
+            kernel.close()
+
+
+if __name__ == "__main__":
+    main()

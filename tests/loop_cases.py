@@ -443,6 +443,29 @@ boxes = [Box(n) for n in xs]
 special = boxes[4]
 for box in boxes:
     out.append(f(box is special))
+## members of a set keep their identity
+boxes = [Box(n) for n in xs]
+chosen = set(boxes[3:6])
+for box in boxes:
+    out.append((f(box in chosen), min(chosen, key=lambda b: b.n)))
+after: del chosen
+## a temporary that was stored long ago
+for x in xs:
+    if x == 2:
+        row = [f(x)]
+        out.append(row)
+    total += g(x)
+## a StopIteration
+for x in xs:
+    out.append(f(x))
+    next(y for y in range(5) if y > x)
+## redirected output
+import contextlib, io
+for x in xs:
+    y = f(x)
+    with contextlib.redirect_stdout(io.StringIO()):
+        total += y
+        print(total)
 ## views stay views
 m = np.arange(24.0).reshape(12, 2)
 --
@@ -548,7 +571,7 @@ for x in xs:
 import functools
 @functools.lru_cache
 def slow(n):
-    return n * 3
+    return {"n": n * 3}
 class Table:
     @functools.cached_property
     def rows(self):
@@ -556,7 +579,7 @@ class Table:
 table = Table()
 --
 for x in xs:
-    out.append(slow(x % 3) + sum(table.rows))
+    out.append(slow(x % 3)["n"] + sum(table.rows))
 after: table.rows
 ## a cache by name
 cache = {}
@@ -828,6 +851,17 @@ step = counter()
 for x in xs:
     out.append(step())
 says: `step.n`
+## a cached value that is changed
+import functools
+@functools.lru_cache
+def bucket(k):
+    return []
+--
+for x in xs:
+    items = bucket(x % 2)
+    items.append(x)
+    out.append(len(items))
+says: `bucket.results`
 ## a default argument
 def step(x, seen=[]):
     seen.append(x)

@@ -183,3 +183,19 @@ def test_a_loop_holds_on_to_nothing(nb):
     """)
     nb.run("%%nbpar --loop\nn = 0\nfor item in items:\n    n += len(vars(item)) + len(items)")
     assert nb.eval("gc.disable(); del items, item; left = len(alive); gc.enable(); left") == 0
+
+
+def test_aliasing_that_shows_only_in_the_notebook_is_an_error_that_says_so(nb):
+    reply = nb.fail(
+        """
+        %%nbpar --loop
+        base, current = [1], []
+        for x in range(8):
+            current.append(pow(len(base), 2))
+            if x == 3:
+                current = base
+        """,
+        "LoopError",
+    )
+    assert "changed `base`, which the workers read" in reply.message
+    assert "had taken effect" in reply.message

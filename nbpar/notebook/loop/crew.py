@@ -10,7 +10,7 @@ from ...runtime.run import TICK, Run
 from ...runtime.seat import State
 from ...runtime.slot import CANCEL
 from .history import Blank
-from .iterations import Answer, Question
+from .orders import Answer, Question
 
 #: Seconds to wait for an iteration that ran ahead, beyond the time that one usually takes.
 _PATIENCE = 2.0
@@ -59,7 +59,9 @@ class Crew:
                         self.caches |= answer.caches
         return answers
 
-    def temporaries(self, limits: dict[str, int], last: int, items_from: int) -> dict[str, Any]:
+    def temporaries(
+        self, limits: dict[str, int], tapes: frozenset[int], items_from: int
+    ) -> dict[str, Any]:
         """The value that each name had after its limit. Those never set are left out."""
         answers = self.ask(Question(limits))
         everyone = answers.keys() >= self.heard
@@ -71,7 +73,7 @@ class Crew:
                 values[name] = Blank.LOST
             if index >= 0 and (everyone or index == limit):
                 wanted.setdefault(worker, {})[name] = limit
-        questions = {w: Question(names, True, items_from, last) for w, names in wanted.items()}
+        questions = {w: Question(names, True, items_from, tapes) for w, names in wanted.items()}
         for answer in self.ask(questions).values():
             values |= answer.found
         return values

@@ -27,7 +27,8 @@ from . import serial, summary, syntax, twins
 from .crew import Crew
 from .history import Blank
 from .items import Items, Unrecoverable
-from .iterations import Iterations, Question
+from .iterations import Iterations
+from .orders import Question
 from .plan import Plan, refusal
 from .replay import Replay
 from .tape import Obstacle, Seal
@@ -49,7 +50,7 @@ class Driver:
         self.items = items = Items(plan, value, namespace)
         self.replay = Replay(plan, items, namespace)
         arguments = [] if items.dataset is None else [(items.dataset, "dataset")]
-        task = Task(Iterations(plan.program, items.dataset), namespace, arguments)
+        task = Task(Iterations(plan.program, items.members, items.dataset), namespace, arguments)
         size = min(options.worker_count, items.feed.length or options.worker_count)
         self.run = Run(task, size, options, ranked=False, name=items.feed.name)
         self.crew = Crew(self.run)
@@ -85,12 +86,10 @@ class Driver:
             self.items.inert or self.items.feed.sliceable
         )
         scheduler = Scheduler(self.run, self.items.feed, lazy=lazy)
-        program = types.FunctionType(self.plan.replay, self.namespace)
         completed, obstacle = False, None
         with self.run, contextlib.closing(self._iterations(scheduler)) as iterations:
             try:
-                completed = bool(program(iterations, self.namespace.update, self.replay))
-                self.replay.after_break()
+                completed = self._replay(iterations)
             except Obstacle as found:
                 obstacle = found
             except Unrecoverable:
@@ -106,6 +105,19 @@ class Driver:
             self.replay.check_shared()
             self._bring_back(0 if completed or obstacle else self.replay.break_line, failed=False)
         return completed, obstacle
+
+    def _replay(self, iterations: Iterator[Callable[[], Any]]) -> bool:
+        program = types.FunctionType(self.plan.replay, self.namespace)
+        try:
+            completed = bool(program(iterations, self.namespace.update, self.replay))
+        except RuntimeError as error:
+            # A StopIteration becomes this on its way out of a generator.
+            stop = self.replay.raised
+            if isinstance(stop, StopIteration) and error.__cause__ is stop:
+                raise stop from None
+            raise
+        self.replay.after_break()
+        return completed
 
     # Results, in order and once they are known to be sound.
 
@@ -191,7 +203,8 @@ class Driver:
             elif name not in plan.program.passing:
                 limits[name] = last - all(later)
         if limits:
-            values |= self.crew.temporaries(limits, last, self.items.first_kept(last))
+            tapes = frozenset(index for index, _ in self.replay.recent.values())
+            values |= self.crew.temporaries(limits, tapes, self.items.first_kept(last))
         if any(value is Blank.LOST for value in values.values()) and self.items.dataset is None:
             with contextlib.suppress(Exception):  # Unpacking it may be what failed.
                 values |= plan.unpack(self.items[last])

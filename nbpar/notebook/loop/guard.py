@@ -11,7 +11,7 @@ from ...transfer import Replica, changes
 from ...transfer.reach import users_file
 from . import objects
 from .tape import Obstacle
-from .twins import Atlas
+from .twins import DATASET, Atlas
 from .watch import Change, Watch, names_a_cache, same
 
 #: Checks may take this share of a worker's time. The first few may go over it by `_CREDIT`.
@@ -47,7 +47,7 @@ class Guard:
         self._modules = Watch(self._watch.seen, replica.mapped)
         self._module_globals: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._watch_modules()
-        self.shared.add("the dataset", dataset)
+        self.shared.add(DATASET, dataset)
         self._watch.add("dataset", dataset, code=True)
 
     @property

@@ -88,6 +88,9 @@ class Items:
         program.sent += sorted(
             self._names & namespace.keys() - program.absent - {*program.sent} if self.inert else ()
         )
+        reached = (obj for name in program.sent for obj in plan.roles.reach(name).objects)
+        sets = [obj for obj in reached if isinstance(obj, (set, frozenset))]
+        self.members = [m for s in sets for m in s if objects.nature(type(m)) == objects.PLAIN]
         ahead = self._look_ahead()
         if not self.inert and ahead is value and is_dataset(value):
             self.dataset, ahead = value, range(len(value))
@@ -194,6 +197,7 @@ class Items:
             for name in self._plan.program.sent:
                 if name not in self._plan.program.private:
                     self._shared.add(name, self._namespace[name])
+            self._shared.add(twins.MEMBERS, self.members)
         return self._shared
 
     def _draw(self) -> Generator[Any, None, None]:

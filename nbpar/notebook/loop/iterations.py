@@ -10,7 +10,7 @@ import time
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...runtime.tasks import Chunked
 from ...transfer import Origin, Replica
@@ -21,8 +21,9 @@ from . import guard, objects, output, patches, peeks, twins
 from .guard import Guard
 from .history import Blank, History, Stretch
 from .objects import ATOMS, is_simple
+from .orders import Answer, Program, Question
 from .tape import Event, Obstacle, Record, Seal, drain
-from .twins import Atlas
+from .twins import MEMBERS, Atlas
 from .watch import Change, Watch
 
 _LISTS = frozenset({list})
@@ -32,50 +33,10 @@ _HISTORY, _HISTORY_WITH_BREAK = 64 << 20, 512 << 20
 
 
 @dataclass
-class Program:
-    code: types.CodeType
-    #: The notebook's names that travel, and those that must not: a worker's would be stale.
-    sent: list[str]
-    absent: frozenset[str]
-    private: frozenset[str]
-    #: Temporaries that stay in the worker, and those that pass to the notebook partway.
-    temporaries: tuple[str, ...]
-    passing: tuple[str, ...]
-    doubtful: frozenset[str]
-    #: By line of the notebook's that more work follows: the temporaries which that work reads.
-    later: dict[int, tuple[str, ...]]
-    #: Carried names that are written before the workers' part is over.
-    late: frozenset[str]
-    #: Whether the notebook's part may change what it is sent, and whether it can `break`.
-    deep: bool
-    breaks: bool
-    #: The line of the notebook's last statement.
-    last_line: int
-
-
-class Question(NamedTuple):
-    """Asked in place of an item when the loop is over."""
-
-    #: For each name, the last iteration that counts.
-    limits: dict[str, int]
-    #: Whether to send the values, or only to say which iteration last set each.
-    values: bool = False
-    #: The first iteration whose item the notebook still has, and the one whose tape it has.
-    items_from: int = 0
-    tape_of: int = -1
-
-
-class Answer(NamedTuple):
-    worker: int
-    checked: int
-    obstacle: Obstacle | None
-    caches: set[str]
-    found: dict[str, Any]
-
-
-@dataclass
 class Iterations(Chunked):
     program: Program
+    #: Objects in the notebook's sets. A set gives them no address, so this list does.
+    members: list[Any]
     #: Set if the items are indices into this.
     dataset: Any = None
 
@@ -89,7 +50,7 @@ class Iterations(Chunked):
 
     def arrive(self, replica: Replica, cleanup: contextlib.ExitStack) -> None:
         with objects.uncollected():
-            self._runner = _Runner(self.program, self.dataset, replica)
+            self._runner = _Runner(self.program, self.members, self.dataset, replica)
         cleanup.callback(vars(self._runner).clear)  # Its cycles would hold the data.
         cleanup.enter_context(output.taped(self._runner.emit))
         cleanup.callback(twins.finders.pop, replica, None)
@@ -132,12 +93,15 @@ class _Runner:
 
     drain = staticmethod(drain)
 
-    def __init__(self, program: Program, dataset: Any, replica: Replica) -> None:
+    def __init__(
+        self, program: Program, members: list[Any], dataset: Any, replica: Replica
+    ) -> None:
         self.program, self.dataset, self.replica = program, dataset, replica
         self.namespace = namespace = replica.namespace
         self.body = types.FunctionType(program.code, namespace)
         own = frozenset(program.temporaries + program.passing)
         self.guard = Guard(replica, program.private, own, dataset, prompt=program.breaks)
+        self.guard.shared.add(MEMBERS, members)
         budget = _HISTORY_WITH_BREAK if program.breaks else _HISTORY
         self.history = History(program.temporaries, budget)
         self.obstacle: Obstacle | None = None
@@ -155,9 +119,9 @@ class _Runner:
         self._lines: dict[int, int] = {}
         self._deleted: set[str] = set()
         self._raised: BaseException | None = None
-        members: dict[int, Any] = {}
-        roots = dict(namespace)
-        twins.finders[replica] = lambda route: twins.follow(roots[route[0]], route[1:], members)
+        opened: dict[int, Any] = {}
+        roots = {**namespace, MEMBERS: members}
+        twins.finders[replica] = lambda route: twins.follow(roots[route[0]], route[1:], opened)
 
     # Running.
 
@@ -461,9 +425,11 @@ class _Runner:
             for index, _, stretch in lasts.values():
                 if stretch and index >= question.items_from:
                     atlases += filter(None, [stretch.items.get(index - stretch.start)])
-                if stretch and stretch.tapes and index == question.tape_of:
+                if stretch and stretch.tapes and index in question.tapes:
                     tape = _bodies(stretch.tapes[index - stretch.start])
-                    atlases.append(Atlas().add(("tape",), tape, depth=3, skip=self.guard.shared))
+                    atlases.append(
+                        Atlas().add(("tape", index), tape, depth=3, skip=self.guard.shared)
+                    )
             values = [self._sendable(value, atlases) for _, value, _ in lasts.values()]
             values = twins.detach(values, atlases, _without_graph, self.namespace)
             found = dict(zip(lasts, values, strict=True))

@@ -12,7 +12,7 @@ from ...errors import LoopError
 from ..flow import names_bound
 from ..source import Source
 from . import syntax
-from .iterations import Program
+from .orders import Program
 from .roles import Roles
 from .split import Block, Split
 from .syntax import template

@@ -13,6 +13,8 @@ from .plan import Plan
 from .tape import Event, Obstacle, Record
 from .watch import Watch, same
 
+_SHAPES = 8
+
 
 class Replay:
     """The generated code knows it as ``__run``."""
@@ -22,6 +24,9 @@ class Replay:
         #: How many iterations have begun to take effect, and the last one's tape.
         self.begun = 0
         self.tape: list[Any] = []
+        #: The last tape of each length, and so of each path through the body, with its index.
+        #: A temporary that was stored there is the same object when it comes back.
+        self.recent: dict[int, tuple[int, list[Any]]] = {}
         #: The last line that could have left the loop.
         self.break_line = 0
         #: The last exception that came from a tape.
@@ -31,7 +36,7 @@ class Replay:
         self._last_value = 0
         self._patched = self._worker_broke = False
         self._used: set[int] = set()
-        self._roots = {**namespace, "the dataset": items.dataset}
+        self._roots = {**namespace, twins.DATASET: items.dataset, twins.MEMBERS: items.members}
         self._members: dict[int, Any] = {}
         #: The objects that the workers read, and that the notebook's part could get at.
         self._shared = Watch()
@@ -42,8 +47,9 @@ class Replay:
 
     def find(self, route: twins.Route) -> Any:
         key, plan = route[0], self._plan
-        if key == ("tape",):
-            root = [entry.body if type(entry) is Event else entry for entry in self.tape]
+        if key[0] == "tape":
+            tape = dict(self.recent.values())[key[1]]
+            root = [entry.body if type(entry) is Event else entry for entry in tape]
         elif isinstance(key, tuple):
             root = self._items[key[1]]
             self._used.add(key[1])
@@ -69,7 +75,8 @@ class Replay:
         if not eventful and self._items.are_simple:
             for tape in results:
                 self.begun += 1
-                self.tape = tape
+                if type(tape) is list:  # A tuple holds only atoms.
+                    self.recent[len(tape) % _SHAPES] = self.begun - 1, tape
                 yield iter(tape).__next__
             return
         for result in results:
@@ -89,6 +96,7 @@ class Replay:
         self._items.confirm(index, used=index in self._used, writing=deep or self._patched)
         self._used.discard(index)
         self.begun, self.tape, self._at = index + 1, record.entries, 0
+        self.recent[len(self.tape) % _SHAPES] = index, self.tape
         for patch in record.patches:
             patches.apply(patch)
             self._patched = True

@@ -134,6 +134,8 @@ class Roles:
         self._reaches: dict[str, Reach] = like._reaches if like else {}
         #: Names that an iteration may read without having set them, if a branch is skipped.
         self.doubtful: set[str] = set()
+        #: Names that the loop binds to figures and axes.
+        self.fixtures: set[str] = set()
         self._inside = self._local_functions()
         #: The names that only the notebook can use, each with the reason.
         self.carried: dict[str, str] = {}
@@ -162,6 +164,21 @@ class Roles:
                 if name not in self.bound or name in self.carried:
                     waiting += self.reach(name).reads | self.reach(name).sets
         return found
+
+    def is_work(self, node: ast.AST) -> bool:
+        """Whether it is a call that could be slow."""
+        if not isinstance(node, ast.Call) or syntax.callee(node).startswith("__"):
+            return False
+        if syntax.callee(node) in syntax.LIGHT | syntax.MUTATORS | syntax.CHANGERS:
+            # The user's own function is work, whatever it is called.
+            value = self.namespace.get(getattr(node.func, "id", ""))
+            return getattr(value, "__module__", None) == "__main__"
+        start = syntax.chain(node.func)
+        return not (start and self._is_fixture(start[0]))
+
+    def _is_fixture(self, name: str) -> bool:
+        """Whether it is a figure, a file or the like, whose methods belong in the notebook."""
+        return name in self.fixtures or lives_here(self.namespace.get(name))
 
     def is_container(self, name: str) -> bool:
         return objects.nature(type(self.namespace.get(name))) == objects.CONTAINER

@@ -11,21 +11,22 @@ from __future__ import annotations
 
 import ast
 import copy
-import types
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..flow import SETTINGS
 from . import syntax
-from .roles import Roles, draws, lives_here
+from .elements import Elements
+from .operands import Operands
+from .roles import Roles, draws
 from .syntax import expression, template
 
 Block = list[ast.stmt]
 #: A handler for one of these is likely to be meant for the notebook's statement.
 _LOOKUPS = syntax.words("KeyError IndexError LookupError StopIteration NameError AttributeError")
-_CONSUMERS = syntax.words("extend extendleft update writelines writerows")
-_INDEXERS = syntax.words("loc iloc at iat")
+#: Context managers that would bear on the notebook's statements too.
+_ENCLOSING = syntax.words("suppress redirect_stdout redirect_stderr chdir patch")
 
 
 class Stranded(NamedTuple):
@@ -54,8 +55,7 @@ class Split:
         self.passes: dict[str, tuple[int, str]] = {}
         #: Temporaries that a function kept by the notebook may read at any time.
         self._captured: set[str] = set()
-        self._fixtures: set[str] = set()
-        self._peekable = self._find_peekable()
+        self._elements = Elements(roles)
         while True:
             before = dict(self.passes), set(self._captured)
             self._write()
@@ -108,7 +108,11 @@ class Split:
         direct = syntax.reads(node) | syntax.binds(node)
         names = [*sorted(direct), *sorted(self.roles.through(syntax.reads(node)) - direct)]
         kept = [name for name in names if self._reason(name)]
-        if len(kept) == 1 and kept[0] in self._peekable and self._only_peeks(node, kept[0]):
+        if (
+            len(kept) == 1
+            and kept[0] in self._elements.names
+            and self._elements.suffice(node, kept[0], self._at)
+        ):
             return None
         if not kept and any(map(self._opens_common_file, syntax.own_nodes(node))):
             return "open"
@@ -152,75 +156,14 @@ class Split:
             self.halves.workers += template(f"__record({call})", statement)
             self.halves.notebook += template("__put(__take())", statement)
 
-    # Reads of an element that only this iteration writes, as in a[i] = f(a[i]).
-
-    @staticmethod
-    def _element(node: ast.AST) -> tuple[str, str, ast.expr] | None:
-        if not isinstance(node, ast.Subscript):
-            return None
-        base, indexer = node.value, ""
-        if isinstance(base, ast.Attribute) and base.attr in _INDEXERS:
-            indexer, base = base.attr, base.value
-        return (base.id, indexer, node.slice) if isinstance(base, ast.Name) else None
-
-    def _find_peekable(self) -> dict[str, tuple[str, int]]:
-        """For each such name: its first index, and the first statement that writes to it."""
-        found = {}
-        for name in self.roles.unaliased - self.roles.bound:
-            if isinstance(self.roles.namespace[name], types.ModuleType):
-                continue
-            written = [
-                (at, self._written_element(statement, write))
-                for at, statement in enumerate(self.body)
-                for write in syntax.writes(statement)
-                if write.name == name
-            ]
-            keys = {key and _first_index(key) for _, key in written}
-            if len(keys) == 1 and (key := written[0][1]) and syntax.reads(key) & self.roles.bound:
-                found[name] = _first_index(key), written[0][0]
-        return found
-
-    def _written_element(self, statement: ast.stmt, write: syntax.Write) -> ast.expr | None:
-        """The ``i`` of ``a[i] = ...`` or ``a[i].x = ...``."""
-        around = [n for n in ast.walk(statement) if getattr(n, "value", None) is write.node]
-        for node in (*ast.walk(write.node), *around):
-            if (element := self._element(node)) and element[0] == write.name:
-                return element[2]
-        return None
-
-    def _peeks(self, node: ast.AST, name: str) -> list[ast.Subscript]:
-        key, first = self._peekable[name]
-        if self._at > first or (self._at == first and not isinstance(self.body[first], ast.Assign)):
-            return []
-        return [
-            part
-            for part in syntax.own_nodes(node)
-            if isinstance(part, ast.Subscript)
-            and isinstance(part.ctx, ast.Load)
-            and (self._element(part) or ("",))[0] == name
-            and _first_index(part.slice) == key
-        ]
-
-    def _only_peeks(self, node: ast.AST, name: str) -> bool:
-        """Cheap reads are left to the notebook, where a repeated key does no harm."""
-        mentions = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
-        if name in self.roles.through(syntax.reads(node) - {name}):
-            return False
-        if any(isinstance(n, syntax.SCOPES) for n in ast.walk(node)):
-            return False
-        if any(write.name == name for write in syntax.writes(node)):
-            return False
-        worth = isinstance(node, ast.Assign) or any(map(self._is_work, ast.walk(node)))
-        return worth and mentions == len(self._peeks(node, name))
-
     def _for_workers(self, node: ast.AST) -> ast.AST:
         self.sent.append(node)
         if syntax.reads(node) & self.roles.bound:
             self.late |= self._written
         node = copy.deepcopy(node)
-        for name in sorted(syntax.reads(node) & self._peekable.keys()):
-            for part in self._peeks(node, name):
-                element = self._element(part)
+        for name in sorted(syntax.reads(node) & self._elements.names.keys()):
+            for part in self._elements.reads(node, name, self._at):
+                element = Elements.of(part)
                 assert element
                 self.peeked.add(name)
                 part.value = expression(f"__io.peek({name!r}, {element[1]!r})", part)
@@ -380,8 +323,11 @@ class Split:
         """Whether the notebook's statements can run outside a context that a worker holds."""
         if any(self._needs(item) for item in node.items):
             return False
-        managers = [item.context_expr for item in node.items]
-        return not any(isinstance(m, ast.Call) and syntax.callee(m) == "suppress" for m in managers)
+        for item in node.items:
+            name = syntax.callee(call) if isinstance(call := item.context_expr, ast.Call) else ""
+            if name in _ENCLOSING or (name in SETTINGS and item.optional_vars):
+                return False
+        return True
 
     def _with(self, node: ast.With) -> Halves:
         worker = copy.copy(node)
@@ -422,23 +368,25 @@ class Split:
 
     def _keep(self, node: ast.stmt, name: str, *, operands: bool = True) -> Halves:
         self.kept.append(node)
-        self._records: Block = []
-        self._line, before = node.lineno, len(self.sent)
-        here = self._with_operands(copy.deepcopy(node)) if operands else copy.deepcopy(node)
-        walruses = syntax.binds(*self._records)
+        before, lifter = (
+            len(self.sent),
+            Operands(self.roles, node.lineno, self._needs, self._operand),
+        )
+        here = lifter.rewrite(copy.deepcopy(node)) if operands else copy.deepcopy(node)
+        walruses = syntax.binds(*lifter.records)
         lent = self._temporaries(syntax.reads(here) | self._captured)
         first = [n for n in lent if n not in walruses or n in self._bound_before(node)]
         halves = Halves()
         if first:
             halves.workers = template(f"__record(__io.lend({first!r}, {node.lineno}))", node)
             halves.notebook = template("__put(__take())", node)
-        elif not self._records or not _starts_with_take(here):
+        elif not lifter.records or not _starts_with_take(here):
             halves = Halves(template("__record(None)", node), _wait(node))
         if syntax.breaks([node]) and not self._inner:
             halves.notebook += template(f"__run.breaking({node.end_lineno}, False)", node)
-        halves.add(Halves(self._records, [here]))
+        halves.add(Halves(lifter.records, [here]))
         # One operand may also change another, as in rows.append((row, finish(row))).
-        several = len(self._records) + bool(first) > 1
+        several = len(lifter.records) + bool(first) > 1
         start = self._loop_start if self._inner else before if several else len(self.sent)
         self._follows.setdefault(node.lineno, start)
         self._account_for(node, here, name)
@@ -456,7 +404,7 @@ class Split:
         if isinstance(getattr(node, "value", None), ast.Call) and draws(
             self.roles.namespace.get(name)
         ):
-            self._fixtures |= syntax.binds(here)
+            self.roles.fixtures |= syntax.binds(here)
         changed = syntax.writes(node)
         self._pass([w.name for w in changed if w.depth != syntax.ANY_DEPTH], why)
         self._written.update(
@@ -470,7 +418,7 @@ class Split:
         for part in ast.walk(here):
             if isinstance(part, (*syntax.DEFERRED, ast.GeneratorExp)):
                 self._captured |= syntax.reads(part) & self.roles.bound
-            if isinstance(part, ast.Call) and self._is_work(part):
+            if isinstance(part, ast.Call) and self.roles.is_work(part):
                 self.deep = True
                 needs = self._needs(part) or name
                 reason = self._reason(needs) or "writes to a file that the iterations share"
@@ -494,110 +442,12 @@ class Split:
             both = touched & syntax.binds(self.roles.loop.target, *before)
             self._pass(both, f"the `break` on line {jumps[0].lineno} may leave unfinished")
 
-    def _is_work(self, node: ast.AST) -> bool:
-        if not isinstance(node, ast.Call) or syntax.callee(node).startswith("__"):
-            return False
-        if syntax.callee(node) in syntax.LIGHT | syntax.MUTATORS | syntax.CHANGERS:
-            # The user's own function is work, whatever it is called.
-            value = self.roles.namespace.get(getattr(node.func, "id", ""))
-            return getattr(value, "__module__", None) == "__main__"
-        start = syntax.chain(node.func)
-        return not (start and self._is_fixture(start[0]))
-
-    def _is_fixture(self, name: str) -> bool:
-        """Whether it is a figure, a file or the like, whose methods belong in the notebook."""
-        return name in self._fixtures or lives_here(self.roles.namespace.get(name))
-
     @property
     def has_work(self) -> bool:
         """Whether the workers have anything to do that could be slow."""
         heavy = (*syntax.LOOPS, *syntax.COMPREHENSIONS, ast.MatMult, ast.Pow)
         parts = (part for node in self.sent for part in ast.walk(node))
-        return any(self._is_work(part) or isinstance(part, heavy) for part in parts)
-
-    def _with_operands(self, node: ast.stmt) -> ast.stmt:
-        """Replaces what is certain to be evaluated, in the order in which Python does it."""
-        fields: dict[type, tuple[str, ...]] = {
-            ast.Expr: ("value",),
-            ast.Assign: ("value", "targets"),
-            ast.AugAssign: ("target", "value"),
-            ast.Delete: ("targets",),
-            ast.If: ("test",),
-            ast.Assert: ("test",),
-            ast.For: ("iter",),
-            ast.Match: ("subject",),
-            ast.Raise: ("exc", "cause"),
-        }
-        self._lift_fields(node, fields.get(type(node), ()))
-        if isinstance(node, ast.With):
-            self._lift_fields(node.items[0], ("context_expr",))
-        return node
-
-    def _lift_fields(self, node: ast.AST, names: Iterable[str]) -> None:
-        for name in names:
-            value = getattr(node, name)
-            if isinstance(value, list):
-                setattr(node, name, [part and self._lift(part) for part in value])
-            elif value is not None:
-                setattr(node, name, self._lift(value))
-
-    def _lift(self, node: ast.expr, *, drained: bool = False) -> ast.expr:
-        if self._can_lift(node, drained):
-            value = self._operand(node)
-            if drained:
-                value = expression("__io.drain(VALUE)", node, VALUE=value)
-            form = f"__record(__io.operand(VALUE, {self._line}))"
-            self._records += template(form, node, VALUE=value)
-            if walruses := sorted(syntax.binds(node)):
-                self._records += template(f"__record(__io.lend({walruses!r}, {self._line}))", node)
-                return expression("(__take(), __put(__take()))[0]", node)
-            return expression("__take()", node)
-        if isinstance(node, ast.Call):
-            if isinstance(node.func, ast.Attribute):
-                self._lift_fields(node.func, ("value",))
-            consumes = syntax.callee(node) in _CONSUMERS and len(node.args) == 1
-            node.args = [self._lift(argument, drained=consumes) for argument in node.args]
-            for keyword in node.keywords:
-                keyword.value = self._lift(keyword.value)
-        elif isinstance(node, ast.BoolOp):
-            node.values[0] = self._lift(node.values[0])
-        elif isinstance(node, ast.IfExp):
-            node.test = self._lift(node.test)
-        elif isinstance(node, ast.Compare):
-            node.left = self._lift(node.left)
-            node.comparators[0] = self._lift(node.comparators[0])
-        elif isinstance(node, ast.Dict):
-            for at, key in enumerate(node.keys):
-                node.keys[at] = key and self._lift(key)
-                node.values[at] = self._lift(node.values[at])
-        elif isinstance(node, ast.FormattedValue):
-            node.value = self._lift(node.value)
-        elif not isinstance(node, syntax.SCOPES):
-            parts = {n: getattr(node, n, None) for n in node._fields}
-            inside = [
-                name
-                for name, part in parts.items()
-                if isinstance(part, ast.expr) or (isinstance(part, list) and name != "ops")
-            ]
-            self._lift_fields(node, inside)
-        return node
-
-    def _can_lift(self, node: ast.expr, drained: bool) -> bool:
-        if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
-            return False
-        if isinstance(node, (ast.Starred, ast.Slice, ast.FormattedValue, ast.Lambda)):
-            return False
-        if type(node).__name__ == "Interpolation" or self._needs(node):
-            return False
-        if isinstance(node, ast.GeneratorExp) and not drained:
-            return False
-        if isinstance(node, (ast.Tuple, ast.List)) and any(
-            isinstance(part, (ast.Slice, ast.Lambda)) for part in node.elts
-        ):
-            return False
-        names = self.roles.through(syntax.reads(node))
-        calls = any(isinstance(n, (ast.Call, ast.NamedExpr, ast.BinOp)) for n in ast.walk(node))
-        return calls or bool(names & (self.roles.bound | self.roles.private))
+        return any(self.roles.is_work(part) or isinstance(part, heavy) for part in parts)
 
 
 def _wait(at: ast.AST) -> Block:
@@ -607,10 +457,6 @@ def _wait(at: ast.AST) -> Block:
 
 def _opens_file(item: ast.withitem) -> bool:
     return isinstance(item.context_expr, ast.Call) and syntax.callee(item.context_expr) == "open"
-
-
-def _first_index(key: ast.expr) -> str:
-    return ast.dump(key.elts[0] if isinstance(key, ast.Tuple) and key.elts else key)
 
 
 def _starts_with_take(node: ast.stmt) -> bool:

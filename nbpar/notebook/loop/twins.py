@@ -17,6 +17,9 @@ from .objects import ATOMS, FIXED, OPAQUE
 #: A root's key, and then for each step in an attribute's name or a member's position.
 Route = tuple[Any, ...]
 
+#: The keys of the roots that are not variables.
+DATASET, MEMBERS = "the dataset", "a member of a set"
+
 #: By `Origin` or `Replica`: how that side finds the object at the end of a route.
 finders: weakref.WeakKeyDictionary[Any, Callable[[Route], Any]] = weakref.WeakKeyDictionary()
 

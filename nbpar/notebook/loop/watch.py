@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import gc
 import operator
 import re
 from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...transfer import changes
+from ...transfer.definitions import CACHE
 from . import objects
 from .objects import ATOMS, CODE, FIXED, OPAQUE
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 _CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 _MISSING = object()
+#: How many cached containers to watch. They stay alive even if their cache lets them go.
+_RESULTS = 64
 
 
 class Change(NamedTuple):
@@ -52,6 +56,8 @@ class Watch:
         self.seen: set[int] = set()
         self._open: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
         self._opaque: list[tuple[str, Any, object]] = []
+        self._memoized: list[tuple[str, Any]] = []
+        self._room = _RESULTS
         #: The labels of the caches that have been filled.
         self.caches: set[str] = set()
 
@@ -69,6 +75,8 @@ class Watch:
             if nature == CODE and not code:
                 continue
             self.seen.add(id(obj))
+            if type(obj) is CACHE and objects.is_users(obj):
+                self._memoized.append((label, obj))
             if nature == OPAQUE:
                 self._opaque.append((label, obj, changes.state_of(obj, self._mapped)))
                 continue
@@ -94,6 +102,16 @@ class Watch:
             return objects.is_users(obj)
         return type(obj) not in (tuple, frozenset)
 
+    def _add_results(self, found: list[Change]) -> None:
+        """A cache is harmless only while nobody changes what it hands out."""
+        held = [(label, _results_of(function)) for label, function in self._memoized if self._room]
+        held += [(c.label, objects.contents(c.obj)) for c in found if c.label in self.caches]
+        for label, results in held:
+            for result in results:
+                if self._room and type(result) in (list, dict, set) and id(result) not in self.seen:
+                    self._room -= 1
+                    self.add(f"{label}.results", result)
+
     def changes(self, *, caches: bool = False) -> list[Change]:
         """With ``caches``, what the user's code names a cache may grow."""
         found = [
@@ -110,8 +128,18 @@ class Watch:
                 found += _changed_attributes(label, obj, named)
         if caches:
             self.caches |= {c.label for c in found if c.grew and names_a_cache(c.label)}
+            self._add_results(found)
             return [c for c in found if not (c.grew and c.label in self.caches)]
         return found
+
+
+def _results_of(function: Any) -> list[Any]:
+    """What a `functools.lru_cache` holds. Only the garbage collector is shown it."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
+    if function.cache_parameters()["maxsize"] is None:
+        return [value for part in parts if type(part) is dict for value in part.values()]
+    table = [p for p in parts if type(p) is dict][-1:]  # It comes after the results.
+    return [part for part in parts if not any(part is p for p in table)]
 
 
 def _gained(old: list[Any], new: list[Any]) -> bool:

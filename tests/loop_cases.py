@@ -214,6 +214,15 @@ for x in xs:
     except ValueError as e:
         out.append(e)
         raise
+## an error just before a try
+for x in xs:
+    y = picky(x)
+    try:
+        out.append(f(y))
+    except ValueError:
+        total += 1
+    finally:
+        total += 10
 ## a key made before the error
 groups = defaultdict(list)
 for x in xs:

@@ -55,7 +55,7 @@ def test_refuses_and_applies_nothing(kernel, case):
 def test_generated_loops_never_differ_silently(kernel):
     verdicts = []
 
-    @settings(max_examples=150)
+    @settings(max_examples=200)
     @given(cells())
     def compare(cell):
         verdicts.append(judge(kernel, *cell)["verdict"])

@@ -317,7 +317,8 @@ class Split:
             halves, mark = self._guarded(node.finalbody, node), f"finally {node.lineno}"
             worker.finalbody = template(f"__io.mark({mark!r})", node) + halves.workers
             notebook.finalbody = template(f"__run.seek({mark!r})", node) + halves.notebook
-        return Halves([worker], [notebook])
+        # The mark keeps an exception from before the `try` away from its handlers.
+        return Halves([*template("__record(None)", node), worker], [*_wait(node), notebook])
 
     def _can_leave_context(self, node: ast.With) -> bool:
         """Whether the notebook's statements can run outside a context that a worker holds."""

@@ -107,12 +107,14 @@ def observe(setup, cell, flags, after):
 
 
 def judge(setup, cell, flags="", after=""):
-    """Prints the verdict: parallel, noted, refused, or what differs."""
+    """Prints the verdict: parallel, noted, refused or stopped, and what differs."""
     cell = textwrap.dedent(cell).strip("\n") + "\n"
     expected, _ = observe(setup, cell, None, after)
     found, said = observe(setup, cell, flags, after)
     verdict = "noted" if "not parallel" in said else "parallel"
-    if (found["error"] or "").startswith("LoopError"):
+    if "had taken effect, so set up" in (found["error"] or ""):
+        verdict, said, expected = "stopped", found["error"], found  # It makes no promise.
+    elif (found["error"] or "").startswith("LoopError"):
         verdict, said = "refused", found["error"]
         preamble = re.split(r"^for ", cell, flags=re.MULTILINE)[0] if "\nfor " in cell else ""
         expected, _ = observe(setup, preamble, None, after)

@@ -62,7 +62,8 @@ def test_generated_loops_never_differ_silently(kernel):
 
     compare()
     # Refusing everything would pass too.
-    assert verdicts.count("parallel") > len(verdicts) / 3
+    assert verdicts.count("parallel") > len(verdicts) / 2
+    assert verdicts.count("stopped") < len(verdicts) / 20
 
 
 @marks.pandas

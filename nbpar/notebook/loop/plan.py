@@ -222,6 +222,9 @@ class Plan:
         return {name: values[name] for name in values.keys() - syntax.binds(*loop.body)}
 
     def binding_lines(self, name: str) -> list[int]:
+        """The lines that set a name, or visibly change its value."""
         parts = [self.loop.target, *self.loop.body]
         nodes = (node for part in parts for node in syntax.own_nodes(part))
-        return [n.lineno for n in nodes if hasattr(n, "lineno") and name in names_bound(n)]
+        lines = [n.lineno for n in nodes if hasattr(n, "lineno") and name in names_bound(n)]
+        changes = (write for part in self.loop.body for write in syntax.writes(part))
+        return lines + [write.node.lineno for write in changes if write.name == name]

@@ -438,7 +438,9 @@ class Split:
         if syntax.breaks(jumps) and not self._inner:
             self.notebook_breaks = True
             # The worker goes on past this point, so it cannot say what these were at it.
-            before, after = self.body[: self._at + 1], self.body[self._at + 1 :]
+            before, end = self.body[: self._at + 1], node.end_lineno or node.lineno
+            parts = (part for statement in self.body for part in syntax.own_nodes(statement))
+            after = [part for part in parts if getattr(part, "lineno", 0) > end]
             touched = syntax.binds(*after) | {w.name for s in after for w in syntax.writes(s)}
             both = touched & syntax.binds(self.roles.loop.target, *before)
             self._pass(both, f"the `break` on line {jumps[0].lineno} may leave unfinished")

@@ -17,6 +17,7 @@ from .api import (
 )
 from .errors import (
     ForkBombError,
+    LoopError,
     MemoryLimitError,
     NbparError,
     TaskTimeout,
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Executor",
     "ForkBombError",
+    "LoopError",
     "MemoryLimitError",
     "NbparError",
     "TaskTimeout",

@@ -50,12 +50,20 @@ class MemoryLimitError(NbparError):
     __module__ = "nbpar"
 
 
+class LoopError(NbparError):
+    """A loop cannot be split without changing its result."""
+
+    __module__ = "nbpar"
+
+
 class NbparWarning(UserWarning):
     """The run may differ from what serial code would have done."""
 
 
 def add_note(error: BaseException, note: str) -> None:
     """``error.add_note``, which Python 3.10 lacks."""
+    if sys.version_info < (3, 11):
+        import exceptiongroup  # noqa: F401  # Importing it makes tracebacks show notes.
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)

@@ -64,7 +64,10 @@ def test_a_bomb_is_stopped_quickly_and_completely(nb, kind):
     reply = nb.listen()
     assert time.monotonic() - began < 2
     assert reply.error == "ForkBombError", reply.traceback
-    assert "more than 40 processes" in reply.message
+    # Processes that all fork reach the depth and the count at about the same moment.
+    assert "more than 40 processes" in reply.message or (
+        kind == "os.fork" and "levels deep" in reply.message
+    )
     assert clue in reply.message
     assert "└" in reply.message
     family_stays_clean(nb)

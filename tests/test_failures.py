@@ -1,5 +1,6 @@
 """A failure is an exception in the cell that says where, why and what to do."""
 
+import os
 import sys
 import time
 
@@ -48,7 +49,7 @@ def test_sys_exit_does_not_end_the_caller(nb):
 
 def test_a_traceback_has_the_cells_lines_and_none_of_nbpars(nb):
     nb.run(
-        "def inner(x):\n  return {}[x]  # the culprit\ndef outer(x):\n  try: inner(x)\n  except KeyError as e: raise ValueError('bad') from e"
+        "def inner(x):\n  return {}[x]\ndef outer(x):\n  try: inner(x)\n  except KeyError as e: raise ValueError('bad') from e"
     )
     for cell in (
         "nbpar.map(outer, ['k'])",
@@ -56,7 +57,7 @@ def test_a_traceback_has_the_cells_lines_and_none_of_nbpars(nb):
         "%%nbpar\npass\nouter('k')",
     ):
         traceback = nb.fail(cell, "ValueError").traceback
-        assert "# the culprit" in traceback
+        assert "return {}[x]" in traceback
         assert "direct cause" in traceback
         if sys.version_info >= (3, 11):
             assert "nbpar/" not in traceback.replace("\\", "/")
@@ -148,7 +149,11 @@ def test_workers_that_keep_dying_on_start(script, tmp_path):
         "import os, sys\nif os.environ.get('OMP_NUM_THREADS') == '1':\n"
         "  open('tries', 'a').write('.'); sys.stderr.write('no licence\\n'); os._exit(7)"
     )
-    done = script("import nbpar\nnbpar.map(abs, [1])", PYTHONPATH="broken", OMP_NUM_THREADS="2")
+    done = script(
+        "import nbpar\nnbpar.map(abs, [1])",
+        PYTHONPATH=os.pathsep.join(["broken", *sys.path]),
+        OMP_NUM_THREADS="2",
+    )
     assert "WorkerDied: worker 0 exited with code 7 while starting.\n  no licence" in done.stderr
     assert 3 <= len((tmp_path / "tries").read_text()) <= 8
 

@@ -117,7 +117,7 @@ def names(flag: str, texts: list[str] | None) -> list[str]:
     for name in found:
         if not name.isidentifier() or keyword.iskeyword(name):
             raise UsageError(
-                f"{flag} takes names with commas and no spaces, as in {flag} model,opt; got {name!r}."
+                f"{flag} takes names with commas and no spaces, as in {flag} model,{'buffer' if flag == '--private' else 'opt'}; got {name!r}."
             )
     return found
 

@@ -15,6 +15,7 @@ from ..runtime.failures import hidden_frames
 from ..runtime.pool import POOL, start_method
 from . import flags, ranks, top
 from .keeping import KEEPER
+from .loop import cell as loop
 from .source import Source
 
 
@@ -34,6 +35,13 @@ from .source import Source
     metavar="NAMES",
     help="Names that each worker keeps for later cells: a,b.",
 )
+@argument("--loop", action="store_true", help="Split the iterations of the cell's loop.")
+@argument(
+    "--private",
+    action="append",
+    metavar="NAMES",
+    help="With --loop: scratch objects that each worker may change, as in model,buffer.",
+)
 def cell_magic(line: str, cell: str) -> Any:
     """Run the cell on every worker, with the notebook's functions and data.
 
@@ -43,6 +51,9 @@ def cell_magic(line: str, cell: str) -> Any:
         %%nbpar --workers 4 --out total
         total = sum(score(path) for path in nbpar.shard(paths))
 
+    With --loop, the iterations of the cell's `for` loop or comprehension are split instead, and
+    the notebook ends up as the plain cell would have left it.
+
     Flags take $name and {expression}. See also %nbpar? and nbpar.map?.
     """
     with hidden_frames():
@@ -51,6 +62,8 @@ def cell_magic(line: str, cell: str) -> Any:
             options = POOL.options.with_(**flags.given(arguments))
         shell = get_ipython()
         namespace, source = shell.user_global_ns, Source(shell, line, cell)
+        if arguments.loop or arguments.private:
+            return loop.run(namespace, source, options, loop.private_names(arguments))
         with KEEPER.arranged(
             namespace,
             source,

@@ -194,4 +194,7 @@ class hidden_frames:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is not None:
-            error.with_traceback(_users_part(error.__traceback__))
+            whole = error.__traceback__
+            error.with_traceback(_users_part(whole))
+            if whole:  # Python 3.10 goes on with the traceback that it had, so cut that one too.
+                whole.tb_next = _users_part(whole.tb_next)

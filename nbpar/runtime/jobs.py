@@ -34,7 +34,6 @@ def _gather(run: Run, scheduler: Scheduler, remedy: str) -> list[Any]:
 
 
 def _map_run(task: Task, feed: Feed, options: Options) -> Run:
-    options.require_room(options.worker_count)
     size = min(options.worker_count, feed.length or options.worker_count)
     return Run(task, size, options, ranked=False, name=feed.name)
 
@@ -104,7 +103,7 @@ def on_every_rank(task: Task, options: Options) -> tuple[list[Any], frozenset[st
             for setup in options.team.setups if options.team else ():
                 function = functools.partial(setup.call, function, cleanup)
             return [function(0)], frozenset()
-    options.require_room(size := options.worker_count)
+    size = options.worker_count
     run = Run(task, size, options, ranked=True, name=lambda rank, _: f"rank {rank}")
     results = _gather(run, Scheduler(run, Feed([list(range(size))])), "")
     return results, frozenset(run.origin.modules.mentioned)

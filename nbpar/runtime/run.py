@@ -74,6 +74,7 @@ class Run:
             ranked,
             name,
         )
+        options.require_room(1 if own else options.worker_count)
         self.origin = own.origin if own else Origin(task.namespace, POOL.stash, options.max_memory)
         self.reporter = reporter.choose(quiet=options.quiet, background=background)
         self.background, self._own = background, own
@@ -338,7 +339,7 @@ class Run:
 
     def subject(self, seat: Seat) -> str:
         """What a seat is working on. The monitor's thread asks too."""
-        if (chunk := seat.chunk) is None:
+        if (chunk := seat.chunk) is None or chunk.start < 0:  # a question about a finished loop
             return ""
         index = seat.item(chunk)
         return self.name(index, chunk.items[index - chunk.start])

@@ -33,6 +33,7 @@ from .pool import POOL
 from .protocol import Begin, Failure, Kind, Message, Order, Outcome, Report, Stage
 from .seeds import Seeder
 from .slot import CANCEL, ITEM, SHOWN, STAGE, Slot
+from .tasks import Chunked
 from .whereabouts import Whereabouts
 
 #: By module: what a worker does to it, as soon as it is imported.
@@ -71,11 +72,14 @@ class _Job:
         _, self.function = self.replica.define(parcel)
         if isinstance(self.function, Numbered):
             self.function.fields = self.fields
+        elif isinstance(self.function, Chunked):
+            self.function.arrive(self.replica, self.cleanup)
         resident = isinstance(self.function, Resident)
-        self.baseline = None if resident else Baseline(self.replica)
+        if not (resident or isinstance(self.function, Chunked)):
+            self.baseline = Baseline(self.replica)
         self.seeder.start(self.begin.rank)
         self.seeder.adopt_new()
-        if resident or isinstance(self.function, Numbered):
+        if isinstance(self.function, (Resident, Numbered, Chunked)):
             self.items_changed = False
         if resident:
             self.function.settle()
@@ -97,6 +101,8 @@ class _Job:
         del items
         self.fields[ITEM] = order.start + max(0, len(results) - 1)
         self.fields[STAGE] = Stage.RETURNING
+        if isinstance(self.function, Chunked):
+            self.function.seal(results)
         parcel = self._pack_results(results, order.start, errors)
         return self._reply(len(results), time.perf_counter() - began, parcel, errors)
 
@@ -119,7 +125,9 @@ class _Job:
             capture.after_item,
             time.perf_counter,
         )
-        seed = self.seeder.start if self.seed_items else None
+        if isinstance(function, Chunked):
+            function = function.begin(order.start)
+        seed = self.seeder.start if self.seed_items and order.start >= 0 else None
         deadline = clock() + protocol.CHUNK_BUDGET
         fields[STAGE] = Stage.RUNNING
         for index, item in enumerate(items, order.start):
@@ -180,9 +188,8 @@ class _Job:
         return Failure(item, int(stage), name, text, frames_of(error), sent)
 
     def findings(self) -> tuple[set[str], set[str], set[str]]:
-        if self.baseline is None:
-            return set(), set(), set()
-        return *self.baseline.changed(), set() if self.seed_items else self.seeder.drawn()
+        changed = self.baseline.changed() if self.baseline else (set[str](), set[str]())
+        return *changed, set() if self.seed_items else self.seeder.drawn()
 
 
 _is_forked_copy: list[bool] = []

@@ -1,0 +1,164 @@
+"""Notices any change to a set of objects, and tells a cache from state."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import operator
+import re
+from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...transfer import changes
+from ...transfer.definitions import CACHE
+from . import objects
+from .objects import ATOMS, CODE, FIXED, OPAQUE
+
+if TYPE_CHECKING:
+    from ...transfer.parcel import Mapped
+
+_CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
+_MISSING = object()
+#: How many cached containers to watch. They stay alive even if their cache lets them go.
+_RESULTS = 64
+
+
+class Change(NamedTuple):
+    label: str
+    obj: Any
+    #: Whether it only gained entries or filled blanks, as a cache does.
+    grew: bool
+
+
+def names_a_cache(label: str) -> bool:
+    return bool(_CACHE_NAME.search(label.rpartition(".")[2]))
+
+
+def same(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if type(old) is tuple:
+        return _all_same(old, new)
+    return objects.nature(type(old)) == FIXED and bool(old == new)
+
+
+def _all_same(old: Sequence[Any], new: Sequence[Any]) -> bool:
+    return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
+
+
+class Watch:
+    """Objects as they were when added. Those whose id is in ``exempt`` are not entered."""
+
+    def __init__(self, exempt: Container[int] = (), mapped: Sequence[Mapped] = ()) -> None:
+        self._exempt, self._mapped = exempt, mapped
+        self.seen: set[int] = set()
+        self._open: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
+        self._opaque: list[tuple[str, Any, object]] = []
+        self._memoized: list[tuple[str, Any]] = []
+        self._room = _RESULTS
+        #: The labels of the caches that have been filled.
+        self.caches: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._open or self._opaque)
+
+    def add(self, label: str, root: Any, *, code: bool = False) -> Watch:
+        """With ``code``, also what functions and classes hold: closures, defaults, attributes."""
+        stack = [(label, root)]
+        while stack:
+            label, obj = stack.pop()
+            nature = objects.nature(type(obj))
+            if nature == FIXED or id(obj) in self.seen or id(obj) in self._exempt:
+                continue
+            if nature == CODE and not code:
+                continue
+            self.seen.add(id(obj))
+            if type(obj) is CACHE and objects.is_users(obj):
+                self._memoized.append((label, obj))
+            if nature == OPAQUE:
+                self._opaque.append((label, obj, changes.state_of(obj, self._mapped)))
+                continue
+            members, named = objects.contents(obj), objects.attributes(obj)
+            if type(obj) is dict or self._can_change(obj):
+                self._open.append((label, obj, members, named))
+            if not ATOMS.issuperset(map(type, members)):
+                stack += [(label, member) for member in members if type(member) not in ATOMS]
+            if named:
+                ours = nature == CODE or objects.is_users(type(obj))
+                stack += [
+                    (label if name[:2] == "__" else f"{label}.{name}", value)
+                    for name, value in named.items()
+                    if type(value) not in ATOMS and (ours or not names_a_cache(name))
+                ]
+            if code and nature != CODE and type(obj).__module__ == "__main__":
+                stack.append((type(obj).__name__, type(obj)))
+        return self
+
+    @staticmethod
+    def _can_change(obj: Any) -> bool:
+        if objects.nature(type(obj)) == CODE:
+            return objects.is_users(obj)
+        return type(obj) not in (tuple, frozenset)
+
+    def _add_results(self, found: list[Change]) -> None:
+        """A cache is harmless only while nobody changes what it hands out."""
+        held = [(label, _results_of(function)) for label, function in self._memoized if self._room]
+        held += [(c.label, objects.contents(c.obj)) for c in found if c.label in self.caches]
+        for label, results in held:
+            for result in results:
+                if self._room and type(result) in (list, dict, set) and id(result) not in self.seen:
+                    self._room -= 1
+                    self.add(f"{label}.results", result)
+
+    def changes(self, *, caches: bool = False) -> list[Change]:
+        """With ``caches``, what the user's code names a cache may grow."""
+        found = [
+            Change(label, obj, False)
+            for label, obj, state in self._opaque
+            if changes.state_of(obj, self._mapped) != state
+        ]
+        for label, obj, members, named in self._open:
+            now = objects.contents(obj)
+            if not _all_same(members, now):
+                grew = isinstance(obj, dict) and _gained(members, now)
+                found.append(Change(label, obj, grew))
+            if type(obj) is not dict and type(obj) is not list:
+                found += _changed_attributes(label, obj, named)
+        if caches:
+            self.caches |= {c.label for c in found if c.grew and names_a_cache(c.label)}
+            self._add_results(found)
+            return [c for c in found if not (c.grew and c.label in self.caches)]
+        return found
+
+
+def _results_of(function: Any) -> list[Any]:
+    """What a `functools.lru_cache` holds. Only the garbage collector is shown it."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
+    if function.cache_parameters()["maxsize"] is None:
+        return [value for part in parts if type(part) is dict for value in part.values()]
+    table = [p for p in parts if type(p) is dict][-1:]  # It comes after the results.
+    return [part for part in parts if not any(part is p for p in table)]
+
+
+def _gained(old: list[Any], new: list[Any]) -> bool:
+    before, after = len(old) // 2, len(new) // 2
+    return after > before and _all_same(old, new[:before] + new[after : after + before])
+
+
+def _changed_attributes(label: str, obj: Any, before: dict[str, Any]) -> list[Change]:
+    after, found = objects.attributes(obj), []
+    get: Callable[[str, Any], Any] = before.get
+    for name in before.keys() | after.keys():
+        old = get(name, _MISSING)
+        if same(old, after.get(name, _MISSING)):
+            continue
+        if isinstance(getattr(type(obj), name, None), functools.cached_property):
+            continue
+        library = objects.nature(type(obj)) != CODE and not objects.is_users(type(obj))
+        blank = old is _MISSING or old is None
+        if library and (names_a_cache(name) or (old is _MISSING and name[0] == "_")):
+            continue
+        found.append(Change(f"{label}.{name}", obj, blank and (name[0] == "_" or not library)))
+    return found

@@ -10,6 +10,9 @@ from collections.abc import Collection, Iterable
 
 import psutil
 
+if sys.platform == "win32":
+    from .windows import processes
+
 _FORGET_AFTER = 5.0  # seconds; by then a pid may have been reused
 
 
@@ -26,6 +29,8 @@ _strangers = _Strangers()
 
 def _parents(skip: Collection[int] = ()) -> dict[int, int]:
     """Every process's parent, in one pass. psutil's `children` makes a pass for each process."""
+    if sys.platform == "win32":
+        return processes.parents()
     if sys.platform != "linux":
         table: dict[int, int] = vars(psutil)["_ppid_map"]()
         return table

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
+if sys.platform == "win32":
+    from .windows import processes
+
 if sys.platform == "linux":
     METHOD = "Private memory is USS. The total is PSS, which counts shared data once, and includes the notebook."
 else:
@@ -31,7 +34,20 @@ class Exact(NamedTuple):
 def quick(process: psutil.Process) -> tuple[int, int]:
     """Memory that no file or segment backs, and all resident memory. Takes microseconds."""
     info: Any = process.memory_info()
-    return min(info.rss - getattr(info, "shared", 0), getattr(info, "private", info.rss)), info.rss
+    if sys.platform == "win32":
+        # The commit charge. Windows also gives it as `private`, but Wine leaves that unset.
+        return min(info.rss, info.vms), info.rss
+    return info.rss - getattr(info, "shared", 0), info.rss
+
+
+def program(process: psutil.Process) -> str:
+    """The name of what a process runs."""
+    try:
+        return process.name()
+    except OSError:  # Wine lacks the call that psutil makes.
+        if sys.platform == "win32" and (entry := processes.table().get(process.pid)):
+            return entry.name
+        raise
 
 
 def _totals(text: bytes) -> tuple[int, int, int, int]:

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from ctypes import c_int, c_size_t, c_uint32, c_void_p
+from ctypes import c_int, c_size_t, c_ssize_t, c_uint32, c_void_p
 from typing import Any
 
 assert sys.platform == "win32"
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+
+
+def _plain(name: str, result: Any, *args: Any) -> Any:
+    function = _kernel32[name]
+    function.restype, function.argtypes = result, args
+    return function
 
 
 def _checked(name: str, result: Any, *args: Any) -> Any:
@@ -18,8 +24,8 @@ def _checked(name: str, result: Any, *args: Any) -> Any:
             raise ctypes.WinError(ctypes.get_last_error())
         return value
 
-    function = _kernel32[name]
-    function.restype, function.argtypes, function.errcheck = result, args, check
+    function = _plain(name, result, *args)
+    function.errcheck = check
     return function
 
 
@@ -38,6 +44,26 @@ TerminateJobObject = _checked("TerminateJobObject", c_int, c_void_p, c_uint32)
 SetInformationJobObject = _checked(
     "SetInformationJobObject", c_int, c_void_p, c_int, c_void_p, c_uint32
 )
+CreateToolhelp32Snapshot = _plain("CreateToolhelp32Snapshot", c_ssize_t, c_uint32, c_uint32)
+Process32First = _plain("Process32FirstW", c_int, c_void_p, c_void_p)
+Process32Next = _plain("Process32NextW", c_int, c_void_p, c_void_p)
+
+
+class ProcessEntry(ctypes.Structure):
+    """PROCESSENTRY32W."""
+
+    _fields_ = (
+        ("size", c_uint32),
+        ("usage", c_uint32),
+        ("pid", c_uint32),
+        ("heap", c_size_t),
+        ("module", c_uint32),
+        ("threads", c_uint32),
+        ("parent", c_uint32),
+        ("priority", ctypes.c_int32),
+        ("flags", c_uint32),
+        ("name", ctypes.c_wchar * 260),
+    )
 
 
 class JobLimits(ctypes.Structure):

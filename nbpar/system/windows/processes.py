@@ -1,0 +1,37 @@
+"""The table of processes, with their names. It needs no right to open any of them."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import NamedTuple
+
+from . import api
+from .memory import Handle
+
+assert sys.platform == "win32"
+
+_SNAP_PROCESSES = 2
+
+
+class Entry(NamedTuple):
+    parent: int
+    name: str
+
+
+def table() -> dict[int, Entry]:
+    value = api.CreateToolhelp32Snapshot(_SNAP_PROCESSES, 0)
+    if value == -1:
+        raise ctypes.WinError(ctypes.get_last_error())
+    snapshot, entry = Handle(value), api.ProcessEntry(size=ctypes.sizeof(api.ProcessEntry))
+    found = {}
+    more = api.Process32First(snapshot.value, ctypes.byref(entry))
+    while more:
+        found[entry.pid] = Entry(entry.parent, entry.name)
+        more = api.Process32Next(snapshot.value, ctypes.byref(entry))
+    return found
+
+
+def parents() -> dict[int, int]:
+    """Without the console host that Windows gives each worker, which would count it twice."""
+    return {pid: e.parent for pid, e in table().items() if e.name.lower() != "conhost.exe"}

@@ -7,6 +7,7 @@ from collections import Counter
 
 import psutil
 
+from ..system import usage
 from ..system.tree import Tree
 
 _LEVELS = 5
@@ -14,8 +15,8 @@ _ROOTS = 4
 
 
 def _name(pid: int) -> str:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).name()
+    with contextlib.suppress(psutil.Error, OSError):
+        return usage.program(psutil.Process(pid))
     return "(ended)"
 
 

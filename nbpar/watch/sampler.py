@@ -66,7 +66,7 @@ class _Tracked:
     def read(self, parent: int) -> tuple[ProcessStats, tuple[int, int]]:
         process = self.process
         with process.oneshot():
-            times, name, state = process.cpu_times(), process.name(), process.status()
+            times, name, state = process.cpu_times(), usage.program(process), process.status()
             anonymous, resident = usage.quick(process)
             fds, limit = usage.descriptors(process)
         now, spent = time.monotonic(), times.user + times.system

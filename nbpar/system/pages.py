@@ -6,12 +6,16 @@ import mmap
 import os
 import sys
 
+# Not left to `open` failing: under Wine, /proc/self exists and describes another process.
+_HAS_PROC = sys.platform == "linux"
 # In a /proc/self/pagemap entry's top byte: present 0x80, swapped 0x40, file-backed 0x20.
 _IS_PRIVATE_COPY = bytes(1 if flags & 0xC0 and not flags & 0x20 else 0 for flags in range(256))
 
 
 def written_pages(address: int, size: int) -> bytes | None:
     """A byte for each page of a copy-on-write mapping: 1 where this process wrote to it."""
+    if not _HAS_PROC:
+        return None
     first, pages = address // mmap.PAGESIZE, -(-size // mmap.PAGESIZE)
     try:
         with open("/proc/self/pagemap", "rb") as pagemap:
@@ -28,6 +32,8 @@ def maps_file(address: int, path: str) -> bool:
     """Whether ``path`` still names the file that is mapped at ``address``."""
     if not os.path.isfile(path):
         return False
+    if not _HAS_PROC:
+        return True
     try:
         with open("/proc/self/maps", "rb") as maps:
             for line in maps:

@@ -98,7 +98,8 @@ def descriptors(process: psutil.Process) -> tuple[int, int | None]:
 
 def dev_shm() -> tuple[int, int] | None:
     """The used and total bytes of /dev/shm, where there is one."""
-    with contextlib.suppress(OSError):
-        disk = psutil.disk_usage("/dev/shm")
-        return disk.used, disk.total
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            disk = psutil.disk_usage("/dev/shm")
+            return disk.used, disk.total
     return None

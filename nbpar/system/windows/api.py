@@ -44,6 +44,9 @@ TerminateJobObject = _checked("TerminateJobObject", c_int, c_void_p, c_uint32)
 SetInformationJobObject = _checked(
     "SetInformationJobObject", c_int, c_void_p, c_int, c_void_p, c_uint32
 )
+QueryInformationJobObject = _plain(
+    "QueryInformationJobObject", c_int, c_void_p, c_int, c_void_p, c_uint32, c_void_p
+)
 CreateToolhelp32Snapshot = _plain("CreateToolhelp32Snapshot", c_ssize_t, c_uint32, c_uint32)
 Process32First = _plain("Process32FirstW", c_int, c_void_p, c_void_p)
 Process32Next = _plain("Process32NextW", c_int, c_void_p, c_void_p)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _winapi
 import contextlib
-import ctypes
 import msvcrt
 import os
 import subprocess
@@ -15,16 +14,14 @@ from multiprocessing import connection
 import psutil
 
 from ..launch import PAGE_SIZE, command, resolve, search_path
-from . import api
+from . import processes
 from .channel import Channel, Output
+from .jobs import Job
 from .memory import Handle, create_segment, map_segment
 
 assert sys.platform == "win32"
 
 _CREATE_SUSPENDED = 4
-_EXTENDED_LIMITS = 9
-_KILL_ON_JOB_CLOSE = 0x2000
-_DIE_ON_UNHANDLED_EXCEPTION = 0x400  # no "python.exe has stopped working" window
 _CRASHES = {
     0xC0000005: "an access violation",
     0xC00000FD: "a stack overflow",
@@ -41,20 +38,21 @@ class Child:
         self.page = map_segment(segment, PAGE_SIZE, "shared")
         self.stdout, stdout = Output.pair()
         self.stderr, stderr = Output.pair()
-        self._job = Handle(api.CreateJobObject(None, None))
-        limits = api.JobLimits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
-        api.SetInformationJobObject(
-            self._job.value, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits)
-        )
+        self._job = Job()
         ours, theirs = connection.Pipe()
         with theirs:
             self._process = _spawn(entry, env, [theirs.fileno(), segment.value], stdout, stderr)
-        peer = Handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, self._process.pid))
-        self.channel = Channel(ours, peer)
         self.pid = self._process.pid
-        # It started suspended, so that it is in the job before it can have children.
-        api.AssignProcessToJobObject(self._job.value, peer.value)
-        psutil.Process(self._process.pid).resume()
+        try:
+            peer = Handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, self.pid))
+            # It started suspended, so that it is in the job before it can have children.
+            self._job.begin_with(self.pid, peer)
+            psutil.Process(self.pid).resume()
+        except BaseException:
+            self._process.kill()  # Outside the job, it would stay suspended for ever.
+            raise
+        processes.jobs[self.pid] = self._job
+        self.channel = Channel(ours, peer)
 
     def running(self) -> bool:
         return self._process.poll() is None
@@ -65,8 +63,7 @@ class Child:
         return None
 
     def kill(self) -> None:
-        if self._job.value >= 0:
-            api.TerminateJobObject(self._job.value, 1)
+        self._job.kill()
 
     def close(self) -> None:
         for end in (self.channel, self.stdout, self.stderr, self._job):

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import weakref
 from typing import NamedTuple
 
 from . import api
+from .jobs import Job
 from .memory import Handle
 
 assert sys.platform == "win32"
 
 _SNAP_PROCESSES = 2
+
+#: By pid, the job of each worker that this process started.
+jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
 
 
 class Entry(NamedTuple):
@@ -33,5 +38,13 @@ def table() -> dict[int, Entry]:
 
 
 def parents() -> dict[int, int]:
-    """Without the console host that Windows gives each worker, which would count it twice."""
-    return {pid: e.parent for pid, e in table().items() if e.name.lower() != "conhost.exe"}
+    """Each process's parent. Windows has no subreaper, so a worker stands in for a dead one."""
+    # Each worker has a console host, which would make it count twice.
+    found = {pid: e.parent for pid, e in table().items() if e.name.lower() != "conhost.exe"}
+    for reference in jobs.valuerefs():
+        if job := reference():
+            members = found.keys() & job.pids()
+            found |= {
+                pid: job.leader for pid in members - {job.leader} if found[pid] not in members
+            }
+    return found

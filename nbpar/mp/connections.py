@@ -19,7 +19,7 @@ def write(obj: object) -> Letter:
     letter = Letter.write(obj, POOL.stash)
     if not system.PIPES_CARRY_HANDLES and (letter := letter.flattened()).handles:
         raise TransferError(
-            "On this system a lock, queue or shared value cannot go through a queue or pipe.\n"
+            "On this system a lock, queue, pipe or shared value cannot go through a queue or pipe.\n"
             "  Pass it when the process starts, as in Process(target=work, args=(lock,))."
         )
     return letter
@@ -47,7 +47,10 @@ class Connection(_Stock):  # type: ignore[misc]
         return Letter(body, system.collect(self.fileno(), count) if count else [])
 
     def poll(self, timeout: float | None = 0.0) -> bool:
-        return background.wait(super().poll, timeout)
+        try:
+            return background.wait(super().poll, timeout)
+        except BrokenPipeError:  # How Windows says that `recv` will raise EOFError.
+            return True
 
 
 def adopt(stock: Any, readable: bool = True, writable: bool = True) -> Connection:

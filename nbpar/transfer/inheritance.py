@@ -86,6 +86,12 @@ def departing(handles: list[system.Handle]) -> Iterator[None]:
             context.set_spawning_popen(popen)
 
 
+def _reduce_pipe(end: Any) -> Any:
+    """Windows's own reducer has the receiver close a handle in the sender. A second receiver
+    would close whatever has that number by then."""
+    return type(end), (_Number(end.fileno()), end.readable, end.writable)
+
+
 def reducer_for(kind: type, *, sockets: bool) -> Any:
     """``sockets`` is off for captured data: workers that share a client's socket garble it."""
     module = str(kind.__module__).partition(".")[0]
@@ -94,5 +100,6 @@ def reducer_for(kind: type, *, sockets: bool) -> Any:
     for name in _PACKAGES:
         pickler = getattr(sys.modules.get(f"{name}.reduction"), "ForkingPickler", None)
         if pickler and (reducer := pickler._extra_reducers.get(kind)):
-            return reducer
+            pipe = getattr(sys.modules.get(f"{name}.connection"), "PipeConnection", ())
+            return _reduce_pipe if issubclass(kind, pipe) else reducer
     return None

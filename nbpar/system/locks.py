@@ -12,9 +12,11 @@ import weakref
 if sys.platform == "win32":
     import msvcrt
 
+    from .windows import api
+
     def _set(fd: int, byte: int, locked: bool) -> None:
-        os.lseek(fd, byte, os.SEEK_SET)
-        msvcrt.locking(fd, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
+        # Not msvcrt.locking: under Wine it fails without saying why.
+        (api.LockFile if locked else api.UnlockFile)(msvcrt.get_osfhandle(fd), byte, 0, 1, 0)
 
 else:
     import fcntl

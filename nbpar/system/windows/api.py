@@ -36,6 +36,8 @@ MapViewOfFile = _checked(
     "MapViewOfFile", c_void_p, c_void_p, c_uint32, c_uint32, c_uint32, c_size_t
 )
 UnmapViewOfFile = _checked("UnmapViewOfFile", c_int, c_void_p)
+LockFile = _checked("LockFile", c_int, c_void_p, *[c_uint32] * 4)
+UnlockFile = _checked("UnlockFile", c_int, c_void_p, *[c_uint32] * 4)
 CreateEvent = _checked("CreateEventW", c_void_p, c_void_p, c_int, c_int, c_void_p)
 SetEvent = _checked("SetEvent", c_int, c_void_p)
 CreateJobObject = _checked("CreateJobObjectW", c_void_p, c_void_p, c_void_p)

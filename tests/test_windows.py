@@ -1,0 +1,59 @@
+"""What only Windows does its own way. Every bomb here is finite by itself."""
+
+import sys
+
+import psutil
+import pytest
+from kernel import running, wait_until
+
+pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+
+# Each lives for at most 30 s, and notes its pid first.
+NAP = """
+    import subprocess
+    code = "import os, time; open(f'{os.getpid()}.pid', 'w').close(); time.sleep(30)"
+    nap = [sys.executable, "-S", "-c", code]
+    detach = lambda n: subprocess.run(
+        [sys.executable, "-S", "-c", f"import subprocess; [subprocess.Popen({nap!r}) for _ in range({n})]"]
+    )
+"""
+
+
+def nappers(folder):
+    pids = {int(path.stem) for path in folder.glob("*.pid")}
+    return running(p for p in psutil.process_iter() if p.pid in pids)
+
+
+def test_stats_has_each_worker_and_no_console_host(nb):
+    nb.run("nbpar.shutdown()")
+    pids = nb.eval("%%nbpar\nos.getpid()")
+    rows = nb.eval("[(p.rank, p.pid, p.name, p.private_bytes) for p in nbpar.stats().processes]")
+    assert sorted(row[:3] for row in rows) == [(r, pid, "python.exe") for r, pid in enumerate(pids)]
+    assert all(5 << 20 < row[3] < 500 << 20 for row in rows)
+
+
+def test_a_process_over_the_budget_never_exists(nb, tmp_path):
+    nb.run(NAP)
+    cell = "%%nbpar -n 1 --max-procs 5\nfor i in range(12):\n  subprocess.Popen(nap); print(i)"
+    reply = nb.fail(cell, "ForkBombError")
+    assert reply.stdout.splitlines()[-1] == "[rank 0] 3"
+    assert "4 x python.exe" in reply.message
+    wait_until(lambda: not nappers(tmp_path), 2)
+    assert nb.eval("%%nbpar\nrank") == [0, 1]
+
+
+def test_processes_whose_parent_has_ended_count_against_the_budget(nb, tmp_path):
+    nb.run(NAP)
+    cell = "%%nbpar -n 1 --max-procs 8\nfor _ in range(4): detach(3)\ntime.sleep(10)"
+    assert "more than 8 processes" in nb.fail(cell, "ForkBombError").message
+    wait_until(lambda: not nappers(tmp_path), 2)
+
+
+def test_a_detached_process_ends_with_a_killed_kernel(new_kernel, tmp_path):
+    nb = new_kernel()
+    nb.run("import sys")
+    nb.run(NAP)
+    nb.run("%%nbpar -n 1\ndetach(1)")
+    strays = wait_until(lambda: nappers(tmp_path))
+    nb.process.kill()
+    wait_until(lambda: not running(strays), 2)

@@ -16,7 +16,7 @@ def work(x):
         file.write(f"{x} ")
     if os.path.exists("bad") and str(x) in open("bad").read().split():
         raise ValueError(x)
-    return {"x": x, "a": np.full(x * 1000, x)}
+    return {"x": x, "a": np.full(x * 1000, x, np.int64)}
 def calls():
     if not os.path.exists("calls"):
         return []

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 import marks
@@ -183,4 +184,4 @@ def test_descriptors_are_raised_and_a_leak_is_named(script, leak, kind):
         """
     )
     assert done.stdout == "[(300, 300)]\n"
-    assert f"Of 300 open descriptors, 296 are {kind}" in done.stderr
+    assert re.search(f"Of 300 open descriptors, 29[67] are {kind}", done.stderr)

@@ -145,7 +145,7 @@ del data
 def test_where_parts_cannot_be_freed_descriptors_still_level_off(script):
     done = script(
         """
-        import nbpar, numpy as np, psutil
+        import nbpar, numpy as np, psutil, threading
         from nbpar.system import parts
         parts.can_free = lambda: False  # as on macOS and Windows
         before = psutil.Process().num_fds()
@@ -155,6 +155,8 @@ def test_where_parts_cannot_be_freed_descriptors_still_level_off(script):
         print(grown <= 27, [a[-1] for a in arrays] == list(range(500)))
         nbpar.shutdown()
         del arrays
+        # The monitor's thread has a file open while it takes its last sample.
+        [t.join() for t in threading.enumerate() if t.name == "nbpar-monitor"]
         print(psutil.Process().num_fds() - before <= 1)
         """
     )

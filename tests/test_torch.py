@@ -78,6 +78,7 @@ def test_a_plain_loader_after_install_pickles_its_dataset_once(nb):
         class Counted(Noisy):
             def __reduce__(self): pickled.append(1); return Noisy, ()
         nbpar.install()
+        nbpar.configure(quiet=True)  # The widget pickles small variables again, for their size.
         """
     )
     assert nb.eval("len(list(DataLoader(Counted(), num_workers=4))), len(pickled)") == (24, 1)

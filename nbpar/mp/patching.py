@@ -28,7 +28,8 @@ def install() -> None:
         _undo.callback(_patched.clear)
         _undo.callback(ImportHook(PACKAGES, _patch).remove)
     for name in PACKAGES:
-        if name in sys.modules:
+        # One that is still being imported is patched when that has finished.
+        if hasattr(sys.modules.get(name), "set_start_method"):
             _patch(name)
 
 

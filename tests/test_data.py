@@ -280,7 +280,7 @@ def test_frames_are_shared_and_reused(nb):
         import pandas as pd
         n = 200_000
         df = pd.DataFrame({
-            "x": np.arange(n) / 2, "s": [f"row {i}" for i in range(n)], "i": pd.array(range(n), "Int64"),
+            "x": np.arange(n) / 2, "s": pd.array([f"row {i}" for i in range(n)], "string[pyarrow]"), "i": pd.array(range(n), "Int64"),
             "c": pd.Categorical(["a", "b"] * (n // 2)), "t": pd.date_range("2020", periods=n, freq="s", tz="UTC"),
         })
         [back] = nbpar.spawn(lambda _: df, workers=1)

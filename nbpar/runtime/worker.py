@@ -324,6 +324,12 @@ class _Worker:
                 time.sleep(0.001)
 
 
+def prepare() -> None:
+    """In the template, where it is done once. In each worker it would copy megabytes of pages."""
+    for name in ON_IMPORT.keys() & sys.modules.keys():
+        ON_IMPORT[name](sys.modules[name])
+
+
 def main(channel: system.Channel, page: memoryview) -> None:
     with contextlib.suppress(EOFError):
         _Worker(channel, page).serve()

@@ -1,6 +1,7 @@
 """A clean process that imports heavy libraries once and forks workers that share them.
 
 It must never run a torch operation or touch CUDA: their threads do not survive a fork.
+After each import it calls `prepare`, beside the workers' entry, for what they can all inherit.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ def main(entry: str, supervisor: int, channel_fd: int) -> NoReturn:
         kind, *args = pickle.loads(data)
         if kind == "preload":
             _preload(*args)
+            resolve(f"{entry.partition(':')[0]}:prepare")()
         else:
             _fork_all(entry, supervisor, channel, args[0], handles)
         del handles

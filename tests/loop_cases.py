@@ -765,6 +765,17 @@ for x in range(60):
 
 #: A LoopError, with nothing applied.
 REFUSED = parse(r"""
+## groups that drawing ahead would empty
+for k, group in itertools.groupby("aabbbc"):
+    out.append(f(len(list(group))))
+says: list(g)
+## a seed in the worker for a shuffle in the notebook
+idx = np.arange(9)
+for s in xs:
+    np.random.seed(s)
+    np.random.shuffle(idx)
+    out.append(f(s))
+says: the seed from line
 ## a recurrence
 x = 1
 for i in xs:

@@ -3,6 +3,7 @@
 import re
 
 import marks
+import pytest
 
 WORK = "def work(x):\n    return 12 // (x - 7)"
 
@@ -199,3 +200,21 @@ def test_aliasing_that_shows_only_in_the_notebook_is_an_error_that_says_so(nb):
     )
     assert "changed `base`, which the workers read" in reply.message
     assert "had taken effect" in reply.message
+
+
+@marks.torch
+@pytest.mark.once
+def test_a_training_loop_is_not_advised_to_make_its_optimizer_private(nb):
+    nb.run(
+        "import torch\nnet = torch.nn.Linear(1, 1); opt = torch.optim.SGD(net.parameters(), 0.1)"
+    )
+    cell = "%%nbpar --loop\nfor x in torch.ones(4, 1):\n  opt.zero_grad()\n  net(x).sum().backward()\n  opt.step()"
+    assert "--private" not in nb.fail(cell, "LoopError").message
+
+
+@marks.needs("tqdm")
+@pytest.mark.once
+def test_a_named_progress_bar_that_the_body_updates(nb):
+    nb.run("from tqdm import tqdm\nbar, out = tqdm(range(5)), []")
+    nb.run("%%nbpar --loop\nfor i in bar:\n  v = abs(i)\n  bar.set_postfix(v=v)\n  out.append(v)")
+    assert nb.eval("out, bar.postfix") == ([0, 1, 2, 3, 4], "v=4")

@@ -272,7 +272,7 @@ def test_a_frame_with_strings_is_sent_without_a_copy(nb):
             "when": pd.date_range("2020", periods=n, freq="s", tz="UTC"),
         }).set_index(pd.Index(words, dtype=object))
         frame = nbpar.share(original)
-        expected = original.astype({"old": frame["old"].dtype}).set_axis(frame.index)
+        expected = original.astype({c: frame[c].dtype for c in ("old", "text")}).set_axis(frame.index)
         def check(_):
             return frame.loc["word 7", "old"], frame
         word, back = nbpar.map(check, [0])[0]

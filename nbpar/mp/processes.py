@@ -55,6 +55,8 @@ class _Main(Resident):
         with identity.acting_as(self.identity):
             process._after_fork = Process._after_fork  # A stock Process would act as if forked.
             code = process._bootstrap(parent.value)
+        # As a spawned process would. From Python 3.13 this is also what flushes its queues.
+        vars(atexit)["_run_exitfuncs"]()
         if versions != [tensor._version for tensor in given]:
             warn(
                 "This process changed its copy of a tensor or model that it was given; the notebook's "

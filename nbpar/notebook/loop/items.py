@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import io
 import itertools
 import types
 from collections.abc import Generator, Iterator, Sequence, Sized
@@ -54,6 +55,11 @@ def _is_inert(value: Any) -> bool:
     return all(
         _is_inert(p) and not callable(p) for p in inside if isinstance(p, Iterator) or callable(p)
     )
+
+
+def _reads_on(part: Any) -> bool:
+    """Whether this may take its values from the loop's own source, as a `groupby` group does."""
+    return isinstance(part, Iterator) and not isinstance(part, io.IOBase)
 
 
 class _NamedFeed(Feed):
@@ -209,6 +215,12 @@ class Items:
             except Exception as error:
                 self._failure = error
                 raise
+            parts = item if type(item) is tuple else (item,)
+            if isinstance(self.value, Iterator) and any(map(_reads_on, parts)):
+                raise Unrecoverable(
+                    "an item is itself an iterator, which drawing the next item may empty",
+                    "List each one first, as in [(k, list(g)) for k, g in groupby(...)].",
+                )
             index, self._count = self._count, self._count + 1
             self._drawn[index] = item
             if not objects.is_simple((item,)):

@@ -154,7 +154,10 @@ def attributes(obj: Any) -> dict[str, Any]:
         return {}
     if nature(kind) == CODE:
         return _parts_of_code(obj)
-    found = dict(object.__getattribute__(obj, "__dict__")) if kind.__dictoffset__ else {}
+    found: dict[str, Any] = {}
+    if kind.__dictoffset__:
+        with contextlib.suppress(AttributeError):  # Some C types do not show theirs.
+            found.update(object.__getattribute__(obj, "__dict__"))
     for name, slot in _SLOTS[kind].items():
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(obj)

@@ -11,7 +11,7 @@ from typing import Any
 from ...errors import LoopError
 from ..flow import names_bound
 from ..source import Source
-from . import syntax
+from . import objects, syntax
 from .orders import Program
 from .roles import Roles
 from .split import Block, Split
@@ -115,6 +115,7 @@ class Plan:
         self.roles, self.split = split.roles, split
         self._check_work()
         self._check_private()
+        self._check_seeding(loop)
         self.program = self._program()
         form = "for __take in __iterations:\n BODY\nelse:\n return True"
         body = template(form, loop, BODY=split.halves.notebook)
@@ -148,9 +149,34 @@ class Plan:
         )
         scratch = [n for n in self.roles.territories if n not in self.roles.bound]
         used = self.roles.through(syntax.reads(call))
-        if name in scratch and name in used and not self.roles.is_container(name):
+        reached = (obj for other in scratch for obj in self.roles.reach(other).objects)
+        # With private copies, a training loop would run without error and train nothing.
+        trains = any(objects.is_a(obj, "torch.optim", "Optimizer") for obj in reached)
+        if name in scratch and name in used and not self.roles.is_container(name) and not trains:
             remedy += f" If `{name}` is scratch that each iteration resets, add --private {name}."
         raise refusal(self.source, call.lineno, problem, remedy)
+
+    def _check_seeding(self, loop: ast.For) -> None:
+        """A global generator that is seeded in a worker is not the one that the notebook draws on."""
+
+        def calls(nodes: Iterable[ast.AST]) -> list[ast.Call]:
+            return [part for node in nodes for part in ast.walk(node) if isinstance(part, ast.Call)]
+
+        seeds = [
+            call for call in calls(loop.body) if syntax.callee(call) in ("seed", "manual_seed")
+        ]
+        for call in calls(self.split.halves.notebook) if seeds else ():
+            if "rand" in ast.unparse(call.func) or syntax.callee(call) in (
+                "shuffle",
+                "choice",
+                "sample",
+            ):
+                problem = (
+                    f"`{ast.unparse(call.func)}` must run in the notebook, where the seed from line "
+                    f"{seeds[0].lineno} does not reach"
+                )
+                remedy = "Draw on a generator of the iteration's own, and into a new variable."
+                raise refusal(self.source, call.lineno, problem, remedy)
 
     def _check_private(self) -> None:
         for node in self.split.halves.notebook:

@@ -85,6 +85,22 @@ def test_a_plain_loader_after_install_pickles_its_dataset_once(nb):
 
 
 @once
+def test_shared_data_in_a_loaders_workers(nb):
+    nb.run(
+        """
+        class Records(Dataset):
+            def __init__(self): self.rows, self.reads = nbpar.share({"id": i} for i in range(2000)), nbpar.share(np.zeros(2000))
+            def __len__(self): return len(self.rows)
+            def __getitem__(self, i): self.reads[i] += 1; return self.rows[i]["id"]
+        load = lambda data: torch.cat(list(DataLoader(data, 100, num_workers=2, multiprocessing_context=ctx))).tolist()
+        records, stored = Records(), nbpar.map(abs, range(50), to="stored")
+        """
+    )
+    assert nb.eval("load(records) == list(range(2000)), set(records.reads.tolist())") == (True, {1})
+    assert nb.eval("load(stored)") == list(range(50))
+
+
+@once
 def test_a_loaders_errors_and_crashes_surface(nb):
     nb.run(
         "load = lambda f: list(DataLoader(range(4), collate_fn=f, num_workers=1, multiprocessing_context=ctx))"

@@ -17,6 +17,7 @@ _MEMORY, _FDS = 24 << 20, 16
 _HORIZON = 6 * 3600.0
 #: After this long with no run, the notebook's own growth is the user loading data.
 _BREAK = 10.0
+_LINGER = 4.0
 
 
 class History:
@@ -25,12 +26,15 @@ class History:
     def __init__(self) -> None:
         self._series: defaultdict[tuple[int, str], Series] = defaultdict(Series)
         self._clock = 0.0
+        self._raised: dict[Topic, tuple[float, str]] = {}
         self._last = time.monotonic()
 
     def add(self, sample: Sample) -> None:
         gap, root = time.monotonic() - self._last, sample.tree.root
         if gap < 0.15:
             return
+        if gap > 1.5:
+            self._raised = {}  # They were about a run that is over.
         self._clock, self._last = self._clock + min(gap, 1.5), self._last + gap
         for key in list(self._series):
             if key[0] not in sample.processes or (key[0] == root and gap > _BREAK):
@@ -79,7 +83,9 @@ class History:
                 found["descriptors"] += (
                     f" At this rate they reach the limit of {process.fd_limit:,} in {units.duration(left)}."
                 )
-        return found
+        # Growth in steps slips in and out of the test, and a warning must stay to be read.
+        self._raised |= {topic: (self._clock, text) for topic, text in found.items()}
+        return {t: text for t, (when, text) in self._raised.items() if self._clock - when < _LINGER}
 
 
 def _listed(names: list[str]) -> str:

@@ -8,8 +8,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from kernel import Kernel
@@ -22,8 +20,5 @@ def fresh_kernel(start: str) -> Iterator[Kernel]:
         try:
             yield kernel
         finally:
-            # The peers' workers would outlive the kernel.
-            for process in kernel.descendants():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.terminate()
-            kernel.close()
+            # A kernel that is killed leaves the peers' workers, semaphores and folders behind.
+            kernel.close(gently=True)

@@ -122,10 +122,10 @@ class Kernel:
     def descendants(self):
         return running(self.process.children(recursive=True))
 
-    def close(self):
+    def close(self, gently=False):
         family = self.descendants() if running([self.process]) else []
         self.client.stop_channels()
-        self.manager.shutdown_kernel(now=True)
+        self.manager.shutdown_kernel(now=not gently)
         try:
             wait_until(lambda: not running(family), 10)
         finally:

@@ -132,7 +132,9 @@ class Pool:
             self.idle, self.leased, self.preloaded = [], set(), []
             self._environment = None
             self._lock.notify_all()
-            if self._leftovers and not final and not budget.current():
+            while final and self._leftovers:  # Their finalizers may never get to run.
+                leftovers.remove(self._leftovers.pop())
+            if self._leftovers and not budget.current():
                 self._ensure_launcher()  # only a supervisor, for the locks that are still in use
         self.stash.clear()
 

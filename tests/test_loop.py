@@ -183,7 +183,13 @@ def test_a_loop_holds_on_to_nothing(nb):
         alive = weakref.WeakSet(items)
     """)
     nb.run("%%nbpar --loop\nn = 0\nfor item in items:\n    n += len(vars(item)) + len(items)")
-    assert nb.eval("gc.disable(); del items, item; left = len(alive); gc.enable(); left") == 0
+    # The monitor's thread holds a run until its current sample is done.
+    left = """
+        gc.disable(); del items, item; deadline = time.monotonic() + 5
+        while len(alive) and time.monotonic() < deadline: time.sleep(0.01)
+        left = len(alive); gc.enable(); left
+        """
+    assert nb.eval(left) == 0
 
 
 def test_aliasing_that_shows_only_in_the_notebook_is_an_error_that_says_so(nb):

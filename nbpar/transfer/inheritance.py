@@ -73,7 +73,9 @@ _departing: ContextVar[Departure] = ContextVar("departing")
 @contextlib.contextmanager
 def departing(handles: list[system.Handle]) -> Iterator[None]:
     departure = Departure(handles)
-    contexts = [m for name in _PACKAGES if (m := sys.modules.get(f"{name}.context"))]
+    loaded: list[Any] = [sys.modules.get(f"{name}.context") for name in _PACKAGES]
+    # Another thread may be halfway through importing one.
+    contexts = [module for module in loaded if hasattr(module, "set_spawning_popen")]
     before = [context.get_spawning_popen() for context in contexts]
     reset = _departing.set(departure)
     try:

@@ -19,6 +19,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
+
 from .. import descriptors, leftovers
 from ..launch import command
 from ..tree import children_of, is_live, kill_trees
@@ -175,6 +177,7 @@ class _Supervisor:
                 self.drop_template()
                 return
             for token, pid in pids.items():
+                _await_adoption(pid)
                 self.wards[token].started(pid)
             kill_trees([pid for token, pid in pids.items() if self.wards[token].doomed])
 
@@ -230,6 +233,14 @@ class _Supervisor:
         found = leftovers.find(os.getpid())
         for leftover in found - self.leftovers if self.dismissed else found | self.leftovers:
             leftovers.remove(leftover)
+
+
+def _await_adoption(pid: int) -> None:
+    """Until the go-between has exited, killing the template's tree would kill this worker too."""
+    deadline = time.monotonic() + 1
+    with contextlib.suppress(psutil.Error):
+        while psutil.Process(pid).ppid() != os.getpid() and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
 def _session(pid: int) -> int | None:

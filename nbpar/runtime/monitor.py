@@ -56,6 +56,15 @@ class Stats:
     warnings: list[str]
 
 
+@dataclass(frozen=True)
+class Sight:
+    """What the dashboard shows of one machine."""
+
+    stats: Stats
+    #: By pid, its recent private memory.
+    trends: dict[int, list[int]]
+
+
 class Monitor:
     def __init__(self) -> None:
         self.history = History()

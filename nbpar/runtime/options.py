@@ -16,6 +16,7 @@ from ..watch import budget
 from . import identity
 
 if TYPE_CHECKING:
+    from .site import Site
     from .team import Team
 
 
@@ -79,6 +80,8 @@ class Options:
     idle_timeout: float = 300.0
     #: Not an option of the user's: what `--ddp` and `--keep` ask of the workers.
     team: Team | None = None
+    #: Nor is this: the cluster that the run is on.
+    site: Site | None = None
 
     def public(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _CHECKS}
@@ -97,7 +100,9 @@ class Options:
 
     @property
     def worker_count(self) -> int:
-        return _cpus() if self.workers is None else self.workers
+        if self.workers is not None:
+            return self.workers
+        return self.site.slots() if self.site else _cpus()
 
     @property
     def process_budget(self) -> int:
@@ -106,7 +111,8 @@ class Options:
         return self.max_procs or (inherited.most if inherited else budget.default_max_procs())
 
     def require_room(self, workers: int) -> None:
-        if workers > (most := self.process_budget):
+        """On a cluster, each host checks its own share."""
+        if not self.site and workers > (most := self.process_budget):
             raise ForkBombError(
                 f"{workers:,} workers are more than the budget of {most} processes, so none was started.\n"
                 f"  More than {system.granted_cpus()}, the CPUs granted, rarely helps. If you do need them, "

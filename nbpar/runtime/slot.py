@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from .. import system
 
 #: Written by the worker: what it is doing, and whether that is an import.
@@ -45,6 +47,10 @@ class Slot:
         self.fields = page[system.PAGE_RESERVED : end].cast("q")
         self.seen = _Note(page[end:middle])
         self.refused = _Note(page[middle:])
+
+    def now(self) -> float:
+        """A clock in seconds, at the moment that the fields describe."""
+        return time.monotonic()
 
     def line(self) -> Line | None:
         """Where the worker was refused a process, or else last seen, during its current item."""

@@ -6,12 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
-
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
-from browser import QUIET, Server, command, find_chromium  # noqa: E402
+from browser import Server, chromium, command  # noqa: E402
 
 SETUP = """%load_ext nbpar
 import time, nbpar, numpy as np
@@ -24,10 +22,9 @@ def measure(path):
     return scans.max()"""
 CELL = "features = nbpar.map(measure, list(labels), workers=4)"
 
-with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+with tempfile.TemporaryDirectory() as folder, chromium() as browser:
     server = Server(Path(folder))
     try:
-        browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET)
         page = browser.new_page(viewport={"width": 1330, "height": 1100}, device_scale_factor=1.5)
         server.open(page, "lab", "demo.ipynb", [SETUP, CELL])
         command(page, "notebook:run-all-cells")

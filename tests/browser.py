@@ -25,6 +25,16 @@ def find_chromium():
     )
 
 
+@contextlib.contextmanager
+def chromium():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET)
+        yield browser
+        browser.close()
+
+
 def install_wheel(folder):
     """Build the wheel and install it in a folder that comes before the checkout on the path."""
     for command in (
@@ -48,10 +58,11 @@ def install_wheel(folder):
 
 
 class Server:
-    def __init__(self, folder):
+    def __init__(self, folder, python=None):
+        """``python`` has nbpar and JupyterLab already. By default, this one gets a fresh wheel."""
         self.folder = folder / "notebooks"
         self.folder.mkdir()
-        self.site = install_wheel(folder)
+        self.site = "" if python else install_wheel(folder)
         self.token = secrets.token_hex(16)
         own = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
         env = {**os.environ, **{name: str(folder / name) for name in own}}
@@ -66,7 +77,7 @@ class Server:
             "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         ]
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", *options],
+            [python or sys.executable, "-m", "jupyterlab", *options],
             cwd=self.folder,
             env=env,
             stdout=subprocess.DEVNULL,

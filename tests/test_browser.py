@@ -2,9 +2,10 @@
 
 import os
 
+import browser
 import nbformat
 import pytest
-from browser import QUIET, WIDGET, Server, command, find_chromium
+from browser import WIDGET, Server, command, find_chromium
 from kernel import wait_until
 
 CELLS = [
@@ -21,12 +22,8 @@ nbpar.map(grow, ["<img src=x onerror=document.title='markup'>", "b"], workers=2)
 def chromium():
     if not find_chromium():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET)
-        yield browser
-        browser.close()
+    with browser.chromium() as launched:
+        yield launched
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,15 @@ import docs_pages
 import pytest
 from kernel import Kernel
 
+import nbpar
+from nbpar.notebook import magics
+
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 PAGES = [README, *MANUAL, *ROOT.glob("demo_notebooks/*.md"), *ROOT.glob("binder/*.md")]
 OPTIONAL = ("torch", "pandas", "sklearn", "joblib", "distributed")
+MAGICS = (magics.cell_magic, magics.line_magic)
 
 
 def name(page):
@@ -77,3 +81,13 @@ def test_a_wrong_link_is_caught(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# `%a` b\n[ok](#a-b) [`ok`](page.md#a-b) [x](page.md#b) [y](gone.md)")
     assert docs_pages.broken_links(page) == ["page.md#b", "gone.md"]
+
+
+def test_the_reference_covers_every_public_name_flag_and_command():
+    reference = read(ROOT / "docs/reference.md")
+    flags = re.findall(r"--(?!no-)[\w-]+", " ".join(m.parser.format_usage() for m in MAGICS))
+    commands = re.findall(r"^ +%nbpar (\w+)", magics.line_magic.__doc__, re.MULTILINE)
+    assert "--workers" in flags
+    assert "doctor" in commands
+    wanted = [*nbpar.__all__, *flags, *commands]
+    assert [word for word in wanted if not re.search(rf"[` ]{word}\b", reference)] == []

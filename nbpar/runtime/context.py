@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import logging
 import os
 import pickle
@@ -12,17 +11,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from . import handles, settings
-
-THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "BLIS_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-)
-_BACKEND = f"module://{__package__}.figures"
+from . import environment, handles, settings
 
 
 class Context(NamedTuple):
@@ -38,10 +27,6 @@ class Context(NamedTuple):
     libraries: dict[str, bytes]
     locations: dict[str, str]
     handles: list[str]
-
-
-def worker_environment(environ: dict[str, str], threads: int) -> dict[str, str]:
-    return {**environ, **dict.fromkeys(THREAD_VARIABLES, str(threads)), "MPLBACKEND": _BACKEND}
 
 
 @contextlib.contextmanager
@@ -70,7 +55,7 @@ def capture(locations: dict[str, str]) -> bytes:
         cwd,
         [entry for entry in sys.path if isinstance(entry, str)],
         list(map(str, sys.argv)),
-        dict(os.environ),
+        environment.current().variables,
         sys.getrecursionlimit(),
         [
             (a, m, (c.__module__, c.__qualname__), w, n)
@@ -109,9 +94,8 @@ class Adopter:
         if context.cwd and os.path.isdir(context.cwd):
             os.chdir(context.cwd)
         sys.path[:], sys.argv[:] = context.path, context.argv
-        importlib.invalidate_caches()  # A package may have been installed since.
         sys.setrecursionlimit(context.recursion_limit)
-        self._apply_environment(worker_environment(context.environ, threads))
+        environment.adopt(environment.for_worker(context.environ, threads))
         self._apply_logging(context)
         self._libraries = context.libraries
         if threads != self.threads:
@@ -133,13 +117,6 @@ class Adopter:
         settings.write(library, self._libraries.get(library, self._pristine[library]))
         if library == "torch" and sys.modules["torch"].get_num_threads() != self.threads:
             sys.modules["torch"].set_num_threads(self.threads)
-
-    def _apply_environment(self, wanted: dict[str, str]) -> None:
-        now = dict(os.environ)
-        if now != wanted:
-            for name in now.keys() - wanted.keys():
-                del os.environ[name]
-            os.environ.update({name: v for name, v in wanted.items() if now.get(name) != v})
 
     def _apply_logging(self, context: Context) -> None:
         for name in {"root", *self._levels, *context.log_levels}:

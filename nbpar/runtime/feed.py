@@ -13,7 +13,7 @@ from typing import Any
 from ..errors import TransferError
 from ..transfer import Origin, Parcel
 
-_ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
+ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _SLICEABLE = (list, tuple, range)
 #: Iterating over these gives the same items as indexing them.
 _DATASETS = (
@@ -121,8 +121,8 @@ class Feed:
                 kind = type(item)
                 if kind is bytes or kind is str:
                     nbytes += len(item)
-                elif kind not in _ATOMS and not (
-                    kind is tuple and _ATOMS.issuperset(map(type, item))
+                elif kind not in ATOMS and not (
+                    kind is tuple and ATOMS.issuperset(map(type, item))
                 ):
                     index = self.drawn + len(items)
                     try:

@@ -1,10 +1,9 @@
-"""Notices when warm workers no longer match the notebook's modules or environment."""
+"""Notices when warm workers no longer match the notebook's modules."""
 
 from __future__ import annotations
 
 import contextlib
 import dis
-import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -27,22 +26,7 @@ PRELOADED = (
     "nbpar.mp",
 )
 
-#: Variables that libraries read once, when they are imported or first used.
-_IMPORT_TIME = (
-    *("PYTHON", "LD_", "DYLD_", "LC_", "LANG", "TZ", "MALLOC_", "OMP_", "GOMP_", "KMP_", "MKL_"),
-    *("OPENBLAS_", "NPY_", "NUMPY_", "NUMBA_", "SCIPY_", "PANDAS_", "POLARS_", "ARROW_"),
-    *("SKLEARN_", "CUDA_", "CUBLAS_", "HIP_", "ROCR_", "NCCL_", "TORCH", "PYTORCH_", "ATEN_"),
-    *("TF_", "JAX_", "XLA_", "KERAS_", "HF_", "TRANSFORMERS_", "TOKENIZERS_", "NBPAR_"),
-)
-#: Importing scikit-learn or torch sets these, and nbpar sets the thread counts for each run.
-_HARMLESS = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR", "_NUM_THREADS")
-
 Stamp = tuple[int, int] | None
-
-
-def import_time_environment() -> dict[str, str]:
-    names = (name for name in os.environ if name.startswith(_IMPORT_TIME))
-    return {name: os.environ[name] for name in names if not name.endswith(_HARMLESS)}
 
 
 def stamp(path: str) -> Stamp:
@@ -57,6 +41,24 @@ def users_stamps() -> dict[str, Stamp]:
     return {path: stamp(path) for m in list(sys.modules.values()) if (path := users_file(m))}
 
 
+class _ReloadWitness:
+    """A finder that finds nothing. `importlib.reload` alone asks finders with a target."""
+
+    def __init__(self) -> None:
+        self.asked = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        self.asked |= target is not None
+
+    def saw_reload(self) -> bool:
+        """Since the last call. It may have missed one if another finder came first."""
+        asked, self.asked = self.asked, False
+        if sys.meta_path[0] is self:
+            return asked
+        sys.meta_path.insert(0, self)
+        return True
+
+
 class ModuleWatch:
     """``importlib.reload`` gives a module a new ``__spec__``, which is how it is noticed."""
 
@@ -64,20 +66,15 @@ class ModuleWatch:
         #: Where the user's top-level modules came from.
         self.locations: dict[str, str] = {}
         self._modules: dict[str, Any] = {}
-        self._attributes: dict[str, dict[str, Any]] = {}
         self._specs: dict[str, Any] = {}
-        self._ids: list[int] = []
+        self._witness = _ReloadWitness()
         self._in_step: set[tuple[str, Stamp]] = set()
-
-    def _identities(self, modules: dict[str, Any]) -> list[int]:
-        specs = map(dict.get, self._attributes.values(), itertools.repeat("__spec__"))
-        return list(map(id, itertools.chain(modules.values(), specs)))
 
     def reloaded(self) -> tuple[bool, bool]:
         """Whether one of the user's modules, and whether a library, was reloaded since last time."""
-        modules = sys.modules.copy()
-        if self._identities(modules) == self._ids:
+        if not self._witness.saw_reload() and sys.modules == self._modules:
             return False, False
+        modules = sys.modules.copy()
         attributes = {
             name: object.__getattribute__(module, "__dict__")
             for name, module in modules.items()
@@ -87,8 +84,7 @@ class ModuleWatch:
         changed = [n for n, spec in self._specs.items() if spec and specs.get(n) is not spec]
         users = [name for name in changed if users_file(self._modules[name])]
         library = any(specs.get(name) for name in changed if name not in users)
-        self._modules, self._attributes, self._specs = modules, attributes, specs
-        self._ids = self._identities(modules)
+        self._modules, self._specs = modules, specs
         self.locations = {n: f for n, m in modules.items() if "." not in n and (f := users_file(m))}
         return bool(users), library
 

@@ -18,10 +18,19 @@ class ImportHook:
     """
 
     def __init__(self, watched: Collection[str], imported: Callable[[str], None]) -> None:
-        self.locations: dict[str, str] = {}
+        self._locations: dict[str, str] = {}
         self._watched = watched
         self._imported = imported
+        self._stale = False
         sys.meta_path.insert(0, self)
+
+    def follow(self, locations: dict[str, str]) -> None:
+        """Begin a run. A package may have been installed since the last."""
+        self._locations = locations
+        # Refreshing is slow, so it waits for an import, unless it would have to make one itself.
+        self._stale = "importlib.metadata" in sys.modules
+        if not self._stale:
+            importlib.invalidate_caches()
 
     def remove(self) -> None:
         sys.meta_path.remove(self)
@@ -29,8 +38,11 @@ class ImportHook:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if self._stale:
+            self._stale = False
+            importlib.invalidate_caches()
         # The notebook may have changed folder since, or have loaded the module by its path.
-        if (file := self.locations.get(name)) and os.path.exists(file):
+        if (file := self._locations.get(name)) and os.path.exists(file):
             return importlib.util.spec_from_file_location(name, file)
         if name not in self._watched:
             return None

@@ -16,8 +16,7 @@ from ..errors import NbparError
 from ..system import descriptors, leftovers
 from ..transfer import Stash
 from ..watch import budget
-from . import freshness, interrupts
-from .context import worker_environment
+from . import environment, freshness, interrupts
 from .options import Options
 from .slot import Slot
 
@@ -202,12 +201,12 @@ class Pool:
     def _refresh(self) -> system.Launcher:
         forking, launcher = start_method() == "template", self._ensure_launcher()
         users_reloaded, library_reloaded = self.modules.reloaded()
-        environment = freshness.import_time_environment()
-        renew = library_reloaded or environment != self._environment
+        now = environment.current()
+        renew = library_reloaded or now.import_time != self._environment
         if renew:
-            self._environment = environment
-            inherited = {"PYTHONHASHSEED": self._hash_seed, **os.environ}
-            launcher.renew(worker_environment(inherited, 1), fork=forking)
+            self._environment = now.import_time
+            inherited = {"PYTHONHASHSEED": self._hash_seed, **now.variables}
+            launcher.renew(environment.for_worker(inherited, 1), fork=forking)
         wanted = [name for name in freshness.PRELOADED if forking and name in sys.modules]
         if grown := renew or wanted != self.preloaded:
             launcher.preload(wanted)

@@ -92,6 +92,7 @@ class Run:
         self.verdict: NbparError | None = None
         self._deaths_in_a_row = 0
         self._oom_kills = cgroups.oom_kills()
+        self._threads = options.thread_count
         self._began = time.monotonic()
         self._first_sent: float | None = None
         self._relay = Relay(self.reporter)
@@ -248,14 +249,13 @@ class Run:
         return [event for event in events if event]
 
     def _begin(self, seat: Seat) -> None:
-        threads, seed = self.options.thread_count, self.options.seed
         begin = Begin(
             self._context,
             seat.rank,
             self.size,
             self.ranked,
-            threads,
-            seed,
+            self._threads,
+            self.options.seed,
             self._budget,
             os.getpid(),
         )

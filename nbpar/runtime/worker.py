@@ -26,7 +26,7 @@ from ..transfer.tracebacks import frames_of
 from ..watch import budget
 from . import agreement, capture, freshness, handles, identity, protocol, settings, team
 from .context import Adopter, Context
-from .feed import Numbered
+from .feed import ATOMS, Numbered
 from .hooks import ON_IMPORT, Resident, Setup
 from .imports import ImportHook
 from .pool import POOL
@@ -93,7 +93,8 @@ class _Job:
         except BaseException as error:
             return self._reply(0, 0.0, None, [(order.start, Stage.LOADING, error)])
         # A function that returns nothing may be meant to change its items. One tells.
-        before = fingerprint(items[0]) if self.items_changed is None else None
+        telling = self.items_changed is None and type(items[0]) not in ATOMS
+        before = fingerprint(items[0]) if telling else None
         results, errors = self._call_each(items, order)
         if self.items_changed is None:
             silent = before is not None and results[0] is None and not errors
@@ -259,7 +260,7 @@ class _Worker:
         try:
             context: Context = pickle.loads(job.begin.context)
             capture.begin_run(root_logs=context.root_logs)
-            self.hook.locations = context.locations
+            self.hook.follow(context.locations)
             self.adopter.apply(context, job.begin.threads)
             job.load(message.parcels[0])
         except BaseException as error:

@@ -159,7 +159,8 @@ class Baseline:
         data = {
             at: value
             for at, (_, value, *_) in enumerate(replica.watched)
-            if type(value) not in _ATOMS and (not is_code(value) or id(value) in replica.tokens)
+            if type(value) not in _ATOMS
+            and (not is_code(value) or (isinstance(value, type) and id(value) in replica.tokens))
         }
         self._lengths = {at: len(value) for at, value in data.items() if isinstance(value, _SIZED)}
         # Short containers first: they are the likely accumulators.

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import NbparError, TransferError, warn
 from ..system.descriptors import census
-from .parcel import Keeper, Parcel, wrap
+from .parcel import INLINE, Keeper, Parcel, wrap
 from .pickler import Pickler, dump_plain
 from .route import explain
 from .views import Region
@@ -33,8 +33,11 @@ def _fitted(what: str, *parts: Any) -> tuple[Parcel, list[Region]]:
 
 
 def pack_plain(obj: object, what: str) -> Parcel | None:
-    stream = dump_plain(obj)
-    return None if stream is None else _fitted(what, stream, [], [], [], None)[0]
+    if (stream := dump_plain(obj)) is None:
+        return None
+    if len(stream) <= INLINE:
+        return Parcel(bytes(stream), nbytes=len(stream))
+    return _fitted(what, stream, [], [], [], None)[0]
 
 
 def warn_of(pickler: Pickler, what: str, told: set[object]) -> None:

@@ -256,11 +256,13 @@ class _NotPlain(Exception):
 
 class _PlainPickler(pickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
+        if obj is range or type(obj) is range:
+            return NotImplemented
         raise _NotPlain
 
 
 def dump_plain(obj: object) -> memoryview | None:
-    """The fast path: numbers, strings and containers of them need none of the above."""
+    """The fast path: numbers, strings, ranges and containers of them need none of the above."""
     sink = io.BytesIO()
     try:
         _PlainPickler(sink, 5).dump(obj)

@@ -1,79 +1,144 @@
-"""What is measured. Every peer defines `pmap(fn, items)` on 4 workers."""
+"""What is measured beside the peers. `SCALE` multiplies the sizes, and `WORKERS` is a count."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-PEERS = {
-    "nbpar": """
-        %load_ext nbpar
-        import nbpar
-        def pmap(fn, items): return nbpar.map(fn, items, workers=4)
-        """,
-    "joblib": """
-        from joblib import Parallel, delayed
-        def pmap(fn, items): return Parallel(n_jobs=4)(delayed(fn)(item) for item in items)
-        """,
-    "loky": """
-        from loky import get_reusable_executor
-        def pmap(fn, items):
-            chunk = max(1, len(items) // 64)
-            return list(get_reusable_executor(4, timeout=300).map(fn, items, chunksize=chunk))
-        """,
-}
+from tools import PEERS, SPAWNING
+
+
+class Target(NamedTuple):
+    #: "seconds" or "mib".
+    figure: str
+    #: A size in MiB, or tools of which the best counts.
+    against: int | tuple[str, ...]
+    most: float
 
 
 class Case(NamedTuple):
+    name: str
     title: str
-    imports: str
-    #: Run before measuring. With none, loading the tool is part of what is measured.
-    warm_up: str
     setup: str
     call: str
     check: str
-    #: "time" or "memory", against a peer or a size in MiB, and the largest ratio allowed.
-    targets: tuple[tuple[str, str | int, float], ...] = ()
+    targets: tuple[Target, ...]
     repeats: int = 1
+    #: Measured beside the usual tools.
+    also: tuple[str, ...] = ()
 
 
-# The sleep makes all four workers take an item, and so import torch.
-WARM_TORCH = "for _ in range(2): pmap(lambda i: time.sleep(1) or torch.ones(1).item(), range(4))"
+class Suite(NamedTuple):
+    """Cases that one kernel runs in turn."""
 
-CASES = {
-    "first": Case(
-        "first call, right after loading; the workers use torch",
-        "import torch",
-        "",
-        "def work(i): return torch.full((8,), i).sum().item()",
-        "pmap(work, range(4))",
-        "result == [0, 8, 16, 24]",
-        (("time", "loky", 0.65), ("memory", "loky", 0.4)),
+    imports: str
+    #: With none, loading the tool is part of the first case.
+    warm_up: str
+    cases: tuple[Case, ...]
+    tools: tuple[str, ...] = ("nbpar", *PEERS)
+
+
+_FIRST = Case(
+    "first",
+    "First call with torch",
+    "def work(i): return torch.full((8,), i).sum().item()",
+    "pmap(work, range(WORKERS))",
+    "result == [8 * i for i in range(WORKERS)]",
+    (Target("seconds", ("loky",), 0.65), Target("mib", ("loky",), 0.4)),
+)
+_WARMED = _FIRST._replace(
+    name="warmed", title="The same, 6 s after loading", targets=(Target("seconds", ("loky",), 0.1),)
+)
+_WARM = Case(
+    "warm",
+    "Warm call, 4 items",
+    "def work(i): return i + 1\npmap(work, range(WORKERS))",
+    "pmap(work, range(WORKERS * SCALE))",
+    "result == list(range(1, WORKERS * SCALE + 1))",
+    (Target("seconds", ("loky",), 0.5),),
+    repeats=50,
+)
+_TINY = Case(
+    "tiny",
+    "200,000 tiny items",
+    _WARM.setup,
+    "pmap(work, range(200_000 * SCALE))",
+    "result == list(range(1, 200_000 * SCALE + 1))",
+    (Target("seconds", ("loky",), 1.0),),
+    repeats=3,
+)
+_UNEVEN = Case(
+    "uneven",
+    "Uneven CPU-bound items",
+    """
+    import random
+    def work(n):
+        total = 0
+        for i in range(n): total += i % 7
+        return total
+    sizes = [size * 100_000 for size in (1, 1, 2, 4, 12)] * 16 * SCALE
+    random.Random(0).shuffle(sizes)
+    pmap(work, [1] * WORKERS)
+    """,
+    "pmap(work, sizes)",
+    "result == [n // 7 * 21 + sum(range(n % 7)) for n in sizes]",
+    (Target("seconds", ("ceiling",), 1 / 0.95),),
+    also=("ceiling",),
+)
+_ARRAY = Case(
+    "array",
+    "512 MiB array to all",
+    "data = np.ones(SCALE << 27, np.float32)\ndef work(i, data): return float(data.max())",
+    "pmap(work, range(WORKERS), data)",
+    "result == [1] * WORKERS",
+    (Target("seconds", ("joblib",), 1.0),),
+)
+_AGAIN = _ARRAY._replace(
+    name="again",
+    title="The same array again",
+    setup="",
+    targets=(Target("seconds", ("joblib",), 0.4),),
+)
+_TENSOR = _ARRAY._replace(
+    name="tensor",
+    title="512 MiB tensor to all",
+    setup="data = torch.ones(SCALE << 27)\ndef work(i, data): return float(data.max())",
+    targets=(
+        Target("seconds", PEERS, 0.25),
+        Target("seconds", SPAWNING, 0.25),
+        Target("mib", 512, 1.15),
     ),
-    "tensor": Case(
-        "a 512 MiB tensor to four warm workers, each of which reads all of it",
-        "import torch",
-        WARM_TORCH,
-        "data = torch.ones(128 << 20)\ndef work(i): return data.max().item()",
-        "pmap(work, range(4))",
-        "result == [1] * 4",
-        (("time", "joblib", 0.1), ("memory", 512, 1.15)),
-    ),
-    "warm": Case(
-        "a warm call with 4 trivial items",
-        "",
-        "pmap(time.sleep, [0.5] * 4)",
-        "def work(i): return i + 1",
-        "pmap(work, range(4))",
-        "result == [1, 2, 3, 4]",
-        repeats=200,
-    ),
-    "tiny": Case(
-        "200,000 trivial items; loky's are chunked by hand",
-        "",
-        "pmap(time.sleep, [0.5] * 4)",
-        "def work(i): return i + 1",
-        "pmap(work, range(200_000))",
-        "result == list(range(1, 200_001))",
-        repeats=3,
-    ),
-}
+)
+_RAGGED = Case(
+    "ragged",
+    "3,000 ragged tensors back",
+    """
+    data = None
+    def rows(i): return 41 + i * 37 % 360
+    def work(i): return torch.full((rows(i), 256), float(i))
+    """,
+    "pmap(work, range(3000 * SCALE))",
+    "[(len(t), t[-1, -1]) for t in result] == [(rows(i), i) for i in range(3000 * SCALE)]",
+    (Target("seconds", PEERS, 0.6), Target("mib", 646, 1.2)),
+)
+_SMALL = Case(
+    "small",
+    "20,000 small tensors to all",
+    """
+    data = [torch.ones(1024) for _ in range(20_000 * SCALE)]
+    def work(i, data): return len(data) * float(data[i].max())
+    """,
+    "pmap(work, range(WORKERS), data)",
+    "result == [20_000 * SCALE] * WORKERS",
+    (Target("seconds", SPAWNING, 0.07),),
+)
+
+# The sleep makes every worker take an item, and so import the library.
+_USE = "def use(i): return __import__('time').sleep(0.3) or len({}.ones(1))\nfor _ in range(2): pmap(use, range(WORKERS))"
+
+SUITES = (
+    Suite("import torch", "", (_FIRST,)),
+    Suite("import torch", "time.sleep(6)", (_WARMED,), ("nbpar", "loky")),
+    Suite("import numpy as np", _USE.format("np"), (_WARM, _TINY, _UNEVEN, _ARRAY, _AGAIN)),
+    Suite("import torch", _USE.format("torch"), (_TENSOR, _RAGGED, _SMALL)),
+)
+CASES = {case.name: case for suite in SUITES for case in suite.cases}

@@ -1,30 +1,22 @@
 """Measures `nbpar.share` and `nbpar.map(..., to=)` against their targets, in real kernels.
 
-python benchmarks/datasets_and_store.py [--folder DIR] [records] [warm] [write] [growth]
-
-Private memory is read from /proc, so this needs Linux. `write` needs 4 GiB of free disk.
+Private memory is read from /proc, so this needs Linux. `write` needs 4 GiB in the temporary folder.
 """
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import statistics
-import sys
-import tempfile
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-from kernel import Kernel
+from kernels import Kernel, fresh_kernel
 
 MIB = 1 << 20
 PRELUDE = """
-import numpy as np, os, psutil, shutil, statistics, time
+%load_ext nbpar
+import nbpar, numpy as np, os, psutil, shutil, statistics, time
 def record(i): return {"path": f"images/{i:07d}.jpg", "label": i % 1000, "box": (i, i + 1, i + 2, i + 3)}
 def private(): return psutil.Process().memory_full_info().uss / 2**20
 def timed(call):
@@ -37,14 +29,10 @@ nbpar.map(time.sleep, [0.3] * 4);
 
 
 @contextlib.contextmanager
-def notebook(parent: str | None) -> Iterator[Kernel]:
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
-        kernel = Kernel(Path(folder))
-        try:
-            kernel.run(PRELUDE)
-            yield kernel
-        finally:
-            kernel.close()
+def notebook(start: str) -> Iterator[Kernel]:
+    with fresh_kernel(start) as kernel:
+        kernel.run(PRELUDE)
+        yield kernel
 
 
 class PeakPrivate:
@@ -80,9 +68,9 @@ def verdict(what: str, target: str, met: bool) -> None:
     print(f"  {what}; target {target}: {'met' if met else 'MISSED'}")
 
 
-def records(parent: str | None) -> None:
+def records(start: str) -> None:
     print("records: 4 workers each scan a million small dicts")
-    with notebook(parent) as kernel:
+    with notebook(start) as kernel:
         kernel.run(
             """
             began = time.perf_counter()
@@ -108,9 +96,9 @@ def records(parent: str | None) -> None:
     verdict(f"the shared list adds {shared:.1f} MiB", "15 MiB", shared <= 15)
 
 
-def warm(parent: str | None) -> None:
+def warm(start: str) -> None:
     print("warm: 4 items that each read one element of a shared 2 GiB array, against an empty call")
-    with notebook(parent) as kernel:
+    with notebook(start) as kernel:
         kernel.run(
             """
             data = nbpar.share(np.ones(2 << 30, np.uint8))
@@ -124,9 +112,9 @@ def warm(parent: str | None) -> None:
     verdict(f"{using * 1e3:.2f} ms against {empty * 1e3:.2f} ms, {ratio:.2f}x", "2x", ratio <= 2)
 
 
-def write(parent: str | None) -> None:
+def write(start: str) -> None:
     print("write: 4 GiB of arrays of 0.5 to 3.5 MiB, against one process writing one file")
-    with notebook(parent) as kernel:
+    with notebook(start) as kernel:
         kernel.run(
             """
             def ragged(i): return np.full((128 + i * 389 % 769, 1024), i, np.float32)
@@ -156,7 +144,7 @@ def write(parent: str | None) -> None:
     verdict(f"private memory grows by {growth:.0f} MiB", "300 MiB", growth < 300)
 
 
-def growth(parent: str | None) -> None:
+def growth(start: str) -> None:
     print("growth: small dicts, from 100,000 to 1,000,000")
     steps = {
         "share": "nbpar.share(record(i) for i in range({}))",
@@ -167,7 +155,7 @@ def growth(parent: str | None) -> None:
     }
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in steps}
     for count in (100_000, 1_000_000):
-        with notebook(parent) as kernel:
+        with notebook(start) as kernel:
             for name, code in steps.items():
                 with PeakPrivate(kernel) as memory:
                     seconds = kernel.eval(f"timed(lambda: {code.format(count)})")
@@ -181,17 +169,6 @@ def growth(parent: str | None) -> None:
         verdict(f"{name:<6}{figures}", "linear (12x at most)", linear)
 
 
-def main() -> None:
-    cases = {case.__name__: case for case in (records, warm, write, growth)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=", ".join(cases))
-    parser.add_argument("--folder", help="where to write; by default the temporary folder")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - cases.keys():
-        parser.error(f"no such case: {', '.join(unknown)}")
-    for name in arguments.cases or cases:
-        cases[name](arguments.folder)
-
-
-if __name__ == "__main__":
-    main()
+def main(start: str, _rounds: int) -> None:
+    for case in (records, warm, write, growth):
+        case(start)

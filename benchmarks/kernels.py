@@ -21,4 +21,4 @@ def fresh_kernel(start: str) -> Iterator[Kernel]:
             yield kernel
         finally:
             # A kernel that is killed leaves the peers' workers, semaphores and folders behind.
-            kernel.close(gently=True)
+            kernel.close(gently=not kernel.busy)

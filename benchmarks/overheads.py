@@ -1,0 +1,40 @@
+"""What nbpar adds to a cell, and to a process's descriptors."""
+
+from __future__ import annotations
+
+import statistics
+import time
+
+from kernels import fresh_kernel
+
+
+def cell(start: str, rounds: int) -> None:
+    print("\ncell: a warm `%%nbpar` cell that captures nothing, timed from the front end")
+    for imports in ("pass", "import numpy, pandas, torch"):
+        times: dict[str, list[float]] = {"": [], "%%nbpar --workers 4\n": []}
+        with fresh_kernel(start) as kernel:
+            kernel.run(f"{imports}\n%load_ext nbpar")
+            for _ in range(100 * rounds):
+                for magic, seconds in times.items():
+                    began = time.perf_counter()
+                    kernel.run(f"{magic}x = 1")
+                    seconds.append(time.perf_counter() - began)
+        plain, ours = (statistics.median(seconds) * 1e3 for seconds in times.values())
+        print(
+            f"  after `{imports}`: {ours:.1f} ms, {ours - plain:.1f} ms over a plain cell; "
+            f"target 5 ms: {'met' if ours - plain <= 5 else 'MISSED'}"
+        )
+
+
+def descriptors(start: str, _rounds: int) -> None:
+    print("\ndescriptors: open in the kernel and in a worker, with 4 KiB tensors sent to all")
+    with fresh_kernel(start) as kernel:
+        kernel.run(
+            "import nbpar, psutil, torch\ncount = lambda _: len(data) and psutil.Process().num_fds()"
+        )
+        counts = []
+        for n in (10, 10, 20_000):
+            kernel.run(f"data = [torch.ones(1024) for _ in range({n})]")
+            counts.append(kernel.eval("max(nbpar.spawn(count, workers=4)), count(0)")[::-1])
+    verdict = "met" if counts[1] == counts[2] else "MISSED"
+    print(f"  10 tensors {counts[1]}, 20,000 tensors {counts[2]}; target equal: {verdict}")

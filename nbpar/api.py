@@ -9,13 +9,14 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast, overload
 
+from . import cluster
 from .ddp import Group
 from .runtime import jobs
 from .runtime.failures import hidden_frames
 from .runtime.feed import Feed, is_dataset
 from .runtime.handles import PerWorker
 from .runtime.monitor import MONITOR, Stats
-from .runtime.options import Options, whole
+from .runtime.options import NAMES, Options, whole
 from .runtime.pool import POOL
 from .runtime.tasks import Apply, Spawned, Task
 from .runtime.team import Team
@@ -40,6 +41,16 @@ def _require_callable(fn: object, usage: str) -> None:
         raise TypeError(
             f"The first argument must be a function, as in {usage}; got a {type(fn).__name__}."
         )
+
+
+def options_for(**given: Any) -> Options:
+    """The options of a map, a spawn or a cell: the defaults, and those that it gives."""
+    return POOL.options.with_(**given)
+
+
+def _options_in(arguments: dict[str, Any]) -> Options:
+    """``arguments`` are a public function's, some of which are options."""
+    return options_for(**{name: arguments[name] for name in arguments.keys() & NAMES})
 
 
 def _map_job(
@@ -111,9 +122,7 @@ def map(  # type: ignore[misc]  # The overloads only tell the result's type.
     quiet: no progress and no hints.
     """
     with hidden_frames():
-        options = POOL.options.with_(workers=workers, timeout=timeout, seed=seed, threads=threads)
-        options = options.with_(max_memory=max_memory, max_procs=max_procs, quiet=quiet)
-        job = _map_job(fn, iterables, errors, retries, options)
+        job = _map_job(fn, iterables, errors, retries, _options_in(locals()))
         if to is None and if_changed == "raise":
             return jobs.map_items(*job)
         from .store.job import map_to
@@ -140,9 +149,7 @@ def imap(
     Closing or dropping the iterator stops the work.
     """
     with hidden_frames():
-        options = POOL.options.with_(workers=workers, timeout=timeout, seed=seed, threads=threads)
-        options = options.with_(max_memory=max_memory, max_procs=max_procs, quiet=quiet)
-        return jobs.iterate_items(*_map_job(fn, iterables, errors, retries, options))
+        return jobs.iterate_items(*_map_job(fn, iterables, errors, retries, _options_in(locals())))
 
 
 def spawn(
@@ -168,9 +175,7 @@ def spawn(
             raise TypeError(
                 f"args must be a tuple, as in args=(data,); got a {type(args).__name__}."
             )
-        options = POOL.options.with_(
-            workers=workers, timeout=timeout, seed=seed, threads=threads, quiet=quiet
-        ).with_(max_memory=max_memory, max_procs=max_procs)
+        options = _options_in(locals())
         if ddp:
             options = dataclasses.replace(options, team=Team([Group.create(cleanup)]))
         arguments = [*((arg, f"args[{at}]") for at, arg in enumerate(args)), (fn, "function")]
@@ -230,4 +235,5 @@ def stats() -> Stats:
 
 def shutdown() -> None:
     """End the workers and free the shared memory now. The next run starts new ones."""
+    cluster.shutdown()
     POOL.shutdown()

@@ -65,7 +65,7 @@ def shard(
             f"shard takes a collection, as in nbpar.shard(range(n)); got {type(seq).__name__}."
         )
     order_key = f"{whole('seed', seed, 0, '42')}/{whole('epoch', epoch, 0, '3')}"
-    rank, world_size, _ = identity.current()
+    rank, world_size, *_ = identity.current()
     if world_size == 1 and not shuffle:
         return seq
     plain = list, tuple, range, str, bytes

@@ -7,6 +7,7 @@ from typing import Any
 
 from IPython import get_ipython
 
+from .. import api
 from ..errors import NbparError
 from ..runtime.pool import POOL
 from . import magics, top
@@ -32,4 +33,4 @@ def unload(shell: Any) -> None:
         shell.magics_manager.magics[kind].pop("nbpar", None)
     shell.events.unregister("post_run_cell", _after_cell)
     top.close()
-    POOL.shutdown()
+    api.shutdown()

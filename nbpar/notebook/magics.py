@@ -10,7 +10,7 @@ from IPython import get_ipython
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument, magic_arguments
 
-from .. import api, system, units
+from .. import api, cluster, system, units
 from ..runtime.failures import hidden_frames
 from ..runtime.pool import POOL, start_method
 from . import flags, ranks, top
@@ -59,7 +59,7 @@ def cell_magic(line: str, cell: str) -> Any:
     with hidden_frames():
         arguments = flags.parse(cell_magic, line, "%%nbpar --workers 4 --out loss")
         with flags.as_usage():
-            options = POOL.options.with_(**flags.given(arguments))
+            options = api.options_for(**flags.given(arguments))
         shell = get_ipython()
         namespace, source = shell.user_global_ns, Source(shell, line, cell)
         if arguments.loop or arguments.private:
@@ -133,6 +133,7 @@ def _status() -> str:
         f"start method   {start_method()}{loaded}\n"
         f"CPUs granted   {system.granted_cpus()}\n"
         f"shared memory  {units.size(sum(segments))} in {units.count(len(segments), 'segment')}"
+        + "".join(f"\ncluster        {line}" for line in cluster.status())
     )
 
 
@@ -153,7 +154,7 @@ def _config() -> str:
 
 
 def _stop() -> str:
-    count = len(POOL.idle) + len(POOL.leased)
+    count = len(POOL.idle) + len(POOL.leased) + cluster.worker_count()
     top.close()
-    POOL.shutdown()
+    api.shutdown()
     return f"Stopped {units.count(count, 'worker')}."

@@ -19,6 +19,7 @@ from ..transfer.tracebacks import traceback_of
 from .protocol import Failure, Stage
 from .reporter import Reporter
 from .seat import Seat, State
+from .site import Host
 from .slot import STAGE
 from .whereabouts import best_line
 
@@ -121,8 +122,27 @@ def died(seat: Seat, subject: str, reporter: Reporter) -> WorkerDied:
     return WorkerDied(text)
 
 
-def out_of_memory(seat: Seat, subject: str, reporter: Reporter) -> MemoryLimitError:
-    memory = system.memory()
+def on(host: Host | None) -> str:
+    return f" on {host.name}" if host else ""
+
+
+def died_on_host(seat: Seat, subject: str, reporter: Reporter) -> NbparError:
+    host = seat.worker.host
+    assert host
+    if host.lost:
+        return WorkerDied(
+            f"The host {host.name} was lost, and with it worker {seat.rank}, {doing(seat, subject)}.\n"
+            f"  {seat.worker.launcher.complaint()}"
+        )
+    if memory := host.starved.pop(seat.worker.child.pid, None):
+        return out_of_memory(seat, subject, reporter, memory)
+    return died(seat, subject, reporter)
+
+
+def out_of_memory(
+    seat: Seat, subject: str, reporter: Reporter, memory: system.Memory | None = None
+) -> MemoryLimitError:
+    memory = memory or system.memory()
     return MemoryLimitError(
         f"The {memory.source} ran out of memory ({units.size(memory.limit)}), and the system killed "
         f"{seat.title} {doing(seat, subject)}.{last_line(seat, reporter)}\n"

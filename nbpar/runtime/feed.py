@@ -65,6 +65,9 @@ class Numbered:
 
     fields: Any
 
+    def seal(self, results: list[Any]) -> None:
+        """A chunk is over, and the notebook is about to be told so."""
+
 
 def _brief(item: Any) -> str:
     shape = getattr(item, "shape", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from ..watch import budget, picture
 from ..watch.sampler import Sample
 from . import failures
 from .options import Options
-from .pool import POOL
+from .pool import POOL, Worker
 from .seat import Seat, State
 from .slot import ALARM, TOO_DEEP
 
@@ -120,13 +121,18 @@ def memory_limit(run: Run, sample: Sample, memory: system.Memory) -> MemoryLimit
     )
 
 
-def require_room_for_copies(sent: list[Sent], workers: int, options: Options) -> None:
+def require_room_for_copies(sent: list[Sent], workers: Sequence[Worker], options: Options) -> None:
     """A variable is at least as large in each worker as its pickle."""
-    need = workers * sum(row.copied for row in sent)
-    if need > _INNOCENT and need > (room := options.max_memory or max(0, system.memory().spare)):
-        largest = max(sent, key=lambda row: row.copied)
-        raise MemoryLimitError(
-            f"`{largest.label}` would be copied into each of {units.count(workers, 'worker')}: "
-            f"{units.size(need)} or more, with room for {units.size(room)}. It was not sent.\n"
-            "  Use fewer workers, or keep the data in arrays, tensors or a DataFrame, which are held once."
-        )
+    each = sum(row.copied for row in sent)
+    if each * len(workers) <= _INNOCENT:
+        return
+    for host, count in Counter(worker.host for worker in workers).items():
+        memory = options.site.memory(host) if options.site and host else system.memory()
+        room = options.max_memory or max(0, memory.spare)
+        if (need := count * each) > max(room, _INNOCENT):
+            largest = max(sent, key=lambda row: row.copied)
+            raise MemoryLimitError(
+                f"`{largest.label}` would be copied into each of {units.count(count, 'worker')}{failures.on(host)}: "
+                f"{units.size(need)} or more, with room for {units.size(room)}. It was not sent.\n"
+                "  Use fewer workers, or keep the data in arrays, tensors or a DataFrame, which are held once."
+            )

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .pool import Worker
 
 #: By module: what every worker does as soon as that module is imported.
 ON_IMPORT: dict[str, Callable[[Any], object]] = {}
@@ -20,6 +23,10 @@ class Resident:
 
 class Setup(abc.ABC):
     """Surrounds a rank's call."""
+
+    def among(self, workers: Sequence[Worker]) -> Setup:
+        """In the notebook: what to send, now that the workers are known."""
+        return self
 
     @abc.abstractmethod
     def call(self, function: Callable[[int], Any], cleanup: contextlib.ExitStack, rank: int) -> Any:

@@ -66,6 +66,7 @@ _CHECKS: dict[str, Any] = {
     "max_procs": lambda name, value: whole(name, value, 1, "200"),
     "quiet": _switch,
 }
+NAMES = _CHECKS.keys()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from .. import system
@@ -16,8 +16,9 @@ from ..errors import NbparError
 from ..system import descriptors, leftovers
 from ..transfer import Stash
 from ..watch import budget
-from . import environment, freshness, interrupts
+from . import environment, freshness, identity, interrupts, protocol
 from .options import Options
+from .site import Host
 from .slot import Slot
 
 _ENTRY = f"{__package__}.worker:main"
@@ -39,9 +40,28 @@ class Worker:
     greeted: bool = False
     rank: int | None = None  # in its latest run
     stamps: dict[str, freshness.Stamp] = field(default_factory=dict)
+    #: None on this machine.
+    host: Host | None = None
+
+    @property
+    def key(self) -> int:
+        return identity.key(self.host.number if self.host else 0, self.child.pid)
+
+    @property
+    def lost(self) -> bool:
+        """Whether it went down with its host, through no fault of its item."""
+        return bool(self.host and self.host.lost)
+
+    def send(self, message: protocol.Message) -> None:
+        protocol.send(self.child.channel, message)
+
+    def receive(self) -> protocol.Message:
+        return protocol.receive(self.child.channel)
 
 
 class Pool:
+    wait = staticmethod(system.wait)
+
     def __init__(self) -> None:
         self.options = Options()
         self.stash = Stash()
@@ -49,6 +69,8 @@ class Pool:
         self.idle: list[Worker] = []
         self.leased: set[Worker] = set()
         self.preloaded: list[str] = []
+        #: The notebook's modules.
+        self.imported: Container[str] = sys.modules
         # Reentrant, because the collector may close an abandoned imap at any point.
         self._lock = threading.Condition(threading.RLock())
         self._launcher: system.Launcher | None = None
@@ -57,7 +79,7 @@ class Pool:
         self._leftovers: set[leftovers.Leftover] = set()
         self._last_used = time.monotonic()
         # Workers must agree on the order of a set of strings, or their shards would overlap.
-        self._hash_seed = str(secrets.randbelow(2**32 - 1) + 1)
+        self.hash_seed = str(secrets.randbelow(2**32 - 1) + 1)
 
     def configure(self, options: Options) -> None:
         with self._lock:
@@ -69,6 +91,12 @@ class Pool:
         if start_method() == "template" and (self._environment is not None or not only_if_running):
             with interrupts.deferred(), self._lock:
                 self._refresh()
+
+    def outdate(self) -> None:
+        """Have the next lease start afresh, as after a reload."""
+        with self._lock:
+            if self._environment is not None:
+                self._environment = {"": ""}
 
     def lease(
         self, count: int, options: Options, into: list[Worker], *, fresh: bool = False
@@ -205,9 +233,9 @@ class Pool:
         renew = library_reloaded or now.import_time != self._environment
         if renew:
             self._environment = now.import_time
-            inherited = {"PYTHONHASHSEED": self._hash_seed, **now.variables}
+            inherited = {"PYTHONHASHSEED": self.hash_seed, **now.variables}
             launcher.renew(environment.for_worker(inherited, 1), fork=forking)
-        wanted = [name for name in freshness.PRELOADED if forking and name in sys.modules]
+        wanted = [name for name in freshness.PRELOADED if forking and name in self.imported]
         if grown := renew or wanted != self.preloaded:
             launcher.preload(wanted)
             self.preloaded = wanted

@@ -61,6 +61,7 @@ class Begin(NamedTuple):
     seed: int | None
     budget: Budget
     starter: int
+    host: int = 0  # on a cluster, the number of the worker's host
 
 
 class Order(NamedTuple):

@@ -16,7 +16,7 @@ from ..errors import ForkBombError, NbparError, TransferError, add_note, warn
 from ..system import cgroups, descriptors
 from ..transfer import Origin, Parcel
 from ..watch.budget import MAX_RESTARTS
-from . import advice, agreement, context, failures, guards, interrupts, protocol, reporter
+from . import advice, agreement, context, failures, guards, interrupts, reporter
 from .feed import Chunk
 from .monitor import MONITOR
 from .options import Options
@@ -67,6 +67,8 @@ class Run:
         background: bool = False,
         own: OwnProcess | None = None,
     ) -> None:
+        self.pool = options.site or POOL
+        size = options.site.fit(size, ranked=ranked) if options.site else size
         self.task, self.size, self.options, self.ranked, self.name = (
             task,
             size,
@@ -76,6 +78,7 @@ class Run:
         )
         options.require_room(1 if own else options.worker_count)
         self.origin = own.origin if own else Origin(task.namespace, POOL.stash, options.max_memory)
+        self.origin.far = bool(options.site)
         self.reporter = reporter.choose(quiet=options.quiet, background=background)
         self.background, self._own = background, own
         #: Ends a `pump` early.
@@ -131,7 +134,7 @@ class Run:
             team = self.options.team
             self._workers += team.take() if team else ()
             if not self._workers:
-                POOL.lease(self.size, self.options, self._workers, fresh=bool(self._own))
+                self.pool.lease(self.size, self.options, self._workers, fresh=bool(self._own))
             title = self._own.title if self._own else None
             self.seats = [Seat(rank, worker, title) for rank, worker in enumerate(self._workers)]
             self._budget = POOL.budget_for(self.options)
@@ -142,9 +145,9 @@ class Run:
             if not self.origin.definitions:
                 self.task.define(self.origin)
             if team:
-                team.define(self.origin)
+                team.define(self.origin, self._workers)
             sent = self.origin.sent()
-            guards.require_room_for_copies(sent, self.size, self.options)
+            guards.require_room_for_copies(sent, self._workers, self.options)
             self._context = context.capture(POOL.modules.locations)
             POOL.modules.warn_of_edits(self.origin.modules.users)
             for seat in self.seats:
@@ -192,8 +195,8 @@ class Run:
         if self.options.team and self.options.team.holds(clean, self.origin, failed=failed):
             workers, clean = [worker for worker in workers if failed or worker not in clean], []
         clean = [] if self._own else clean
-        POOL.give_back(clean)
-        POOL.kill([worker for worker in workers if worker not in clean], strays=True)
+        self.pool.give_back(clean)
+        self.pool.kill([worker for worker in workers if worker not in clean], strays=True)
         for seat in self.seats:
             self._relay.finish(seat)
         self.reporter.finish(self, failed=failed)
@@ -230,7 +233,7 @@ class Run:
         for seat in live:
             child = seat.worker.child
             sources[child.channel] = sources[child.stdout] = sources[child.stderr] = seat
-        ready = set(system.wait([*sources, *([self.bell.output] if self.bell else [])], timeout))
+        ready = set(self.pool.wait([*sources, *([self.bell.output] if self.bell else [])], timeout))
         if self.bell and self.bell.output in ready:
             self.bell.output.read()
         if self.verdict:
@@ -265,7 +268,7 @@ class Run:
     def _send(self, seat: Seat, state: State, message: Message) -> None:
         seat.enter(state)
         try:
-            protocol.send(seat.worker.child.channel, message)
+            seat.worker.send(message)
         except EOFError:
             return  # The next pump finds the channel closed.
 
@@ -273,7 +276,7 @@ class Run:
         state = seat.state
         seat.state = State.BUSY  # If this is cut short, the channel is unusable: kill the worker.
         try:
-            message = protocol.receive(seat.worker.child.channel)
+            message = seat.worker.receive()
         except EOFError:
             seat.state = state
             self._relay.drain(seat)
@@ -313,11 +316,17 @@ class Run:
     def _cause_of_death(self, seat: Seat) -> NbparError:
         if self.verdict:
             raise self.verdict
+        if seat.worker.host:
+            error = failures.died_on_host(seat, self.subject(seat), self.reporter)
+            return error if seat.worker.lost else self._count_death(error)
         starved = seat.worker.child.exit_code() == -9 and cgroups.oom_kills() > self._oom_kills
         self._oom_kills += starved
         error = (failures.out_of_memory if starved else failures.died)(
             seat, self.subject(seat), self.reporter
         )
+        return self._count_death(error)
+
+    def _count_death(self, error: NbparError) -> NbparError:
         self._deaths_in_a_row += 1
         if self._deaths_in_a_row > max(MAX_RESTARTS, 3 * self.size):
             raise ForkBombError(
@@ -351,13 +360,14 @@ class Run:
             event = Event(
                 seat, seat.chunk, None, error, seat.worker.slot.fields[STAGE], seat.item(seat.chunk)
             )
-        stopped = seat.worker not in POOL.leased
+        stopped = seat.worker not in self.pool.leased
         self.dismiss(seat)
         if self._ending:
             return None
         if stopped:
             raise NbparError("The run was stopped by nbpar.shutdown().")
-        if event is None and (self._own or (self.options.team and self.options.team.resumed)):
+        resumed = self.options.team and self.options.team.resumed
+        if event is None and (self._own or resumed or (self.ranked and seat.worker.lost)):
             raise error
         if event is None:
             deaths = self._early_deaths.setdefault(seat.rank, [])
@@ -376,13 +386,15 @@ class Run:
         with interrupts.deferred():
             self._workers.remove(seat.worker)
             seat.chunk, seat.state = None, State.GONE
-            POOL.kill([seat.worker])
+            self.pool.kill([seat.worker])
         self._relay.finish(seat)
 
     def refill(self, seats: Sequence[Seat]) -> None:
         """Put new workers in seats that have lost theirs."""
-        POOL.lease(len(seats), self.options, self._workers)
-        for old, worker in zip(seats, self._workers[-len(seats) :], strict=True):
+        had = len(self._workers)
+        self.pool.lease(len(seats), self.options, self._workers)
+        # A cluster that has lost a host may have room for only some.
+        for old, worker in zip(seats, self._workers[had:], strict=False):
             seat = self.seats[old.rank] = Seat(old.rank, worker)
             if worker.greeted:
                 self._begin(seat)

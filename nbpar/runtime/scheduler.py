@@ -22,6 +22,8 @@ _CHUNK_TIME = 0.02
 _GROWTH = 8
 #: After a failure, how long the other workers get to finish their items or fail too.
 GRACE = 1.0
+#: An item that was running on this many hosts when each was lost is taken for the cause.
+_HOSTS_LOST = 3
 
 
 class Scheduler:
@@ -38,6 +40,7 @@ class Scheduler:
         #: Chunks to send again: start, a tie-breaker, the largest part to send, and the chunk.
         self._returned: list[tuple[int, int, float, Chunk]] = []
         self._tries: Counter[int] = Counter()
+        self._orphaned: Counter[int] = Counter()
         self._errors: dict[int, BaseException] = {}
         self._stop = math.inf
         self._deadline = math.inf
@@ -153,10 +156,10 @@ class Scheduler:
     def _relieve(self) -> None:
         """Take back the items that wait behind a slow one. The worker's loop says why it is safe."""
         for seat in self._run.having(State.BUSY):
-            chunk, fields, now = seat.chunk, seat.worker.slot.fields, time.monotonic()
+            chunk, fields, now = seat.chunk, seat.worker.slot.fields, seat.worker.slot.now()
             if chunk is None or len(chunk.items) == 1 or fields[STAGE] != Stage.RUNNING:
                 continue
-            seat.running_at = seat.running_at or time.monotonic()
+            seat.running_at = seat.running_at or seat.worker.slot.now()
             if now - seat.running_at > 1.5 * CHUNK_BUDGET and (cut := fields[ITEM] + 1) < chunk.end:
                 seat.chunk = chunk.part(chunk.start, cut)
                 self._put_back(chunk.part(cut, chunk.end))
@@ -166,6 +169,8 @@ class Scheduler:
         for event in events:
             if event.error is None:
                 self._take_results(event)
+            elif event.seat.worker.lost and not self._run.ranked and self._is_blameless(event):
+                self._put_back(event.chunk)
             elif event.stage == Stage.RUNNING or len(event.chunk.items) == 1:
                 # The results that the worker had not yet sent went down with it.
                 self._put_back(event.chunk.part(event.chunk.start, event.item))
@@ -173,6 +178,10 @@ class Scheduler:
                 self._fail(event.chunk, event.item, event.error, None)
             else:
                 self._put_back(event.chunk, 1)  # One at a time will show which item it was.
+
+    def _is_blameless(self, event: Event) -> bool:
+        self._orphaned[event.item] += 1
+        return self._orphaned[event.item] < _HOSTS_LOST
 
     def _take_results(self, event: Event) -> None:
         assert event.message

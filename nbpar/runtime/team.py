@@ -39,13 +39,13 @@ class Team:
     def prepare(self, origin: Origin) -> None:
         origin.provided |= self.held
 
-    def define(self, origin: Origin) -> None:
+    def define(self, origin: Origin, workers: Sequence[Worker]) -> None:
         # The code of kept objects reads globals that this cell may not mention.
         if variables := origin.variables((), self._sent):
             origin.define(variables)
         origin.sockets = True
         for setup in self.setups:
-            origin.define(setup)
+            origin.define(setup.among(workers))
 
     def holds(self, workers: list[Worker], origin: Origin, *, failed: bool) -> bool:
         """At the end of a run: whether its workers are the team's, to be kept or else killed."""

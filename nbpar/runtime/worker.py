@@ -55,7 +55,7 @@ class _Job:
     def __init__(self, begin: Begin, namespace: dict[str, Any], slot: Slot) -> None:
         self.begin = begin
         self.fields = slot.fields
-        self.replica = Replica(namespace)
+        self.replica = Replica(namespace, far=bool(begin.host))
         self.seeder = Seeder(begin.seed, self.replica.generators, split=not begin.ranked)
         self.seed_items = begin.seed is not None and not begin.ranked
         self.function: Any = None
@@ -66,7 +66,9 @@ class _Job:
         letters.households.append(letters.Household(self.replica, begin.starter))
         self.cleanup.callback(letters.households.clear)
         world = (begin.rank, begin.size) if begin.ranked else (0, 1)
-        self.cleanup.enter_context(identity.acting_as(identity.Identity(*world, begin.size)))
+        self.cleanup.enter_context(
+            identity.acting_as(identity.Identity(*world, begin.size, begin.host))
+        )
 
     def load(self, parcel: Parcel) -> None:
         _, self.function = self.replica.define(parcel)
@@ -102,7 +104,7 @@ class _Job:
         del items
         self.fields[ITEM] = order.start + max(0, len(results) - 1)
         self.fields[STAGE] = Stage.RETURNING
-        if isinstance(self.function, Chunked):
+        if isinstance(self.function, (Chunked, Numbered)):
             self.function.seal(results)
         parcel = self._pack_results(results, order.start, errors)
         return self._reply(len(results), time.perf_counter() - began, parcel, errors)

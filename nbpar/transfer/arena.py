@@ -158,7 +158,7 @@ def borrowed() -> int:
 
 def span_of(view: View) -> tuple[int, int] | None:
     """The address and size of a view's storage, if that is shared."""
-    if (block := _find(view.low)) is None:
+    if view.far or (block := _find(view.low)) is None:
         return None
     low = max(block.address, min(view.base, view.low))
     high = min(block.address + block.size, max(view.base + view.extent, view.high))

@@ -60,6 +60,8 @@ class Origin:
         self.refused: dict[str, TransferError] = {}
         #: Whether the items cannot change during the run, which saves comparing them again.
         self.frozen = False
+        #: Whether the workers are on other machines.
+        self.far = False
         self._stash = stash
         self._limit = limit
         self._final: list[Sent] | None = None

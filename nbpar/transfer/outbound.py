@@ -31,7 +31,7 @@ class _OriginPickler(Pickler):
 
     def __init__(self, origin: Origin, sink: Any) -> None:
         super().__init__(sink, origin.tokens)
-        self.origin = origin
+        self.origin, self.far = origin, origin.far
         #: The code of classes that came from this process's starter.
         self._inherited: set[int] = set()
 

@@ -14,7 +14,17 @@ import cloudpickle
 
 from .. import system
 from ..system.address import address_of
-from . import arena, arrays, definitions, exceptions, frames, generators, oddities, tensors
+from . import (
+    arena,
+    arrays,
+    definitions,
+    distance,
+    exceptions,
+    frames,
+    generators,
+    oddities,
+    tensors,
+)
 from .reach import names_in
 from .variables import Variable, bind, known, nothing, same
 from .views import FOREIGN, SMALL, View
@@ -51,6 +61,8 @@ class Pickler(pickle.Pickler):
 
     #: Whether `multiprocessing`'s shared objects can be sent.
     departs = False
+    #: Whether the receiver is on another machine.
+    far = False
 
     def __init__(self, sink: Sink, tokens: dict[int, int] | None = None) -> None:
         self.dispatch_table = {}  # `choose` consults the tables once a type
@@ -87,7 +99,9 @@ class Pickler(pickle.Pickler):
         self.last = obj
         reducer = self._reducers.get(id(type(obj)))
         if reducer is None:
-            reducer = self._reducers[id(type(obj))] = self.choose(type(obj))
+            reducer = self.choose(kind := type(obj))
+            reducer = distance.guarded(reducer, kind) if self.far else reducer
+            self._reducers[id(kind)] = reducer
         return reducer(self, obj)
 
     def choose(self, kind: type) -> Reducer:
@@ -123,7 +137,7 @@ class Pickler(pickle.Pickler):
     # What the reducers ask for.
 
     def add_view(self, view: View) -> int:
-        view.label = self.label
+        view.label, view.far = self.label, self.far
         self.views.append(view)
         return len(self.views) - 1
 

@@ -29,8 +29,8 @@ def note_sources(sources: dict[str, list[str]]) -> None:
 class Replica:
     updates_classes = from_starter = True
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace = namespace
+    def __init__(self, namespace: dict[str, Any], *, far: bool = False) -> None:
+        self.namespace, self._far = namespace, far
         self.known: list[Any] = []
         self.tokens: dict[int, int] = {}
         self.generators: list[tuple[str, Any]] = []
@@ -61,6 +61,7 @@ class Replica:
         if parcel := pack_plain(obj, what):
             return parcel
         pickler = Pickler(io.BytesIO(), self.tokens)
+        pickler.far = self._far
         try:
             dump(pickler, obj, what, "back from the worker")
             warn_of(pickler, "a result", self._told)

@@ -12,6 +12,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..errors import TransferError, add_note
+from .distance import Tied
 
 _SEARCH_LIMIT = 2_000_000
 _ATOMS = {str, bytes, int, float, bool, type(None)}
@@ -76,6 +77,8 @@ def _type_name(kind: type) -> str:
 
 def _diagnosis(error: Exception, culprit: Any, route: str, returning: bool) -> tuple[str, str]:
     kind = type(culprit)
+    if isinstance(error, Tied):
+        return error.args[0], error.args[1]
     if isinstance(error, RecursionError):
         return "is nested too deeply", "Flatten it, or raise the limit with sys.setrecursionlimit."
     if kind.__name__ == "coroutine":

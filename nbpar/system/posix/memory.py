@@ -24,7 +24,7 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 class Handle:
     """An open descriptor that a channel can carry. It closes with its last reference."""
 
-    __slots__ = ("value",)
+    __slots__ = ("__weakref__", "value")
 
     def __init__(self, value: int) -> None:
         self.value = value

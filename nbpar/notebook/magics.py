@@ -64,6 +64,7 @@ def cell_magic(line: str, cell: str) -> Any:
         namespace, source = shell.user_global_ns, Source(shell, line, cell)
         if arguments.loop or arguments.private:
             return loop.run(namespace, source, options, loop.private_names(arguments))
+        source.refuse_magics(source.tree)
         with KEEPER.arranged(
             namespace,
             source,

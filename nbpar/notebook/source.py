@@ -24,7 +24,7 @@ class Source:
             number -= 1
         self.filename: str = shell.compile.cache(code, number, raw_code=code)
         self.tree: ast.Module = shell.transform_ast(shell.compile.ast_parse(code, self.filename))
-        self._refuse_what_needs_the_kernel(self.tree, top=True)
+        self._refuse_awaits(self.tree)
         self.compile(
             self.tree
         )  # for the errors that parsing does not find, such as a stray `break`
@@ -65,19 +65,21 @@ class Source:
                 return self.compile(ast.Module(body, [])), self.compile(ast.Expression(last.value))
         return self.compile(ast.Module(statements, [])), None
 
-    def _refuse_what_needs_the_kernel(self, node: ast.AST, *, top: bool) -> None:
-        if isinstance(node, ast.Name) and node.id == "get_ipython":
-            raise UsageError(
-                f"line {node.lineno} ({self.text(node)}): magics and `!` commands cannot run in "
-                "workers. Move it to another cell, or use plain Python such as subprocess.run()."
-            )
-        waits = isinstance(node, (ast.Await, ast.AsyncFor, ast.AsyncWith))
-        if top and waits and isinstance(node, (ast.stmt, ast.expr)):
+    def refuse_magics(self, part: ast.AST) -> None:
+        """For the part of the cell that goes to the workers."""
+        for node in ast.walk(part):
+            if isinstance(node, ast.Name) and node.id == "get_ipython":
+                raise UsageError(
+                    f"line {node.lineno} ({self.text(node)}): magics and `!` commands cannot run in "
+                    "workers. Move it to another cell, or use plain Python such as subprocess.run()."
+                )
+
+    def _refuse_awaits(self, node: ast.AST) -> None:
+        if isinstance(node, (ast.Await, ast.AsyncFor, ast.AsyncWith)):
             raise UsageError(
                 f"line {node.lineno} ({self.text(node)}): workers have no running event loop. "
                 "Put this in an `async def main()`, and call asyncio.run(main())."
             )
-        for child in ast.iter_child_nodes(node):
-            self._refuse_what_needs_the_kernel(
-                child, top=top and not isinstance(node, ast.AsyncFunctionDef)
-            )
+        if not isinstance(node, ast.AsyncFunctionDef):
+            for child in ast.iter_child_nodes(node):
+                self._refuse_awaits(child)

@@ -61,6 +61,7 @@ class Begin(NamedTuple):
     seed: int | None
     budget: Budget
     starter: int
+    isolated: bool  # whether writes to shared arrays stay in the worker
     host: int = 0  # on a cluster, the number of the worker's host
 
 
@@ -69,6 +70,7 @@ class Order(NamedTuple):
     definitions: int  # how many of the parcels are definitions
     snapshots: list[int]  # which items travel in parcels of their own, after the list
     keep_going: bool
+    budget: float  # seconds, after which no further item starts
 
 
 class Failure(NamedTuple):
@@ -86,6 +88,7 @@ class Outcome(NamedTuple):
     done: int
     seconds: float
     failures: list[Failure]
+    toll: float  # the part of the seconds that a chunk of any length takes
 
 
 class Report(NamedTuple):

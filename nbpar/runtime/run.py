@@ -25,7 +25,7 @@ from .protocol import Begin, Kind, Message, Order, Report
 from .relay import Relay
 from .seat import Seat, State
 from .slot import ITEM, STAGE
-from .tasks import Task
+from .tasks import Chunked, Task
 
 TICK = 0.05
 #: Deaths before a worker is ready that one seat may have, and seconds that starting may take.
@@ -91,6 +91,8 @@ class Run:
         #: The bytes of the results that the caller is holding for the end of the run.
         self.held = 0
         self.peak_memory = 0
+        #: It only grows, so it is never less than what a busy worker was told.
+        self.chunk_budget = protocol.CHUNK_BUDGET
         #: Set by the monitor's thread, which has then killed the workers.
         self.verdict: NbparError | None = None
         self._deaths_in_a_row = 0
@@ -217,7 +219,7 @@ class Run:
         definitions = self.origin.definitions[seat.defined :]
         seat.defined += len(definitions)
         places = [index - chunk.start for index in chunk.snapshots]
-        order = Order(chunk.start, len(definitions), places, keep_going)
+        order = Order(chunk.start, len(definitions), places, keep_going, self.chunk_budget)
         seat.chunk, seat.sent_at, seat.keep = chunk, time.monotonic(), parcels[0].keep
         seat.worker.slot.fields[ITEM] = chunk.start
         self._first_sent = self._first_sent or seat.sent_at
@@ -261,6 +263,7 @@ class Run:
             self.options.seed,
             self._budget,
             os.getpid(),
+            isinstance(self.task.function, Chunked),
         )
         seat.defined = 1
         self._send(seat, State.LOADING, Message(Kind.BEGIN, begin, self.origin.definitions[:1]))

@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import ForkBombError, TransferError, add_note
 from . import failures
 from .feed import CHUNK_BYTES, Chunk, Feed
-from .protocol import CHUNK_BUDGET, Outcome, Stage
+from .protocol import Outcome, Stage
 from .run import TICK, Event, Run
 from .seat import Seat, State
 from .slot import CANCEL, ITEM, STAGE
@@ -20,6 +20,8 @@ from .slot import CANCEL, ITEM, STAGE
 #: Seconds of work in a chunk: long against a round trip, short against a person's patience.
 _CHUNK_TIME = 0.02
 _GROWTH = 8
+#: A chunk's work as a multiple of its toll: as a rule, and at least.
+_TOLLS, _LEAST_TOLLS = 20, 4
 #: After a failure, how long the other workers get to finish their items or fail too.
 GRACE = 1.0
 #: An item that was running on this many hosts when each was lost is taken for the cause.
@@ -44,7 +46,7 @@ class Scheduler:
         self._errors: dict[int, BaseException] = {}
         self._stop = math.inf
         self._deadline = math.inf
-        self._size = 1
+        self._size = self._least = 1
         self._item_bytes = 0.0
         run.total = feed.length
         run.origin.frozen = feed.sliceable and not lazy
@@ -137,7 +139,8 @@ class Scheduler:
         size = min(self._size, max(1, int(CHUNK_BYTES / (self._item_bytes + 1))))
         if feed.length is not None:
             # Ever smaller towards the end, so that the workers finish together.
-            size = min(size, max(1, (feed.length - run.done) // (4 * run.size)))
+            left = feed.length - run.done
+            size = min(size, max(1, left // (4 * run.size), min(self._least, left // run.size)))
         if self._returned and self._returned[0][0] < self._stop:
             _, _, most, chunk = heapq.heappop(self._returned)
             cut = chunk.start + int(min(size, most))
@@ -160,7 +163,8 @@ class Scheduler:
             if chunk is None or len(chunk.items) == 1 or fields[STAGE] != Stage.RUNNING:
                 continue
             seat.running_at = seat.running_at or seat.worker.slot.now()
-            if now - seat.running_at > 1.5 * CHUNK_BUDGET and (cut := fields[ITEM] + 1) < chunk.end:
+            overdue = now - seat.running_at > 1.5 * self._run.chunk_budget
+            if overdue and (cut := fields[ITEM] + 1) < chunk.end:
                 seat.chunk = chunk.part(chunk.start, cut)
                 self._put_back(chunk.part(cut, chunk.end))
                 self._size = 1
@@ -214,7 +218,10 @@ class Scheduler:
                 self._fail(chunk, index, errors[index], event.seat)
             start = index + 1
         if not self._run.ranked:
-            fits = int(_CHUNK_TIME * outcome.done / max(outcome.seconds, 1e-6))
+            rate = outcome.done / max(outcome.seconds - outcome.toll, 1e-6)
+            fits = int(rate * max(_CHUNK_TIME, _TOLLS * outcome.toll))
+            self._least = int(rate * _LEAST_TOLLS * outcome.toll)
+            self._run.chunk_budget = max(self._run.chunk_budget, 2 * _TOLLS * outcome.toll)
             self._size = max(1, min(fits, max(self._size, _GROWTH * outcome.done)))
             self._item_bytes = max(self._item_bytes, parcel.nbytes / outcome.done)
 

@@ -40,6 +40,11 @@ class Task:
 class Chunked(abc.ABC):
     """A function of one item that keeps books over a run, and looks for lost writes itself."""
 
+    @property
+    def toll(self) -> float:
+        """The seconds that `seal` takes for a chunk of any length. Chunks are sized to dwarf it."""
+        return 0.0
+
     @abc.abstractmethod
     def variables(self, origin: Origin) -> list[Variable]:
         """In the notebook: what must travel with it."""

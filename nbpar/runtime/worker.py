@@ -55,7 +55,7 @@ class _Job:
     def __init__(self, begin: Begin, namespace: dict[str, Any], slot: Slot) -> None:
         self.begin = begin
         self.fields = slot.fields
-        self.replica = Replica(namespace, far=bool(begin.host))
+        self.replica = Replica(namespace, far=bool(begin.host), isolated=begin.isolated)
         self.seeder = Seeder(begin.seed, self.replica.generators, split=not begin.ranked)
         self.seed_items = begin.seed is not None and not begin.ranked
         self.function: Any = None
@@ -131,7 +131,7 @@ class _Job:
         if isinstance(function, Chunked):
             function = function.begin(order.start)
         seed = self.seeder.start if self.seed_items and order.start >= 0 else None
-        deadline = clock() + protocol.CHUNK_BUDGET
+        deadline = clock() + order.budget
         fields[STAGE] = Stage.RUNNING
         for index, item in enumerate(items, order.start):
             # Note the item before looking at the clock. A notebook that sees the same item once
@@ -176,7 +176,8 @@ class _Job:
         parcels = [results or self.replica.pack([None] * done, "")]
         failures = [self.describe(*error, parcels) for error in errors]
         errors.clear()  # Their frames hold this list, and the data.
-        return Message(Kind.RESULTS, Outcome(done, seconds, failures), parcels)
+        toll = self.function.toll if isinstance(self.function, Chunked) else 0.0
+        return Message(Kind.RESULTS, Outcome(done, seconds, failures, toll), parcels)
 
     def describe(
         self, item: int, stage: Stage, error: BaseException, parcels: list[Parcel]

@@ -221,6 +221,12 @@ def copy_in(spans: Sequence[tuple[int, int]]) -> list[memoryview]:
     return copies
 
 
+def whole_block(memory: memoryview) -> memoryview:
+    block = _block_at(address_of(memory)).memory()
+    assert block is not None
+    return block
+
+
 def private_view(memory: memoryview) -> memoryview | None:
     """The same bytes copy-on-write, or None if they are not in a block."""
     if (block := _find(address := address_of(memory))) is None:

@@ -146,8 +146,12 @@ class Mapped(NamedTuple):
 class Arrival:
     """One parcel being opened. The rebuild functions reach it through `arriving`."""
 
-    def __init__(self, parcel: Parcel, receiver: Any) -> None:
-        self.receiver = receiver
+    def __init__(
+        self, parcel: Parcel, receiver: Any, copies: dict[int, memoryview] | None = None
+    ) -> None:
+        """With ``copies``, shared arrays arrive copy-on-write, on these mappings of their blocks."""
+        self.receiver, self._copies = receiver, copies
+        self._isolated: dict[int, Mapped] = {}
         self.handles = parcel.handles
         self.segments = parcel.handles[len(parcel.handles) - len(parcel.segments) :]
         self.mappings = [_map(h, n) for h, n in zip(self.segments, parcel.segments, strict=True)]
@@ -168,9 +172,14 @@ class Arrival:
         finally:
             arriving.reset(reset)
 
-    def locate(self, view: int) -> tuple[Position, _Landing, memoryview | bytearray]:
+    def locate(
+        self, view: int, *, writable: bool = True
+    ) -> tuple[Position, _Landing, memoryview | bytearray]:
         position = Position(*self._positions[view])
         landing = _Landing(*self._rows[position.region])
+        if writable and self._copies is not None and landing.kinds & LENT:
+            copy = self._isolate(self._read(landing.block), landing.label, self._copies)
+            return position, landing._replace(kinds=0), copy
         if position.region not in self._memory:
             memory = self._read(landing.block)
             if self._crowded and isinstance(landing.block, tuple):
@@ -178,13 +187,25 @@ class Arrival:
             self._memory[position.region] = memory
         return position, landing, self._memory[position.region]
 
+    def _isolate(self, memory: memoryview, label: str, copies: dict[int, memoryview]) -> memoryview:
+        block = arena.whole_block(memory)
+        if (start := address_of(block)) not in copies:
+            copy = arena.private_view(block)
+            assert copy is not None
+            copies[start] = copy
+        offset = address_of(memory) - start
+        regions = self._isolated.setdefault(start, Mapped(copies[start], block, [])).regions
+        if (region := (label, offset, len(memory))) not in regions[-1:]:
+            regions.append(region)
+        return copies[start][offset : offset + len(memory)]
+
     def mapped(self) -> list[Mapped]:
         """The segments that hold regions. They can be compared later with no descriptor open."""
         regions: dict[int, list[tuple[str, int, int]]] = {}
         for block, _, _, label in self._rows:
             if isinstance(block, tuple):
                 regions.setdefault(block[0], []).append((label, *block[1:]))
-        return [
+        return [*self._isolated.values()] + [
             Mapped(
                 view := self.mappings[at],
                 system.map_segment(self.segments[at], len(view), "read"),
@@ -195,7 +216,7 @@ class Arrival:
 
     def _foreign_buffers(self) -> Any:
         for view, size in zip(self._buffers[::2], self._buffers[1::2], strict=True):
-            position, _, memory = self.locate(view)
+            position, _, memory = self.locate(view, writable=False)
             yield memoryview(memory)[position.offset : position.offset + size]
 
     def _read(self, block: Block) -> Any:

@@ -29,8 +29,10 @@ def note_sources(sources: dict[str, list[str]]) -> None:
 class Replica:
     updates_classes = from_starter = True
 
-    def __init__(self, namespace: dict[str, Any], *, far: bool = False) -> None:
+    def __init__(self, namespace: dict[str, Any], *, far: bool = False, isolated: bool = False) -> None:
+        """If ``isolated``, writes to `nbpar.share`'s arrays stay here, as those to other data do."""
         self.namespace, self._far = namespace, far
+        self._copies: dict[int, memoryview] | None = {} if isolated else None
         self.known: list[Any] = []
         self.tokens: dict[int, int] = {}
         self.generators: list[tuple[str, Any]] = []
@@ -43,7 +45,7 @@ class Replica:
         self._told: set[object] = set()
 
     def define(self, parcel: Parcel) -> Any:
-        arrival = Arrival(parcel, self)
+        arrival = Arrival(parcel, self, self._copies)
         obj, (defined, generators, sources) = arrival.load()
         self.mapped += arrival.mapped()
         for definition in defined:
@@ -55,7 +57,7 @@ class Replica:
         return obj
 
     def unpack(self, parcel: Parcel) -> Any:
-        return Arrival(parcel, self).load()
+        return Arrival(parcel, self, self._copies).load()
 
     def pack(self, obj: object, what: str) -> Parcel:
         if parcel := pack_plain(obj, what):
@@ -96,6 +98,7 @@ class Replica:
             elif name in vars(home):
                 delattr(home, name)
         self.bound.clear()
+        self._copies = None
         kin.forget_copies()
         for file in self.files:
             linecache.cache.pop(file, None)

@@ -13,7 +13,7 @@ from IPython.core.magic_arguments import argument, magic_arguments
 from .. import api, cluster, system, units
 from ..runtime.failures import hidden_frames
 from ..runtime.pool import POOL, start_method
-from . import flags, ranks, top
+from . import doctor, flags, ranks, top
 from .keeping import KEEPER
 from .loop import cell as loop
 from .source import Source
@@ -80,7 +80,10 @@ def cell_magic(line: str, cell: str) -> Any:
 
 @magic_arguments("nbpar")
 @argument(
-    "command", nargs="?", default="status", help="status, top, config, install, uninstall or stop"
+    "command",
+    nargs="?",
+    default="status",
+    help="status, top, doctor, config, install, uninstall or stop",
 )
 @flags.option_flags
 @argument("--idle-timeout", metavar="SECONDS", help="Release the workers after this long unused.")
@@ -89,6 +92,7 @@ def line_magic(line: str) -> None:
 
         %nbpar status                 the workers and the shared memory
         %nbpar top                    a live view of every process below the kernel
+        %nbpar doctor                 check this machine and installation, with remedies
         %nbpar config --workers 4     set defaults for later runs; `default` as a value undoes one
         %nbpar install                have multiprocessing and DataLoader start processes with nbpar
         %nbpar uninstall              undo that
@@ -102,6 +106,7 @@ def line_magic(line: str) -> None:
         commands: dict[str, Callable[[], str | None]] = {
             "status": _status,
             "top": top.show,
+            "doctor": doctor.show,
             "config": _config,
             "install": api.install,
             "uninstall": api.uninstall,

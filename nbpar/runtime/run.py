@@ -21,7 +21,7 @@ from .feed import Chunk
 from .monitor import MONITOR
 from .options import Options
 from .pool import POOL, Worker
-from .protocol import Begin, Kind, Message, Order, Report
+from .protocol import CHUNK_BUDGET, Begin, Kind, Message, Order, Report
 from .relay import Relay
 from .seat import Seat, State
 from .slot import ITEM, STAGE
@@ -92,7 +92,7 @@ class Run:
         self.held = 0
         self.peak_memory = 0
         #: It only grows, so it is never less than what a busy worker was told.
-        self.chunk_budget = protocol.CHUNK_BUDGET
+        self.chunk_budget = CHUNK_BUDGET
         #: Set by the monitor's thread, which has then killed the workers.
         self.verdict: NbparError | None = None
         self._deaths_in_a_row = 0

@@ -29,7 +29,9 @@ def note_sources(sources: dict[str, list[str]]) -> None:
 class Replica:
     updates_classes = from_starter = True
 
-    def __init__(self, namespace: dict[str, Any], *, far: bool = False, isolated: bool = False) -> None:
+    def __init__(
+        self, namespace: dict[str, Any], *, far: bool = False, isolated: bool = False
+    ) -> None:
         """If ``isolated``, writes to `nbpar.share`'s arrays stay here, as those to other data do."""
         self.namespace, self._far = namespace, far
         self._copies: dict[int, memoryview] | None = {} if isolated else None

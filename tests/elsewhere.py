@@ -8,9 +8,11 @@ It needs `micromamba`, and `wine` for Windows. Each place is set up once, in $NB
 
 import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,6 +104,25 @@ class Oldest(Linux):
         return [*lowest, *super().requirements()]
 
 
+class MacOS(Linux):
+    """The copy believes that it is on macOS, and every Python process has macOS's limits."""
+
+    def copy_project(self):
+        super().copy_project()
+        shutil.copy(ROOT / "tests/macos_limits.py", self.site / "sitecustomize.py")
+        for path in (*self.project.glob("nbpar/**/*.py"), *self.project.glob("tests/*.py")):
+            text = path.read_text("utf-8")
+            path.write_text(re.sub(r"\bsys\.platform\b", 'str("darwin")', text), "utf-8")
+
+    def test(self, args):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))  # NOFILE, in xnu's param.h
+        # As long as /var/folders/xx/<30 characters>/T, which counts against a socket's name.
+        with tempfile.TemporaryDirectory(prefix="nbpar-macos-".ljust(35, "x"), dir="/tmp") as temp:
+            os.environ["TMPDIR"] = temp
+            super().test(args)
+
+
 class Windows(Linux):
     programs = ("micromamba", "wine", "wineserver")
 
@@ -135,7 +156,9 @@ class Windows(Linux):
         with subprocess.Popen(
             ["wine", *command], cwd=self.project, env=self.environment(), **pipes
         ) as process:
-            threading.Thread(target=relay, args=(os.dup(process.stdout.fileno()),), daemon=True).start()
+            threading.Thread(
+                target=relay, args=(os.dup(process.stdout.fileno()),), daemon=True
+            ).start()
         if process.returncode:
             sys.exit(process.returncode)
 
@@ -155,7 +178,7 @@ def relay(fd):
 
 PLACES = [
     Windows("windows", "Windows Python 3.11 under Wine", "3.11", ("numpy<2",)),
-    Linux("macos", "nbpar's macOS code under macOS's limits, Python 3.12", "3.12"),
+    MacOS("macos", "nbpar's macOS code under macOS's limits, Python 3.12", "3.12"),
     Oldest("oldest", "Python 3.10, the oldest dependencies allowed (ipykernel 6)", "3.10"),
     Linux("3.13", "Python 3.13, the last ipykernel 6", "3.13", ("ipykernel<7",)),
     Linux("3.14", "Python 3.14, the newest dependencies (ipykernel 7)", "3.14"),

@@ -52,9 +52,9 @@ class Reply:
 
 
 class Kernel:
-    def __init__(self, folder, env=None, load=True):
+    def __init__(self, folder, env=None, load=True, python=sys.executable):
         self.manager = KernelManager(connection_file=str(folder / "connection.json"))
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
         env = {**os.environ, "IPYTHONDIR": str(folder / "ipython"), **(env or {})}
         env.pop("PYTEST_CURRENT_TEST", None)  # It makes ipykernel behave differently.

@@ -21,7 +21,7 @@ MAIN = (
 def rows(report):
     """By subject: the verdict and the words, on one line."""
     plain = re.sub(r"\x1b\[\d+m", "", report)
-    found = re.findall(r"^(ok|warning|problem) +(.{13})(.*(?:\n .*)*)", plain, re.MULTILINE)
+    found = re.findall(r"^(ok|warning|problem) +(.{14})(.*(?:\n .*)*)", plain, re.MULTILINE)
     return {name.strip(): " ".join([verdict, *text.split()]) for verdict, name, text in found}
 
 

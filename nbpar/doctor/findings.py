@@ -41,7 +41,7 @@ def failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-_INDENT = " " * 22
+_INDENT = " " * 23
 
 
 def _wrap(text: str) -> list[str]:
@@ -63,7 +63,7 @@ def report(findings: Mapping[str, Finding], *, colour: bool = False) -> str:
         label = f"{verdict.name.lower():<9}"
         if colour:
             label = f"\x1b[{verdict.value}m{label}\x1b[0m"
-        rows.append(f"{label}{subject:<13}" + f"\n{_INDENT}".join(_wrap(f"{text}\n{remedy}")))
+        rows.append(f"{label}{subject:<14}" + f"\n{_INDENT}".join(_wrap(f"{text}\n{remedy}")))
     counts = Counter(finding.verdict for finding in findings.values())
     tally = " and ".join(
         units.count(counts[verdict], verdict.name.lower())

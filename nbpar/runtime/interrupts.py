@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import signal
 import threading
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 
 @contextlib.contextmanager
@@ -23,3 +25,30 @@ def deferred() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if caught:
             handler(signal.SIGINT, None)
+
+
+class Condition(threading.Condition):
+    """The stock class takes and gives up its lock in Python code, where an interrupt can land
+    and leave the lock held for ever. This one hands a `with` block the lock's own methods."""
+
+    _waiters: Any
+
+    if not TYPE_CHECKING:
+        __enter__ = property(operator.attrgetter("_lock.__enter__"))
+        __exit__ = property(operator.attrgetter("_lock.__exit__"))
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """The lock must be held only once."""
+        waiter = threading.Lock()
+        waiter.acquire()
+        self._waiters.append(waiter)
+        try:
+            self.release()
+            return self._sleep(waiter, timeout)
+        finally:
+            self.acquire()
+            with contextlib.suppress(ValueError):
+                self._waiters.remove(waiter)
+
+    def _sleep(self, waiter: threading.Lock, timeout: float | None) -> bool:
+        return waiter.acquire(timeout=-1 if timeout is None else max(0.0, timeout))

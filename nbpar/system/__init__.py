@@ -3,13 +3,14 @@
 import sys
 
 from .cpus import granted_cpus
+from .handle import Handle
 from .headroom import Memory, memory
 from .launch import PAGE_RESERVED, PAGE_SIZE
 
 if sys.platform == "win32":
     from .windows.channel import Channel, Output, wait
     from .windows.launcher import Child, Launcher, describe_exit
-    from .windows.memory import Handle, create_segment, map_segment, write_segment
+    from .windows.memory import create_segment, map_segment, write_segment
     from .windows.pipes import (
         LOOPBACK,
         NAMES_OUTLIVE_PROCESSES,
@@ -23,7 +24,7 @@ if sys.platform == "win32":
 else:
     from .posix.channel import Channel, Output, wait
     from .posix.launcher import Child, Launcher, describe_exit
-    from .posix.memory import Handle, create_segment, map_segment, write_segment
+    from .posix.memory import create_segment, map_segment, write_segment
     from .posix.pipes import (
         LOOPBACK,
         NAMES_OUTLIVE_PROCESSES,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import array
-import errno
 import os
 import select
 import socket
@@ -12,32 +10,13 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from .memory import Handle
+from ..handle import Handle
+from .passing import receive_handles, send_handles
 
 assert sys.platform != "win32"
 
 _HEADER = struct.Struct("QI")
-_BATCH = 128  # Linux passes at most 253 descriptors in one sendmsg.
-_CLOEXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
-
-
-def send_handles(end: socket.socket, handles: Sequence[Handle]) -> None:
-    for at in range(0, len(handles), _BATCH):
-        socket.send_fds(end, [b"."], [handle.value for handle in handles[at : at + _BATCH]])
-
-
-def receive_handles(end: socket.socket, count: int) -> list[Handle]:
-    handles: list[Handle] = []
-    for _ in range(0, count, _BATCH):
-        data, extra, *_rest = end.recvmsg(1, socket.CMSG_SPACE(4 * _BATCH), _CLOEXEC)
-        if not data:
-            raise EOFError
-        handles += [Handle(fd) for *_kind, fds in extra for fd in array.array("i", fds)]
-    if len(handles) < count:
-        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-    for handle in () if _CLOEXEC else handles:
-        os.set_inheritable(handle.value, False)
-    return handles
+_MOST = 1 << 30  # macOS refuses to send or receive 2 GiB in one call.
 
 
 class Channel:
@@ -59,8 +38,10 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, data: bytes, handles: Sequence[Handle] = ()) -> None:
+        message = memoryview(_HEADER.pack(len(data), len(handles)) + data)
         try:
-            self._socket.sendall(_HEADER.pack(len(data), len(handles)) + data)
+            for at in range(0, len(message), _MOST):
+                self._socket.sendall(message[at : at + _MOST])
             send_handles(self._socket, handles)
         except ConnectionError:
             raise EOFError from None
@@ -76,7 +57,7 @@ class Channel:
         data = bytearray(size)
         rest = memoryview(data)
         while rest:
-            got = self._socket.recv_into(rest)
+            got = self._socket.recv_into(rest, min(len(rest), _MOST))
             if not got:
                 raise EOFError
             rest = rest[got:]

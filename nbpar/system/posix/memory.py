@@ -7,10 +7,11 @@ import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..address import Access, Piece, borrow, in_slices, own
+from ..handle import Handle as Handle
 
 assert sys.platform != "win32"
 
@@ -19,26 +20,6 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-
-
-class Handle:
-    """An open descriptor that a channel can carry. It closes with its last reference."""
-
-    __slots__ = ("__weakref__", "value")
-
-    def __init__(self, value: int) -> None:
-        self.value = value
-
-    def detach(self) -> int:
-        value, self.value = self.value, -1
-        return value
-
-    # `_close` is bound early because `os` may be gone when the interpreter exits.
-    def close(self, _close: Callable[[int], None] = os.close) -> None:
-        if (value := self.detach()) >= 0:
-            _close(value)
-
-    __del__ = close
 
 
 def create_segment(size: int) -> Handle:

@@ -8,8 +8,9 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 
-from .channel import Output, receive_handles, send_handles
-from .memory import Handle
+from ..handle import Handle
+from .channel import Output
+from .passing import receive_handles, send_handles
 
 assert sys.platform != "win32"
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from multiprocessing import connection
 from typing import Any, TypeVar
 
-from .memory import Handle
+from ..handle import Handle
 
 assert sys.platform == "win32"
 

@@ -6,8 +6,8 @@ import ctypes
 import sys
 import threading
 
+from ..handle import Handle
 from . import api
-from .memory import Handle
 
 assert sys.platform == "win32"
 

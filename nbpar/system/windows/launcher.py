@@ -13,11 +13,12 @@ from multiprocessing import connection
 
 import psutil
 
+from ..handle import Handle
 from ..launch import PAGE_SIZE, command, resolve, search_path
 from . import processes
 from .channel import Channel, Output
 from .jobs import Job
-from .memory import Handle, create_segment, map_segment
+from .memory import create_segment, map_segment
 
 assert sys.platform == "win32"
 

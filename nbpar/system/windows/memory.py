@@ -6,35 +6,17 @@ import _winapi
 import ctypes
 import msvcrt
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..address import Access, Piece, address_of, in_slices, own
+from ..handle import Handle
 from . import api
 
 assert sys.platform == "win32"
 
 _PAGE_READWRITE, _PAGE_WRITECOPY = 4, 8
 _ACCESS = {"private": 1, "shared": 2, "read": 4}  # FILE_MAP_COPY, _WRITE, _READ
-
-
-class Handle:
-    """An open handle that a channel can carry. It closes with its last reference."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: int) -> None:
-        self.value = value
-
-    def detach(self) -> int:
-        value, self.value = self.value, -1
-        return value
-
-    def close(self, _close: Callable[[int], None] = _winapi.CloseHandle) -> None:
-        if (value := self.detach()) >= 0:
-            _close(value)
-
-    __del__ = close
 
 
 def create_segment(size: int) -> Handle:

@@ -6,9 +6,9 @@ import _winapi
 import sys
 from collections.abc import Sequence
 
+from ..handle import Handle
 from . import api
 from .channel import Output, duplicate
-from .memory import Handle
 
 assert sys.platform == "win32"
 

@@ -7,9 +7,9 @@ import sys
 import weakref
 from typing import NamedTuple
 
+from ..handle import Handle
 from . import api
 from .jobs import Job
-from .memory import Handle
 
 assert sys.platform == "win32"
 

@@ -13,10 +13,17 @@ from .tasks import Cell, Task
 
 #: A variable that costs each worker this much earns a hint.
 LARGE_COPY = 8 << 20
+LOST_ITEMS = "The function changed its items, which were copies; the notebook's did not change. Return them instead."
 
 
 def _names(labels: Iterable[str]) -> str:
     return ", ".join(f"`{label}`" for label in sorted(labels))
+
+
+def lost_writes(
+    labels: Iterable[str], remedy: str = "Return the values from the function instead."
+) -> str:
+    return f"The workers changed their copies of {_names(labels)}; the notebook's did not change. {remedy}"
 
 
 def on_copy(sent: Sent) -> str | None:
@@ -32,12 +39,11 @@ def on_reports(task: Task, reports: list[Report], reporter: Reporter, *, ranked:
     mutated = {label for report in reports for label in report.mutated}
     rebound = {label for report in reports for label in report.rebound} - task.assigned
     if lost := (mutated | rebound) - task.returned:
-        remedy = "Return the values from the function instead."
         if isinstance(task.function, Cell):
-            remedy = f"Use --out {min(lost).partition('.')[0]} to get each rank's copy."
-        warn(
-            f"The workers changed their copies of {_names(lost)}; the notebook's did not change. {remedy}"
-        )
+            first = min(lost).partition(".")[0]
+            warn(lost_writes(lost, f"Use --out {first} to get each rank's copy."))
+        else:
+            warn(lost_writes(lost))
     if drawn := {label for report in reports for label in report.drawn}:
         if not ranked:
             reporter.hint(

@@ -28,6 +28,7 @@ def _gather(run: Run, scheduler: Scheduler, remedy: str) -> list[Any]:
                 results += block
             scheduler.raise_failure()
     except BaseException as error:
+        run.abandon()
         failures.attach_partial(error, scheduler.finished(results), remedy * scheduler.item_failed)
         raise
     return results
@@ -88,10 +89,14 @@ def _iterate(
             return
         run = _map_run(task, feed, options)
         scheduler = Scheduler(run, feed, lazy=True, collect=collect, retries=retries)
-        with run:
-            for block in scheduler.blocks():
-                yield from block
-            scheduler.raise_failure()
+        try:
+            with run:
+                for block in scheduler.blocks():
+                    yield from block
+                scheduler.raise_failure()
+        except KeyboardInterrupt:
+            run.abandon()
+            raise
 
 
 def on_every_rank(task: Task, options: Options) -> tuple[list[Any], frozenset[str]]:

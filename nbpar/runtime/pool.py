@@ -72,7 +72,7 @@ class Pool:
         #: The notebook's modules.
         self.imported: Container[str] = sys.modules
         # Reentrant, because the collector may close an abandoned imap at any point.
-        self._lock = threading.Condition(threading.RLock())
+        self._lock = interrupts.Condition(threading.RLock())
         self._launcher: system.Launcher | None = None
         self._environment: dict[str, str] | None = None
         self._generation = 0

@@ -175,10 +175,15 @@ class Run:
         if error is None:
             agreement.check([report.shards for report in self._reports])
             if any(report.items_changed for report in self._reports):
-                warn(
-                    "The function changed its items, which were copies; the notebook's did not change. Return them instead."
-                )
+                warn(advice.LOST_ITEMS)
             advice.on_reports(self.task, self._reports, self.reporter, ranked=self.ranked)
+
+    def abandon(self) -> None:
+        """Kill what the run still holds. An interrupt can cut `__exit__` off before its first line,
+        so whoever enters a run in the main thread also calls this on the way out of one."""
+        with interrupts.deferred():
+            if self._workers:
+                self._release(failed=True)
 
     def _end(self, deadline: float | None) -> None:
         waiting = (State.LOADING, State.IDLE, State.ENDING)

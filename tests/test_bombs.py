@@ -83,6 +83,7 @@ def test_a_process_over_the_budget_never_exists(nb, tmp_path):
     assert ", line 3\n" in reply.message
 
 
+@pytest.mark.once
 def test_the_default_budget_needs_no_flag(nb):
     reply = nb.fail(f"%%nbpar -n 1\n{BOMBS['subprocess'][0]}", "ForkBombError")
     assert "--max-procs" in reply.message
@@ -112,6 +113,7 @@ def test_endless_restarts_are_stopped(nb):
 @pytest.mark.parametrize(
     "cell", ["%%nbpar --workers 10000\nrank", "nbpar.map(abs, [1], workers=10000)"]
 )
+@pytest.mark.once
 def test_absurd_worker_counts_are_refused_at_once(nb, cell):
     before = {p.pid for p in nb.descendants()}
     # Leasing is disabled, so that nothing starts even if the guard fails.

@@ -45,11 +45,13 @@ if sys.version_info >= (3, 12):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.once
 def test_each_kind_of_definition(nb, kind):
     nb.run(f"import functools, typing\nK = 5\n{KINDS[kind]}")
     assert nb.eval("%%nbpar -n 1\nuse()") == [nb.eval("use()")]
 
 
+@pytest.mark.once
 def test_the_route_to_an_unsendable_object_and_its_remedy(nb):
     nb.run(
         """
@@ -92,6 +94,7 @@ def test_per_worker_opens_once_in_each_process(nb):
     assert nb.eval("path = 'empty.db'\nnbpar.spawn(query)") == [0, 0]
 
 
+@pytest.mark.once
 def test_per_worker_as_an_attribute_that_refers_to_its_owner(nb):
     nb.run(
         """
@@ -106,6 +109,7 @@ def test_per_worker_as_an_attribute_that_refers_to_its_owner(nb):
     assert nb.eval("nbpar.map(bool, Lines())") == [True] * 3
 
 
+@pytest.mark.once
 def test_unused_variables_are_not_touched(nb):
     nb.run(
         """
@@ -127,6 +131,7 @@ def test_unused_variables_are_not_touched(nb):
     assert nb.eval("touched") == []
 
 
+@pytest.mark.once
 def test_a_name_that_only_some_ranks_set_keeps_the_notebooks_value(nb):
     nb.run("x = 'old'\nimport threading; y = threading.Lock()")
     assert nb.eval("%%nbpar\nif rank: x = 'new'\nfor y in range(2): pass\nx, y") == [
@@ -135,6 +140,7 @@ def test_a_name_that_only_some_ranks_set_keeps_the_notebooks_value(nb):
     ]
 
 
+@pytest.mark.once
 def test_one_namespace_a_worker(nb):
     nb.run(
         """
@@ -163,6 +169,7 @@ def test_nothing_survives_in_a_worker(nb):
     assert nb.eval(cell) == [(["A", "rank"], False, False, False, nb.eval("os.getcwd()"))] * 2
 
 
+@pytest.mark.once
 def test_results_use_the_notebooks_own_classes_and_leave_them_alone(nb):
     nb.run("K = 1\nMISSING = object()\nclass A:\n  def k(self): return K\nmethod = A.k")
     nb.run(
@@ -173,6 +180,7 @@ def test_results_use_the_notebooks_own_classes_and_leave_them_alone(nb):
     ) == (True, 2, True, False, True, True)
 
 
+@pytest.mark.once
 def test_definitions_made_in_a_worker_come_back_whole(nb):
     nb.run("class Base: pass\nk = 'mine'")
     nb.run("%%nbpar --out obj\nk = rank\nclass Made(Base):\n  def k(self): return k\nobj = Made()")

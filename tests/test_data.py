@@ -43,6 +43,7 @@ def test_a_write_is_private_warned_of_and_gone_by_the_next_cell(nb, size):
         ("class C: pass\nobj = C()", "obj.x = 1", "obj"),
     ],
 )
+@pytest.mark.once
 def test_a_mapped_function_that_changes_a_variable_is_warned_of(nb, setup, change, name):
     nb.run(f"{setup}\ndef f(i):\n  {change}")
     for _ in range(2):
@@ -51,6 +52,7 @@ def test_a_mapped_function_that_changes_a_variable_is_warned_of(nb, setup, chang
         assert "Return the values" in stderr
 
 
+@pytest.mark.once
 def test_a_changed_closure_or_bound_object_is_warned_of(nb):
     nb.run("def main():\n  seen = []\n  nbpar.map(lambda i: seen.append(i), [1])\nlog = []")
     assert "`seen`" in nb.run("main()").stderr
@@ -59,6 +61,7 @@ def test_a_changed_closure_or_bound_object_is_warned_of(nb):
 
 @marks.torch
 @marks.pandas
+@pytest.mark.once
 def test_reading_and_caches_cause_no_warning(nb):
     nb.run(
         """
@@ -73,6 +76,7 @@ def test_reading_and_caches_cause_no_warning(nb):
 
 
 @marks.torch
+@pytest.mark.once
 def test_changes_between_cells_are_seen(nb):
     nb.run(
         "import torch\nt = torch.zeros(10_000_000); a = torch.zeros(100_000).numpy()\nread = lambda _: (t[-1].item(), float(a[7]))"
@@ -108,6 +112,7 @@ def test_a_result_is_mapped_writable_and_freed(nb):
 
 
 @marks.linux
+@pytest.mark.once
 def test_an_array_in_every_item_is_stored_once(nb):
     nb.run(SEGMENTS)
     nb.run(
@@ -122,6 +127,7 @@ def test_an_array_in_every_item_is_stored_once(nb):
 
 
 @marks.linux
+@pytest.mark.once
 def test_small_slices_do_not_bring_their_storage(nb):
     nb.run(SEGMENTS)
     nb.run(
@@ -136,6 +142,7 @@ def test_small_slices_do_not_bring_their_storage(nb):
 
 
 @marks.torch
+@pytest.mark.once
 def test_aliasing_layout_and_flags(nb):
     nb.run(
         """
@@ -178,6 +185,7 @@ def test_aliasing_layout_and_flags(nb):
         "torch.rand(5).as_subclass(type('Mine', (torch.Tensor,), {'__module__': '__main__'}))",
     ],
 )
+@pytest.mark.once
 def test_unusual_tensors_make_the_round_trip(nb, make):
     nb.run(f"import torch\nt = {make}\n[u] = nbpar.spawn(lambda _: t, workers=1)")
     assert (
@@ -199,6 +207,7 @@ def test_unusual_tensors_make_the_round_trip(nb, make):
         "np.array(3.5)",
     ],
 )
+@pytest.mark.once
 def test_unusual_arrays_make_the_round_trip(nb, make):
     nb.run(f"import numpy as np\na = {make}\n[b] = nbpar.spawn(lambda _: a, workers=1)")
     nb.run("facts = lambda x: (type(x), x.dtype, x.shape, x.tolist(), x.flags.writeable)")
@@ -206,6 +215,7 @@ def test_unusual_arrays_make_the_round_trip(nb, make):
 
 
 @marks.torch
+@pytest.mark.once
 def test_autograd_history_is_dropped_with_a_warning(nb):
     nb.run("import torch\nw = torch.ones(2, requires_grad=True); loss = w.sum()")
     reply = nb.run("%%nbpar -n 1\nloss.requires_grad")
@@ -218,6 +228,7 @@ def test_autograd_history_is_dropped_with_a_warning(nb):
 
 
 @marks.torch
+@pytest.mark.once
 def test_small_storages_can_grow(nb):
     nb.run("import torch\nsmall, empty = torch.ones(3), torch.empty(0)")
     assert nb.eval("%%nbpar -n 1\nlen(small.resize_(9000)), len(empty.resize_(5))") == [(9000, 5)]
@@ -263,6 +274,7 @@ def test_memory_mapped_files_travel_by_path(nb):
 
 
 @marks.linux
+@pytest.mark.once
 def test_a_mapped_file_that_was_replaced_is_not_reopened(nb):
     nb.run(
         "import numpy as np\nnp.save('f.npy', np.ones(9)); old = np.load('f.npy', mmap_mode='r')"
@@ -273,6 +285,7 @@ def test_a_mapped_file_that_was_replaced_is_not_reopened(nb):
 
 @marks.pandas
 @marks.linux
+@pytest.mark.once
 def test_frames_are_shared_and_reused(nb):
     nb.run(SEGMENTS)
     nb.run(
@@ -297,6 +310,7 @@ def test_frames_are_shared_and_reused(nb):
 
 
 @marks.pandas
+@pytest.mark.once
 def test_frames_that_share_columns_stay_independent(nb):
     nb.run(
         """
@@ -311,6 +325,7 @@ def test_frames_that_share_columns_stay_independent(nb):
     assert nb.eval("%%nbpar -n 1\nedit()") == [nb.eval("edit()")]
 
 
+@pytest.mark.once
 def test_a_large_copied_variable_gets_a_hint(nb):
     nb.run(
         "rows = [{'id': i, 'name': str(i)} for i in range(500_000)]\ndef count(_): return len(rows)"

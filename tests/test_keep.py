@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.once
+
 KEEP = "%%nbpar --keep log,count\nimport math\nclass Log(list):\n  def size(self): return math.floor(len(self) * K)\nlog, count = Log([rank]), 0"
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.once
+
 
 def test_last_expression_is_a_list_by_rank(nb):
     assert nb.eval("%%nbpar --workers 3\n(rank, world_size)") == [(0, 3), (1, 3), (2, 3)]

@@ -19,6 +19,7 @@ def test_map_matches_the_builtin(nb, workers):
         )
 
 
+@pytest.mark.once
 def test_many_tiny_items_travel_in_few_chunks(nb):
     nb.run(
         """
@@ -33,6 +34,7 @@ def test_many_tiny_items_travel_in_few_chunks(nb):
     assert 2 <= nb.eval("len(opened)") < 500
 
 
+@pytest.mark.once
 def test_slow_items_among_quick_ones_do_not_wait_for_each_other(nb):
     nb.run(
         """
@@ -46,6 +48,7 @@ def test_slow_items_among_quick_ones_do_not_wait_for_each_other(nb):
     assert nb.eval("nbpar.map(work, range(20_000), timeout=20) == list(range(20_000))")
 
 
+@pytest.mark.once
 def test_every_item_runs_exactly_once_when_chunks_are_cut(nb):
     nb.run(
         """
@@ -58,6 +61,7 @@ def test_every_item_runs_exactly_once_when_chunks_are_cut(nb):
     assert nb.eval("sorted(int(n) for f in os.listdir() for n in open(f)) == list(range(5000))")
 
 
+@pytest.mark.once
 def test_a_dataset_is_indexed_in_the_workers(nb):
     nb.run(
         """
@@ -71,6 +75,7 @@ def test_a_dataset_is_indexed_in_the_workers(nb):
     assert nb.process.pid not in {pid for _, pid, _ in results}
 
 
+@pytest.mark.once
 def test_a_generator_that_refills_one_buffer(nb):
     nb.run(
         """
@@ -85,12 +90,14 @@ def test_a_generator_that_refills_one_buffer(nb):
         assert nb.eval(f"nbpar.map(lambda b: int(b[0]), refill({buffer}))") == list(range(300))
 
 
+@pytest.mark.once
 def test_an_input_that_raises_keeps_what_came_before(nb):
     nb.run("def items():\n  yield from (1, 2)\n  raise KeyError('input')")
     nb.fail("nbpar.map(str, items(), errors='collect')", "KeyError")
     assert nb.eval("sys.last_value.partial") == {0: "1", 1: "2"}
 
 
+@pytest.mark.once
 def test_imap_reads_only_a_little_ahead_of_an_endless_input(nb):
     nb.run(
         "import itertools\nsource = itertools.count()\nresults = nbpar.imap(lambda i: i * 2, source)"
@@ -102,18 +109,21 @@ def test_imap_reads_only_a_little_ahead_of_an_endless_input(nb):
     assert "0 busy" in nb.run("%nbpar status").stdout
 
 
+@pytest.mark.once
 def test_imap_yields_everything_before_a_failure(nb):
     nb.run("def f(i):\n  time.sleep(1.3 if i == 0 else 0)\n  return 1 / (3 - i)\ngot = []")
     nb.fail("for r in nbpar.imap(f, range(9)): got.append(r)", "ZeroDivisionError")
     assert nb.eval("got") == [1 / 3, 1 / 2, 1]
 
 
+@pytest.mark.once
 def test_stop_iteration_cannot_end_the_results_early(nb):
     nb.run("f = lambda i: next(iter(range(i)))")
     nb.fail("list(nbpar.imap(f, [1, 0, 1]))", "RuntimeError")
     nb.fail("nbpar.map(f, [1, 0, 1])", "StopIteration")
 
 
+@pytest.mark.once
 def test_a_slow_reader_does_not_time_items_out(nb):
     nb.run("results = nbpar.imap(lambda i: print('x' * 200_000) or i, range(3), timeout=1)")
     assert nb.eval("first = next(results); time.sleep(1.2); [first, *results]") == [0, 1, 2]
@@ -145,6 +155,7 @@ def test_collect_puts_each_failure_in_its_place(nb):
 
 
 @pytest.mark.parametrize("fault", ["1 / 0", "os._exit(1)", "Bad()", "Dies()"])
+@pytest.mark.once
 def test_one_bad_item_inside_a_large_chunk_is_singled_out(nb, fault):
     nb.run(
         f"""
@@ -159,6 +170,7 @@ def test_one_bad_item_inside_a_large_chunk_is_singled_out(nb, fault):
 
 
 @pytest.mark.parametrize(("workers", "fault"), [(0, "1 / 0"), (2, "1 / 0"), (2, "os._exit(1)")])
+@pytest.mark.once
 def test_retries(nb, workers, fault):
     nb.run(
         f"""
@@ -173,6 +185,7 @@ def test_retries(nb, workers, fault):
 
 
 @pytest.mark.alone
+@pytest.mark.once
 def test_timeout_is_for_each_item(nb):
     assert nb.eval("nbpar.map(time.sleep, [0.3] * 5, workers=1, timeout=1)") == [None] * 5
     reply = nb.fail(
@@ -216,6 +229,7 @@ def test_a_map_inside_a_worker(nb):
         ("nbpar.per_worker(3)", "TypeError", "lambda"),
     ],
 )
+@pytest.mark.once
 def test_misuse_shows_the_right_form(nb, call, error, advice):
     assert advice in nb.fail(call, error).message
 

@@ -31,6 +31,7 @@ def test_max_memory_names_the_worker_the_item_and_what_grew(nb):
     assert nb.eval("%%nbpar --max-memory 2GB\nrank") == [0, 1]
 
 
+@pytest.mark.once
 def test_results_that_pile_up_are_named_as_the_cause(nb):
     reply = nb.fail(
         "nbpar.map(lambda _: time.sleep(0.04) or bytes(10 << 20), range(100), max_memory='700MB')",
@@ -52,6 +53,7 @@ def test_shared_data_counts_once(nb):
     )
 
 
+@pytest.mark.once
 def test_data_that_cannot_fit_is_refused_before_it_is_copied(nb):
     nb.run("import numpy as np\ndata = np.zeros(200 << 17); text = 'x' * (60 << 20)")
     assert (
@@ -66,6 +68,7 @@ def test_data_that_cannot_fit_is_refused_before_it_is_copied(nb):
 
 
 @pytest.mark.parametrize("value", ["2", "lots", "-1GB", "2 bananas"])
+@pytest.mark.once
 def test_a_size_needs_its_unit(nb, value):
     assert (
         "as in --max-memory 2GB"

@@ -47,6 +47,7 @@ def test_a_package_installed_mid_notebook(nb, write, tmp_path):
     assert nb.eval("%%nbpar\nimport latecomer\nlatecomer.V") == [3, 3]
 
 
+@pytest.mark.once
 def test_attributes_that_the_code_reaches_are_sent(nb, write):
     write("config.py", "import threading\nLR = 1\nlock = threading.Lock()\nclass Opt:\n  depth = 1")
     write(
@@ -64,6 +65,7 @@ def test_attributes_that_the_code_reaches_are_sent(nb, write):
     assert nb.eval("%%nbpar -n 1\nconfig.LR") == [2]
 
 
+@pytest.mark.once
 def test_what_an_initializer_sets_in_a_module_stays(nb, write):
     write(
         "service.py",
@@ -83,6 +85,7 @@ def test_a_module_is_found_after_the_folder_changed(nb, write):
     assert nb.eval("nbpar.map(elsewhere.f, [1])") == [2]
 
 
+@pytest.mark.once
 def test_a_module_that_cannot_be_imported_is_explained(nb):
     nb.run(
         "import types\nsys.modules['made'] = made = types.ModuleType('made'); made.__file__ = 'nowhere'"

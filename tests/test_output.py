@@ -42,6 +42,7 @@ def test_output_before_a_crash_is_kept(nb):
     )
 
 
+@pytest.mark.once
 def test_logging_follows_the_notebooks_setup(new_kernel, tmp_path):
     nb = new_kernel()
     nb.run("import logging\nlog = logging.getLogger('app')")
@@ -62,6 +63,7 @@ def test_logging_follows_the_notebooks_setup(new_kernel, tmp_path):
     assert "try: 1 / 0" in text
 
 
+@pytest.mark.once
 def test_a_repeated_warning_shows_once_in_each_run(nb):
     for _ in range(2):
         stderr = nb.run(
@@ -71,6 +73,7 @@ def test_a_repeated_warning_shows_once_in_each_run(nb):
 
 
 @marks.pandas
+@pytest.mark.once
 def test_display_is_rich_and_in_order(nb):
     nb.run("import pandas as pd\nfrom IPython.display import Markdown, display as imported")
     reply = nb.run(
@@ -87,6 +90,7 @@ def test_display_is_rich_and_in_order(nb):
 
 
 @marks.needs("matplotlib")
+@pytest.mark.once
 def test_figures_are_shown_once_each(nb):
     nb.run("import matplotlib.pyplot as plt")
     for cell, count in (
@@ -99,6 +103,7 @@ def test_figures_are_shown_once_each(nb):
 
 
 @marks.needs("tqdm")
+@pytest.mark.once
 def test_a_progress_bar_is_live_and_leaves_one_line(nb, tmp_path):
     nb.start(
         """
@@ -115,6 +120,7 @@ def test_a_progress_bar_is_live_and_leaves_one_line(nb, tmp_path):
 
 
 @pytest.mark.alone
+@pytest.mark.once
 def test_progress_appears_for_long_runs_only(nb):
     nb.run("nbpar.spawn(abs)")
     assert nb.run("nbpar.map(abs, range(9))").displays == []
@@ -122,6 +128,7 @@ def test_progress_appears_for_long_runs_only(nb):
     assert nb.run("nbpar.map(time.sleep, [1.3], quiet=True)").displays == []
 
 
+@pytest.mark.once
 def test_a_flood_is_cut_and_counted(nb):
     reply = nb.run("%%nbpar\nfor i in range(500_000): print(i + rank * 0)")
     left_out = sum(
@@ -135,6 +142,7 @@ def test_a_flood_is_cut_and_counted(nb):
     assert "left out" in reply.stdout
 
 
+@pytest.mark.once
 def test_markup_stays_text(nb):
     reply = nb.fail(
         "nbpar.map(lambda s: print(s) or time.sleep(1.5) or 1 / 0, ['<script>x</script>'])",

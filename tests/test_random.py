@@ -37,6 +37,7 @@ def test_global_generators(nb, draw):
 
 
 @pytest.mark.parametrize(("make", "draw"), CAPTURED)
+@pytest.mark.once
 def test_a_notebooks_generator_in_mapped_items(nb, make, draw):
     nb.run(f"{IMPORTS}rng = {make}\nf = lambda _: (time.sleep(0.002), float({draw}))[1]")
     reply = nb.run("nbpar.map(f, range(30))")
@@ -47,6 +48,7 @@ def test_a_notebooks_generator_in_mapped_items(nb, make, draw):
     assert len(set(runs[0])) == 30
 
 
+@pytest.mark.once
 def test_splitting_a_generator_is_mentioned_only_when_it_was_used(nb):
     nb.run(f"{IMPORTS}rng = np.random.default_rng(0)")
     assert (
@@ -56,6 +58,7 @@ def test_splitting_a_generator_is_mentioned_only_when_it_was_used(nb):
     assert nb.run("nbpar.map(lambda _: bool(rng), 'ab')").stderr == ""
 
 
+@pytest.mark.once
 def test_ranks_copy_a_generator_as_it_is_and_say_so(nb):
     nb.run(f"{IMPORTS}rng = np.random.default_rng(0)")
     reply = nb.run("%%nbpar --seed 3\nrng.permutation(9).tolist()")
@@ -63,6 +66,7 @@ def test_ranks_copy_a_generator_as_it_is_and_say_so(nb):
     assert "every rank had the same copy of `rng`" in reply.stderr
 
 
+@pytest.mark.once
 def test_generators_given_as_items_keep_their_streams(nb):
     nb.run(
         f"{IMPORTS}draw = lambda g: g.random()\nmake = lambda: [np.random.default_rng(i) for i in range(4)]"
@@ -70,6 +74,7 @@ def test_generators_given_as_items_keep_their_streams(nb):
     assert nb.eval("nbpar.map(draw, make(), seed=1) == list(map(draw, make()))")
 
 
+@pytest.mark.once
 def test_zero_workers_with_a_seed_leaves_the_notebooks_generators(nb):
     nb.run(f"{IMPORTS}rng = np.random.default_rng(0); random.seed(0)")
     nb.run("nbpar.map(lambda _: rng.random() + random.random(), 'ab', workers=0, seed=1)")

@@ -28,6 +28,7 @@ def test_5000_results_with_256_descriptors(script):
 
 @marks.torch
 @marks.linux
+@pytest.mark.once
 def test_descriptors_do_not_grow_with_the_number_of_tensors(nb):
     nb.run("import gc, torch\nfds = lambda _: (len(tensors), len(os.listdir('/proc/self/fd')))[1]")
     count = (
@@ -38,6 +39,7 @@ def test_descriptors_do_not_grow_with_the_number_of_tensors(nb):
 
 
 @marks.linux
+@pytest.mark.once
 def test_a_gibibyte_with_a_64_mb_dev_shm(confined_script):
     done = confined_script(
         """

@@ -31,6 +31,7 @@ def test_writes_to_an_array_are_seen_by_all_and_earn_no_warning(nb, size):
     assert mapped.stderr == ranked.stderr == ""
 
 
+@pytest.mark.once
 def test_arrays_keep_their_values_layout_and_flags(nb):
     nb.run(
         """
@@ -51,6 +52,7 @@ def test_arrays_keep_their_values_layout_and_flags(nb):
     assert nb.eval("shared[1].flags.f_contiguous and nbpar.share(shared[0]) is shared[0]")
 
 
+@pytest.mark.once
 def test_shared_arrays_come_back_from_workers_attached(nb):
     nb.run(
         """
@@ -79,6 +81,7 @@ def test_a_workers_own_workers_see_the_same_memory(nb):
 
 
 @marks.linux
+@pytest.mark.once
 def test_descriptors_do_not_grow_with_the_arrays_and_nothing_is_copied_again(nb):
     nb.run(METERS)
     count = """

@@ -100,6 +100,7 @@ def test_a_generators_own_error_comes_through():
         nbpar.share(1 // n for n in (1, 0))
 
 
+@pytest.mark.once
 def test_workers_read_records_with_classes_from_cells(nb):
     reply = nb.run(
         """
@@ -123,6 +124,7 @@ def test_workers_read_records_with_classes_from_cells(nb):
     assert nb.eval("%%nbpar\n[box.side for box in nbpar.shard(boxes)]") == [[0, 1], [2, 3]]
 
 
+@pytest.mark.once
 def test_the_hint_about_a_large_copy_names_share_and_sharing_ends_it(nb):
     nb.run("rows = [str(i) * 2000 for i in range(2000)]\ndef count(rank): return len(rows)")
     assert "rows = nbpar.share(rows)" in nb.run("nbpar.spawn(count)").stderr

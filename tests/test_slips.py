@@ -3,6 +3,8 @@
 import marks
 import pytest
 
+pytestmark = pytest.mark.once
+
 
 @pytest.mark.parametrize("items", ["np.random.permutation(64)", "random.sample(range(64), 64)"])
 def test_ranks_that_shard_different_orders(nb, items):
@@ -58,7 +60,6 @@ def test_stored_results_are_not_restarted_from_themselves(nb):
 
 
 @marks.torch
-@pytest.mark.once
 def test_torch_slips(nb):
     nb.run(
         "import torch\nfrom torch.utils.data import DataLoader\nnet = torch.nn.Linear(4, 1); opt = torch.optim.SGD(net.parameters(), 0.1)"

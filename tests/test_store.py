@@ -8,6 +8,8 @@ import marks
 import pytest
 from kernel import Kernel, running, wait_until
 
+pytestmark = pytest.mark.once
+
 #: `work` notes each call in a file, and fails on the items that the file "bad" lists.
 WORK = """
 import numpy as np
@@ -43,13 +45,11 @@ def test_results_are_lazy_and_the_second_call_computes_nothing(nb, tmp_path):
     assert len(list((tmp_path / "out").iterdir())) <= 7
 
 
-@pytest.mark.once
 def test_writing_to_a_result_changes_only_that_copy(nb):
     nb.run(f"{WORK}\nresults = nbpar.map(work, [1, 50], to='out')")
     assert nb.eval("for r in results: r['a'] += 1\nright(results, [1, 50])")
 
 
-@pytest.mark.once
 def test_every_kind_of_input_and_none(nb):
     nb.run("import numpy as np, pathlib")
     assert nb.eval("list(nbpar.map(pow, np.arange(3).tolist(), iter([2] * 9), to='a'))") == [
@@ -91,7 +91,6 @@ def test_a_resumed_call_computes_what_failed_and_names_true_indices(nb, tmp_path
     assert nb.eval(f"right({call}), range(10, 30)), calls()") == (True, [25])
 
 
-@pytest.mark.once
 def test_an_iterator_that_fails_leaves_results_that_say_they_are_unfinished(nb):
     nb.fail("nbpar.map(abs, (1 // (3 - n) for n in range(9)), to='out')", "ZeroDivisionError")
     reply = nb.run("list(nbpar.load('out'))")
@@ -153,7 +152,6 @@ def slow(x):
     assert nb.eval("right(nbpar.map(slow, range(8), to='out'), range(8)), calls()") == (True, [3])
 
 
-@pytest.mark.once
 def test_a_second_writer_in_the_same_process_is_refused(nb):
     code = "nbpar.map(lambda x: nbpar.map(abs, [1], to='out'), [0], to='out', workers=0)"
     assert "Another nbpar.map" in nb.fail(code, "NbparError").message
@@ -161,7 +159,6 @@ def test_a_second_writer_in_the_same_process_is_refused(nb):
 
 @marks.posix
 @pytest.mark.parametrize("errors", ["raise", "collect"])
-@pytest.mark.once
 def test_a_full_disk_stops_the_call_and_loses_nothing(nb, tmp_path, errors):
     nb.run(
         f"""{WORK}
@@ -182,7 +179,6 @@ def limited(x):
 
 
 @pytest.mark.parametrize("item", [2, 25])
-@pytest.mark.once
 def test_a_corrupt_record_is_reported_and_then_recomputed(nb, tmp_path, item):
     nb.run(f"{WORK}\nresults = nbpar.map(work, [2, 25, 3], to='out', workers=1)\ncalls()")
     at = [2, 25].index(item)
@@ -198,14 +194,12 @@ def test_a_corrupt_record_is_reported_and_then_recomputed(nb, tmp_path, item):
     assert "1 damaged result" in again.stderr
 
 
-@pytest.mark.once
 def test_a_file_cut_short_after_loading_is_an_error_and_not_a_crash(nb, tmp_path):
     nb.run(f"{WORK}\nresults = nbpar.map(work, [30], to='out')")
     os.truncate(next(tmp_path.glob("out/*.data")), 100)
     assert "is damaged" in nb.fail("results[0]", "NbparError").message
 
 
-@pytest.mark.once
 def test_a_folder_that_nbpar_did_not_make_is_never_touched(nb, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "thesis.tex").write_text("text")
@@ -232,7 +226,6 @@ def test_classes_from_cells_are_stored_by_name(nb):
     assert "It holds a generator" in failed.message
 
 
-@pytest.mark.once
 def test_results_go_to_workers_to_their_workers_and_back(nb):
     nb.run(f"{WORK}\nresults = nbpar.map(work, [1, 2, 40], to='out')")
     nb.run("def inner(_): return nbpar.map(lambda r: len(r['a']), results, workers=1), results[1:]")
@@ -242,7 +235,6 @@ def test_results_go_to_workers_to_their_workers_and_back(nb):
 
 
 @marks.linux
-@pytest.mark.once
 def test_keeping_many_results_holds_no_descriptors(nb):
     nb.run(
         """
@@ -258,7 +250,6 @@ def test_keeping_many_results_holds_no_descriptors(nb):
 
 @marks.torch
 @marks.linux
-@pytest.mark.once
 def test_a_stock_dataloader_takes_the_results_as_its_dataset(nb):
     nb.run(
         """

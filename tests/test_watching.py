@@ -159,6 +159,7 @@ def test_200_runs_leave_one_line_each_and_no_widget(new_kernel):
     assert len(text) < 200 * 500
 
 
+@pytest.mark.once
 def test_a_failed_run_folds_too(nb):
     reply = nb.fail("%%nbpar\ntime.sleep(1.3); 1 / 0", "ZeroDivisionError")
     assert "stopped after" in reply.displays[-1]["text/plain"]

@@ -6,13 +6,15 @@ import ctypes
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 Access = Literal["private", "shared", "read"]
 
 #: From this size on, two threads copy or compare faster than one.
 _THREADED = 32 << 20
+_SLICE = 8 << 20
 
 
 class _Buffer(ctypes.Structure):
@@ -80,35 +82,48 @@ def equal(a: int, b: int, size: int) -> bool:
     return not different
 
 
-def in_slices(work: Callable[[Piece], object], pieces: Sequence[Piece]) -> None:
-    """Apply ``work``, which releases the GIL, to slices short enough to interrupt between."""
-    step = 8 << 20
-    slices = [
-        Piece(offset + at, address + at, min(step, size - at))
-        for offset, address, size in pieces
-        for at in range(0, size, step)
-    ]
-    total = sum(piece.size for piece in slices)
+Work = Callable[[Piece], object]
+
+
+def _sliced(pieces: Sequence[Piece]) -> Iterator[Piece]:
+    for piece in pieces:
+        offset, address, size = piece
+        while size > (room := _SLICE - offset % _SLICE):
+            yield Piece(offset, address, room)
+            offset, address, size = offset + room, address + room, size - room
+        yield piece if size == piece.size else Piece(offset, address, size)
+
+
+def in_slices(work: Work, pieces: Sequence[Piece], second: Work | None = None) -> None:
+    """Apply ``work``, which releases the GIL, to slices short enough to interrupt between.
+
+    Where it pays, another thread starts from the far end, and applies ``second`` if that is given.
+    """
+    slices = deque(_sliced(pieces))
+    total = sum(piece.size for piece in pieces)
     errors: list[BaseException] = []
 
-    def drain(part: list[Piece]) -> None:
+    def drain(apply: Work, take: Callable[[], Piece]) -> None:
         try:
-            for piece in part:
-                if errors:
+            while not errors:
+                try:
+                    piece = take()
+                except IndexError:
                     return
-                work(piece)
+                apply(piece)
         except BaseException as error:
             errors.append(error)
 
     # Short slices would only hand the GIL back and forth.
     if total < _THREADED or total < len(slices) << 18:
-        drain(slices)
+        drain(work, slices.popleft)
     else:
-        half = len(slices) // 2
-        helper = threading.Thread(target=drain, args=(slices[half:],), name="nbpar-copy")
+        helper = threading.Thread(
+            target=drain, args=(second or work, slices.pop), name="nbpar-copy"
+        )
         try:
             helper.start()
-            drain(slices[:half])
+            drain(work, slices.popleft)
             helper.join()
         except BaseException as error:
             # The caller frees the memory next, so the helper must be out of it first.

@@ -16,7 +16,7 @@ from typing import Any
 
 from .. import units
 from ..errors import MemoryLimitError, TransferError, add_note
-from . import definitions
+from . import collector, definitions
 from .costs import FRAMES, Sent, small_size
 from .generators import Repeats
 from .modules import ModuleReach
@@ -114,6 +114,7 @@ class Origin:
         label = next(names, getattr(value, "__name__", fallback) if callable(value) else fallback)
         return [*parts, Variable(label, value, watched=not parts)]
 
+    @collector.paused
     def define(self, obj: Any) -> None:
         """Add ``obj``, and everything that it can reach, to the definitions."""
         while True:
@@ -162,6 +163,7 @@ class Origin:
         self._bound.update(pickler.bound)
         self._sources_sent |= self.files
 
+    @collector.paused
     def pack(self, obj: object, what: str, items: range = range(1)) -> Parcel:
         """Pickle the items with these indices. This may add definitions."""
         if parcel := pack_plain(obj, what):
@@ -177,6 +179,7 @@ class Origin:
         finally:
             pickler.release()
 
+    @collector.paused
     def unpack(self, parcel: Parcel) -> Any:
         return Arrival(parcel, self).load()
 

@@ -6,7 +6,7 @@ import io
 import linecache
 from typing import Any, NamedTuple
 
-from . import kin
+from . import collector, kin
 from .packing import dump, pack_plain, parcel_of, warn_of
 from .parcel import Arrival, Mapped, Parcel
 from .pickler import Pickler
@@ -46,6 +46,7 @@ class Replica:
         self._originals: dict[tuple[Any, str], Any] = {}
         self._told: set[object] = set()
 
+    @collector.paused
     def define(self, parcel: Parcel) -> Any:
         arrival = Arrival(parcel, self, self._copies)
         obj, (defined, generators, sources) = arrival.load()
@@ -58,9 +59,11 @@ class Replica:
         self.files.update(sources)
         return obj
 
+    @collector.paused
     def unpack(self, parcel: Parcel) -> Any:
         return Arrival(parcel, self, self._copies).load()
 
+    @collector.paused
     def pack(self, obj: object, what: str) -> Parcel:
         if parcel := pack_plain(obj, what):
             return parcel

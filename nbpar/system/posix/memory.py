@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 import os
 import sys
 import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from ..address import Access, Piece, borrow, in_slices, own
+from ..address import Access, Piece, borrow, in_slices
 from ..handle import Handle as Handle
+from .mapping import map_part, write_huge
 
 assert sys.platform != "win32"
-
-# Before Python 3.13 every `mmap.mmap` holds a descriptor of its own, so call libc directly.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 def create_segment(size: int) -> Handle:
@@ -35,14 +28,18 @@ def create_segment(size: int) -> Handle:
 
 
 def write_segment(handle: Handle, size: int, pieces: Sequence[Piece]) -> None:
-    """Fill by ``pwrite``: when space runs out it raises, where a mapping gives a bus error."""
+    """Fill by ``pwrite``: when space runs out it raises, where a mapping gives a bus error.
 
-    def write(piece: Piece) -> None:
-        data, done = borrow(piece.address, piece.size), 0
+    Writes to one file wait for each other, so the second thread fills huge pages instead. Either
+    can be the faster: a virtual machine may have to ask its host for each huge page.
+    """
+
+    def write(piece: Piece, done: int = 0) -> None:
+        data = borrow(piece.address, piece.size)
         while done < piece.size:
             done += os.pwrite(handle.value, data[done:], piece.offset + done)
 
-    in_slices(write, pieces)
+    in_slices(write, pieces, lambda piece: write(piece, write_huge(handle.value, piece)))
 
 
 def duplicate(handle: Handle) -> Handle:
@@ -51,21 +48,12 @@ def duplicate(handle: Handle) -> Handle:
 
 def map_segment(handle: Handle, size: int, access: Access, offset: int = 0) -> memoryview:
     """Map a segment. The mapping needs no descriptor, and ends with its last view."""
-    return _map(handle.value, size, access, offset)
+    return map_part(handle.value, size, access, offset)
 
 
 def map_file(fd: int, size: int, offset: int) -> memoryview:
     """Map part of an open file copy-on-write. The file may then be closed."""
-    return _map(fd, size, "private", offset)
-
-
-def _map(fd: int, size: int, access: Access, offset: int) -> memoryview:
-    flags = mmap.MAP_PRIVATE if access == "private" else mmap.MAP_SHARED
-    protection = mmap.PROT_READ | (0 if access == "read" else mmap.PROT_WRITE)
-    address = _libc.mmap(None, size, protection, flags, fd, offset)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return own(address, size, lambda: _libc.munmap(address, size))
+    return map_part(fd, size, "private", offset)
 
 
 def export(handle: Handle) -> Any:

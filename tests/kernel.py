@@ -86,6 +86,8 @@ class Kernel:
                 setattr(reply, content["name"], getattr(reply, content["name"]) + content["text"])
             elif kind == "execute_result":
                 reply.value = content["data"]["text/plain"]
+            elif kind == "display_data" and "nbpar" in content["metadata"]:
+                reply.stderr += content["data"]["text/plain"] + "\n"  # where a terminal shows it
             elif kind in ("display_data", "update_display_data"):
                 reply.displays.append(content["data"])
             elif kind == "error":

@@ -6,6 +6,7 @@ They are two displays, because updating one that holds a widget rebuilds the wid
 from __future__ import annotations
 
 import html
+import re
 import secrets
 import time
 from collections.abc import Callable
@@ -18,6 +19,20 @@ from .view import View, as_text
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _NOTHING = {"text/plain": ""}
 _TEXT_EVERY = 0.9
+
+
+def _muted(text: str, kind: str) -> str:
+    style = "color: var(--jp-ui-font-color2, #777); font-size: var(--jp-ui-font-size1, 13px)"
+    markup = re.sub("`([^`]+)`", r"<code>\1</code>", html.escape(text))
+    return (
+        f'<div class="{kind} tex2jax_ignore" style="{style}; white-space: pre-wrap">{markup}</div>'
+    )
+
+
+def remark(text: str) -> None:
+    """A grey line. Standard error would be red, which beginners take for a failure."""
+    data = {"text/plain": text, "text/html": _muted(text, "nbpar-remark")}
+    display(data, raw=True, metadata={"nbpar": {"remark": True}})
 
 
 class Dashboard:
@@ -58,8 +73,7 @@ class Dashboard:
         if widget:
             widget.layout.close()
             widget.close()
-        style = "color: var(--jp-ui-font-color2, #777); font-size: var(--jp-ui-font-size1, 13px)"
-        self._publish(line, f'<div class="nbpar-summary" style="{style}">{html.escape(line)}</div>')
+        self._publish(line, _muted(line, "nbpar-summary"))
 
     def _publish(self, text: str, markup: str) -> None:
         data = {"text/plain": text, "text/html": markup}

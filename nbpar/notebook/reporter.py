@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
+from ipykernel.iostream import OutStream
 from IPython import get_ipython
 from IPython.display import display
 
@@ -15,7 +17,7 @@ from ..runtime import background
 from ..runtime.reporter import Reporter
 from ..runtime.run import Run
 from .board import Board
-from .dashboard import Dashboard
+from .dashboard import Dashboard, remark
 from .flood import Allowance, Flood
 from .view import Viewer, summary
 
@@ -46,7 +48,11 @@ class KernelReporter(ShellReporter):
         return self._flood.admits()
 
     def hint(self, text: str) -> None:
-        if not self.quiet:
+        if self.quiet:
+            return
+        if isinstance(sys.stderr, OutStream):
+            self._in_cell(remark, f"nbpar: {text}")
+        else:  # The user has redirected it.
             self._emit([("stderr", f"nbpar: {text}\n")])
 
     def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
@@ -75,20 +81,23 @@ class KernelReporter(ShellReporter):
 
     def _emit(self, parts: list[tuple[str, str]]) -> None:
         for stream, text in parts:
-            getattr(sys, stream).write(text)
+            self._in_cell(getattr(sys, stream).write, text)
+
+    def _in_cell(self, show: Callable[..., object], *args: Any) -> None:
+        show(*args)
 
 
 class BackgroundReporter(KernelReporter):
     """Writes from a run's own thread, to the cell that last used it. `Board` shows its progress."""
 
     def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        background.state.context.copy().run(super().display, label, data, metadata)
+        self._in_cell(super().display, label, data, metadata)
 
     def refresh(self, run: Run) -> None:
         self._emit(self._flood.filter("stdout", ""))
 
-    def _emit(self, parts: list[tuple[str, str]]) -> None:
-        background.state.context.copy().run(super()._emit, parts)
+    def _in_cell(self, show: Callable[..., object], *args: Any) -> None:
+        background.state.context.copy().run(show, *args)
 
 
 _board = functools.cache(Board)

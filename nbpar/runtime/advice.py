@@ -21,7 +21,8 @@ def _names(labels: Iterable[str]) -> str:
 
 
 def lost_writes(
-    labels: Iterable[str], remedy: str = "Return the values from the function instead."
+    labels: Iterable[str],
+    remedy: str = "Return the values from the function instead, or write to an array from nbpar.share.",
 ) -> str:
     return f"The workers changed their copies of {_names(labels)}; the notebook's did not change. {remedy}"
 

@@ -68,6 +68,8 @@ class ModuleWatch:
         self._modules: dict[str, Any] = {}
         self._specs: dict[str, Any] = {}
         self._witness = _ReloadWitness()
+        #: How many calls of `reloaded` have found one.
+        self.reloads = 0
         self._in_step: set[tuple[str, Stamp]] = set()
 
     def reloaded(self) -> tuple[bool, bool]:
@@ -86,6 +88,7 @@ class ModuleWatch:
         library = any(specs.get(name) for name in changed if name not in users)
         self._modules, self._specs = modules, specs
         self.locations = {n: f for n, m in modules.items() if "." not in n and (f := users_file(m))}
+        self.reloads += bool(users) or library
         return bool(users), library
 
     def warn_of_edits(self, names: Iterable[str]) -> None:

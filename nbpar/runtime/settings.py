@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ _PANDAS_OPTIONS = (
     "display.precision",
     "display.width",
     "future.infer_string",
+    "mode.copy_on_write",
 )
 
 
@@ -74,21 +76,18 @@ def _write_numpy(np: Any, state: Any) -> None:
 
 
 def _read_pandas(pd: Any) -> Any:
-    # Copy-on-write is always on from pandas 3, which warns about the option.
-    optional = ("mode.copy_on_write",) if pd.__version__.startswith("2.") else ()
-    state = {}
-    for name in _PANDAS_OPTIONS + optional:
-        try:
-            state[name] = pd.get_option(name)
-        except KeyError:
-            continue
-    return state
+    # Not get_option, which is slow and warns of the options that are on their way out.
+    config = pd.options.d
+    places = (name.split(".") for name in _PANDAS_OPTIONS)
+    return {f"{a}.{b}": config[a][b] for a, b in places if b in config.get(a, ())}
 
 
 def _write_pandas(pd: Any, state: Any) -> None:
-    for name, value in state.items():
-        if pd.get_option(name) != value:
-            pd.set_option(name, value)
+    now = _read_pandas(pd)
+    for name in (name for name, value in state.items() if now.get(name, value) != value):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The notebook has shown them.
+            pd.set_option(name, state[name])
 
 
 def _read_matplotlib(matplotlib: Any) -> Any:

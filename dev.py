@@ -2,7 +2,7 @@
 
 python dev.py demo     run the demo notebook and show its output
 python dev.py test     run the tests; further arguments go to pytest
-python dev.py lint     run ruff and mypy
+python dev.py lint     run ruff, import-linter and mypy
 python dev.py bench    run the benchmarks; further arguments choose among them
 """
 
@@ -25,6 +25,7 @@ TASKS = {
     "lint": [
         ["-m", "ruff", "check", "."],
         ["-m", "ruff", "format", "--check", "."],
+        ["-c", "from importlinter.cli import lint_imports_command as run; run()", "--no-cache"],
         *(["-m", "mypy", "--platform", system] for system in ("linux", "darwin", "win32")),
     ],
     "bench": [["benchmarks/run.py"]],

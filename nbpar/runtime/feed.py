@@ -12,8 +12,8 @@ from typing import Any
 
 from ..errors import TransferError
 from ..transfer import Origin, Parcel
+from ..transfer.variables import ATOMS
 
-ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _SLICEABLE = (list, tuple, range)
 #: Iterating over these gives the same items as indexing them.
 _DATASETS = (
@@ -58,6 +58,17 @@ class Chunk:
     def part(self, start: int, end: int) -> Chunk:
         snapshots = {i: s for i, s in self.snapshots.items() if start <= i < end}
         return Chunk(start, self.items[start - self.start : end - self.start], snapshots)
+
+    def pack(self, origin: Origin) -> list[Parcel]:
+        """The items, with None in the place of each snapshot, and then the snapshots."""
+        items, snapshots = self.items, []
+        if self.snapshots:
+            items = [None if i in self.snapshots else v for i, v in enumerate(items, self.start)]
+            for snapshot in self.snapshots.values():
+                if isinstance(snapshot, TransferError):
+                    raise snapshot
+                snapshots.append(snapshot)
+        return [origin.pack(items, "the item", range(self.start, self.end)), *snapshots]
 
 
 class Numbered:

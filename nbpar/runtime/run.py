@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import system
-from ..errors import ForkBombError, NbparError, TransferError, add_note, warn
-from ..system import cgroups, descriptors
-from ..transfer import Origin, Parcel
-from ..watch.budget import MAX_RESTARTS
+from ..errors import ForkBombError, NbparError, TransferError, warn
+from ..system import descriptors
+from ..transfer import Origin
 from . import advice, agreement, context, failures, guards, interrupts, reporter
+from .deaths import Deaths
 from .feed import Chunk
 from .monitor import MONITOR
 from .options import Options
@@ -28,8 +28,7 @@ from .slot import ITEM, STAGE
 from .tasks import Chunked, Task
 
 TICK = 0.05
-#: Deaths before a worker is ready that one seat may have, and seconds that starting may take.
-_START_TRIES = 3
+#: Seconds that starting a worker may take.
 _START_TIME = 300.0
 #: After a failure, how long idle workers get to finish cleanly and stay warm.
 _PARTING = 0.5
@@ -69,13 +68,8 @@ class Run:
     ) -> None:
         self.pool = options.site or POOL
         size = options.site.fit(size, ranked=ranked) if options.site else size
-        self.task, self.size, self.options, self.ranked, self.name = (
-            task,
-            size,
-            options,
-            ranked,
-            name,
-        )
+        self.task, self.size, self.options = task, size, options
+        self.ranked, self.name = ranked, name
         options.require_room(1 if own else options.worker_count)
         self.origin = own.origin if own else Origin(task.namespace, POOL.stash, options.max_memory)
         self.origin.far = bool(options.site)
@@ -95,8 +89,7 @@ class Run:
         self.chunk_budget = CHUNK_BUDGET
         #: Set by the monitor's thread, which has then killed the workers.
         self.verdict: NbparError | None = None
-        self._deaths_in_a_row = 0
-        self._oom_kills = cgroups.oom_kills()
+        self._deaths = Deaths(size, self.reporter)
         self._threads = options.thread_count
         self._began = time.monotonic()
         self._first_sent: float | None = None
@@ -104,7 +97,6 @@ class Run:
         self._workers: list[Worker] = []
         self._context = b""
         self._reports: list[Report] = []
-        self._early_deaths: dict[int, list[NbparError]] = {}
         self._ending = False
 
     @property
@@ -210,17 +202,7 @@ class Run:
 
     def send(self, seat: Seat, chunk: Chunk, *, keep_going: bool) -> int:
         """Give an idle seat a chunk. Returns its size in bytes; may raise `TransferError`."""
-        items, snapshots = chunk.items, []
-        if chunk.snapshots:
-            items = [None if i in chunk.snapshots else v for i, v in enumerate(items, chunk.start)]
-            for snapshot in chunk.snapshots.values():
-                if isinstance(snapshot, TransferError):
-                    raise snapshot
-                snapshots.append(snapshot)
-        parcels: list[Parcel] = [
-            self.origin.pack(items, "the item", range(chunk.start, chunk.end)),
-            *snapshots,
-        ]
+        parcels = chunk.pack(self.origin)
         definitions = self.origin.definitions[seat.defined :]
         seat.defined += len(definitions)
         places = [index - chunk.start for index in chunk.snapshots]
@@ -288,7 +270,9 @@ class Run:
         except EOFError:
             seat.state = state
             self._relay.drain(seat)
-            return self._lose(seat, self._cause_of_death(seat))
+            if self.verdict:
+                raise self.verdict from None
+            return self._lose(seat, self._deaths.explain(seat, self.subject(seat)))
         except OSError as error:
             raise TransferError(
                 f"A message from worker {seat.rank} could not be received: {error.strerror}.\n"
@@ -302,7 +286,7 @@ class Run:
             assert chunk
             seat.enter(State.IDLE)
             self.busy += message.body.seconds
-            self._deaths_in_a_row = 0
+            self._deaths.in_a_row = 0
             seat.chunks_done += 1
             return Event(seat, chunk, message)
         if kind == Kind.HELLO:
@@ -320,28 +304,6 @@ class Run:
         else:
             self._relay.pass_on(seat, message)
         return None
-
-    def _cause_of_death(self, seat: Seat) -> NbparError:
-        if self.verdict:
-            raise self.verdict
-        if seat.worker.host:
-            error = failures.died_on_host(seat, self.subject(seat), self.reporter)
-            return error if seat.worker.lost else self._count_death(error)
-        starved = seat.worker.child.exit_code() == -9 and cgroups.oom_kills() > self._oom_kills
-        self._oom_kills += starved
-        error = (failures.out_of_memory if starved else failures.died)(
-            seat, self.subject(seat), self.reporter
-        )
-        return self._count_death(error)
-
-    def _count_death(self, error: NbparError) -> NbparError:
-        self._deaths_in_a_row += 1
-        if self._deaths_in_a_row > max(MAX_RESTARTS, 3 * self.size):
-            raise ForkBombError(
-                f"{self._deaths_in_a_row} workers in a row died with no item finished, so no more were "
-                f"started. The last: {error}"
-            )
-        return error
 
     def _check_clock(self, seat: Seat) -> Event | None:
         limits = {State.STARTING: _START_TIME, State.ENDING: _END_TIME, State.IDLE: None}
@@ -378,14 +340,10 @@ class Run:
         if event is None and (self._own or resumed or (self.ranked and seat.worker.lost)):
             raise error
         if event is None:
-            deaths = self._early_deaths.setdefault(seat.rank, [])
-            deaths.append(error)
-            if len(deaths) == _START_TRIES:
-                add_note(deaths[0], f"This happened {_START_TRIES} times, so nbpar gave up.")
-                raise deaths[0]
+            self._deaths.note_early(seat.rank, error)
             self.refill([seat])
         else:
-            self._early_deaths.pop(seat.rank, None)
+            self._deaths.early.pop(seat.rank, None)
         return event
 
     def dismiss(self, seat: Seat) -> None:

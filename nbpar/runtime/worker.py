@@ -23,10 +23,11 @@ from ..transfer import Baseline, Parcel, Replica, generators, letters
 from ..transfer.changes import fingerprint
 from ..transfer.parcel import live_mappings
 from ..transfer.tracebacks import frames_of
+from ..transfer.variables import ATOMS
 from ..watch import budget
 from . import agreement, capture, freshness, handles, identity, protocol, settings, team
 from .context import Adopter, Context
-from .feed import ATOMS, Numbered
+from .feed import Numbered
 from .hooks import ON_IMPORT, Resident, Setup
 from .imports import ImportHook
 from .pool import POOL

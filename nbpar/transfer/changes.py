@@ -19,6 +19,7 @@ from ..system.pages import written_pages
 from . import arena, frames, generators, tensors
 from .definitions import is_code
 from .pickler import Discard, Pickler
+from .variables import ATOMS
 from .views import SMALL
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 #: Seconds that each worker may spend on the baseline. Comparing takes about as long again.
 BUDGET = 0.05
 _SIZED = (list, dict, set, bytearray)
-_ATOMS = {str, bytes, int, float, bool, type(None), range, ModuleType}
+_INERT = {*ATOMS, range, ModuleType}
 
 
 class _OutOfTime(Exception):
@@ -84,12 +85,8 @@ def _digest(pickler: Pickler, value: object) -> tuple[bytes, int] | None:
     """Large arrays count by address alone."""
     assert isinstance(pickler.sink, _Hasher)
     digest = pickler.sink.hash
-    try:
-        pickler.dump(value)
-    except Exception:
+    if not pickler.survey(value):
         return None
-    finally:
-        pickler.release()
     for view in pickler.views:
         size = view.high - view.low
         by_value = size <= SMALL and not arena.holds(view.low)
@@ -124,13 +121,7 @@ def state_of(value: object, mapped: Sequence[Mapped] = ()) -> object:
 def spans_of(value: object) -> list[tuple[int, int]]:
     """The addresses between which the value's arrays and tensors lie."""
     pickler = _DataPickler(Discard())
-    try:
-        pickler.dump(value)
-    except Exception:
-        return []
-    finally:
-        pickler.release()
-    return [(view.low, view.high) for view in pickler.views]
+    return [(view.low, view.high) for view in pickler.views] if pickler.survey(value) else []
 
 
 def written(mapped: Sequence[Mapped]) -> set[str]:
@@ -141,7 +132,7 @@ def written(mapped: Sequence[Mapped]) -> set[str]:
 def _contents(value: Any, deadline: float) -> bytes | None:
     if isinstance(value, type):
         value = {
-            k: v for k, v in vars(value).items() if k[0] != "_" and type(v) in {*_ATOMS, *_SIZED}
+            k: v for k, v in vars(value).items() if k[0] != "_" and type(v) in {*_INERT, *_SIZED}
         }
     found = _digest(_DataPickler(_Hasher(deadline)), value)
     return found[0] if found else None
@@ -159,7 +150,7 @@ class Baseline:
         data = {
             at: value
             for at, (_, value, *_) in enumerate(replica.watched)
-            if type(value) not in _ATOMS
+            if type(value) not in _INERT
             and (not is_code(value) or (isinstance(value, type) and id(value) in replica.tokens))
         }
         self._lengths = {at: len(value) for at, value in data.items() if isinstance(value, _SIZED)}

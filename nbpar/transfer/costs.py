@@ -32,10 +32,6 @@ class _Short(Discard):
 def small_size(value: object, tokens: dict[int, int]) -> int | None:
     """The bytes that a value adds to each worker, if they are few."""
     pickler = Pickler(sink := _Short(), tokens)
-    try:
-        pickler.dump(value)
-    except Exception:
+    if not pickler.survey(value):
         return None
-    finally:
-        pickler.release()
     return sink.size + sum(view.extent for view in pickler.views if view.extent <= SMALL)

@@ -11,19 +11,17 @@ from typing import TYPE_CHECKING, Any
 from . import definitions, inheritance, kin
 from .pickler import Pickler
 from .reach import names_in
-from .variables import NOTEBOOK, Variable
+from .variables import ATOMS, NOTEBOOK, Variable
 
 if TYPE_CHECKING:
     from .origin import Origin
-
-_ATOMS = (int, float, bool, str, bytes, type(None))
 
 
 def _is_slight(value: Any) -> bool:
     if type(value) in (tuple, list, set, frozenset, dict) and len(value) <= 100:
         parts = (*value, *value.values()) if isinstance(value, dict) else value
-        return all(type(part) in _ATOMS for part in parts)
-    return type(value) in _ATOMS and sys.getsizeof(value) < 4096
+        return all(type(part) in ATOMS for part in parts)
+    return type(value) in ATOMS and sys.getsizeof(value) < 4096
 
 
 class _OriginPickler(Pickler):

@@ -95,6 +95,16 @@ class Pickler(pickle.Pickler):
         """The callback makes a cycle, which would hold the user's data until a collection."""
         pickle.Pickler.__init__(self, Discard(), 5)
 
+    def survey(self, value: object) -> bool:
+        """Pickle a value only for what the books then say. Returns whether it could be."""
+        try:
+            self.dump(value)
+        except Exception:
+            return False
+        finally:
+            self.release()
+        return True
+
     def reducer_override(self, obj: Any) -> Any:
         self.last = obj
         reducer = self._reducers.get(id(type(obj)))
@@ -164,13 +174,7 @@ class Pickler(pickle.Pickler):
             return True
         trial = Pickler(Discard(), self.tokens)
         trial.trying = self.trying | {id(value)}
-        try:
-            trial.dump(value)
-        except Exception:
-            return False
-        finally:
-            trial.release()
-        return True
+        return trial.survey(value)
 
     def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
         """The stand-in for a function's globals, and the variables to put in it."""

@@ -13,9 +13,9 @@ from typing import Any
 
 from ..errors import TransferError, add_note
 from .distance import Tied
+from .variables import ATOMS
 
 _SEARCH_LIMIT = 2_000_000
-_ATOMS = {str, bytes, int, float, bool, type(None)}
 
 
 def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
@@ -23,11 +23,11 @@ def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
     kind = type(obj)
     if issubclass(kind, dict):
         for key, value in list(dict.items(obj)):
-            if type(value) not in _ATOMS:
+            if type(value) not in ATOMS:
                 yield f"[{reprlib.repr(key)}]", value
             yield " (a key)", key
     elif kind in (list, tuple, deque, set, frozenset) or issubclass(kind, (list, tuple)):
-        yield from ((f"[{at}]", v) for at, v in enumerate(obj) if type(v) not in _ATOMS)
+        yield from ((f"[{at}]", v) for at, v in enumerate(obj) if type(v) not in ATOMS)
     elif kind is MethodType or kind is type(len):
         yield ".__self__", obj.__self__
     elif kind is functools.partial:
@@ -62,7 +62,7 @@ def _route(label: str, root: object, culprit: object) -> str | None:
         if obj is culprit:
             return route
         for step, part in _parts(obj):
-            if id(part) not in seen and type(part) not in _ATOMS:
+            if id(part) not in seen and type(part) not in ATOMS:
                 seen.add(id(part))
                 queue.append((route + step, part))
     return None

@@ -7,6 +7,9 @@ from typing import Any
 
 from .parcel import arriving
 
+#: The types whose values cannot change and hold no other object.
+ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
+
 
 class Notebook:
     """Stands for the receiver's main namespace."""

@@ -57,3 +57,9 @@ def test_a_detached_process_ends_with_a_killed_kernel(new_kernel, tmp_path):
     strays = wait_until(lambda: nappers(tmp_path))
     nb.process.kill()
     wait_until(lambda: not running(strays), 2)
+
+
+def test_idle_workers_do_not_hold_the_notebooks_folder(nb):
+    nb.run("os.mkdir('scratch'); os.chdir('scratch'); nbpar.shutdown()")
+    assert nb.eval("nbpar.spawn(lambda _: os.path.basename(os.getcwd()))") == ["scratch"] * 2
+    assert nb.eval("os.chdir('..'); os.rmdir('scratch'); os.listdir()") == []

@@ -5,7 +5,7 @@ import sys
 from .cpus import granted_cpus
 from .handle import Handle
 from .headroom import Memory, memory
-from .launch import PAGE_RESERVED, PAGE_SIZE
+from .launch import PAGE_RESERVED, PAGE_SIZE, leave_folder
 
 if sys.platform == "win32":
     from .windows.channel import Channel, Output, wait
@@ -60,6 +60,7 @@ __all__ = [
     "create_segment",
     "describe_exit",
     "granted_cpus",
+    "leave_folder",
     "map_segment",
     "memory",
     "wait",

@@ -10,6 +10,8 @@ from collections import Counter
 
 #: Higher limits slow down programs that close every possible descriptor. macOS allows the second.
 _WANTED = (65_536, 10_240)
+#: Below this, a kernel and its workers use up the limit with no leak.
+_FEW = 128
 
 
 def raise_limit() -> None:
@@ -46,6 +48,8 @@ def census() -> str:
         import resource
 
         limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 31), 1 << 20)
+    if limit < _FEW:
+        return f"The limit is only {limit} descriptors: raise it (ulimit -n)."
     kinds: Counter[tuple[str, str]] = Counter()
     for fd in range(limit):
         with contextlib.suppress(OSError):

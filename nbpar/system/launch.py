@@ -31,3 +31,9 @@ def command(entry: str, path: list[str], *args: object) -> list[str]:
 def resolve(entry: str) -> Any:
     module, function = entry.split(":")
     return getattr(importlib.import_module(module), function)
+
+
+def leave_folder() -> None:
+    """For an idle worker: Windows cannot delete or rename a folder that a process is in."""
+    if sys.platform == "win32":
+        os.chdir(sys.base_prefix)

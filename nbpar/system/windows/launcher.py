@@ -14,7 +14,7 @@ from multiprocessing import connection
 import psutil
 
 from ..handle import Handle
-from ..launch import PAGE_SIZE, command, resolve, search_path
+from ..launch import PAGE_SIZE, command, leave_folder, resolve, search_path
 from . import processes
 from .channel import Channel, Output
 from .jobs import Job
@@ -103,7 +103,9 @@ def _spawn(
 def run(entry: str, pipe: int, page: int) -> None:
     os.set_handle_inheritable(pipe, False)
     channel = Channel(connection.PipeConnection(pipe))
-    resolve(entry)(channel, map_segment(Handle(page), PAGE_SIZE, "shared"))
+    main = resolve(entry)
+    leave_folder()
+    main(channel, map_segment(Handle(page), PAGE_SIZE, "shared"))
     os._exit(0)
 
 

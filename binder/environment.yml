@@ -9,4 +9,5 @@ dependencies:
   - matplotlib-base
   - pillow
   - scikit-learn
+  - scipy
   - pip

@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import TransferError, warn
 from ..runtime.failures import hidden_frames
 from ..store.lazy import Lazy
+from ..transfer import kinds
 from . import numeric, objects
 from .dicts import SharedDict, pack_dict
 from .lists import pack_list
@@ -58,7 +59,7 @@ def _name_of(obj: object) -> str:
 def _share(obj: Any, label: str) -> Any:
     if isinstance(obj, (Lazy, SharedDict, range)):
         return obj
-    if numeric.is_array(obj) or numeric.is_tensor(obj) or numeric.is_frame(obj):
+    if kinds.is_array(obj) or kinds.is_tensor(obj) or kinds.is_frame(obj):
         if obstacle := numeric.obstacle(obj):
             raise TransferError(f"`{label}` cannot be shared: {obstacle}.")
         if numeric.is_settled(obj):

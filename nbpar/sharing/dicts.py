@@ -11,16 +11,16 @@ import os
 import reprlib
 import zlib
 from collections import Counter
-from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from collections.abc import ItemsView, Iterator, ValuesView
 from typing import Any, NoReturn, SupportsIndex
 
 from .. import units
 from ..errors import TransferError
-from ..store.lazy import carried
+from ..store.lazy import LazyDict, carried
 from ..system.address import address_of
 from ..transfer import arena
 from .lists import SharedList, pack_list
-from .numeric import is_loaded_kind
+from ..transfer.kinds import is_loaded_kind
 
 _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -73,7 +73,7 @@ def _probe(key: Any, slots: int) -> tuple[int, int]:
     return mixed * slots >> 64, (mixed << 32) & _MASK & ~_ROW
 
 
-class SharedDict(Mapping[Any, Any]):
+class SharedDict(LazyDict):
     """A read-only dict in shared memory. Each access gives a fresh copy of the value."""
 
     def __init__(self, table: Any) -> None:

@@ -9,31 +9,10 @@ from typing import Any
 
 from ..errors import warn
 from ..transfer import arena
+from ..transfer.kinds import is_array, is_frame, is_tensor
 from ..transfer.parcel import Arrival, move
 from ..transfer.pickler import Pickler
 from ..transfer.variables import known
-
-
-def is_loaded_kind(value: object, module: str, *names: str) -> bool:
-    """``isinstance``, without importing the library."""
-    library = sys.modules.get(module)
-    return library is not None and isinstance(value, tuple(getattr(library, n) for n in names))
-
-
-def is_array(value: object) -> bool:
-    return is_loaded_kind(value, "numpy", "ndarray")
-
-
-def is_tensor(value: object) -> bool:
-    return is_loaded_kind(value, "torch", "Tensor")
-
-
-def is_module(value: object) -> bool:
-    return is_loaded_kind(value, "torch.nn", "Module")
-
-
-def is_frame(value: object) -> bool:
-    return is_loaded_kind(value, "pandas", "DataFrame", "Series", "Index")
 
 
 def obstacle(value: Any) -> str | None:

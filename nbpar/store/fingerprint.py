@@ -21,16 +21,14 @@ from typing import Any
 import cloudpickle
 
 from ..runtime.handles import PerWorker
-from ..sharing import numeric
-from ..sharing.dicts import SharedDict
-from ..sharing.lists import SharedList
 from ..system.address import borrow
-from ..transfer import arrays, definitions, generators, oddities
+from ..transfer import arrays, definitions, generators, kinds, oddities
 from ..transfer.reach import names_in, users_file
+from ..transfer.variables import ATOMS
 from . import index
+from .lazy import Lazy, LazyDict
 from .results import Results
 
-_ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 #: Whether a function takes ``*args`` or ``**kwargs``, and whether it is a generator or coroutine.
 _CODE_FLAGS = 0x4 | 0x8 | 0x20 | 0x80 | 0x200
 _BLOCK, _SLICE = 1024, 16 << 20
@@ -61,7 +59,7 @@ class Digester:
 
     def key(self, item: Any) -> bytes:
         """Eight bytes for one item. An iterator may refill one object, so no data is remembered."""
-        if type(item) in _ATOMS:
+        if type(item) in ATOMS:
             return hashlib.sha256(marshal.dumps(item, 2)).digest()[:8]
         try:
             return self.digest(item)[:8]
@@ -70,7 +68,7 @@ class Digester:
 
     def digest(self, value: Any) -> bytes:
         kind, ident = type(value), id(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return hashlib.sha256(_flat(value)).digest()
         if known := self._code.get(ident) or self._data.get(ident):
             return known[1]
@@ -91,13 +89,11 @@ class Digester:
         kind = type(value)
         if kind in (list, tuple):
             return self._sequence(kind.__name__, value)
-        if kind is SharedList:
+        if issubclass(kind, Lazy) and kind is not Results:
             return self._sequence("list", value, fleeting=True)
-        if kind is dict or kind is SharedDict:
-            keys = self._sequence("keys", value, fleeting=kind is SharedDict)
-            return _joined(
-                keys, self._sequence("dict", value.values(), fleeting=kind is SharedDict)
-            )
+        if (lazy := issubclass(kind, LazyDict)) or kind is dict:
+            keys = self._sequence("keys", value, fleeting=lazy)
+            return _joined(keys, self._sequence("dict", value.values(), fleeting=lazy))
         if issubclass(kind, (set, frozenset)):
             return _joined("set", *sorted(map(self.digest, value)))
         if kind is PerWorker:
@@ -121,11 +117,11 @@ class Digester:
             return _joined("module", value.__name__)
         if self._split and generators.is_generator(kind):
             return _joined("generator")  # Workers reseed it, so its state decides nothing.
-        if numeric.is_array(value):
+        if kinds.is_array(value):
             return self._array(value)
-        if numeric.is_tensor(value):
+        if kinds.is_tensor(value):
             return self._tensor(value)
-        if numeric.is_frame(value):
+        if kinds.is_frame(value):
             return self._frame(value)
         return self._reduced(value)
 
@@ -138,7 +134,7 @@ class Digester:
         while True:
             block = []
             for value in itertools.islice(source, _BLOCK):
-                if type(value) not in _ATOMS:
+                if type(value) not in ATOMS:
                     if fleeting:
                         self._data = {}
                     value = (self.digest(value),)

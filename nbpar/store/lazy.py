@@ -1,10 +1,10 @@
-"""What the sequences whose items are decoded on access have in common."""
+"""What the containers whose items are decoded on access have in common."""
 
 from __future__ import annotations
 
 import operator
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, SupportsIndex
 
 
@@ -53,3 +53,7 @@ class Lazy(Sequence[Any]):
 
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
     append = extend = insert = pop = remove = clear = sort = reverse = _refuse
+
+
+class LazyDict(Mapping[Any, Any]):
+    """Stands for a dict. Each access makes its keys and values anew."""

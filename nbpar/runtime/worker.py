@@ -294,6 +294,7 @@ class _Worker:
         self.whereabouts.active.clear()
         stamps = freshness.users_stamps() if len(sys.modules) != self.modules_seen else None
         self.modules_seen = len(sys.modules)
+        system.leave_folder()
         return Message(Kind.ENDED, Report(*findings, shards, items_changed, stamps))
 
     def imported(self, name: str) -> None:

@@ -19,8 +19,8 @@ from ..errors import TransferError
 from ..store.lazy import LazyDict, carried
 from ..system.address import address_of
 from ..transfer import arena
-from .lists import SharedList, pack_list
 from ..transfer.kinds import is_loaded_kind
+from .lists import SharedList, pack_list
 
 _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15

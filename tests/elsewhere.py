@@ -95,7 +95,8 @@ class Linux:
     def test(self, args):
         self.python("-m", "compileall", "-q", "nbpar")
         # The cache outlives the copy, so that --last-failed works.
-        self.python("-m", "pytest", "-o", f"cache_dir={self.folder}/pytest-cache", *args)
+        cache = f"cache_dir={self.folder}/pytest-cache"
+        self.python("-m", "pytest", "-o", cache, "--ignore", "tests/test_browser.py", *args)
 
 
 class Oldest(Linux):

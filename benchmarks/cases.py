@@ -56,6 +56,7 @@ _WARM = Case(
     "result == list(range(1, WORKERS * SCALE + 1))",
     (Target("seconds", ("loky",), 0.5),),
     repeats=50,
+    also=("floor",),
 )
 _TINY = Case(
     "tiny",

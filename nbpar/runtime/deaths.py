@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import time
 from collections import defaultdict
 
 from ..errors import ForkBombError, NbparError, add_note
@@ -15,6 +17,12 @@ from .seat import Seat
 _START_TRIES = 3
 
 
+@functools.lru_cache(maxsize=1)
+def _oom_kills_at(_second: int) -> int:
+    """Read once a second, since reading takes a tenth of a small run."""
+    return cgroups.oom_kills()
+
+
 class Deaths:
     def __init__(self, workers: int, reporter: Reporter) -> None:
         self._reporter = reporter
@@ -23,7 +31,7 @@ class Deaths:
         self.in_a_row = 0
         #: By rank, those of workers that had no chunk.
         self.early: defaultdict[int, list[NbparError]] = defaultdict(list)
-        self._oom_kills = cgroups.oom_kills()
+        self._oom_kills = _oom_kills_at(int(time.monotonic()))
 
     def explain(self, seat: Seat, subject: str) -> NbparError:
         if seat.worker.host:
@@ -31,6 +39,7 @@ class Deaths:
         elif seat.worker.child.exit_code() == -9 and cgroups.oom_kills() > self._oom_kills:
             describe = failures.out_of_memory
             self._oom_kills += 1
+            _oom_kills_at.cache_clear()
         else:
             describe = failures.died
         error = describe(seat, subject, self._reporter)

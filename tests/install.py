@@ -46,8 +46,7 @@ while not os.path.exists("seen"):
 
 
 def run(*command, cwd=None):
-    env = {**os.environ, "PYTHONPATH": ""}
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -59,13 +58,14 @@ class Environment:
         self.python = str(self.prefix / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 
     def install(self, *requirements):
-        run(self.python, "-m", "pip", "install", "--quiet", *requirements, cwd=self.folder)
+        # Most modules are never imported, and compiling them takes longer than all the rest.
+        run(self.python, "-m", "pip", "install", "--no-compile", *requirements, cwd=self.folder)
 
     def check(self, *libraries):
         """With these of numpy and torch and no other, the doctor, the job and the widget work."""
         report = run(self.python, "-m", "nbpar", "doctor", cwd=self.folder)
         assert re.search(r"^ok +widget", report, re.MULTILINE), report
-        kernel = Kernel(self.folder, {"PYTHONPATH": ""}, python=self.python)
+        kernel = Kernel(self.folder, python=self.python)
         try:
             assert Path(kernel.eval("nbpar.__file__")).is_relative_to(self.prefix)
             kernel.run("from importlib.util import find_spec")
@@ -112,7 +112,9 @@ def dist(tmp_path_factory):
 
 
 @pytest.fixture
-def environment(tmp_path):
+def environment(tmp_path, monkeypatch):
+    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
+        monkeypatch.delenv(name, raising=False)
     yield Environment(tmp_path)
     shutil.rmtree(tmp_path / "env")  # pytest would keep it, and it can hold gigabytes
 

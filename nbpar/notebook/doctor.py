@@ -20,9 +20,9 @@ _UNANSWERED = warning(
 
 def show() -> str:
     """Returns the text to print where there is no browser to ask."""
-    findings = doctor.examine()
-    if not hasattr(get_ipython(), "kernel") or findings["widget"].verdict is not doctor.Verdict.OK:
-        return doctor.report(findings)
+    findings, in_kernel = doctor.examine(), hasattr(get_ipython(), "kernel")
+    if not in_kernel or findings["widget"].verdict is not doctor.Verdict.OK:
+        return doctor.report(findings, colour=in_kernel)
     import anywidget
 
     def page(browser: doctor.Finding) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import tempfile
@@ -14,11 +15,18 @@ from .mapping import map_part, write_huge
 
 assert sys.platform != "win32"
 
+# Conda's Python is built for an old libc, so it has no `os.memfd_create` even where libc has it.
+_libc = ctypes.CDLL(None, use_errno=True)
+_memfd_create = getattr(_libc, "memfd_create", None) if sys.platform == "linux" else None
+_MFD_CLOEXEC = 1
+
 
 def create_segment(size: int) -> Handle:
-    if hasattr(os, "memfd_create"):
+    if _memfd_create:
         # The size of /dev/shm does not limit a memfd.
-        handle = Handle(os.memfd_create("nbpar"))
+        handle = Handle(_memfd_create(b"nbpar", _MFD_CLOEXEC))
+        if handle.value < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         # macOS cannot map shm_open memory copy-on-write, so use a file that has no name.
         with tempfile.TemporaryFile(prefix="nbpar-") as file:

@@ -72,7 +72,12 @@ function table(parent, columns) {
     return (data) => {
       row.classList.toggle("nbpar-child", data.depth > 0);
       row.style.setProperty("--depth", data.depth ?? 0);
+      // A host's heading has its name in the first two columns, and its figures in the rest.
+      row.classList.toggle("nbpar-host", Boolean(data.heading));
+      const spans = data.heading ? { name: 2, item: columns.length - 2 } : null;
       columns.forEach((name, at) => {
+        cells[at].hidden = spans !== null && !(name in spans);
+        cells[at].colSpan = spans?.[name] ?? 1;
         if (name === "trend") return draw(data.trend);
         write(cells[at], data[name]);
         cells[at].title = name === "name" && data.pid ? `pid ${data.pid}` : data[name];

@@ -45,7 +45,7 @@ def _require_callable(fn: object, usage: str) -> None:
 
 def options_for(**given: Any) -> Options:
     """The options of a map, a spawn or a cell: the defaults, and those that it gives."""
-    return POOL.options.with_(**given)
+    return cluster.placed(POOL.options.with_(**given))
 
 
 def _options_in(arguments: dict[str, Any]) -> Options:
@@ -101,6 +101,7 @@ def map(  # type: ignore[misc]  # The overloads only tell the result's type.
     max_memory: int | str | None = None,
     max_procs: int | None = None,
     quiet: bool | None = None,
+    on: Any = None,
 ) -> Sequence[T]:
     """Call ``fn`` on every item in worker processes, and return the results in order.
 
@@ -120,6 +121,7 @@ def map(  # type: ignore[misc]  # The overloads only tell the result's type.
     max_memory: the most that the run may use, such as "2GB"; by default, nearly all that is free.
     max_procs: the most processes that may be alive at once, the workers' own children included.
     quiet: no progress and no hints.
+    on: a Dask client or a scheduler's address, to run on that cluster; "local" for this machine.
     """
     with hidden_frames():
         job = _map_job(fn, iterables, errors, retries, _options_in(locals()))
@@ -142,6 +144,7 @@ def imap(
     max_memory: int | str | None = None,
     max_procs: int | None = None,
     quiet: bool | None = None,
+    on: Any = None,
 ) -> Generator[T, None, None]:
     """As `map`, but yields the results in order as they come, reading only a little ahead.
 
@@ -164,6 +167,7 @@ def spawn(
     max_memory: int | str | None = None,
     max_procs: int | None = None,
     quiet: bool | None = None,
+    on: Any = None,
 ) -> list[T]:
     """Call ``fn(rank, *args)`` on every worker at once, and return the results by rank.
 
@@ -177,7 +181,7 @@ def spawn(
             )
         options = _options_in(locals())
         if ddp:
-            options = dataclasses.replace(options, team=Team([Group.create(cleanup)]))
+            options = dataclasses.replace(options, team=Team([Group.create(cleanup, options)]))
         arguments = [*((arg, f"args[{at}]") for at, arg in enumerate(args)), (fn, "function")]
         return jobs.on_every_rank(Task(Spawned(fn, tuple(args)), _namespace(), arguments), options)[
             0
@@ -196,7 +200,7 @@ def per_worker(factory: Callable[[], T]) -> T:
 def configure(**defaults: Any) -> dict[str, Any]:
     """Set the defaults for later runs, and return them all. None restores a built-in default.
 
-    Takes workers, threads, seed, timeout, max_memory, max_procs and quiet, as `map` does, and
+    Takes workers, threads, seed, timeout, max_memory, max_procs, quiet and on, as `map` does, and
     idle_timeout: the seconds after which unused workers are released.
     """
     with hidden_frames():

@@ -1,12 +1,49 @@
-"""Runs on a Dask cluster. Importing this does not import Dask."""
+"""Runs on a Dask cluster. Importing this does not import Dask.
+
+notebook  pool.Cluster ─ hosts.Connection ─ link.Link
+             │ one of Dask's comms for each host, through the scheduler
+Dask worker  gate ─ link.Link
+             └ agent, with the usual pool and monitor
+               └ supervisor, template and workers
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import importlib.util
 import os
-from typing import Any
+import threading
+import time
+from typing import TYPE_CHECKING
 
-#: The clusters that are connected.
-connected: list[Any] = []
+from ..errors import NbparError
+from ..runtime.options import LOCAL, Options
+
+if TYPE_CHECKING:
+    from .pool import Cluster
+
+ENVIRONMENT_AT_IMPORT = dict(os.environ)
+
+connected: list[Cluster] = []
+_connecting = threading.RLock()
+
+
+def placed(options: Options) -> Options:
+    """With the cluster that ``on`` names, if it names one and there are to be workers."""
+    if options.on is None or options.on == LOCAL or options.workers == 0:
+        return options
+    if importlib.util.find_spec("distributed") is None:
+        raise NbparError(
+            'Running on a cluster needs Dask. Install it with: pip install "nbpar[dask]"'
+        )
+    from .pool import Cluster
+
+    with _connecting:
+        cluster = next((c for c in list(connected) if c.on == options.on and c.usable), None)
+        if cluster is None:
+            connected.append(cluster := Cluster(options.on))
+        cluster.used_at = time.monotonic()
+    return dataclasses.replace(options, site=cluster)
 
 
 def status() -> list[str]:
@@ -22,5 +59,10 @@ def shutdown() -> None:
         cluster.close()
 
 
+def _after_fork() -> None:
+    while connected:
+        connected.pop().disown()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=connected.clear)
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""A `torch.distributed` group for the ranks of a run, which stays on loopback."""
+"""A `torch.distributed` group for the ranks of a run, on loopback unless they span hosts."""
 
 from __future__ import annotations
 
@@ -10,14 +10,19 @@ import itertools
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import psutil
 
 from .. import system
 from ..errors import NbparError
 from ..runtime import identity
 from ..runtime.hooks import Setup
+from ..runtime.options import Options
+from ..runtime.pool import Worker
+from ..runtime.site import Meeting, Site
 from .stalls import Watch
 
 _HOST = "127.0.0.1"
@@ -27,64 +32,116 @@ _HOST = "127.0.0.1"
 class Group(Setup):
     """Torch's own store would listen on every interface, so rank 0 hosts it on our socket."""
 
-    listener: socket.socket
     #: Whether the group outlasts the run, as it must for a kept model.
     lasting: bool
+    #: On this machine the notebook makes the socket. On a cluster, rank 0 does.
+    listener: socket.socket | None = None
+    site: Site | None = None
+    meeting: Meeting | None = None
 
     @classmethod
-    def create(cls, cleanup: contextlib.ExitStack, *, lasting: bool = False) -> Group:
-        if importlib.util.find_spec("torch") is None:
-            raise NbparError("DDP needs PyTorch. Install it with: pip install torch")
+    def create(
+        cls, cleanup: contextlib.ExitStack, options: Options, *, lasting: bool = False
+    ) -> Group:
+        if options.site:
+            return cls(lasting, site=options.site)
+        _require_torch()
         importlib.import_module("multiprocessing.reduction")  # which knows how to send a socket
-        return cls(cleanup.enter_context(socket.create_server((_HOST, 0), backlog=1024)), lasting)
+        return cls(lasting, cleanup.enter_context(socket.create_server((_HOST, 0), backlog=1024)))
+
+    def among(self, workers: Sequence[Worker]) -> Group:
+        return Group(self.lasting, meeting=self.site.meeting(workers)) if self.site else self
 
     def call(self, function: Callable[[int], Any], cleanup: contextlib.ExitStack, rank: int) -> Any:
-        with self.listener:
+        with self.listener or contextlib.nullcontext():
             if not _joined:
-                _joined.append(_Membership(self.listener, rank, identity.current().world_size))
+                _joined.append(self._join(rank, identity.current().world_size))
         if not self.lasting:
             cleanup.callback(lambda: _joined.pop().leave())
         _joined[0].enter(cleanup)
         with _joined[0].watch():
             return function(rank)
 
+    def _join(self, rank: int, size: int) -> _Membership:
+        if self.listener:
+            meeting = Meeting(self.listener.getsockname()[1], [_HOST] * size, [0] * size)
+            return _Membership(meeting, self.listener, rank)
+        assert self.meeting
+        _require_torch()
+        if rank:
+            return _Membership(self.meeting, None, rank)
+        address = self.meeting.addresses[0]
+        with socket.create_server(
+            (address, self.meeting.port),
+            family=socket.AF_INET6 if ":" in address else socket.AF_INET,
+            backlog=1024,
+            reuse_port=hasattr(socket, "SO_REUSEPORT"),  # The host's agent has reserved it.
+        ) as listener:
+            return _Membership(self.meeting, listener, rank)
+
+
+def _require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise NbparError("DDP needs PyTorch. Install it with: pip install torch")
+
+
+def _interface(address: str) -> str:
+    """The name of the network interface that has this address, where that can be told."""
+    if address == _HOST or not system.LOOPBACK:
+        return system.LOOPBACK
+    interfaces = psutil.net_if_addrs().items()
+    return next(
+        (name for name, found in interfaces if any(a.address == address for a in found)), ""
+    )
+
 
 _joined: list[_Membership] = []
 
 
 class _Membership:
-    def __init__(self, listener: socket.socket, rank: int, size: int) -> None:
+    def __init__(self, meeting: Meeting, listener: socket.socket | None, rank: int) -> None:
         import torch
         import torch.distributed as dist
 
-        self.dist, self.rank, self.size = dist, rank, size
-        self.port = listener.getsockname()[1]
-        self.gpus = dist.is_nccl_available() and torch.cuda.device_count() >= size
-        if self.gpus:
-            torch.cuda.set_device(rank)
-        hosting = {"master_listen_fd": listener.detach()} if rank == 0 else {}
+        self.dist, self.meeting, self.rank, self.size = dist, meeting, rank, len(meeting.hosts)
+        self.neighbours = [r for r, host in enumerate(meeting.hosts) if host == meeting.hosts[rank]]
+        hosting = {"master_listen_fd": listener.detach()} if listener and rank == 0 else {}
         self.store = dist.TCPStore(
-            _HOST, self.port, size, rank == 0, wait_for_workers=False, **hosting
+            meeting.addresses[0],
+            meeting.port,
+            self.size,
+            rank == 0,
+            wait_for_workers=False,
+            **hosting,
         )
+        self.gpus = dist.is_nccl_available() and torch.cuda.device_count() >= len(self.neighbours)
+        if len(self.neighbours) < self.size:  # Hosts may differ, and all must use one backend.
+            self.store.set(f"gpus{rank}", str(int(self.gpus)))
+            self.gpus = all(int(self.store.get(f"gpus{other}")) for other in range(self.size))
+        if self.gpus:
+            torch.cuda.set_device(self.neighbours.index(rank))
         self.stock = dist.init_process_group
         self.attempts, self.runs = itertools.count(), itertools.count()
 
     def enter(self, cleanup: contextlib.ExitStack) -> None:
+        meeting, hosts = self.meeting, list(dict.fromkeys(self.meeting.hosts))
         variables = {
-            **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), self.rank),
-            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), self.size),
-            "GROUP_RANK": 0,
-            "GROUP_WORLD_SIZE": 1,
-            "MASTER_ADDR": _HOST,
-            "MASTER_PORT": self.port,
+            **dict.fromkeys(("RANK", "ROLE_RANK"), self.rank),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.size),
+            "LOCAL_RANK": self.neighbours.index(self.rank),
+            "LOCAL_WORLD_SIZE": len(self.neighbours),
+            "GROUP_RANK": hosts.index(meeting.hosts[self.rank]),
+            "GROUP_WORLD_SIZE": len(hosts),
+            "MASTER_ADDR": meeting.addresses[0],
+            "MASTER_PORT": meeting.port,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_RESTART_COUNT": 0,
-            "TORCHELASTIC_RUN_ID": f"nbpar-{self.port}",
+            "TORCHELASTIC_RUN_ID": f"nbpar-{meeting.port}",
         }
-        if system.LOOPBACK:
-            variables |= dict.fromkeys(
-                ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), system.LOOPBACK
-            )
+        if interface := _interface(address := meeting.addresses[self.rank]):
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                # Between hosts, the user may know of a faster network than Dask's.
+                variables[name] = interface if address == _HOST else os.environ.get(name, interface)
         cleanup.callback(_restore, {name: os.environ.get(name) for name in variables})
         os.environ.update({name: str(value) for name, value in variables.items()})
         self.join()

@@ -10,10 +10,11 @@ import shlex
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from IPython import get_ipython
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument
 
-from ..runtime.options import OptionError
+from ..runtime.options import LOCAL, OptionError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,6 +46,12 @@ OPTIONS = (
         "N",
         "Stop the run if it has more processes than this. Default: 128, or 16 for each CPU if that is more.",
     ),
+    (
+        "on",
+        None,
+        "CLUSTER",
+        "Run on a Dask cluster: the name of a client in the notebook, or a scheduler's address. `local` is this machine.",
+    ),
 )
 
 
@@ -71,6 +78,8 @@ def parse(magic: Any, line: str, example: str) -> argparse.Namespace:
         arguments, unknown = parser.parse_known_args(shlex.split(line, comments=True))
     except (UsageError, ValueError, argparse.ArgumentError) as error:
         raise UsageError(f"{error}. The form is: {example}") from None
+    if unknown and str(arguments.on).startswith("<"):
+        raise UsageError("--on takes the client's name as it is, with no $ or braces: --on client")
     if unknown:
         known = [name for name in parser._option_string_actions if name.startswith("--")]
         close = difflib.get_close_matches("--" + unknown[0].partition("=")[0].lstrip("-"), known, 1)
@@ -95,7 +104,14 @@ def _value(text: str | bool) -> Any:
 
 def given(arguments: argparse.Namespace, *extra: str) -> dict[str, Any]:
     names = [*(option[0] for option in OPTIONS), "quiet", *extra]
-    return {n: _value(text) for n in names if (text := getattr(arguments, n)) is not None}
+    values = {n: _value(text) for n in names if (text := getattr(arguments, n)) is not None}
+    if isinstance(on := values.get("on"), str) and on.isidentifier() and on != LOCAL:
+        if on not in (namespace := get_ipython().user_global_ns):
+            raise UsageError(
+                f"--on {on}: the notebook has no `{on}`. Make it first: {on} = distributed.Client(...)"
+            )
+        values["on"] = namespace[on]
+    return values
 
 
 @contextlib.contextmanager
@@ -105,7 +121,7 @@ def as_usage() -> Iterator[None]:
     except OptionError as error:
         name, example = flag(error.name), error.example.strip('"')
         text = f"{name} must be {error.wanted}, as in {name} {example}; got {error.value!r}."
-        if isinstance(error.value, str) and error.value.isidentifier():
+        if isinstance(error.value, str) and error.value.isidentifier() and error.name != "on":
             text += f" To use a variable, write {name} ${error.value}"
         elif isinstance(error.value, str) and error.value[:1] in ("$", "{"):
             text += " Is that variable defined?"

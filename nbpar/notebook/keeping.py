@@ -38,7 +38,8 @@ class Keeper:
                 self._lost.pop(name, None)
                 self.team.names.discard(name)
         if self.team.names and not self.team.is_whole():
-            self._lose("its workers were stopped")
+            lost = [worker.host.name for worker in self.team.workers if worker.host and worker.lost]
+            self._lose(f"the host {lost[0]} was lost" if lost else "its workers were stopped")
         elif self.team.workers and not self.team.names:
             self._lose("")
 
@@ -83,9 +84,19 @@ class Keeper:
         if not (resumed or keep):
             with contextlib.ExitStack() as cleanup:
                 yield dataclasses.replace(
-                    options, team=Team([Group.create(cleanup)]) if ddp else None
+                    options, team=Team([Group.create(cleanup, options)]) if ddp else None
                 )
             return
+        if resumed and options.on is None:
+            options = dataclasses.replace(options, site=self.team.site)
+        if options.site is not self.team.site and options.workers != 0:
+            if resumed:
+                where = "on a cluster" if self.team.site else "on this machine"
+                flag = "the same --on" if self.team.site else "--on local"
+                raise UsageError(
+                    f"`{min(wanted & self.team.names)}` is kept {where}, so this cell needs {flag}."
+                )
+            self._lose("a cell that ran somewhere else used --keep")
         size = len(self.team.workers)
         if resumed and sized and options.worker_count != size:
             name = min(wanted & self.team.names)
@@ -101,12 +112,13 @@ class Keeper:
             reporter.choose(quiet=options.quiet).hint(
                 f"this cell assigns `{restarted[0]}`, so it starts from the notebook's and not from the kept one."
             )
+        team.site = options.site
         team.held = team.names - anew
         team.names |= set(keep)
         self._ddp |= ddp
         with contextlib.ExitStack() as cleanup:
             team.setups = [Keep(sorted(team.names), sorted(team.held))]
-            team.setups += [Group.create(cleanup, lasting=True)] if self._ddp else []
+            team.setups += [Group.create(cleanup, options, lasting=True)] if self._ddp else []
             before = team.names - (set(keep) - self._bindings.keys())
             try:
                 yield dataclasses.replace(

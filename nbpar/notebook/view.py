@@ -8,10 +8,11 @@ from typing import Any
 
 from .. import units
 from ..runtime import advice, guards
-from ..runtime.monitor import MONITOR, Stats
+from ..runtime.monitor import MONITOR, Sight, Stats
 from ..runtime.pool import POOL
 from ..runtime.run import Run
 from ..runtime.seat import State
+from ..runtime.site import Host
 from ..system import usage
 from ..transfer import Sent
 from ..watch.sampler import ProcessStats
@@ -47,20 +48,51 @@ def _resources(stats: Stats, runs: Sequence[Run]) -> list[View]:
     if len(runs) == 1 and runs[0].options.max_memory and MONITOR.latest:
         total, limit = guards.memory_of(runs[0], MONITOR.latest), runs[0].options.max_memory
         detail = "this run, against --max-memory"
-    shm = ""
+    segments = units.count(stats.segments, "segment")
     if stats.dev_shm_limit and stats.dev_shm_bytes is not None:
         shm = f"/dev/shm: {units.size(stats.dev_shm_bytes)} of {units.size(stats.dev_shm_limit)}"
-        shm = f"⚠ {shm}" if stats.dev_shm_bytes >= _NEAR * stats.dev_shm_limit else shm
-    segments = f"{units.size(stats.segment_bytes)} in {units.count(stats.segments, 'segment')}"
+        segments += (
+            f"; ⚠ {shm}" if stats.dev_shm_bytes >= _NEAR * stats.dev_shm_limit else f"; {shm}"
+        )
+    shared = stats.segment_bytes
     return [
         _gauge("Memory", f"{units.size(total)} of {units.size(limit)}", total / limit, detail),
-        _gauge("Shared", segments, stats.segment_bytes / stats.limit_bytes, shm),
+        _gauge("Shared", units.size(shared), shared / stats.limit_bytes, segments),
+        _processes(stats, "busy workers and their children"),
+    ]
+
+
+def _processes(stats: Stats, detail: str) -> View:
+    text = f"{stats.procs} of {stats.max_procs}"
+    return _gauge("Processes", text, stats.procs / stats.max_procs, detail)
+
+
+def _memory_on(host: Host, stats: Stats, run: Run) -> tuple[int, int]:
+    """What a host uses and may use. Against --max-memory, only the run's own counts."""
+    if run.options.max_memory:
+        return max(host.used.values(), default=0), run.options.max_memory
+    return stats.total_bytes, stats.limit_bytes
+
+
+def _resources_of(hosts: Sequence[Host], run: Run) -> list[View]:
+    """The limits hold for each host, so each gauge shows the host that is nearest its own."""
+    seen = {host: host.sight.stats for host in hosts if host.sight and not host.lost}
+    if not seen:
+        return []
+    memory = {host: _memory_on(host, stats, run) for host, stats in seen.items()}
+    fullest = max(memory, key=lambda host: memory[host][0] / memory[host][1])
+    busiest = max(seen, key=lambda host: seen[host].procs / seen[host].max_procs)
+    (used, limit), shared = memory[fullest], run.origin.shared_bytes
+    most = ", the fullest host" * (len(seen) > 1)
+    return [
         _gauge(
-            "Processes",
-            f"{stats.procs} of {stats.max_procs}",
-            stats.procs / stats.max_procs,
-            "busy workers and their children",
+            "Memory",
+            f"{units.size(used)} of {units.size(limit)}",
+            used / limit,
+            f"on {fullest.name}{most}",
         ),
+        _gauge("Shared", units.size(shared), shared / limit, "held once on each host"),
+        _processes(seen[busiest], f"on {busiest.name}{most}"),
     ]
 
 
@@ -83,7 +115,12 @@ def _progress(run: Run) -> View:
 
 
 def _row(
-    process: ProcessStats | None, name: str, depth: int, state: str = "", item: str = ""
+    process: ProcessStats | None,
+    name: str,
+    depth: int,
+    state: str = "",
+    item: str = "",
+    trend: Sequence[int] = (),
 ) -> View:
     row: View = dict.fromkeys(("cpu", "private", "shared", "fds"), "")
     row |= {"name": name, "depth": depth, "state": state, "item": item, "trend": [], "pid": 0}
@@ -99,22 +136,29 @@ def _row(
         "fds": ("⚠ " if near else "")
         + f"{process.fds:,}"
         + (f" of {process.fd_limit:,}" if process.fd_limit else ""),
-        "trend": MONITOR.history.sparkline(process.pid),
+        "trend": list(trend),
     }
 
 
 class _Rows:
-    def __init__(self, stats: Stats, runs: Sequence[Run]) -> None:
-        self.by_pid = {process.pid: process for process in stats.processes}
+    """The processes of one machine."""
+
+    def __init__(self, sight: Sight | None, runs: Sequence[Run], host: Host | None = None) -> None:
+        processes = sight.stats.processes if sight else []
+        self.trends = sight.trends if sight else {}
+        self.by_pid = {process.pid: process for process in processes}
         self.children: dict[int, list[ProcessStats]] = {}
-        for process in stats.processes:
+        for process in processes:
             self.children.setdefault(process.parent, []).append(process)
-        supervisor, template = POOL.helpers()
         #: By pid: name, state and item.
-        self.roles = {supervisor: ("supervisor", "", ""), template: ("template", "", "")}
-        self.roles |= {w.child.pid: (f"worker {w.rank}", "idle", "") for w in POOL.workers()}
-        for run in runs:
-            for seat in run.having(*set(State) - {State.GONE}):
+        self.roles: dict[int, tuple[str, str, str]] = {}
+        if host is None:
+            supervisor, template = POOL.helpers()
+            self.roles = {supervisor: ("supervisor", "", ""), template: ("template", "", "")}
+            self.roles |= {w.child.pid: (f"worker {w.rank}", "idle", "") for w in POOL.workers()}
+        self.seats = [(run, s) for run in runs for s in run.seats if s.worker.host is host]
+        for run, seat in self.seats:
+            if seat.state is not State.GONE:
                 item = run.subject(seat)
                 if run.ranked and item:
                     line = seat.worker.slot.line()
@@ -122,20 +166,39 @@ class _Rows:
                 self.roles[seat.worker.child.pid] = seat.title, seat.state.value, item
         self.roles.pop(0, None)
 
+    def row(self, pid: int, depth: int, role: tuple[str, str, str]) -> View:
+        name, state, item = self.roles.get(pid, role)
+        return _row(self.by_pid.get(pid), name, depth, state, item, self.trends.get(pid, ()))
+
     def below(self, pid: int, depth: int) -> Iterator[View]:
         for process in self.children.get(pid, ()):
-            name, state, item = self.roles.get(
-                process.pid, (process.name, "", f"pid {process.pid}")
-            )
-            yield _row(process, name, depth, state, item)
+            yield self.row(process.pid, depth, (process.name, "", f"pid {process.pid}"))
             yield from self.below(process.pid, depth + 1)
 
-    def of_seats(self, runs: Sequence[Run]) -> Iterator[View]:
-        for seat in (seat for run in runs for seat in run.seats):
+    def of_seats(self, depth: int = 0) -> Iterator[View]:
+        for _, seat in self.seats:
             pid = seat.worker.child.pid
-            name, state, item = self.roles.get(pid, (seat.title, seat.state.value, ""))
-            yield _row(self.by_pid.get(pid), name, 0, state, item)
-            yield from _capped(list(self.below(pid, 1)), _CHILD_ROWS)
+            yield self.row(pid, depth, (seat.title, seat.state.value, ""))
+            yield from _capped(list(self.below(pid, depth + 1)), _CHILD_ROWS)
+
+
+def _hosts_of(runs: Sequence[Run]) -> list[Host]:
+    hosts = (seat.worker.host for run in runs for seat in run.seats)
+    return list(dict.fromkeys(filter(None, hosts)))
+
+
+def _rows_by_host(runs: Sequence[Run]) -> Iterator[View]:
+    """A heading for each host, and its workers below it."""
+    for host in _hosts_of(runs):
+        sight = None if host.lost else host.sight
+        rows = _Rows(sight, runs, host)
+        about = ["lost" if host.lost else units.count(len(rows.seats), "worker")]
+        if sight:
+            used, limit = _memory_on(host, sight.stats, rows.seats[0][0])
+            about.append(f"memory {units.size(used)} of {units.size(limit)}")
+            about.append(f"{sight.stats.procs} of {sight.stats.max_procs} processes")
+        yield _row(None, host.name, 0, item=" · ".join(about)) | {"heading": True}
+        yield from rows.of_seats(1)
 
 
 def _capped(rows: list[View], most: int) -> list[View]:
@@ -177,27 +240,36 @@ class Viewer:
         self._sent: tuple[object, View] = None, {}
 
     def of_runs(self, runs: Sequence[Run]) -> View:
-        stats, first = MONITOR.stats(), runs[0]
+        sight, first, hosts = MONITOR.sight(), runs[0], _hosts_of(runs)
         gauges = (
             [_progress(first)] if len(runs) == 1 and not (first.background and first.ranked) else []
         )
         workers = units.count(sum(run.size for run in runs), "worker")
+        if hosts:
+            workers += f" on {units.count(sum(not host.lost for host in hosts), 'host')}"
         status = f"{workers}, {units.duration(max(run.elapsed for run in runs))}"
-        rows = list(_Rows(stats, runs).of_seats(runs))
+        rows = [*_Rows(sight, runs).of_seats(), *_rows_by_host(runs)]
+        gauges += _resources_of(hosts, first) if hosts else _resources(sight.stats, runs)
+        warnings = sight.stats.warnings + [
+            f"On {host.name}: {text}"
+            for host in hosts
+            for text in (host.sight.stats.warnings if host.sight and not host.lost else ())
+        ]
         if self._sent[0] != (key := (id(first.origin), len(first.origin.definitions))):
             self._sent = key, _sent(first.origin.sent(exact=True))
         live = [line for run in runs for line in run.unfinished_lines()]
         return (
-            _view("nbpar", status, gauges + _resources(stats, runs), rows, stats)
+            _view("nbpar", status, gauges, rows, sight.stats)
             | self._sent[1]
-            | {"live": live}
+            | {"live": live, "warnings": warnings}
         )
 
 
 def of_everything() -> View:
-    stats = MONITOR.stats()
-    rows = [_row(stats.kernel, "notebook", 0, item=f"pid {os.getpid()}")]
-    rows += _capped(list(_Rows(stats, MONITOR.runs).below(os.getpid(), 1)), 300)
+    stats, trends = (sight := MONITOR.sight()).stats, sight.trends
+    rows = [_row(stats.kernel, "notebook", 0, "", f"pid {os.getpid()}", trends[stats.kernel.pid])]
+    rows += _capped(list(_Rows(sight, MONITOR.runs).below(os.getpid(), 1)), 300)
+    rows += _rows_by_host(MONITOR.runs)
     status = f"the kernel and {units.count(len(stats.processes), 'descendant')}"
     return _view("nbpar top", status, _resources(stats, ()), rows, stats) | {"standing": True}
 
@@ -228,6 +300,9 @@ def as_text(view: View, most: int = 16) -> str:
     ]
     lines += [f"Warning: {text}" for text in view["warnings"]]
     for row in [{**HEADINGS, "depth": 0}, *_capped(view["rows"], most)]:
+        if row.get("heading"):
+            lines.append(f"{row['name']}: {row['item']}")
+            continue
         name = ("  " * row["depth"] + row["name"])[:20]
         lines.append(
             f"{name:<21}{row['state']:<10}{row['cpu']:>5}{row['private']:>10}{row['shared']:>10}"

@@ -92,6 +92,12 @@ def doing(seat: Seat, subject: str) -> str:
 
 
 def last_line(seat: Seat, reporter: Reporter) -> str:
+    """And on a cluster, the host."""
+    host = f"\n  Host: {seat.worker.host.name}" if seat.worker.host else ""
+    return _last_line(seat, reporter) + host
+
+
+def _last_line(seat: Seat, reporter: Reporter) -> str:
     line = best_line(seat.streams[1][2].take_crash_stack()) or seat.worker.slot.line()
     if line is None:
         return ""
@@ -131,7 +137,7 @@ def died_on_host(seat: Seat, subject: str, reporter: Reporter) -> NbparError:
     assert host
     if host.lost:
         return WorkerDied(
-            f"The host {host.name} was lost, and with it worker {seat.rank}, {doing(seat, subject)}.\n"
+            f"The host {host.name} was lost, and with it {seat.title}, {doing(seat, subject)}.\n"
             f"  {seat.worker.launcher.complaint()}"
         )
     if memory := host.starved.pop(seat.worker.child.pid, None):

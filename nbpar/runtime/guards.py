@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .. import system, units
-from ..errors import ForkBombError, MemoryLimitError
+from ..errors import ForkBombError, MemoryLimitError, NbparError
 from ..system.tree import Tree
 from ..transfer import Sent
 from ..watch import budget, picture
@@ -25,8 +25,50 @@ if TYPE_CHECKING:
 _INNOCENT = 32 << 20
 
 
-def pids_of(run: Run) -> list[int]:
-    return [seat.worker.child.pid for seat in run.seats if seat.state is not State.GONE]
+class _Data(Protocol):
+    @property
+    def shared_bytes(self) -> int: ...
+
+
+class Guarded(Protocol):
+    """A run, or on a host of a cluster, that host's part of one."""
+
+    options: Options
+    seats: list[Seat]
+    held: int
+    peak_memory: int
+
+    @property
+    def origin(self) -> _Data: ...
+
+
+class Bomb(NamedTuple):
+    rank: int
+    most: int
+    too_deep: bool
+    drawing: str
+
+
+class Overuse(NamedTuple):
+    #: The worker that grew most; None if the results did.
+    rank: int | None
+    used: int
+    memory: system.Memory
+    before: int = 0
+    now: int = 0
+    children: int = 0
+
+
+#: What a monitor saw, as plain data: it may be on another machine than the run.
+Breach = Bomb | Overuse
+
+
+def seats_here(run: Guarded) -> list[Seat]:
+    return [seat for seat in run.seats if seat.worker.host is None]
+
+
+def pids_of(run: Guarded) -> list[int]:
+    return [seat.worker.child.pid for seat in seats_here(run) if seat.state is not State.GONE]
 
 
 def strays(tree: Tree) -> list[int]:
@@ -43,32 +85,18 @@ def budgeted(tree: Tree) -> list[int]:
     return [pid for pid in family if pid not in idle]
 
 
-def alarmed(run: Run) -> Seat | None:
-    return next((seat for seat in run.seats if seat.worker.slot.fields[ALARM]), None)
+def alarmed(run: Guarded) -> Seat | None:
+    return next((seat for seat in seats_here(run) if seat.worker.slot.fields[ALARM]), None)
 
 
-def fork_bomb(run: Run, tree: Tree, most: int) -> ForkBombError:
+def bomb(run: Guarded, tree: Tree, most: int) -> Bomb:
     seat = alarmed(run) or max(run.seats, key=lambda seat: len(tree.below([seat.worker.child.pid])))
     families = {s.title: tree.children.get(s.worker.child.pid, []) for s in run.seats}
     drawing = picture.draw(tree, {**families, "detached from their parents": strays(tree)})
-    too_deep = seat.worker.slot.fields[ALARM] == TOO_DEEP
-    remedy = "Look for code that starts a copy of itself."
-    if not too_deep:
-        remedy = "Look for a loop or recursion that starts processes. If you need them all, raise --max-procs (max_procs=)."
-    return ForkBombError(
-        f"{budget.reason(most, too_deep=too_deep)}, so the run was stopped with all its processes.\n"
-        f"  {seat.title} was {_activity(run, seat)}.{failures.last_line(seat, run.reporter)}\n"
-        + (drawing and f"{drawing}\n")
-        + f"  {remedy}"
-    )
+    return Bomb(seat.rank, most, seat.worker.slot.fields[ALARM] == TOO_DEEP, drawing)
 
 
-def _activity(run: Run, seat: Seat) -> str:
-    subject = "" if run.ranked else run.subject(seat)
-    return f"{seat.state.value} {subject}".strip()
-
-
-def memory_of(run: Run, sample: Sample) -> int:
+def memory_of(run: Guarded, sample: Sample) -> int:
     """Its workers and their descendants, the data sent to them, and the results so far."""
     return sample.memory(sample.tree.below(pids_of(run)), run.origin.shared_bytes) + run.held
 
@@ -78,13 +106,13 @@ def _private(seat: Seat, sample: Sample) -> int:
     return sum(sample.processes[pid].private_bytes for pid in family if pid in sample.processes)
 
 
-def growth(run: Run, sample: Sample) -> int:
+def growth(run: Guarded, sample: Sample) -> int:
     return run.held + sum(
-        max(0, _private(seat, sample) - seat.private_before) for seat in run.seats
+        max(0, _private(seat, sample) - seat.private_before) for seat in seats_here(run)
     )
 
 
-def over_limit(runs: Sequence[Run], sample: Sample, memory: system.Memory) -> Run | None:
+def over_limit(runs: Sequence[Guarded], sample: Sample, memory: system.Memory) -> Guarded | None:
     """The run to stop, if any. An explicit limit replaces the default one."""
     for run in runs:
         if run.options.max_memory and memory_of(run, sample) > run.options.max_memory:
@@ -95,22 +123,55 @@ def over_limit(runs: Sequence[Run], sample: Sample, memory: system.Memory) -> Ru
     return max(suspects, key=lambda run: growth(run, sample), default=None)
 
 
-def memory_limit(run: Run, sample: Sample, memory: system.Memory) -> MemoryLimitError:
-    if limit := run.options.max_memory:
-        opening = f"The run used {units.size(memory_of(run, sample))}, more than its limit of {units.size(limit)}"
-    else:
-        opening = f"The {memory.source} was about to run out of memory ({units.size(memory.used)} of {units.size(memory.limit)})"
-    seat = max(run.seats, key=lambda seat: _private(seat, sample) - seat.private_before)
-    before, now = seat.private_before, _private(seat, sample)
+def overuse(run: Guarded, sample: Sample, memory: system.Memory) -> Overuse:
+    used, seats = memory_of(run, sample), seats_here(run)
+    if not seats or run.held > growth(run, sample) / 2:
+        return Overuse(None, used, memory)
+    seat = max(seats, key=lambda seat: _private(seat, sample) - seat.private_before)
     children = len(sample.tree.below([seat.worker.child.pid])) - 1
-    whose = f" (with {units.count(children, 'child process')})" if children > 0 else ""
-    grew = f"{seat.title} was {_activity(run, seat)}. Its private memory{whose} grew from {units.size(before)} to {units.size(now)}."
-    remedy = "Use fewer workers or smaller items" + (
-        ", or raise --max-memory (max_memory=)." if limit else "."
+    return Overuse(seat.rank, used, memory, seat.private_before, _private(seat, sample), children)
+
+
+def verdict(run: Run, breach: Breach) -> NbparError:
+    return _fork_bomb(run, breach) if isinstance(breach, Bomb) else _memory_limit(run, breach)
+
+
+def _activity(run: Run, seat: Seat) -> str:
+    subject = "" if run.ranked else run.subject(seat)
+    return f"{seat.title} was {seat.state.value} {subject}".strip()
+
+
+def _fork_bomb(run: Run, breach: Bomb) -> ForkBombError:
+    seat = run.seats[breach.rank]
+    remedy = "Look for code that starts a copy of itself."
+    if not breach.too_deep:
+        remedy = "Look for a loop or recursion that starts processes. If you need them all, raise --max-procs (max_procs=)."
+    return ForkBombError(
+        f"{budget.reason(breach.most, too_deep=breach.too_deep)}, so the run was stopped with all its processes.\n"
+        f"  {_activity(run, seat)}.{failures.last_line(seat, run.reporter)}\n"
+        + (breach.drawing and f"{breach.drawing}\n")
+        + f"  {remedy}"
     )
-    if run.held > growth(run, sample) / 2:
-        grew = f"The results grew to {units.size(run.held)} in {units.count(run.done, 'item')}; {seat.title} was {_activity(run, seat)}."
+
+
+def _memory_limit(run: Run, breach: Overuse) -> MemoryLimitError:
+    limit, memory = run.options.max_memory, breach.memory
+    if breach.rank is None:
+        seat, where = next(iter(run.having(State.BUSY)), run.seats[0]), ""
+        grew = f"The results grew to {units.size(run.held)} in {units.count(run.done, 'item')}; {_activity(run, seat)}."
         remedy = "Return less from each item, or handle the results one at a time with nbpar.imap."
+    else:
+        seat, children = run.seats[breach.rank], breach.children
+        where = failures.on(seat.worker.host)
+        whose = f" (with {units.count(children, 'child process')})" if children > 0 else ""
+        grew = f"{_activity(run, seat)}. Its private memory{whose} grew from {units.size(breach.before)} to {units.size(breach.now)}."
+        remedy = "Use fewer workers or smaller items" + (
+            ", or raise --max-memory (max_memory=)." if limit else "."
+        )
+    if limit:
+        opening = f"The run used {units.size(breach.used)}{where}, more than its limit of {units.size(limit)}"
+    else:
+        opening = f"The {memory.source} was about to run out of memory ({units.size(memory.used)} of {units.size(memory.limit)}{where})"
     sent = (
         f"\n  The data sent to the workers is {units.size(shared)}."
         if (shared := run.origin.shared_bytes) > _INNOCENT

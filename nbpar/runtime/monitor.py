@@ -13,20 +13,18 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 from .. import system
-from ..errors import NbparError, warn
+from ..errors import warn
 from ..system import usage
 from ..system.tree import Tree
 from ..watch import budget
 from ..watch.history import History, Topic
 from ..watch.sampler import ProcessStats, Sample, Sampler
 from . import guards
+from .guards import Guarded
 from .pool import POOL
-
-if TYPE_CHECKING:
-    from .run import Run
 
 #: Seconds between looks: during a run, when memory is short, and with nothing running.
 _BUSY, _TIGHT, _IDLE = 0.2, 0.03, 0.6
@@ -71,7 +69,9 @@ class Monitor:
         self.warnings: dict[Topic, str] = {}
         #: Each is called in the monitor's thread after every sample.
         self.viewers: list[Callable[[], None]] = []
-        self.runs: list[Run] = []
+        self.runs: list[Any] = []
+        #: What to do with a run that has passed a limit.
+        self.on_breach: Callable[[Any, guards.Breach], None] = _stop
         self.latest: Sample | None = None
         self._sampler = Sampler()
         self._lock = threading.RLock()
@@ -82,20 +82,24 @@ class Monitor:
         self._most = 0
         self._incident: str | None = None
 
-    def watch(self, run: Run) -> None:
+    def watch(self, run: Guarded) -> None:
+        if run.options.site:
+            run.options.site.watch(run)
         known = self.latest.processes if self.latest else {}
-        for seat in run.seats:
+        for seat in guards.seats_here(run):
             if process := known.get(seat.worker.child.pid):
                 seat.private_before = process.private_bytes
         with self._lock:
             self.runs = [*self.runs, run]
-            self._most = run.options.process_budget
+            self._most = self._most if run.options.site else run.options.process_budget
             self.start()
         if incident := self._incident:
             self._incident = None
             warn(incident)
 
-    def unwatch(self, run: Run) -> None:
+    def unwatch(self, run: Guarded) -> None:
+        if run.options.site:
+            run.options.site.unwatch(run)
         with self._lock:
             self.runs = [other for other in self.runs if other is not run]
 
@@ -105,8 +109,8 @@ class Monitor:
                 threading.Thread(target=self._loop, name="nbpar-monitor", daemon=True).start()
                 self._running = True
 
-    def stats(self, *, exact: bool = False) -> Stats:
-        """Unless ``exact``, from the latest sample."""
+    def stats(self, *, exact: bool = False, received: int = 0) -> Stats:
+        """Unless ``exact``, from the latest sample. A host's segments are those it ``received``."""
         sample = self.latest
         if exact or sample is None:
             sample = self._sample(Tree(os.getpid()), exact=exact)
@@ -115,7 +119,7 @@ class Monitor:
         kernel, *others = (dataclasses.replace(p, rank=ranks.get(p.pid)) for p in found if p)
         segments, memory = POOL.stash.sizes(), (None if exact else self._memory) or system.memory()
         total = sample.memory([kernel.pid], 0) + sample.memory(
-            [p.pid for p in others], sum(segments)
+            [p.pid for p in others], sum(segments) + received
         )
         shm_used, shm_limit = usage.dev_shm() or (None, None)
         return Stats(
@@ -137,6 +141,11 @@ class Monitor:
             ).process_budget,
             list(self.warnings.values()),
         )
+
+    def sight(self, received: int = 0) -> Sight:
+        stats = self.stats(received=received)
+        pids = [process.pid for process in (stats.kernel, *stats.processes)]
+        return Sight(stats, {pid: self.history.sparkline(pid) for pid in pids})
 
     def _sample(self, tree: Tree, *, exact: bool = False) -> Sample:
         with self._sampling:
@@ -164,9 +173,9 @@ class Monitor:
             self._running = False
             raise
 
-    def _look(self, runs: list[Run]) -> float:
+    def _look(self, runs: list[Guarded]) -> float:
         tree = Tree(os.getpid())
-        self._check_processes(runs, tree)
+        self._check_processes([run for run in runs if not run.options.site], tree)
         if not (runs or self.viewers):
             self.warnings = {}
             return _IDLE
@@ -187,7 +196,7 @@ class Monitor:
                 viewer()
         return _TIGHT if tight and runs else _BUSY
 
-    def _check_processes(self, runs: list[Run], tree: Tree) -> None:
+    def _check_processes(self, runs: list[Guarded], tree: Tree) -> None:
         most = max((run.options.process_budget for run in runs), default=self._most)
         guilty = [run for run in runs if guards.alarmed(run)]
         # Inside a worker, the outer notebook keeps the count.
@@ -209,23 +218,23 @@ class Monitor:
                     f"Processes left by an earlier run grew to more than {most}, and were killed."
                 )
         for run in guilty:
-            _stop(run, guards.fork_bomb(run, tree, most))
+            self.on_breach(run, guards.bomb(run, tree, most))
 
-    def _check_memory(self, runs: list[Run], sample: Sample, memory: system.Memory) -> None:
+    def _check_memory(self, runs: list[Guarded], sample: Sample, memory: system.Memory) -> None:
         if memory.spare >= 0 and guards.over_limit(runs, sample, memory):
             sample = self._sample(sample.tree, exact=True)  # Stop nothing on an estimate.
         for run in runs:
             run.peak_memory = max(run.peak_memory, guards.memory_of(run, sample))
         if guilty := guards.over_limit(runs, sample, memory):
-            _stop(guilty, guards.memory_limit(guilty, sample, memory))
+            self.on_breach(guilty, guards.overuse(guilty, sample, memory))
 
-    def _note_trends(self, runs: list[Run], sample: Sample, memory: system.Memory) -> None:
+    def _note_trends(self, runs: list[Guarded], sample: Sample, memory: system.Memory) -> None:
         names = {sample.tree.root: "the notebook"}
         names |= {w.child.pid: f"worker {w.rank}" for w in POOL.workers() if w.greeted}
         names |= {
             seat.worker.child.pid: seat.title
             for run in runs
-            for seat in run.seats
+            for seat in guards.seats_here(run)
             if seat.worker.greeted
         }
         self.history.add(sample)
@@ -240,10 +249,11 @@ class Monitor:
         self.warnings = self.history.warnings(sample, names, min(rooms, default=memory.spare))
 
 
-def _stop(run: Run, verdict: NbparError) -> None:
+def _stop(run: Any, breach: guards.Breach) -> None:
     if run.verdict is None:
-        run.verdict = verdict
-        POOL.strike([seat.worker for seat in run.seats])
+        run.verdict = guards.verdict(run, breach)
+        if seats := guards.seats_here(run):
+            POOL.strike([seat.worker for seat in seats])
 
 
 MONITOR = Monitor()

@@ -56,6 +56,26 @@ def _switch(name: str, value: Any) -> bool:
     return value
 
 
+#: As ``on``: this machine, whatever the default is.
+LOCAL = "local"
+
+
+def _cluster(name: str, value: Any) -> Any:
+    """Told without importing Dask, which may be missing."""
+    if isinstance(value, str):
+        known = value == LOCAL or re.fullmatch(r"\w+://\S+|\S+:\d+", value) is not None
+    else:
+        is_client = any(
+            kind.__module__ == "distributed.client" and kind.__name__ == "Client"
+            for kind in type(value).__mro__
+        )
+        known = is_client or hasattr(type(value), "get_client")
+    if not known:
+        wanted = f'a Dask client, a scheduler\'s address or "{LOCAL}"'
+        raise OptionError(name, wanted, "client", value)
+    return value
+
+
 _CHECKS: dict[str, Any] = {
     "workers": lambda name, value: whole(name, value, 0, "4"),
     "threads": lambda name, value: whole(name, value, 1, "2"),
@@ -65,6 +85,7 @@ _CHECKS: dict[str, Any] = {
     "max_memory": _bytes,
     "max_procs": lambda name, value: whole(name, value, 1, "200"),
     "quiet": _switch,
+    "on": _cluster,
 }
 NAMES = _CHECKS.keys()
 
@@ -79,9 +100,10 @@ class Options:
     max_procs: int | None = None
     quiet: bool = False
     idle_timeout: float = 300.0
+    on: Any = None
     #: Not an option of the user's: what `--ddp` and `--keep` ask of the workers.
     team: Team | None = None
-    #: Nor is this: the cluster that the run is on.
+    #: Nor is this: what ``on`` names. Pools, executors and processes never have one.
     site: Site | None = None
 
     def public(self) -> dict[str, Any]:
@@ -127,6 +149,8 @@ class Options:
             return self.threads
         if self.seed is not None:
             return 1  # Sums round differently with each thread count.
+        if self.site:
+            return 1  # Each host works out its own.
         asked = os.environ.get("OMP_NUM_THREADS", "")
         cap = int(asked) if asked.isdecimal() and int(asked) else math.inf
         return int(max(1, min(cap, _cpus() // max(1, self.worker_count))))

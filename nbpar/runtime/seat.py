@@ -47,18 +47,23 @@ class Seat:
         self.sent_at = 0.0
         self.running_at: float | None = None
         self._mark = (0, 0)
+        self._marked_at = worker.slot.now()
         worker.slot.fields[CANCEL] = 0
 
     def enter(self, state: State) -> None:
         self.state, self.clock, self.running_at = state, 0.0, None
+        self._marked_at = self.worker.slot.now()
 
     def item(self, chunk: Chunk) -> int:
         return min(max(self.worker.slot.fields[ITEM], chunk.start), chunk.end - 1)
 
     def observe(self, seconds: float) -> None:
-        """Count time that the notebook spent waiting. Imports on loading do not count."""
-        fields = self.worker.slot.fields
+        """Count time that the notebook spent waiting.
+
+        Imports on loading do not count, nor time that did not pass for the worker: a network's.
+        """
+        fields, now = self.worker.slot.fields, self.worker.slot.now()
         if (mark := (fields[STAGE], fields[ITEM])) != self._mark:
-            self._mark, self.clock = mark, 0.0
+            self._mark, self._marked_at, self.clock = mark, now, 0.0
         elif not (self.state is State.LOADING and fields[IMPORTING]):
-            self.clock += seconds
+            self.clock = min(self.clock + seconds, now - self._marked_at)

@@ -11,15 +11,13 @@ if TYPE_CHECKING:
     from .monitor import Sight
     from .options import Options
     from .pool import Worker
-    from .run import Run
 
 
 class Meeting(NamedTuple):
     """Where the ranks of a run find each other."""
 
-    address: str
     port: int
-    #: By rank, the address of its host, and a number that ranks on one host have in common.
+    #: By rank, the address of its host, and the host's number. The port is on rank 0's.
     addresses: list[str]
     hosts: list[int]
 
@@ -34,6 +32,8 @@ class Host:
         self.lost = False
         #: What its monitor saw last.
         self.sight: Sight | None = None
+        #: By run, the memory that it uses there.
+        self.used: dict[int, int] = {}
         #: By worker, the memory that had run out when the system killed it.
         self.starved: dict[int, system.Memory] = {}
 
@@ -67,11 +67,11 @@ class Site(abc.ABC):
         """How many workers a run will have that wants ``size``. Ranks get them all, or an error."""
 
     @abc.abstractmethod
-    def watch(self, run: Run) -> None:
+    def watch(self, run: Any) -> None:
         """Have the hosts apply the guards to a run's workers."""
 
     @abc.abstractmethod
-    def unwatch(self, run: Run) -> None: ...
+    def unwatch(self, run: Any) -> None: ...
 
     @abc.abstractmethod
     def memory(self, host: Host) -> system.Memory: ...

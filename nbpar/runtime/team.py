@@ -17,6 +17,7 @@ from ..transfer.letters import households
 from ..transfer.reach import names_in
 from .hooks import Setup
 from .pool import POOL, Worker
+from .site import Site
 
 
 @dataclass(eq=False)
@@ -27,6 +28,8 @@ class Team:
     #: Of those, the ones that the workers have, which the notebook's must not replace.
     held: set[str] = field(default_factory=set)
     workers: list[Worker] = field(default_factory=list)
+    #: The cluster that they are on.
+    site: Site | None = None
     #: Whether this run's workers were the team's already.
     resumed: bool = False
     _sent: set[str] = field(default_factory=set)
@@ -59,11 +62,11 @@ class Team:
 
     def is_whole(self) -> bool:
         return bool(self.workers) and all(
-            w in POOL.leased and w.child.running() for w in self.workers
+            w in (self.site or POOL).leased and w.child.running() for w in self.workers
         )
 
     def disband(self) -> None:
-        POOL.kill(self.take())
+        (self.site or POOL).kill(self.take())
 
 
 #: In a worker: the kept values, and the globals that their code reads.

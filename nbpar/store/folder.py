@@ -8,6 +8,7 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -123,6 +124,24 @@ class Folder:
         if not lock.enforced:
             warn(f"The file system of {self} has no locks, so a second writer cannot be refused.")
         return lock
+
+    def require_shared(self, hosts_lacking: Callable[[str, bytes], list[str]]) -> None:
+        """For its one writer. The draft's name is one that a folder may be left with."""
+        token = os.urandom(16).hex().encode()
+        try:
+            with open(self.file(_DRAFT), "wb", opener=private) as file:
+                file.write(token)
+            lacking = hosts_lacking(self.file(_DRAFT), token)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self.file(_DRAFT))
+        if lacking:
+            others = f" and {len(lacking) - 1} more" * (len(lacking) > 1)
+            raise NbparError(
+                f"{self} is not on a file system that the cluster shares: the host {lacking[0]}{others} "
+                f"cannot read what the notebook writes to {self.path}.\n"
+                "  Nothing was run. Choose a folder that every host mounts at that path, or leave to= out."
+            )
 
     def remove_all_but(self, store: str) -> None:
         """Delete the files of discarded results."""

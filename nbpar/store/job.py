@@ -163,6 +163,8 @@ def map_to(
         try:
             parts = fingerprint(function, feed.datasets.values(), options.seed)
             stack.callback(folder.claim().release)
+            if options.site:
+                folder.require_shared(options.site.hosts_lacking)
             ledger.open(parts, feed.sliced_items() if feed.sliceable else None)
         except OSError as error:
             raise folder.unwritable(error) from None

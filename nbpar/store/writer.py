@@ -6,6 +6,7 @@ No file has two writers at once, because appending is not atomic on a network fo
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import itertools
 import os
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import TransferError
+from ..runtime import identity
 from ..runtime.feed import Numbered
 from ..runtime.slot import ITEM
 from ..system.locks import Lock, try_lock
@@ -38,6 +40,9 @@ class _Files:
     """The first pair of files that no other process is appending to."""
 
     def __init__(self, folder: Folder, store: str) -> None:
+        on_cluster = bool(identity.current().host)
+        if on_cluster and getattr(folder.read(), "id", None) != store:  # a host that joined late
+            raise OSError(errno.ENOENT, "this host does not share the notebook's folder")
         with contextlib.ExitStack() as stack:
             for number in itertools.count():
                 self.number = number
@@ -45,9 +50,11 @@ class _Files:
                     continue
                 stack.callback(Lock.release, lock)
                 with contextlib.suppress(FileExistsError):
-                    # With no locks, only a new file is sure to have no other writer.
+                    # With no locks, only a new file is sure to have no other writer. Some network
+                    # folders have locks that hold on one host only.
                     path = folder.part(store, self.number, "data")
-                    data = io.FileIO(path, "a" if lock.enforced else "x", opener=private)
+                    reusing = lock.enforced and not on_cluster
+                    data = io.FileIO(path, "a" if reusing else "x", opener=private)
                     self.data = stack.enter_context(data)
                     break
             path = folder.part(store, self.number, "index")
@@ -150,6 +157,13 @@ class Writer(Numbered):
             if isinstance(error, OSError):
                 raise self._folder.unwritable(error) from None
             raise
+
+    def seal(self, results: list[Any]) -> None:
+        """What a host has only in its cache would be lost with it, and not be run again."""
+        if self._files and identity.current().host:
+            with contextlib.suppress(OSError):  # as in `close`
+                for file in (self._files.data, self._files.index):
+                    os.fsync(file.fileno())
 
     def close(self) -> None:
         files, self._files = self._files, None

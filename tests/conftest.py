@@ -5,7 +5,10 @@ import subprocess
 import sys
 import textwrap
 
+import cluster_selection
+import marks
 import pytest
+from cluster_lab import Lab
 from hypothesis import HealthCheck, Phase, settings
 from kernel import PATIENCE, Kernel
 
@@ -20,16 +23,48 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+#: Not a way of starting workers, but a place for them.
+DASK = "dask"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--on-cluster",
+        action="store_true",
+        help="run every behaviour test that applies on a Dask cluster, and nothing else",
+    )
+
+
 @pytest.fixture(
-    scope="session", params=["template", "spawn"] if sys.platform == "linux" else ["spawn"]
+    scope="session",
+    params=[
+        *(["template", "spawn"] if sys.platform == "linux" else ["spawn"]),
+        pytest.param(DASK, marks=marks.needs("distributed")),
+    ],
 )
 def start(request):
-    """Every test that uses workers runs on both ways of starting them."""
+    """Every test that uses workers runs on both ways of starting them, and some on a cluster."""
     return request.param
 
 
 @pytest.fixture(scope="session")
-def _shared(start, tmp_path_factory):
+def lab(tmp_path_factory):
+    """A Dask cluster of two hosts."""
+    lab = Lab(tmp_path_factory.mktemp("cluster"))
+    yield lab
+    lab.close()
+
+
+@pytest.fixture(scope="session")
+def _place(start, request):
+    """A kernel's environment, and its default for `on`."""
+    if start == DASK:
+        return {}, request.getfixturevalue("lab").address
+    return {"NBPAR_START": start}, None
+
+
+@pytest.fixture(scope="session")
+def _shared(_place, tmp_path_factory):
     """Most tests share a kernel, as cells do. One that leaves it busy gets it replaced."""
     kernels = []
 
@@ -37,7 +72,7 @@ def _shared(start, tmp_path_factory):
         if kernels and kernels[0].busy:
             kernels.pop().close()
         if not kernels:
-            kernels.append(Kernel(tmp_path_factory.mktemp("kernel"), {"NBPAR_START": start}))
+            kernels.append(Kernel(tmp_path_factory.mktemp("kernel"), _place[0]))
         return kernels[0]
 
     yield get
@@ -46,7 +81,7 @@ def _shared(start, tmp_path_factory):
 
 
 @pytest.fixture
-def nb(_shared, tmp_path):
+def nb(_shared, _place, tmp_path):
     """A notebook with no variables, in an empty folder, that defaults to two workers."""
     kernel = _shared()
     kernel.run(
@@ -57,19 +92,21 @@ def nb(_shared, tmp_path):
                 del globals()[_name]
         Out.clear()
         os.chdir({str(tmp_path)!r})
-        nbpar.configure(**dict.fromkeys(nbpar.configure()) | {{"workers": 2}});
+        nbpar.configure(**dict.fromkeys(nbpar.configure()) | {{"workers": 2, "on": {_place[1]!r}}});
         """
     )
     return kernel
 
 
 @pytest.fixture
-def new_kernel(start, tmp_path):
+def new_kernel(_place, tmp_path):
     """Starts kernels for tests that change or kill theirs."""
     kernels = []
 
     def make(load=True, **env):
-        kernels.append(Kernel(tmp_path, {"NBPAR_START": start, **env}, load))
+        kernels.append(Kernel(tmp_path, {**_place[0], **env}, load))
+        if _place[1]:
+            kernels[-1].run(f"import nbpar; nbpar.configure(on={_place[1]!r});")
         return kernels[-1]
 
     yield make
@@ -109,12 +146,33 @@ def confined_script(script):
     return functools.partial(script, wrapper=wrapper)
 
 
-def pytest_collection_modifyitems(items):
-    def is_repeat(item):
-        start = getattr(item, "callspec", None) and item.callspec.params.get("start")
-        return item.get_closest_marker("once") and start == "spawn" and sys.platform == "linux"
+def pytest_collection_modifyitems(config, items):
+    everything = config.getoption("--on-cluster")
 
-    items[:] = [item for item in items if not is_repeat(item)]
+    def is_wanted(item):
+        start = getattr(item, "callspec", None) and item.callspec.params.get("start")
+        if item.path.stem.startswith("test_cluster"):
+            return start in (None, DASK) and not everything
+        if start == DASK or (everything and "kernel" in item.fixturenames):
+            return cluster_selection.is_selected(item, everything)
+        repeat = item.get_closest_marker("once") and start == "spawn" and sys.platform == "linux"
+        return not (repeat or everything)
+
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def _on_cluster(request):
+    """Sends a module's own kernel there too, and checks that no test costs a Dask worker."""
+    if not request.config.getoption("--on-cluster"):
+        yield
+        return
+    lab = request.getfixturevalue("lab")
+    if "kernel" in request.fixturenames:
+        request.getfixturevalue("kernel").run(f"nbpar.configure(on={lab.address!r});")
+    before = lab.dask_workers()
+    yield
+    assert lab.dask_workers() == before
 
 
 @pytest.fixture(autouse=True)

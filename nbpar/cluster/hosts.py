@@ -45,6 +45,8 @@ class Connection(Host):
         #: By run, the limit that it has passed there.
         self.breaches: dict[int, guards.Breach] = {}
         self.warm = 0
+        #: The least that a chunk has taken beyond its work.
+        self.round_trip = float("inf")
         self.why_lost = ""
         self.lost_at = 0.0
         self._comm: Any = None

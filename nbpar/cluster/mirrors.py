@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import pickle
 import queue
+import time
 from collections import deque
 from typing import TYPE_CHECKING, Any, cast
 
@@ -21,6 +22,9 @@ from .notes import Ending, Look, News
 
 if TYPE_CHECKING:
     from .hosts import Connection
+
+#: A round trip that took longer was spent on the data.
+_LONGEST_TRIP = 0.05
 
 
 class _Slot(Slot):
@@ -74,6 +78,7 @@ class Mirror(Worker):
         self.released = False
         self._look: Look | None = None
         self._fields = 0, 0
+        self._sent_at = 0.0
         self._read = self._read_told = 0
 
     @property
@@ -92,7 +97,7 @@ class Mirror(Worker):
         if error := error or news.error:
             process.channel.waiting.append(error)
         elif news.message:
-            process.channel.waiting.append((news.message, handles))
+            process.channel.waiting.append((news.message, handles, time.monotonic()))
         elif news.ending and not process.ending:
             process.ending = news.ending
             if news.ending.starved:
@@ -140,6 +145,7 @@ class Mirror(Worker):
         if message.kind == Kind.BEGIN and isinstance(stream := message.parcels[0].stream, tuple):
             segments[stream[0]] = self.connection.in_succession(segments[stream[0]])
         self._send_fields()
+        self._sent_at = time.monotonic()
         data = pickle.dumps(("message", self.token, wire), 5)
         self.connection.link.send(data, segments, lambda: not self.released)
 
@@ -147,9 +153,17 @@ class Mirror(Worker):
         arrived = self._process.channel.waiting.popleft()
         if isinstance(arrived, Exception):
             raise arrived
-        data, handles = arrived
+        data, handles, when = arrived
         self.note_read(len(data))
-        return notes.restore(pickle.loads(data), handles)
+        message = notes.restore(pickle.loads(data), handles)
+        if message.kind != Kind.RESULTS:
+            return message
+        # The network is a toll on each chunk, which the scheduler sizes chunks to dwarf.
+        outcome, host = message.body, self.connection
+        trip = host.round_trip = min(host.round_trip, max(0, when - self._sent_at - outcome.seconds))
+        trip = min(trip, _LONGEST_TRIP)
+        outcome = outcome._replace(seconds=outcome.seconds + trip, toll=outcome.toll + trip)
+        return message._replace(body=outcome)
 
     def release(self) -> None:
         """The cycles through its sources would hold unread results until a collection."""

@@ -42,13 +42,14 @@ class Access:
     def __init__(self, on: Any) -> None:
         """``on`` is a client, or what one can be made from."""
         self._owned = not isinstance(on, Client)
-        self.name = on if isinstance(on, str) else "the client's address"
+        self.name: str = on if isinstance(on, str) else "the client's address"
         with self._reaching():
-            self._client: Any = Client(on, set_as_default=False) if self._owned else on
+            on = Client(on, set_as_default=False) if self._owned else on
+        self._client: Any = on
         if self._client.asynchronous:
             raise NbparError("nbpar needs a Dask client that was made without asynchronous=True.")
         self._require_open()
-        self.name = self._client.scheduler.address
+        self.name = str(self._client.scheduler.address)
         self._known: dict[str, Whereabouts] = {}
         self._holds: dict[str, Any] = {}
 

@@ -160,7 +160,9 @@ class Mirror(Worker):
             return message
         # The network is a toll on each chunk, which the scheduler sizes chunks to dwarf.
         outcome, host = message.body, self.connection
-        trip = host.round_trip = min(host.round_trip, max(0, when - self._sent_at - outcome.seconds))
+        trip = host.round_trip = min(
+            host.round_trip, max(0, when - self._sent_at - outcome.seconds)
+        )
         trip = min(trip, _LONGEST_TRIP)
         outcome = outcome._replace(seconds=outcome.seconds + trip, toll=outcome.toll + trip)
         return message._replace(body=outcome)

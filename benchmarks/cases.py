@@ -83,6 +83,7 @@ _UNEVEN = Case(
     "pmap(work, sizes)",
     "result == [n // 7 * 21 + sum(range(n % 7)) for n in sizes]",
     (Target("seconds", ("ceiling",), 1 / 0.95),),
+    repeats=3,
     also=("ceiling",),
 )
 _ARRAY = Case(

@@ -52,13 +52,15 @@ TOOLS = {
         close = cluster.stop_cluster_sync
         """,
     "dask": """
+        from collections import deque
         from distributed import Client
         client = Client(n_workers=4, threads_per_worker=1, memory_limit=0, host="127.0.0.1",
                         dashboard_address=None, worker_dashboard_address=None)
         def pmap(fn, items, *data):
             sent = client.scatter(list(data), broadcast=True, hash=False) if data else ()
             step = max(1, len(items) // 64)
-            each = lambda part, *data: [fn(item, *data) for item in part]
+            kind = deque if step > 1000 else list  # Dask serialises a list's items one by one.
+            each = lambda part, *data: kind(fn(item, *data) for item in part)
             parts = [client.submit(each, items[at : at + step], *sent, pure=False)
                      for at in range(0, len(items), step)]
             return [result for part in client.gather(parts) for result in part]

@@ -22,16 +22,13 @@ def test_a_module_written_since_the_last_run_is_found(nb):
     assert nb.eval("before, after") == ([False] * 2, [True] * 2)
 
 
-@pytest.mark.parametrize("meanwhile", ["pass", "sys.meta_path.insert(0, PathFinder)"])
-def test_a_reload_is_seen_whichever_finder_comes_first(new_kernel, meanwhile):
+def test_reloading_a_library_replaces_the_workers(new_kernel):
     nb = new_kernel()
     nb.run(
-        f"""
-        import colorsys, importlib, os, sys
-        from importlib.machinery import PathFinder
+        """
+        import colorsys, importlib, os
         pid = lambda: nbpar.map(lambda _: os.getpid(), [0])
         first, second = pid(), pid()
-        {meanwhile}
         importlib.reload(colorsys)
         """
     )

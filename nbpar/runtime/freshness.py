@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import itertools
+import operator
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -41,25 +43,6 @@ def users_stamps() -> dict[str, Stamp]:
     return {path: stamp(path) for m in list(sys.modules.values()) if (path := users_file(m))}
 
 
-class _ImportWitness:
-    """A finder that finds nothing. `importlib.reload` alone asks finders with a target."""
-
-    def __init__(self) -> None:
-        self._imports = self._reloads = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        self._imports = True
-        self._reloads |= target is not None
-
-    def report(self) -> tuple[bool, bool]:
-        """Whether there may have been an import, and a reload, since the last call."""
-        seen, self._imports, self._reloads = (self._imports, self._reloads), False, False
-        if sys.meta_path[0] is self:
-            return seen
-        sys.meta_path.insert(0, self)  # Another finder came first, and may have answered.
-        return True, True
-
-
 class ModuleWatch:
     """``importlib.reload`` gives a module a new ``__spec__``, which is how it is noticed."""
 
@@ -67,22 +50,15 @@ class ModuleWatch:
         #: Where the user's top-level modules came from.
         self.locations: dict[str, str] = {}
         self._modules: dict[str, Any] = {}
-        self._users: dict[str, str] = {}
+        self._attributes: list[dict[str, Any]] = []
         self._specs: dict[str, Any] = {}
-        self._witness = _ImportWitness()
         #: How many calls of `reloaded` have found one.
         self.reloads = 0
         self._in_step: set[tuple[str, Stamp]] = set()
 
     def _is_unchanged(self) -> bool:
-        """Quickest first: with torch, looking at every module takes longer than a small run."""
-        imports, reloads = self._witness.report()
-        if reloads or len(sys.modules) != len(self._modules):
-            return False
-        if imports:
-            return sys.modules == self._modules
-        # A module that is loaded by its path is put in place by hand.
-        return all(sys.modules.get(name) is self._modules[name] for name in self._users)
+        specs = map(dict.get, self._attributes, itertools.repeat("__spec__"))
+        return sys.modules == self._modules and all(map(operator.is_, specs, self._specs.values()))
 
     def reloaded(self) -> tuple[bool, bool]:
         """Whether one of the user's modules, and whether a library, was reloaded since last time."""
@@ -99,8 +75,8 @@ class ModuleWatch:
         users = [name for name in changed if users_file(self._modules[name])]
         library = any(specs.get(name) for name in changed if name not in users)
         self._modules, self._specs = modules, specs
-        self._users = {name: file for name, m in modules.items() if (file := users_file(m))}
-        self.locations = {name: file for name, file in self._users.items() if "." not in name}
+        self._attributes = list(attributes.values())
+        self.locations = {n: f for n, m in modules.items() if "." not in n and (f := users_file(m))}
         self.reloads += bool(users) or library
         return bool(users), library
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import concurrent.futures
-import functools
 import itertools
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from .runtime.calls import Future
 from .runtime.failures import hidden_frames
 from .runtime.options import whole
 from .runtime.pool import POOL
-from .runtime.service import Future, Service, call_each
+from .runtime.server import call_each
+from .runtime.service import Service
 
 T = TypeVar("T")
 
@@ -51,9 +51,8 @@ class Executor(concurrent.futures.Executor):
             )
             options = POOL.options.with_(workers=count, timeout=timeout, seed=seed, threads=threads)
             options = options.with_(max_memory=max_memory, max_procs=max_procs, quiet=quiet)
-            self._service = Service(options, initializer, tuple(initargs))
+            self._service = Service(self, options, initializer, tuple(initargs))
         self._max_workers = count  # which libraries read from the standard executors
-        weakref.finalize(self, self._service.close).atexit = False
 
     def submit(
         self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
@@ -74,8 +73,14 @@ class Executor(concurrent.futures.Executor):
             deadline = None if timeout is None else time.monotonic() + timeout
             rows, shared = zip(*iterables, strict=False), self._service.share(fn)
             chunks = iter(lambda: list(itertools.islice(rows, size)), [])
-            submit = functools.partial(self._service.submit, call_each, kwargs={}, shared=shared)
-            return _in_order(deque(submit((chunk, True)) for chunk in chunks), deadline)
+            futures: deque[Future] = deque()
+            try:
+                for chunk in chunks:
+                    futures.append(self._service.submit(call_each, (chunk, True), {}, shared))
+            except BaseException:
+                _cancel(futures)  # Nobody can ask for their results.
+                raise
+            return _in_order(futures, deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with hidden_frames():
@@ -100,5 +105,9 @@ def _in_order(futures: deque[Future], deadline: float | None) -> Iterator[Any]:
                 while results:
                     yield results.pop()
         finally:
-            for future in futures:
-                future.cancel()
+            _cancel(futures)
+
+
+def _cancel(futures: Iterable[Future]) -> None:
+    for future in futures:
+        future.cancel()

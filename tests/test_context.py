@@ -173,6 +173,87 @@ def test_a_pool_whose_worker_dies_raises_and_goes_on(nb):
     assert reply.stdout.endswith("] later\n")
 
 
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "make",
+    [
+        "import multiprocessing.pool\npool = multiprocessing.pool.Pool(2)",
+        "from multiprocessing.pool import Pool\nclass Mine(Pool):\n  def __init__(self): super().__init__(2)\npool = Mine()",
+        pytest.param(  # as pathos does
+            "import multiprocess.pool\npool = multiprocess.pool.Pool(2)",
+            marks=marks.needs("multiprocess"),
+        ),
+    ],
+)
+def test_the_stock_pool_classes_do_not_hang_when_a_worker_dies(nb, make):
+    nb.run(f"%nbpar install\n{make}")
+    assert "exited with code 3" in nb.fail("pool.map(crash_on, range(6))", "WorkerDied").message
+    assert nb.eval("with pool: got = list(pool.imap(crash_on, [0, 1]))\ngot") == [0, 1]
+
+
+@pytest.mark.once
+def test_pools_that_start_workers_their_own_way_are_left_alone(nb):
+    nb.run(
+        """
+        %nbpar install
+        from multiprocessing.pool import Pool, ThreadPool
+        class Named(Pool):
+            Process = staticmethod(lambda ctx, **more: ctx.Process(**more, name="Process-own"))
+        def who(): return __import__("multiprocessing").current_process().name
+        """
+    )
+    assert nb.eval("with ThreadPool(1) as pool: got = pool.apply(os.getpid)\ngot == os.getpid()")
+    assert nb.eval("with Named(1) as pool: got = pool.apply(who)\ngot") == "PoolWorker-own"
+
+
+@pytest.mark.once
+def test_a_pool_never_leaves_its_reader_waiting(nb):
+    nb.run("class Quiet(Exception):\n  def __bool__(self): return False\ndef hush(): raise Quiet")
+    nb.run("pool = ctx.Pool(1)")
+    nb.fail("pool.apply_async(abs, [1], callback=lambda _: 1 / 0).get(30)", "ZeroDivisionError")
+    nb.run("try: pool.apply(hush)\nexcept Quiet: pass\nelse: 1 / 0")
+    nb.run("try: next(pool.imap(abs, iter(sys.exit, 0)))\nexcept SystemExit: pass\nelse: 1 / 0")
+    nb.run("with pool: lazy = pool.imap(abs, iter(lambda: time.sleep(0.1) or 1, 0))")
+    assert "terminated" in nb.fail("while True: lazy.next(30)", "NbparError").message
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("call", "lost"),
+    [
+        ("pool.map(lambda i: seen.append(i), range(9))", "`seen`"),
+        ("list(pool.imap(lambda i: i == 1 and seen.append(i), range(3)))", "`seen`"),
+        ("pool.map(lambda i: table.put(i, 1), range(9))", "`table`"),
+        ("pool.map(count, range(9))", "`total`"),
+        ("ex.submit(list.append, seen, 1).result()", "`seen`"),
+        ("list(ex.map(list.clear, [[1], [2]]))", "changed its items"),
+        ("ex.submit(lambda xs: xs.append(1) or xs, seen).result()", None),
+        ("pool.map(lambda i: cache.update({i: len(seen) + table[i]}), range(9))", None),
+        ("pool.map(load, range(9), 1)", None),
+    ],
+)
+def test_pools_and_executors_warn_of_lost_writes(nb, call, lost):
+    nb.run(
+        """
+        seen, table, total, cache, model = [], np.zeros(100_000), 0, {}, None
+        def count(_):
+            global total
+            total += 1
+        def load(i):
+            global model
+            model = model or [0]
+            model.append(i)
+        """
+    )
+    made = (
+        "ctx.Pool(2, lambda: cache.clear()) as pool" if "pool" in call else "nbpar.Executor() as ex"
+    )
+    stderr = nb.run(f"with {made}: {call}").stderr
+    assert (stderr.count("NbparWarning"), stderr.count(lost)) == (1, 1) if lost else not stderr, (
+        stderr
+    )
+
+
 MAKERS = [
     "nbpar.Executor(2, **options)",
     "cf.ProcessPoolExecutor(2, mp_context=ctx, **options)",
@@ -290,9 +371,10 @@ def test_loading_patches_nothing_and_uninstall_restores_everything(new_kernel):
         import multiprocessing as mp, multiprocessing.pool, multiprocessing.managers, os, subprocess, sys
         from multiprocessing import Pool
         def state():
-            holders = mp, mp.context, mp.context._default_context, mp.process.BaseProcess, mp.pool, os, subprocess.Popen
+            holders = mp, mp.context, mp.context._default_context, mp.process.BaseProcess, mp.pool, mp.pool.Pool, os, subprocess.Popen
             named = [{k: v for k, v in vars(h).items() if not isinstance(v, type(os))} for h in holders]
-            return named, dict(mp.context._concrete_contexts), list(sys.meta_path), Pool
+            hooks = [finder for finder in sys.meta_path if type(finder).__name__ == "ImportHook"]
+            return named, dict(mp.context._concrete_contexts), hooks, Pool
         before = state()
         """
     )

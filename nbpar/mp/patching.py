@@ -15,6 +15,7 @@ from .context import get_context
 from .processes import Popen
 
 PACKAGES = ("multiprocessing", "multiprocess")
+_POOLS = tuple(f"{name}.pool" for name in PACKAGES)
 #: The stock functions make stock objects whatever the default context is.
 _FACTORIES = ("Pool", "Manager", "Pipe", "Queue", "JoinableQueue", "SimpleQueue")
 _LOCKS = ("Lock", "RLock", "Semaphore", "BoundedSemaphore")
@@ -26,11 +27,13 @@ _patched: set[str] = set()
 def install() -> None:
     if not _patched:
         _undo.callback(_patched.clear)
-        _undo.callback(ImportHook(PACKAGES, _patch).remove)
+        _undo.callback(ImportHook(PACKAGES + _POOLS, _patch).remove)
     for name in PACKAGES:
         # One that is still being imported is patched when that has finished.
         if hasattr(sys.modules.get(name), "set_start_method"):
             _patch(name)
+        if hasattr(sys.modules.get(f"{name}.pool"), "ThreadPool"):
+            _patch(f"{name}.pool")
 
 
 def uninstall() -> None:
@@ -41,7 +44,35 @@ def _patch(name: str) -> None:
     if name in _patched:
         return
     _patched.add(name)
-    package = sys.modules[name]
+    (_patch_pool if name in _POOLS else _patch_package)(sys.modules[name])
+
+
+def _patch_pool(module: ModuleType) -> None:
+    """The class itself stays: libraries have imported it, and `ThreadPool` is built on it."""
+    stock = module.Pool.__init__
+
+    @functools.wraps(stock)
+    def start(
+        self: Any,
+        processes: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Any = (),
+        maxtasksperchild: int | None = None,
+        context: Any = None,
+    ) -> None:
+        from .pool import take_over
+
+        arguments = processes, initializer, initargs, maxtasksperchild
+        if (context or module.get_context()) is not get_context() or not take_over(self, module):
+            stock(self, *arguments, context)
+        else:
+            self._start(*arguments)
+
+    _undo.callback(setattr, module.Pool, "__init__", stock)
+    module.Pool.__init__ = start
+
+
+def _patch_package(package: ModuleType) -> None:
     contexts, default = package.context._concrete_contexts, package.context._default_context
     _undo.callback(contexts.update, dict(contexts))
     _undo.callback(vars(default).update, dict(vars(default)))

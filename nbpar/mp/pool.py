@@ -7,76 +7,121 @@ queues, which hang when a worker dies, are replaced by a `Service`.
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing import pool
+from types import ModuleType
 from typing import Any
 
 from ..errors import NbparError
-from ..runtime import background
+from ..runtime import background, interrupts
+from ..runtime.calls import Batch, Future
 from ..runtime.pool import POOL
-from ..runtime.service import Future, Service, Shared, call_each
+from ..runtime.server import Shared, call_each, call_one
+from ..runtime.service import Service
 from .context import get_context
 
 _stock = vars(pool)
-_Stock: Any = pool.Pool
+_Untyped: Any = object
 _NAP = 0.002
 
-
-class _Event(threading.Event):
-    def wait(self, timeout: float | None = None) -> bool:
-        return background.wait(super().wait, timeout)
+#: What the stock class queues: job, index, function, arguments and keywords.
+_Task = tuple[int, int, Any, Any, dict[str, Any]]
 
 
-def _deliver(cache: dict[int, Any], job: int, index: int, future: Future) -> None:
-    if (result := cache.get(job)) is not None:
-        stopped = NbparError("The pool was terminated first. Get results inside its `with` block.")
-        error = stopped if future.cancelled() else future.exception()
-        result._set(index, (False, error) if error else (True, future.result()))
+def _stopped(batch: Batch | None) -> NbparError:
+    if batch and batch.interrupted:
+        return NbparError("The call was stopped, because its cell was interrupted.")
+    return NbparError("The pool was terminated first. Get results inside its `with` block.")
+
+
+def _deliver(
+    cache: dict[int, Any], job: int, index: int, batch: Batch | None, future: Future
+) -> None:
+    if (result := cache.get(job)) is None:
+        return
+    error = _stopped(batch) if future.cancelled() else future.exception()
+    try:
+        result._set(index, (True, future.result()) if error is None else (False, error))
+    except Exception as failure:  # in the user's callback, and `get` would wait for ever
+        result._success, result._value = False, failure
+        result._event.set()
+        cache.pop(job, None)
 
 
 class _Tasks:
     """Stands where the stock pool has the queue to its task thread."""
 
-    def __init__(self, service: Service, cache: dict[int, Any]) -> None:
-        self._service, self._cache = service, cache
+    def __init__(self, service: Service, cache: dict[int, Any], stock: ModuleType) -> None:
+        self._service, self._cache, self._stock = service, cache, stock
         self.feeders: list[threading.Thread] = []
 
-    def put(self, job: tuple[Iterable[Any], Callable[[int], None] | None]) -> None:
-        if job[1] is None:
-            self._submit(*job)
+    def put(self, job: tuple[Iterable[_Task], Callable[[int], None] | None]) -> None:
+        tasks, set_length = job
+        batch = self._service.batch()
+        if set_length is None:
+            self._submit_all(tasks, batch)
             return
+        result: Any = getattr(set_length, "__self__", None)
+        result._cond = background.Condition(threading.Lock())
         # An imap's input may be slow or endless.
-        self.feeders = [thread for thread in self.feeders if thread.is_alive()]
-        self.feeders.append(threading.Thread(target=self._submit, args=job, daemon=True))
-        self.feeders[-1].start()
+        feeder = threading.Thread(
+            target=self._feed, args=(tasks, result, batch), name="nbpar-feeder", daemon=True
+        )
+        with interrupts.deferred():
+            feeder.start()
+            self.feeders = [*(thread for thread in self.feeders if thread.is_alive()), feeder]
 
-    def _submit(self, tasks: Iterable[Any], set_length: Callable[[int], None] | None) -> None:
+    def _submit_all(self, tasks: Iterable[_Task], batch: Batch | None) -> None:
+        shared: list[Shared] = []
+        for count, task in enumerate(tasks):
+            if count == 0 and task[0] in self._cache:
+                self._cache[task[0]]._event = background.Event()
+            self._submit(task, shared, batch, lazy=False)
+
+    def _feed(self, tasks: Iterable[_Task], result: Any, batch: Batch | None) -> None:
         service, count = self._service, 0
-        shared: Shared | None = None
-        for job, index, function, args, kwargs in tasks:
+        shared: list[Shared] = []
+        try:
+            for task in tasks:
+                if service.closed or (batch and batch.interrupted):
+                    raise _stopped(batch)
+                self._submit(task, shared, batch, lazy=True)
+                count += 1
+                while service.backlog > 64 * service.options.worker_count and not service.closed:
+                    time.sleep(_NAP)
+        except BaseException as error:  # Nothing else would tell the reader.
+            result._set(count, (False, error))
             count += 1
-            if count == 1 and not set_length and job in self._cache:
-                self._cache[job]._event = _Event()
-            try:
-                if function in (_stock["mapstar"], _stock["starmapstar"]):
-                    [(mapped, chunk)] = args
-                    shared = shared or service.share(mapped)
-                    star = function is _stock["starmapstar"]
-                    future = service.submit(call_each, (chunk, star), {}, shared)
-                else:
-                    future = service.submit(function, args, kwargs)
-            except NbparError as error:
-                (future := Future()).set_exception(error)
-            except RuntimeError:
-                return  # The pool was terminated.
-            future.add_done_callback(functools.partial(_deliver, self._cache, job, index))
-            while set_length and service.backlog > 64 * service.options.worker_count:
-                time.sleep(_NAP)
-        if set_length:
-            set_length(count)
+        result._set_length(count)
+
+    def _submit(
+        self, task: _Task, shared: list[Shared], batch: Batch | None, *, lazy: bool
+    ) -> None:
+        """``shared`` holds the job's function once it has been pickled."""
+        (job, index, function, args, kwargs), stock = task, self._stock
+        service, future, mapped = self._service, Future(), None
+        if function is stock.mapstar or function is stock.starmapstar:
+            [(mapped, chunk)] = args
+            function, args = call_each, (chunk, function is stock.starmapstar)
+        elif lazy and function is not stock._helper_reraises_exception:
+            function, mapped = call_one, function
+        try:
+            if function is stock._helper_reraises_exception:
+                future.set_exception(*args)  # what the input raised
+            else:
+                if mapped is not None and not shared:
+                    shared.append(service.share(mapped))
+                future = service.submit(function, args, kwargs, next(iter(shared), None), batch)
+        except NbparError as error:
+            future.set_exception(error)
+        except RuntimeError:
+            if not service.closed:
+                raise
+            future.cancel()
+        future.add_done_callback(functools.partial(_deliver, self._cache, job, index, batch))
 
 
 def _until(condition: Callable[[], object]) -> None:
@@ -116,7 +161,11 @@ class _Member:
         return bool(self._child.running())
 
 
-class Pool(_Stock):  # type: ignore[misc]
+class _Served(_Untyped):  # type: ignore[misc]
+    """Comes before the stock class, which is `multiprocessing`'s or `multiprocess`'s."""
+
+    _module: ModuleType
+
     def __init__(
         self,
         processes: int | None = None,
@@ -131,15 +180,17 @@ class Pool(_Stock):  # type: ignore[misc]
         ):
             raise ValueError("maxtasksperchild must be a positive int or None")
         options = POOL.options.with_(workers=processes or POOL.options.worker_count or 1)
-        self._service = Service(options, initializer, tuple(initargs), maxtasksperchild)
+        self._service = Service(
+            self, options, initializer, tuple(initargs), maxtasksperchild, finishes=False
+        )
         self._ctx = get_context()
         self._processes = options.worker_count
         self._cache: dict[int, Any] = {}
-        self._taskqueue = _Tasks(self._service, self._cache)
+        self._taskqueue = _Tasks(self._service, self._cache, self._module)
         self._service.start()
         self._state = _stock["RUN"]
-        # Also at exit: a pool's unfinished work is dropped, unlike an executor's.
-        self._finalize = weakref.finalize(self, self._service.close, abort=True)
+
+    _start = __init__
 
     def __del__(self) -> None:
         pass
@@ -165,7 +216,7 @@ class Pool(_Stock):  # type: ignore[misc]
 
     def terminate(self) -> None:
         self._state = _stock["TERMINATE"]
-        self._finalize()
+        self._service.close(abort=True)
         self._service.join()
 
     def join(self) -> None:
@@ -179,3 +230,26 @@ def _close_after(feeders: list[threading.Thread], service: Service) -> None:
     for feeder in feeders:
         feeder.join()
     service.close()
+
+
+@functools.cache
+def _served(stock: ModuleType) -> type:
+    return type("Pool", (_Served, stock.Pool), {"_module": stock, "__module__": __name__})
+
+
+Pool = _served(pool)
+
+
+def take_over(instance: Any, stock: ModuleType) -> bool:
+    """Make a stock pool that has not been set up yet into nbpar's.
+
+    A subclass that changes how the stock class starts or feeds its workers is left as it is.
+    """
+    kind, served = type(instance), _served(stock)
+    inner = {name for name in vars(stock.Pool) if name[0] == "_" != name[1]} | {"Process"}
+    if any(inspect.getattr_static(kind, name) is not vars(stock.Pool)[name] for name in inner):
+        return False
+    if kind is not stock.Pool:
+        served = type(kind.__name__, (kind, served), {"__module__": kind.__module__})
+    instance.__class__ = served
+    return True

@@ -11,7 +11,6 @@ import signal
 import sys
 import threading
 import traceback
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -181,8 +180,7 @@ class Popen:
             except BaseException as error:
                 run.__exit__(None, error, None)
                 raise
-        if background.state.viewers:
-            background.state.interruptible.append(weakref.WeakMethod(self.interrupt))
+        background.on_interrupt(self.interrupt)
 
     def _drive(self, run: Run, chunk: Chunk, item: Any) -> None:
         """``item`` is only held, so that its locks keep their names until the child has them."""
@@ -192,7 +190,7 @@ class Popen:
         except BaseException as error:
             failure, exited = error, False
         died = run.seats[0].state is State.GONE or run.verdict
-        with contextlib.suppress(NbparError):
+        with contextlib.suppress(Exception):  # Whatever happens, `join` must return.
             run.__exit__(None, failure, None)
         code = self._child.exit_code() if died else None
         if isinstance(failure, (ForkBombError, MemoryLimitError)):

@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from . import interrupts
+
 _SLICE = 0.2
 
 
@@ -37,6 +39,17 @@ def note_cell() -> bool:
     return is_main
 
 
+def on_interrupt(stop: Callable[[], None]) -> None:
+    """Call this bound method if the running cell is interrupted. Its object is not kept alive."""
+    if state.viewers and not is_armed(stop):
+        state.interruptible.append(weakref.WeakMethod(stop))
+
+
+def is_armed(stop: Callable[[], None]) -> bool:
+    """Whether the running cell has passed it to `on_interrupt`."""
+    return weakref.WeakMethod(stop) in state.interruptible
+
+
 def tick() -> None:
     if not note_cell():
         return
@@ -59,3 +72,22 @@ def wait(ready: Callable[[float], object], timeout: float | None) -> bool:
             return True
         if deadline is not None and left <= _SLICE:
             return False
+
+
+class Condition(interrupts.Condition):
+    """Ticks while it waits."""
+
+    def _sleep(self, waiter: threading.Lock, timeout: float | None) -> bool:
+        return wait(lambda seconds: waiter.acquire(timeout=seconds), timeout)
+
+
+class Event(threading.Event):
+    """Ticks whenever it is waited for, and is safe to interrupt."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cond = Condition(threading.Lock())
+
+    def wait(self, timeout: float | None = None) -> bool:
+        tick()
+        return super().wait(timeout)

@@ -22,10 +22,10 @@ from .changes import fingerprint
 from .definitions import is_code
 from .inheritance import Carried
 from .origin import Origin
-from .parcel import Arrival, Parcel
+from .parcel import INLINE, Arrival, Parcel
 from .pickler import dump_plain
 from .reach import users_file
-from .replica import Replica, note_sources
+from .replica import Binding, Replica, note_sources
 from .stash import Stash
 
 #: No pickle starts with this, so plain data can travel as a plain pickle.
@@ -53,15 +53,19 @@ class Household:
             self._given[id(home)] = {name: (value, None) for name, value in own.items()}
         return self._given[id(home)]
 
-    def refresh(self, home: Any, name: str, value: Any) -> None:
-        """Take a value that the starter has changed, but keep what the worker set or filled."""
+    def refresh(self, home: Any, name: str, value: Any) -> Any:
+        """Take a value that the starter has changed, but keep what the worker set or filled.
+
+        Returns the worker's copy of the starter's value, or None if the worker has set its own.
+        """
         given, current = self._given_to(home), home if isinstance(home, dict) else vars(home)
         before, printed = given.get(name, (self, None))
         if name in current and current[name] is not before:
-            return
+            return None
         if (now := _print(value)) is None or now != printed:
             given[name] = value, now
             self.replica.assign(home, name, value)
+        return given[name][0]
 
 
 def _print(value: Any) -> bytes | None:
@@ -78,13 +82,16 @@ class _Reader:
     def __init__(self, sender: int) -> None:
         self._home = next((home for home in households if home.starter == sender), None)
         self.from_starter = self._home is not None
+        self.watched: list[Binding] = []
         self.namespace = self._home.replica.namespace if self._home else {"__name__": "__main__"}
 
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
         if isinstance(home, dict) and not (self._home and home is self.namespace):
             home[name] = value
         elif self._home and home is not None:
-            self._home.refresh(home, name, value)
+            value = self._home.refresh(home, name, value)
+        if watched and value is not None:
+            self.watched.append(Binding(label, value, home, name))
 
 
 @dataclass(eq=False)
@@ -131,7 +138,8 @@ class Letter:
         handles = [handle for at, handle in enumerate(self.handles) if at not in flat]
         return Letter(_MARK + pickle.dumps((sender, wire, flat), 5), handles, self.keep)
 
-    def open(self) -> Any:
+    def open(self, record: Replica | None = None) -> Any:
+        """``record`` is told what was brought, so that a `Baseline` can be taken of it."""
         if self.body[:1] != _MARK:
             return pickle.loads(self.body)
         sender, wire, flat = pickle.loads(memoryview(self.body)[1:])
@@ -139,12 +147,18 @@ class Letter:
         for at, data in flat.items():
             handles.insert(at, segment := system.create_segment(len(data)))
             system.write_segment(segment, len(data), [Piece(0, address_of(data), len(data))])
-        (_, obj), (_, _, sources) = Arrival(Parcel.from_wire(wire, handles), _Reader(sender)).load()
+        arrival = Arrival(Parcel.from_wire(wire, handles), reader := _Reader(sender))
+        (_, obj), (_, _, sources) = arrival.load()
         note_sources(sources)
+        if record:
+            record.watched += reader.watched
+            record.mapped += arrival.mapped()
         return obj
 
     def __reduce__(self) -> Any:
-        return Letter, (bytes(self.body), list(map(Carried, self.handles)))
+        # Out of band, a large body is copied once on its way and not four times.
+        body = pickle.PickleBuffer(self.body) if len(self.body) > INLINE else bytes(self.body)
+        return Letter, (body, list(map(Carried, self.handles)))
 
 
 class Backlog:

@@ -1,0 +1,215 @@
+"""The first cell of the fault tests and the soak. Its text is sent to the kernel, not imported."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+
+import nbpar
+from nbpar.runtime.pool import POOL
+
+ctx = nbpar.get_context()
+
+
+class Boom(Exception):
+    pass
+
+
+def strike(fault):
+    if fault == "raise":
+        raise Boom("bang")
+    if fault == "sys.exit":
+        sys.exit(3)
+    if fault == "os._exit":
+        os._exit(3)
+    if fault == "segfault":
+        ctypes.cast(8, ctypes.py_object).value  # noqa: B018
+    if fault == "SIGKILL":
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", 9))
+    if fault == "hang":
+        print("hanging", flush=True)
+        time.sleep(60)
+
+
+class Trap:
+    """Goes to a worker and back, and strikes at one stage of the way."""
+
+    STAGES = ("pickle", "unpickle", "run", "pickle result", "unpickle result")
+
+    def __init__(self, stage=None, fault=None, back=False):
+        self.stage, self.fault, self.back = stage, fault, back
+
+    def at(self, stage):
+        if self.stage == stage + " result" * self.back:
+            strike(self.fault)
+        return self
+
+    def __reduce__(self):
+        return arrive, (self.at("pickle").stage, self.fault, self.back)
+
+
+def arrive(*state):
+    return Trap(*state).at("unpickle")
+
+
+def work(item):
+    if not isinstance(item, Trap):
+        return item * 2
+    item.at("run")
+    if item.stage.endswith("exception"):
+        raise Boom(Trap(item.stage.replace("exception", "result"), item.fault, back=True))
+    return Trap(item.stage, item.fault, back=True)
+
+
+def by_magic(function, items):
+    globals().update(job=(function, items))
+    try:
+        shell = sys.modules["IPython"].get_ipython()
+        return shell.run_cell_magic("nbpar", f"-n {len(items)}", "job[0](job[1][rank])")
+    finally:
+        globals().pop("job", None)
+
+
+def by_map(function, items):
+    return nbpar.map(function, items)
+
+
+def by_imap(function, items):
+    return list(nbpar.imap(function, items))
+
+
+def by_executor(function, items):
+    with nbpar.Executor() as executor:
+        futures = [executor.submit(function, item) for item in items]
+        return [future.result() for future in futures]
+
+
+def by_pool(function, items):
+    with ctx.Pool() as pool:
+        return pool.map(function, items, 1)
+
+
+def by_pool_imap(function, items):
+    with ctx.Pool() as pool:
+        return list(pool.imap(function, items))
+
+
+def big(n, value=1):
+    """An array that travels in a segment."""
+    return np.full(n << 17, value, dtype=np.int64)
+
+
+def mark(pid):
+    """What `kill` takes. A pid alone may be another process's by then."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return pid and (pid, psutil.Process(pid).create_time())
+
+
+def kill(victim):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        if victim and mark(victim[0]) == victim:
+            psutil.Process(victim[0]).kill()
+            return True
+    return False
+
+
+def shout(lines):
+    for line in range(lines):
+        print(line)
+    return lines
+
+
+def items_then_error():
+    yield from (1, 2)
+    raise Boom("input")
+
+
+def in_threads(*calls):
+    """What each call returns, or the name of what it raises, when all start together."""
+    outcomes, gate = [None] * len(calls), threading.Barrier(len(calls))
+
+    def attend(at):
+        gate.wait()
+        try:
+            outcomes[at] = calls[at]()
+        except Exception as error:
+            outcomes[at] = type(error).__name__
+
+    threads = [threading.Thread(target=attend, args=(at,)) for at in range(len(calls))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return outcomes
+
+
+def until_interrupted(call):
+    """Interrupts that come after this has ended are ignored, since IPython would get them."""
+    deadline = time.monotonic() + 60
+    try:
+        print("go", flush=True)
+        while time.monotonic() < deadline:
+            call()
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        print("stopped", flush=True)
+        while not os.path.exists("sent") and time.monotonic() < deadline:
+            time.sleep(0.005)
+        os.remove("sent")
+
+
+def _descriptors():
+    """Pipes, sockets and segments, less those that warm workers and unchanged data should hold."""
+    if sys.platform != "linux":
+        return 0
+    count = 0
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            count += os.readlink(f"/proc/self/fd/{fd}").startswith(("pipe", "socket", "/memfd"))
+    return count - 3 * len(POOL.idle) - len(POOL.stash.sizes()) - 2 * POOL.is_running()
+
+
+def _residue(forgive):
+    me, expected = psutil.Process(), {*POOL.helpers(), *(w.child.pid for w in POOL.idle)}
+    strays = []
+    for child in me.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            # On Windows, a virtual environment's python.exe starts the real one.
+            if child.pid not in expected and (sys.platform != "win32" or child.ppid() == me.pid):
+                strays.append(child.pid)
+    threads = [t.name for t in set(threading.enumerate()) - _threads]
+    found = {
+        "busy workers": len(POOL.leased),
+        "processes": strays,
+        "threads": [name for name in threads if name not in ("nbpar-idle", "nbpar-monitor")],
+        "descriptors": max(0, _descriptors() - _held - forgive),
+        "interrupts ignored": signal.getsignal(signal.SIGINT) is not signal.default_int_handler,
+    }
+    return {kind: left for kind, left in found.items() if left}
+
+
+def residue(seconds=10, forgive=0):
+    """What is left besides the warm workers, once it has had time to go.
+
+    Up to ``forgive`` descriptors are written off.
+    """
+    global _held
+    deadline, pause = time.monotonic() + seconds, 0.002
+    while (left := _residue(forgive)) and time.monotonic() < deadline:
+        time.sleep(pause := min(0.5, pause * 2))
+        if pause > 0.03:
+            vars(sys).update(last_value=None, last_exc=None, last_traceback=None)
+            gc.collect()
+    if forgive:
+        _held = max(_held, _descriptors())
+    return left
+
+
+_threads, _held = set(threading.enumerate()), _descriptors()

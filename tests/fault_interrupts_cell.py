@@ -1,0 +1,91 @@
+"""A cell that interrupts a call at chosen points. It runs after fault_cell.py.
+
+Python runs a signal's handler when a function starts and when a built-in returns. A profile
+function sees just those moments, so it can try each in turn, where a timer would need luck.
+"""
+
+import inspect
+import random
+import signal
+import sys
+
+
+def _point(frame, event):
+    if event == "c_return" or (
+        event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+    ):
+        return frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno, frame.f_lasti
+    return None
+
+
+def points_of(call):
+    """Each point by the place that it was reached from, in the order of first passing."""
+    points = {}
+
+    def note(frame, event, _):
+        if point := _point(frame, event):
+            points[point, frame.f_back.f_lineno] = None
+
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return list(points)
+
+
+def interrupt(call, target, again=None):
+    """Interrupts at ``target``, and ``again`` points later. Whether that ended as it should."""
+    sent, ignored, countdown = [], [], iter(range(again or 0))
+
+    def send():
+        sent.append(True)
+        signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
+
+    def first(frame, event, _):
+        if (
+            not sent
+            and (point := _point(frame, event))
+            and (point, frame.f_back.f_lineno) == target
+        ):
+            if again is not None:  # A profile function that raises is removed.
+                sys.settrace(lambda *_: sys.settrace(None) or sys.setprofile(second))
+            send()
+
+    def second(frame, event, _):
+        if frame.f_code is interrupt.__code__:
+            sys.setprofile(None)
+        elif len(sent) == 1 and _point(frame, event) and next(countdown, None) is None:
+            send()
+
+    hook, sys.unraisablehook = sys.unraisablehook, lambda event: ignored.append(event.exc_type)
+    try:
+        sys.setprofile(first)
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+        sys.setprofile(None)
+        sys.unraisablehook = hook
+    # Python drops an interrupt that lands in a finalizer.
+    return not sent or KeyboardInterrupt in ignored
+
+
+def sample_of(points, most):
+    return random.Random(0).sample(points, min(most, len(points)))
+
+
+def sweep(call, targets, twice):
+    """The first point at which something went wrong, and what. ``call`` checks its own result."""
+    for target in targets:
+        again = random.Random(target[1]).randrange(100) if twice else None
+        try:
+            assert interrupt(call, target, again), "the interrupt was lost"
+            call()
+            # One that lands between opening a descriptor and noting it costs that descriptor.
+            left = residue(forgive=4 if twice else 2)  # noqa: F821
+            assert not left, left
+        except Exception as error:
+            return {target: repr(error)}
+    return {}

@@ -100,6 +100,16 @@ class BackgroundReporter(KernelReporter):
         background.state.context.copy().run(show, *args)
 
 
+class ThreadReporter(KernelReporter):
+    """Text alone: ipykernel's versions differ on what they do with another thread's displays."""
+
+    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        Reporter.display(self, label, data, metadata)
+
+    def refresh(self, run: Run) -> None:
+        self._emit(self._flood.filter("stdout", ""))
+
+
 _board = functools.cache(Board)
 
 
@@ -111,7 +121,7 @@ def offer(quiet: bool, in_background: bool) -> Reporter | None:
         _board(shell)
         background.tick()
         return BackgroundReporter(shell, quiet=quiet)
-    # ipykernel's versions differ on what they do with another thread's displays.
-    if hasattr(shell, "kernel") and threading.current_thread() is threading.main_thread():
-        return KernelReporter(shell, quiet=quiet)
+    if hasattr(shell, "kernel"):
+        is_cell = threading.current_thread() is threading.main_thread()
+        return (KernelReporter if is_cell else ThreadReporter)(shell, quiet=quiet)
     return ShellReporter(shell, quiet=quiet or in_background)

@@ -3,9 +3,55 @@
 `QUICK` always do. With `--on-cluster`, all those of `FILES` do, except the `LOCAL` ones.
 """
 
-FILES = ["test_bombs", "test_code", "test_data", "test_failures", "test_keep", "test_loop", "test_loop_cases", "test_magic", "test_map", "test_memory_guard", "test_modules", "test_output", "test_random", "test_slips", "test_store", "test_torch"]
+FILES = [
+    "test_bombs",
+    "test_code",
+    "test_data",
+    "test_failures",
+    "test_keep",
+    "test_loop",
+    "test_loop_cases",
+    "test_magic",
+    "test_map",
+    "test_memory_guard",
+    "test_modules",
+    "test_output",
+    "test_random",
+    "test_slips",
+    "test_store",
+    "test_torch",
+]
 
-QUICK = ["map_matches_the_builtin", "every_item_runs_exactly_once_when_chunks_are_cut", "slow_items_among_quick_ones_do_not_wait_for_each_other", "a_slow_reader_does_not_time_items_out", "imap_yields_everything_before_a_failure", "one_bad_item_inside_a_large_chunk_is_singled_out", "timeout_is_for_each_item", "spawn", "last_expression_is_a_list_by_rank", "out_binds_only_what_it_names", "ranks_agree_on_the_order_of_a_set", "a_crash_names_the_item_the_cause_and_the_line", "a_traceback_has_the_cells_lines_and_none_of_nbpars", "an_interrupted_map_keeps_its_finished_results", "output_is_live", "lines_are_whole_labelled_and_in_order", "output_before_a_crash_is_kept", "display_is_rich_and_in_order", "kept_names_stay_in_their_ranks_and_see_current_globals", "splitting_a_generator_is_mentioned_only_when_it_was_used", "helpers_aliases_and_submodules_from_other_cells", "changes_between_cells_are_seen", "a_process_over_the_budget_never_exists", "max_memory_names_the_worker_the_item_and_what_grew", "results_are_lazy_and_the_second_call_computes_nothing", "the_work_is_in_the_workers_and_the_effects_are_in_the_notebook", "only_the_last_temporary_travels", "a_seed_gives_the_same_draws_for_any_number_of_workers"]
+QUICK = [
+    "map_matches_the_builtin",
+    "every_item_runs_exactly_once_when_chunks_are_cut",
+    "slow_items_among_quick_ones_do_not_wait_for_each_other",
+    "a_slow_reader_does_not_time_items_out",
+    "imap_yields_everything_before_a_failure",
+    "one_bad_item_inside_a_large_chunk_is_singled_out",
+    "timeout_is_for_each_item",
+    "spawn",
+    "last_expression_is_a_list_by_rank",
+    "out_binds_only_what_it_names",
+    "ranks_agree_on_the_order_of_a_set",
+    "a_crash_names_the_item_the_cause_and_the_line",
+    "a_traceback_has_the_cells_lines_and_none_of_nbpars",
+    "an_interrupted_map_keeps_its_finished_results",
+    "output_is_live",
+    "lines_are_whole_labelled_and_in_order",
+    "output_before_a_crash_is_kept",
+    "display_is_rich_and_in_order",
+    "kept_names_stay_in_their_ranks_and_see_current_globals",
+    "splitting_a_generator_is_mentioned_only_when_it_was_used",
+    "helpers_aliases_and_submodules_from_other_cells",
+    "changes_between_cells_are_seen",
+    "a_process_over_the_budget_never_exists",
+    "max_memory_names_the_worker_the_item_and_what_grew",
+    "results_are_lazy_and_the_second_call_computes_nothing",
+    "the_work_is_in_the_workers_and_the_effects_are_in_the_notebook",
+    "only_the_last_temporary_travels",
+    "a_seed_gives_the_same_draws_for_any_number_of_workers",
+]
 
 #: By reason.
 LOCAL = {}

@@ -21,7 +21,7 @@ from ..errors import ForkBombError, MemoryLimitError, NbparError, warn
 from ..runtime import background, capture, failures, identity
 from ..runtime.failures import hidden_frames
 from ..runtime.feed import Chunk
-from ..runtime.hooks import Resident
+from ..runtime.hooks import Hooked
 from ..runtime.pool import POOL
 from ..runtime.run import TICK, OwnProcess, Run
 from ..runtime.seat import State
@@ -32,14 +32,16 @@ from . import loader, queues
 
 
 @dataclass
-class _Main(Resident):
+class _Main(Hooked):
     """The task's function. A DataLoader's process comes as the item, with `common` left out."""
 
     process: Any
     common: dict[str, Any]
     identity: identity.Identity
 
-    def settle(self) -> None:
+    loses_writes = False
+
+    def arrive(self, *_: object) -> None:
         if not self.common:  # A DataLoader's worker is only ever sent indices.
             households[-1].remember()
 

@@ -71,15 +71,6 @@ class Chunk:
         return [origin.pack(items, "the item", range(self.start, self.end)), *snapshots]
 
 
-class Numbered:
-    """A task's function that must know which item it is on: that is ``fields[ITEM]``."""
-
-    fields: Any
-
-    def seal(self, results: list[Any]) -> None:
-        """A chunk is over, and the notebook is about to be told so."""
-
-
 def _brief(item: Any) -> str:
     shape = getattr(item, "shape", None)
     if isinstance(shape, tuple) and shape:

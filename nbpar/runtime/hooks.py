@@ -8,17 +8,47 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..transfer import Origin, Replica
+    from ..transfer.variables import Variable
     from .pool import Worker
 
 #: By module: what every worker does as soon as that module is imported.
 ON_IMPORT: dict[str, Callable[[Any], object]] = {}
 
 
-class Resident:
-    """A task's function whose worker is meant to keep state, so that its writes are not lost ones."""
+class Hooked:
+    """A task's function that takes part in more than its calls. The defaults do nothing."""
 
-    def settle(self) -> None:
-        """Runs once in each worker, before it is given anything."""
+    #: Whether a change to the notebook's variables is a lost write, to be warned of. It is not
+    #: where a worker is meant to keep state, or where the function looks for changes itself.
+    loses_writes = True
+    #: Whether writes to `nbpar.share`'s arrays stay in the worker.
+    isolated = False
+    #: In a worker: its slot's fields, of which ``fields[ITEM]`` is the current item's index.
+    fields: Any
+
+    @property
+    def toll(self) -> float:
+        """The seconds that `seal` takes for a chunk of any length. Chunks are sized to dwarf it."""
+        return 0.0
+
+    def variables(self, origin: Origin) -> list[Variable]:
+        """In the notebook: what must travel with it."""
+        return []
+
+    def arrive(self, replica: Replica, cleanup: contextlib.ExitStack) -> None:
+        """In a worker, before any item. ``cleanup`` unwinds when the run ends."""
+
+    def begin(self, start: int) -> Callable[[Any], Any] | None:
+        """What to call on the items from index ``start`` on, if not the function itself."""
+        return None
+
+    def seal(self, results: list[Any]) -> None:
+        """A chunk is over. Its results may still be changed."""
+
+
+def hooks_of(function: object) -> Hooked:
+    return function if isinstance(function, Hooked) else Hooked()
 
 
 class Setup(abc.ABC):

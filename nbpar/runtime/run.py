@@ -18,6 +18,7 @@ from ..transfer import Origin
 from . import advice, agreement, context, failures, guards, interrupts, reporter
 from .deaths import Deaths
 from .feed import Chunk
+from .hooks import hooks_of
 from .monitor import MONITOR
 from .options import Options
 from .pool import POOL, Worker
@@ -25,7 +26,7 @@ from .protocol import CHUNK_BUDGET, Begin, Kind, Message, Order, Report
 from .relay import Relay
 from .seat import Seat, State
 from .slot import ITEM, STAGE
-from .tasks import Chunked, Task
+from .tasks import Task
 
 TICK = 0.05
 #: Seconds that starting a worker may take.
@@ -250,7 +251,7 @@ class Run:
             self.options.seed,
             self._budget,
             os.getpid(),
-            isinstance(self.task.function, Chunked),
+            hooks_of(self.task.function).isolated,
         )
         seat.defined = 1
         self._send(seat, State.LOADING, Message(Kind.BEGIN, begin, self.origin.definitions[:1]))

@@ -11,8 +11,7 @@ from ..errors import NbparError, warn
 from ..transfer import Baseline, Replica
 from ..transfer.letters import Letter, households
 from . import advice, failures
-from .feed import Numbered
-from .hooks import Resident
+from .hooks import Hooked
 from .protocol import Stage
 from .slot import STAGE
 
@@ -81,14 +80,16 @@ class _Lookout:
 
 
 @dataclass
-class Server(Resident, Numbered):
+class Server(Hooked):
     """The task's function."""
 
     initializer: Callable[..., object] | None
     initargs: tuple[Any, ...]
     _opened: dict[int, tuple[Any, Replica]] = field(default_factory=dict)
 
-    def settle(self) -> None:
+    loses_writes = False
+
+    def arrive(self, *_: object) -> None:
         households[-1].remember()
         self._lookout = _Lookout()
         if self.initializer:

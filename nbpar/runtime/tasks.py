@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import abc
-import contextlib
 import sys
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
@@ -11,11 +9,12 @@ from types import CodeType
 from typing import Any
 
 from ..errors import warn
-from ..transfer import Origin, Replica
+from ..transfer import Origin
 from ..transfer.pickler import Discard, Pickler
 from ..transfer.reach import names_in
 from ..transfer.variables import NOTEBOOK, Variable
 from . import identity
+from .hooks import Hooked, hooks_of
 
 
 @dataclass
@@ -32,37 +31,7 @@ class Task:
 
     def define(self, origin: Origin) -> None:
         variables = [v for value, name in self.arguments for v in origin.labelled(value, name)]
-        if isinstance(self.function, (Cell, Chunked)):
-            variables += self.function.variables(origin)
-        origin.define((variables, self.function))
-
-
-class Chunked(abc.ABC):
-    """A function of one item that keeps books over a run, and looks for lost writes itself."""
-
-    @property
-    def toll(self) -> float:
-        """The seconds that `seal` takes for a chunk of any length. Chunks are sized to dwarf it."""
-        return 0.0
-
-    @abc.abstractmethod
-    def variables(self, origin: Origin) -> list[Variable]:
-        """In the notebook: what must travel with it."""
-
-    @abc.abstractmethod
-    def arrive(self, replica: Replica, cleanup: contextlib.ExitStack) -> None:
-        """In a worker, before any item."""
-
-    @abc.abstractmethod
-    def begin(self, start: int) -> Callable[[Any], Any]:
-        """What to call on a chunk's items, in order. ``start`` is the first one's index."""
-
-    @abc.abstractmethod
-    def seal(self, results: list[Any]) -> None:
-        """May change a chunk's results before they are sent."""
-
-    def __call__(self, item: Any) -> Any:
-        return self.begin(0)(item)
+        origin.define((variables + hooks_of(self.function).variables(origin), self.function))
 
 
 @dataclass
@@ -92,7 +61,7 @@ class Spawned:
 
 
 @dataclass
-class Cell:
+class Cell(Hooked):
     """Runs a cell. Returns its last expression's value and the names that were asked for."""
 
     PROVIDED = ("rank", "world_size", "nbpar")

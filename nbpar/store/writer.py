@@ -18,7 +18,7 @@ from typing import Any
 
 from ..errors import TransferError
 from ..runtime import identity
-from ..runtime.feed import Numbered
+from ..runtime.hooks import Hooked
 from ..runtime.slot import ITEM
 from ..system.locks import Lock, try_lock
 from . import index, records
@@ -114,7 +114,7 @@ class _Names:
         return NotImplemented
 
 
-class Writer(Numbered):
+class Writer(Hooked):
     def __init__(
         self, function: Callable[[Any], Any], folder: Folder, store: str, run: int
     ) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ...runtime.tasks import Chunked
+from ...runtime.hooks import Hooked
 from ...transfer import Origin, Replica
 from ...transfer.pickler import Discard, Pickler
 from ...transfer.reach import names_in
@@ -33,7 +33,9 @@ _HISTORY, _HISTORY_WITH_BREAK = 64 << 20, 512 << 20
 
 
 @dataclass
-class Iterations(Chunked):
+class Iterations(Hooked):
+    loses_writes, isolated = False, True
+
     program: Program
     #: Objects in the notebook's sets. A set gives them no address, so this list does.
     members: list[Any]
@@ -55,6 +57,9 @@ class Iterations(Chunked):
         cleanup.enter_context(output.taped(self._runner.emit))
         cleanup.callback(twins.finders.pop, replica, None)
         cleanup.callback(objects.forget_types)
+
+    def __call__(self, item: Any) -> Any:
+        return self.begin(0)(item)
 
     def begin(self, start: int) -> Callable[[Any], Any]:
         return self._runner.begin(start) if start >= 0 else self._runner.answer

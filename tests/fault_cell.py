@@ -212,4 +212,25 @@ def residue(seconds=10, forgive=0):
     return left
 
 
+def vitals():
+    """The kernel's memory in MiB, and its descriptors, segments, threads and children.
+
+    They are read after the same small run each time, so that as many workers are warm.
+    """
+    nbpar.map(abs, [1, 2])
+    vars(sys).update(last_value=None, last_exc=None, last_traceback=None)
+    gc.collect()
+    me, spare = psutil.Process(), len(POOL.idle) - 2
+    segments = 0
+    with contextlib.suppress(OSError), open("/proc/self/maps") as maps:
+        segments = maps.read().count("memfd:nbpar") - spare
+    return {
+        "MiB": round(me.memory_info().rss / 2**20, 1),
+        "descriptors": me.num_fds() - 3 * spare if hasattr(me, "num_fds") else 0,
+        "mappings": segments,
+        "threads": me.num_threads(),
+        "children": len(me.children(recursive=True)) - spare,
+    }
+
+
 _threads, _held = set(threading.enumerate()), _descriptors()

@@ -373,8 +373,7 @@ def test_loading_patches_nothing_and_uninstall_restores_everything(new_kernel):
         def state():
             holders = mp, mp.context, mp.context._default_context, mp.process.BaseProcess, mp.pool, mp.pool.Pool, os, subprocess.Popen
             named = [{k: v for k, v in vars(h).items() if not isinstance(v, type(os))} for h in holders]
-            hooks = [finder for finder in sys.meta_path if type(finder).__name__ == "ImportHook"]
-            return named, dict(mp.context._concrete_contexts), hooks, Pool
+            return named, dict(mp.context._concrete_contexts), list(sys.meta_path), Pool
         before = state()
         """
     )

@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
+from .finalizers import run_finalizer
+
 Access = Literal["private", "shared", "read"]
 
 #: From this size on, two threads copy or compare faster than one.
@@ -55,7 +57,7 @@ def own(address: int, size: int, release: Callable[[], object]) -> memoryview:
     """A writable view of memory; ``release`` runs when the last view of it is gone."""
     block = (ctypes.c_ubyte * size).from_address(address)
     # At exit, other exit handlers may still read the memory.
-    weakref.finalize(block, release).atexit = False
+    weakref.finalize(block, run_finalizer, release).atexit = False
     return memoryview(block).cast("B")
 
 

@@ -1,22 +1,18 @@
-"""Measures `%%nbpar --loop` in a real kernel, as ratios of times taken in interleaved rounds.
-
-python benchmarks/loop.py [--rounds N] [speedup] [overhead]
-"""
+"""`%%nbpar --loop` beside a plain cell, bare processes and `nbpar.map`, in interleaved rounds."""
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from kernels import fresh_kernel
 
-from kernel import Kernel
+if TYPE_CHECKING:
+    from kernel import Kernel
 
 WORK = """
 import random
@@ -26,7 +22,7 @@ def work(n):
         total += i * i % 7
     return total
 draw = random.Random(0)
-sizes = [int(draw.choice([1, 1, 2, 4, 12]) * 130_000) for _ in range(64)]
+sizes = [int(draw.choice([1, 1, 2, 4, 12]) * 300_000) for _ in range(64)]
 """
 LOOP = "out = []\nfor n in items:\n    out.append(work(n))\n"
 PLAIN = f"exec({LOOP!r})"
@@ -35,11 +31,12 @@ MAP = "out = nbpar.map(work, items, workers=2, quiet=True)"
 
 #: Name, items, and calls to a timing.
 OVERHEADS = (
-    ("4 empty items", "[0] * 4", 30),
-    ("200,000 empty items", "[0] * 200_000", 1),
+    ("4 empty items", "[0] * 4", 100),
+    ("200,000 empty items", "[0] * 200_000", 3),
     ("10,000 items of about 50 us", "[1000] * 10_000", 1),
     ("500 items of about 1 ms", "[20_000] * 500", 1),
 )
+LEAST_SPEEDUP, MOST_OVERHEAD = 1.85, 1.5
 
 
 def timed(kernel: Kernel, statement: str, calls: int = 1) -> float:
@@ -53,7 +50,8 @@ def bare(processes: int) -> float:
     """Seconds for plain processes that each do an exact share of the same work."""
     code = f"{WORK}\nprint(flush=True); input()\nfor n in sizes: work(n // {processes})\nprint()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    children = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(processes)]
+    command = [sys.executable, "-u", "-c", code]
+    children = [subprocess.Popen(command, **pipes) for _ in range(processes)]
     for child in children:
         child.stdout.readline()
     began = time.perf_counter()
@@ -73,9 +71,10 @@ def rounds_of(count: int, **timings: Callable[[], float]) -> dict[str, list[floa
     return {name: [row[name] for row in rows] for name in timings}
 
 
-def ratio(above: list[float], below: list[float]) -> str:
+def ratio(above: list[float], below: list[float]) -> tuple[float, str]:
     ratios = [a / b for a, b in zip(above, below, strict=True)]
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    median = statistics.median(ratios)
+    return median, f"{median:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def prepare(kernel: Kernel, items: str) -> None:
@@ -92,9 +91,11 @@ def speedup(kernel: Kernel, rounds: int) -> None:
         one=lambda: bare(1),
         two=lambda: bare(2),
     )
-    print(f"64 uneven iterations, {statistics.median(times['plain']):.2f} s in a plain cell")
-    print(f"  --loop with 2 workers  {ratio(times['plain'], times['split'])}")
-    print(f"  two bare processes     {ratio(times['one'], times['two'])}")
+    median, text = ratio(times["plain"], times["split"])
+    verdict = "met" if median >= LEAST_SPEEDUP else "MISSED"
+    print(f"  64 uneven iterations, {statistics.median(times['plain']):.2f} s in a plain cell")
+    print(f"    --loop with 2 workers  {text}; target {LEAST_SPEEDUP}x: {verdict}")
+    print(f"    two bare processes     {ratio(times['one'], times['two'])[1]}")
 
 
 def overhead(kernel: Kernel, rounds: int) -> None:
@@ -106,27 +107,17 @@ def overhead(kernel: Kernel, rounds: int) -> None:
             mapped=lambda calls=calls: timed(kernel, MAP, calls),
         )
         split, mapped = (1000 * statistics.median(times[key]) for key in ("split", "mapped"))
-        slower = ratio(times["split"], times["mapped"])
-        print(f"{name:<28} --loop {split:6.1f} ms, map {mapped:6.1f} ms: {slower}")
+        median, text = ratio(times["split"], times["mapped"])
+        verdict = "met" if median <= MOST_OVERHEAD else "MISSED"
+        print(
+            f"  {name:<28} --loop {split:6.1f} ms, map {mapped:6.1f} ms: {text}; "
+            f"target {MOST_OVERHEAD}x: {verdict}"
+        )
 
 
-def main() -> None:
-    parts = {"speedup": speedup, "overhead": overhead}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("parts", nargs="*", metavar="|".join(parts))
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - parts.keys():
-        parser.error(f"there is no benchmark called {min(unknown)!r}")
-    with tempfile.TemporaryDirectory() as folder:
-        kernel = Kernel(Path(folder))
-        try:
-            kernel.run(f"import time\n{WORK}\nitems = [0] * 4\n{SPLIT}")
-            for name in arguments.parts or parts:
-                parts[name](kernel, arguments.rounds)
-        finally:
-            kernel.close()
-
-
-if __name__ == "__main__":
-    main()
+def main(start: str, rounds: int) -> None:
+    print("\nloop: the speed-up of --loop, and its time as a multiple of nbpar.map's")
+    with fresh_kernel(start) as kernel:
+        kernel.run(f"%load_ext nbpar\nimport nbpar, time\n{WORK}\nitems = [0] * 4\n{SPLIT}")
+        speedup(kernel, rounds)
+        overhead(kernel, rounds)

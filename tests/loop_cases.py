@@ -642,6 +642,56 @@ ys = [shifted(x) for x in xs]
 ## a comprehension that fails
 ys = "old"
 ys = [picky(x) for x in xs]
+## shared data that is read, and written in the body
+import nbpar
+data, result = nbpar.share(np.arange(12.0)), nbpar.share(np.zeros(12))
+--
+for i in xs:
+    result[i] = g(data[i])
+## shared rows changed in place
+import nbpar
+m = nbpar.share(np.arange(24.0).reshape(12, 2))
+--
+for row in m:
+    row += g(row.sum())
+## an item changed on both sides of the notebook's error
+records = [{"x": x} for x in xs]
+a = np.zeros(5)
+for r in records:
+    r["before"] = f(r["x"])
+    a[r["x"]] = g(r["x"])
+    r["after"] = g(r["x"])
+## an item changed on both sides of a break
+boxes = [Box(n) for n in xs]
+def mark(box, name):
+    setattr(box, name, f(box.n))
+--
+for box in boxes:
+    mark(box, "before")
+    total += box.n
+    if total > 12:
+        break
+    mark(box, "after")
+## a temporary changed past the notebook's error
+a = np.zeros(5)
+def grow(row):
+    row.append(1)
+--
+for x in xs:
+    row = [f(x)]
+    a[x] = f(x)
+    grow(row)
+says: `row` could not be brought back
+## the notebook's error in an inner loop
+m = np.zeros((12, 3))
+for i in xs:
+    for j in range(i):
+        m[i, j] = f(i + j)
+says: `j` could not be brought back
+## many records that are only read
+records = [{"x": x, "tags": [x]} for x in range(100)]
+for i in xs:
+    out.append((f(records[i]["x"]), records[i]["tags"]))
 ## in the notebook's own process
 for x in xs:
     total = f(total) % 97
@@ -750,6 +800,40 @@ def visit(y):
 for x in queue:
     out.append(f(x) % 9)
     visit(out[-1])
+## a temporary changed past a break
+def grow(row):
+    row.append(1)
+--
+for x in xs:
+    row = [f(x)]
+    total += f(x)
+    if total > 30:
+        break
+    grow(row)
+says: `row` after this line may have left the loop
+## arithmetic under a setting of the user's
+import contextlib, decimal
+@contextlib.contextmanager
+def rough():
+    with decimal.localcontext() as context:
+        context.prec = 2
+        yield
+--
+for x in xs:
+    y = decimal.Decimal(f(x))
+    with rough():
+        total += y
+says: changes a setting
+## a value that its context manager empties
+import contextlib
+@contextlib.contextmanager
+def lent(x):
+    yield (buffer := [f(x)])
+    buffer.clear()
+--
+for x in xs:
+    with lent(x) as buffer:
+        out.extend(buffer)
 ## a late change after a break could have come
 log = []
 def step(x):
@@ -963,10 +1047,96 @@ for batch in batches():
     f(1)
     total += batch
 says: refills
+## shared data that a function adds to
+import nbpar
+hits = nbpar.share(np.zeros(3))
+def count(x):
+    hits[x % 3] += 1
+--
+for x in xs:
+    count(x)
+says: `hits`
+## a late change to one of many records, which a distant iteration undoes
+records = [{"x": x} for x in range(5000)]
+def step(x):
+    if x in (700, 1900):
+        records[4321]["x"] *= -1
+    return records[4321]["x"] * sum(range(2000))
+--
+for x in range(2000):
+    out.append(step(x))
+says: `records`
+## a change that the notebook's line would see before it is undone
+stack = []
+def push(x):
+    stack.append(x)
+def pop():
+    stack.pop()
+--
+for x in xs:
+    push(x)
+    out.extend(stack)
+    pop()
+says: `stack`
 ## variables by computed name
 for x in xs:
     globals()[f"v{x}"] = f(x)
 says: `globals()`
+""")
+
+#: A LoopError after some iterations, which are taken back.
+UNDONE = parse(r"""
+## carried state that becomes an object which the workers read
+base, current = [1], []
+for x in xs:
+    current.append(pow(len(base), 2))
+    if x == 3:
+        current = base
+says: changes `base`, which the workers read
+## an accumulator that starts as a notebook array
+start = np.ones(3)
+records = [{"x": x} for x in xs]
+def scaled(x):
+    return start * x if x else start
+--
+acc = None
+for record in records:
+    record["y"] = f(record["x"])
+    y = scaled(record["x"])
+    if acc is None:
+        acc = y
+    else:
+        acc += y
+says: `start`
+## a handler for the notebook's own error
+table = {}
+for x in xs:
+    try:
+        table[x] = f(x)
+        total += None if x == 5 else g(x)
+    except TypeError:
+        out.append(g(x))
+says: this `except` cannot handle the TypeError
+## a context manager that would swallow the notebook's error
+class Quiet:
+    def __enter__(self): pass
+    def __exit__(self, *error): return True
+a = np.zeros(5)
+--
+for x in xs:
+    with Quiet():
+        a[x] = f(x)
+says: this `with` cannot handle the IndexError
+## a value that the notebook's last call changes
+def stamp(row):
+    row.append(total)
+--
+for x in xs:
+    row = [f(x)]
+    total += 1
+    stamp(row)
+    size = f(len(row))
+says: its own copy
 """)
 
 FRAME = """
@@ -1064,6 +1234,15 @@ says: line 3 cannot be split: `total` would get a tensor with a grad_fn
 for x, y in data:
     model(x).sum().backward()
 says: `model
+## training with a private optimizer
+opt = torch.optim.SGD(model.parameters(), 0.1)
+--
+for x, y in data:
+    opt.zero_grad()
+    (model(x) - y).pow(2).sum().backward()
+    opt.step()
+flags: --private opt
+says: would learn nothing
 ## running statistics
 norm = torch.nn.BatchNorm1d(3)
 for i in range(4):

@@ -59,7 +59,7 @@ def describe(value, seen):
     if isinstance(value, (set, frozenset)):
         return sorted(map(repr, value))
     if kind.__module__.startswith("pandas") and hasattr(value, "to_json"):
-        return [value.to_json(double_precision=15), str(value.dtypes)]
+        return [value.to_json(orient="split", double_precision=15), str(value.dtypes)]
     if hasattr(value, "tolist"):
         return [str(value.dtype), repr(value.tolist()), repr(getattr(value, "grad", None))]
     if isinstance(value, BaseException):
@@ -107,18 +107,19 @@ def observe(setup, cell, flags, after):
 
 
 def judge(setup, cell, flags="", after=""):
-    """Prints the verdict: parallel, noted, refused or stopped, and what differs."""
+    """Prints the verdict: parallel, noted, refused or undone, and what differs."""
     cell = textwrap.dedent(cell).strip("\n") + "\n"
     expected, _ = observe(setup, cell, None, after)
     found, said = observe(setup, cell, flags, after)
     verdict = "noted" if "not parallel" in said else "parallel"
-    if "had taken effect, so set up" in (found["error"] or ""):
-        verdict, said, expected = "stopped", found["error"], found  # It makes no promise.
-    elif (found["error"] or "").startswith("LoopError"):
-        verdict, said = "refused", found["error"]
+    if (found["error"] or "").startswith("LoopError"):
+        said = found["error"]
+        verdict = "undone" if "were undone" in said else "refused"
         preamble = re.split(r"^for ", cell, flags=re.MULTILINE)[0] if "\nfor " in cell else ""
         expected, _ = observe(setup, preamble, None, after)
         found["error"] = expected["error"]
+        if verdict == "undone":  # What was shown stays.
+            found["stdout"] = expected["stdout"]
     for names in re.findall(
         r"((?:`\w+`(?:, )?)+) (?:could not be brought|changed in the workers)", said
     ):

@@ -192,20 +192,40 @@ def test_a_loop_holds_on_to_nothing(nb):
     assert nb.eval(left) == 0
 
 
-def test_aliasing_that_shows_only_in_the_notebook_is_an_error_that_says_so(nb):
-    reply = nb.fail(
-        """
+def test_an_undone_loop_names_what_stays(nb):
+    nb.run("base, current, log = [1], [], open('log', 'w')")
+    cell = """
         %%nbpar --loop
-        base, current = [1], []
         for x in range(8):
             current.append(pow(len(base), 2))
+            log.write("x")
             if x == 3:
                 current = base
-        """,
-        "LoopError",
-    )
-    assert "changed `base`, which the workers read" in reply.message
-    assert "had taken effect" in reply.message
+    """
+    assert "were undone, except for those on `log`." in nb.fail(cell, "LoopError").message
+    assert nb.eval("base, current, log.close()") == ([1], [], None)
+
+
+def test_magics_run_around_the_loop_and_not_in_it(nb):
+    reply = nb.run("""
+        %%nbpar --loop
+        here = %pwd
+        out = [pow(x, 2) for x in range(4)]
+        names = %who_ls list
+        out, here == os.getcwd(), "out" in names
+    """)
+    assert reply.result == ([0, 1, 4, 9], True, True)
+    assert "4 iterations ran in" in reply.stderr
+    cell = "%%nbpar --loop\nfor x in range(4):\n    !echo $x"
+    assert "line 3 (!echo $x): magics" in nb.fail(cell, "UsageError").stderr
+
+
+def test_a_cell_that_is_run_again_sees_the_notebook_as_it_is_then(nb):
+    cell = "%%nbpar --loop\nfor x in range(4):\n    out.append(len(other))\nout"
+    nb.run("out, other = [], []")
+    assert nb.eval(cell) == [0, 0, 0, 0]
+    nb.run("out = other = []")
+    assert nb.eval(cell) == [0, 1, 2, 3]
 
 
 @marks.torch

@@ -52,6 +52,11 @@ def test_refuses_and_applies_nothing(kernel, case):
     check(kernel, case, "refused")
 
 
+@each(cases.UNDONE)
+def test_undoes_a_loop_whose_conflict_shows_late(kernel, case):
+    check(kernel, case, "undone")
+
+
 def test_generated_loops_never_differ_silently(kernel):
     verdicts = []
 
@@ -63,7 +68,7 @@ def test_generated_loops_never_differ_silently(kernel):
     compare()
     # Refusing everything would pass too.
     assert verdicts.count("parallel") > len(verdicts) / 2
-    assert verdicts.count("stopped") < len(verdicts) / 20
+    assert verdicts.count("undone") < len(verdicts) / 20
 
 
 @marks.pandas

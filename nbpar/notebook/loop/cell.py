@@ -11,9 +11,10 @@ from IPython.core.error import UsageError
 from ...runtime.options import Options
 from .. import flags
 from ..source import Source
-from . import objects, serial, shapes, syntax
+from . import objects, outline, programs, refusals, serial, shapes, summary, syntax
 from .driver import Driver
-from .plan import Plan, prepared
+from .plan import Plan
+from .tape import Obstacle
 
 _HOOK = "__nbpar_comprehension"
 _MISSING = object()
@@ -44,7 +45,8 @@ class _Cell:
         found = found or [part for node in body for part in shapes.comprehensions(node)]
         if len(found) != 1:
             raise UsageError(self._no_single_loop([node.lineno for node in found], bool(loops)))
-        if isinstance(loop := found[0], ast.For):
+        self.source.refuse_magics(loop := found[0])
+        if isinstance(loop, ast.For):
             at = body.index(loop)
             self._execute(body[:at])
             if self._loop(loop, frozenset()):
@@ -92,17 +94,31 @@ class _Cell:
         source, namespace, options = self.source, self.namespace, self.options
         if unknown := self.private - namespace.keys():
             raise UsageError(f"--private {min(unknown)}: the notebook has no `{min(unknown)}`.")
-        loop = prepared(loop)
+        programs.prepare(loop)
         value = eval(source.compile(ast.Expression(loop.iter)), namespace)
         if not hasattr(type(value), "__iter__") and not hasattr(type(value), "__getitem__"):
             options = options.with_(workers=0)  # for Python's own error
-        if options.worker_count == 0:
+        if (workers := options.worker_count) == 0:
             return serial.run(source, loop, value, namespace, options)
+        written = loop
+        loop, value, lookups = shapes.with_fixtures_apart(source, loop, value, namespace)
+        added = {*lookups, shapes.INDEX} if lookups else set()
+        namespace.update(lookups)
         try:
-            loop, value = shapes.flattened(source, loop, value, namespace, options.worker_count)
-            plan = Plan(source, loop, namespace, self.private, hidden)
-            return Driver(plan, value, namespace, options).execute()
+            loop, value = shapes.flattened(source, loop, value, namespace, workers)
+            text = outline.of(source, loop, rewritten=bool(hidden) or loop is not written)
+            refusals.check_readable(source, text)
+            plan = Plan(source, text, namespace, self.private, hidden | added)
+            try:
+                refusals.check(plan)
+            except Obstacle as found:
+                summary.warn_of_serial(found.line, found.problem, found.remedy)
+            else:
+                return Driver(plan, value, namespace, options).execute()
+            return serial.run(source, loop, value, namespace, options)
         finally:
+            for name in added:
+                namespace.pop(name, None)
             objects.forget_types()
 
     def _comprehension(self, node: shapes.Comprehension) -> Any:

@@ -21,7 +21,6 @@ class Crew:
         self._run = run
         #: The workers whose results have been received, by process.
         self.heard: set[int] = set()
-        self.caches: set[str] = set()
         self._waited = False
 
     def _wait(self) -> None:
@@ -32,21 +31,18 @@ class Crew:
             busy = run.having(State.BUSY)
             for seat in busy:
                 seat.worker.slot.fields[CANCEL] = 1
-            if not any(seat.worker.child.pid in self.heard for seat in busy):
+            if not any(seat.worker.key in self.heard for seat in busy):
                 break
             run.pump(TICK)
         self._waited = True
 
-    def ask(self, questions: Question | dict[int, Question]) -> dict[int, Answer]:
+    def _ask(self, questions: dict[int, Question]) -> dict[int, Answer]:
         """The answers of the workers that can still give one."""
         self._wait()
         run, answers = self._run, {}
-        if isinstance(questions, Question):
-            questions = dict.fromkeys(self.heard, questions)
-        asked = [seat for seat in run.having(State.IDLE) if seat.worker.child.pid in questions]
+        asked = [seat for seat in run.having(State.IDLE) if seat.worker.key in questions]
         for seat in asked:
-            assert seat.worker.child.pid
-            run.send(seat, Chunk(-1, [questions[seat.worker.child.pid]]), keep_going=False)
+            run.send(seat, Chunk(-1, [questions[seat.worker.key]]), keep_going=False)
         while any(seat.state is State.BUSY for seat in asked):
             for event in run.pump(TICK):
                 if event.message and event.chunk.start < 0:
@@ -56,24 +52,24 @@ class Crew:
                         continue  # Its values count as lost.
                     if answer:
                         answers[answer.worker] = answer
-                        self.caches |= answer.caches
         return answers
 
-    def temporaries(
-        self, limits: dict[str, int], tapes: frozenset[int], items_from: int
-    ) -> dict[str, Any]:
+    def temporaries(self, question: Question) -> dict[str, Any]:
         """The value that each name had after its limit. Those never set are left out."""
-        answers = self.ask(Question(limits))
+        answers = self._ask(dict.fromkeys(self.heard, question))
         everyone = answers.keys() >= self.heard
         values: dict[str, Any] = {}
-        wanted: dict[int, dict[str, int]] = {}
-        for name, limit in limits.items():
-            index, worker = max(((a.found[name], w) for w, a in answers.items()), default=(-1, 0))
-            if index >= 0 or (not everyone and limit >= 0):
+        earlier: dict[int, dict[str, int]] = {}
+        for name, limit in question.limits.items():
+            found = ((answer.indices[name], worker) for worker, answer in answers.items())
+            index, worker = max(found, default=(-1, 0))
+            if index == limit >= 0:
+                values[name] = answers[worker].values[name]
+            elif index >= 0 or (not everyone and limit >= 0):
                 values[name] = Blank.LOST
-            if index >= 0 and (everyone or index == limit):
-                wanted.setdefault(worker, {})[name] = limit
-        questions = {w: Question(names, True, items_from, tapes) for w, names in wanted.items()}
-        for answer in self.ask(questions).values():
-            values |= answer.found
+                if everyone:
+                    earlier.setdefault(worker, {})[name] = index
+        again = {worker: question._replace(limits=names) for worker, names in earlier.items()}
+        for answer in self._ask(again).values():
+            values |= answer.values
         return values

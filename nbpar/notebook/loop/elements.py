@@ -1,83 +1,102 @@
-"""Finds reads of an element that only the same iteration writes, as in ``a[i] = f(a[i])``.
+"""Finds reads of an element that no earlier iteration is likely to have written.
 
-A worker can make those from its own copy. The notebook confirms each one: see `peeks`.
+That is ``a[i]`` in ``a[i] = f(a[i])``, and any column of a frame that gains columns. A worker can
+make those reads from its own copy. The notebook confirms each one: see `peeks`.
 """
 
 from __future__ import annotations
 
 import ast
-import types
+from typing import NamedTuple
 
 from . import syntax
-from .roles import Roles
+from .facts import Facts
 
 _INDEXERS = syntax.words("loc iloc at iat")
 
 
+class _Element(NamedTuple):
+    name: str
+    indexer: str
+    key: ast.expr
+
+
+def _element(node: ast.AST) -> _Element | None:
+    match node:
+        case ast.Subscript(ast.Name(name), key):
+            return _Element(name, "", key)
+        case ast.Subscript(ast.Attribute(ast.Name(name), indexer), key) if indexer in _INDEXERS:
+            return _Element(name, indexer, key)
+    return None
+
+
+def _first_index(key: ast.expr) -> str:
+    return ast.dump(key.elts[0] if isinstance(key, ast.Tuple) and key.elts else key)
+
+
+def _written(statement: ast.stmt, write: syntax.Write) -> _Element | None:
+    """The ``a[i]`` of ``a[i] = ...`` or ``a[i].x = ...``."""
+    around = [n for n in ast.walk(statement) if getattr(n, "value", None) is write.node]
+    found = map(_element, (*ast.walk(write.node), *around))
+    return next((element for element in found if element and element.name == write.name), None)
+
+
 class Elements:
-    def __init__(self, roles: Roles) -> None:
-        self.roles, self.body = roles, roles.loop.body
-        self.names = self._find()
-
-    @staticmethod
-    def of(node: ast.AST) -> tuple[str, str, ast.expr] | None:
-        if not isinstance(node, ast.Subscript):
-            return None
-        base, indexer = node.value, ""
-        if isinstance(base, ast.Attribute) and base.attr in _INDEXERS:
-            indexer, base = base.attr, base.value
-        return (base.id, indexer, node.slice) if isinstance(base, ast.Name) else None
-
-    def _find(self) -> dict[str, tuple[str, int]]:
-        """For each such name: its first index, and the first statement that writes to it."""
-        found = {}
-        for name in self.roles.unaliased - self.roles.bound:
-            if isinstance(self.roles.namespace[name], types.ModuleType):
-                continue
-            written = [
-                (at, self._written_element(statement, write))
-                for at, statement in enumerate(self.body)
+    def __init__(self, loop: ast.For, facts: Facts) -> None:
+        self._facts, self._body = facts, loop.body
+        #: For each name, the first statement that writes to it, and the first index of its writes.
+        #: Frames that are written by the column have none.
+        self._names: dict[str, tuple[int, str | None]] = {}
+        for name, columns in facts.unaliased.items():
+            writes = [
+                (at, _written(statement, write))
+                for at, statement in enumerate(loop.body)
                 for write in syntax.writes(statement)
                 if write.name == name
             ]
-            keys = {key and _first_index(key) for _, key in written}
-            if len(keys) == 1 and (key := written[0][1]) and syntax.reads(key) & self.roles.bound:
-                found[name] = _first_index(key), written[0][0]
+            elements = [e for _, e in writes if e and syntax.reads(e.key) & facts.bound]
+            if not writes or len(elements) < len(writes):
+                continue
+            if columns is not None and not any(element.indexer for element in elements):
+                self._names[name] = writes[0][0], None
+            elif len({_first_index(element.key) for element in elements}) == 1:
+                self._names[name] = writes[0][0], _first_index(elements[0].key)
+
+    def _reads(self, node: ast.AST, name: str, at: int) -> list[ast.Subscript | ast.Attribute]:
+        first, index = self._names[name]
+        if at > first or (at == first and not isinstance(self._body[first], ast.Assign)):
+            return []
+        found: list[ast.Subscript | ast.Attribute] = []
+        for part in syntax.own_nodes(node):
+            match part:
+                case ast.Subscript(ctx=ast.Load()) if (
+                    read := _element(part)
+                ) and read.name == name:
+                    if _first_index(read.key) == index if index else not read.indexer:
+                        found.append(part)
+                case ast.Attribute(ast.Name(whole), column, ast.Load()) if whole == name:
+                    if not index and column in (self._facts.unaliased[name] or ()):
+                        found.append(part)
         return found
 
-    def _written_element(self, statement: ast.stmt, write: syntax.Write) -> ast.expr | None:
-        """The ``i`` of ``a[i] = ...`` or ``a[i].x = ...``."""
-        around = [n for n in ast.walk(statement) if getattr(n, "value", None) is write.node]
-        for node in (*ast.walk(write.node), *around):
-            if (element := self.of(node)) and element[0] == write.name:
-                return element[2]
-        return None
-
-    def reads(self, node: ast.AST, name: str, at: int) -> list[ast.Subscript]:
-        key, first = self.names[name]
-        if at > first or (at == first and not isinstance(self.body[first], ast.Assign)):
-            return []
-        return [
-            part
-            for part in syntax.own_nodes(node)
-            if isinstance(part, ast.Subscript)
-            and isinstance(part.ctx, ast.Load)
-            and (self.of(part) or ("",))[0] == name
-            and _first_index(part.slice) == key
-        ]
+    def divert(self, node: ast.AST, at: int) -> set[str]:
+        """Has the node make its reads through ``__io.peek``. Returns the names that it reads so."""
+        names = set()
+        for name in sorted(syntax.reads(node) & self._names.keys()):
+            for part in self._reads(node, name, at):
+                indexer = element.indexer if (element := _element(part)) else ""
+                part.value = syntax.expression(f"__io.peek({name!r}, {indexer!r})", part)
+                names.add(name)
+        return names
 
     def suffice(self, node: ast.AST, name: str, at: int) -> bool:
         """Cheap reads are left to the notebook, where a repeated key does no harm."""
-        mentions = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
-        if name in self.roles.through(syntax.reads(node) - {name}):
+        if name not in self._names or name in self._facts.through(syntax.reads(node) - {name}):
             return False
         if any(isinstance(n, syntax.SCOPES) for n in ast.walk(node)):
             return False
         if any(write.name == name for write in syntax.writes(node)):
             return False
-        worth = isinstance(node, ast.Assign) or any(map(self.roles.is_work, ast.walk(node)))
-        return worth and mentions == len(self.reads(node, name, at))
-
-
-def _first_index(key: ast.expr) -> str:
-    return ast.dump(key.elts[0] if isinstance(key, ast.Tuple) and key.elts else key)
+        mentions = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
+        worth = isinstance(node, ast.Assign) or any(map(self._facts.is_work, ast.walk(node)))
+        return worth and mentions == len(self._reads(node, name, at))

@@ -8,31 +8,23 @@ from types import FunctionType
 from typing import Any
 
 from ...transfer import Replica, changes
+from ...transfer.parcel import Mapped
 from ...transfer.reach import users_file
 from . import objects
+from .orders import Program
 from .tape import Obstacle
 from .twins import DATASET, Atlas
 from .watch import Change, Watch, names_a_cache, same
 
-#: Checks may take this share of a worker's time. The first few may go over it by `_CREDIT`.
-_SHARE, _PROMPT_SHARE = 0.03, 0.25
-_EAGER, _CREDIT = 64, 0.05
+#: Looks during an iteration may take these seconds, and then this share of a worker's time.
+_CREDIT, _SHARE = 0.05, 0.2
 _MISSING = object()
 
 
 class Guard:
-    def __init__(
-        self,
-        replica: Replica,
-        private: frozenset[str],
-        own: frozenset[str],
-        dataset: Any,
-        *,
-        prompt: bool,
-    ) -> None:
-        """``own`` are the names that the loop sets. With ``prompt``, results must not wait long."""
-        self._share = _PROMPT_SHARE if prompt else _SHARE
-        self._replica, self._private, self._own = replica, private, own | private
+    def __init__(self, replica: Replica, program: Program, dataset: Any) -> None:
+        private = self._private = program.private
+        self._replica, self._own = replica, program.own | private
         namespace = replica.namespace
         self.shared, self.scratch = Atlas(), Atlas()
         for name in sorted(private & namespace.keys()):
@@ -40,15 +32,25 @@ class Guard:
         self._watch = Watch(self.scratch, replica.mapped)
         self._globals: dict[str, Any] = {}
         self._bindings = 0
-        self._checks, self._spent = 0, 0.0
         self._caches: set[str] = set()
-        self.due = 0.0
+        #: What the quickest `check` has taken.
+        self.seconds = 0.0
+        self._began, self._glanced = time.perf_counter(), 0.0
         self.adopt(first=True)
         self._modules = Watch(self._watch.seen, replica.mapped)
         self._module_globals: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._watch_modules()
         self.shared.add(DATASET, dataset)
         self._watch.add("dataset", dataset, code=True)
+        self._common = Watch(self.scratch, replica.mapped)
+        self._common_names = [name for name in program.common if name in namespace]
+        for name in self._common_names:
+            self._common.add(name, namespace[name], code=True)
+        self._common_data = [
+            mapped
+            for mapped in replica.mapped
+            if any(label in program.common for label, _, _ in mapped.regions)
+        ]
 
     @property
     def caches(self) -> set[str]:
@@ -90,20 +92,38 @@ class Guard:
         self._bindings = len(replica.watched)
 
     def check(self) -> None:
-        """Raises `Obstacle`."""
+        """Raises `Obstacle` if anything is not as it arrived."""
         began = time.perf_counter()
-        try:
-            found = self._rebound() + self._watch.changes(caches=True)
-            self._note_module_changes()
-            written = changes.written(self._replica.mapped)
-            found += [Change(label, None, False) for label in written if self._is_public(label)]
-        finally:
-            now = time.perf_counter()
-            self._checks += 1
-            self._spent += now - began
-            eager = self._checks < _EAGER and self._spent < _CREDIT
-            self.due = now if eager else now + (now - began) / self._share
-        if found:
+        check_figures()
+        self._note_module_changes()
+        self._judge(self._rebound() + self._watch.changes(caches=True), self._replica.mapped)
+        took = time.perf_counter() - began
+        self.seconds = min(self.seconds or took, took)
+
+    def glance(self, *, everything: bool) -> None:
+        """At a statement of the notebook's, which would not see a change that is undone later.
+
+        That matters for what the statement reads, and for ``everything`` if it may `break`.
+        """
+        if not everything and not self._common_names:
+            return
+        began = time.perf_counter()
+        spare = self._glanced < _CREDIT + _SHARE * (began - self._began)
+        if everything and spare:
+            self.check()
+        elif spare or self._common.is_small:
+            now = self._replica.namespace.get
+            found = [
+                Change(name, None, False)
+                for name in self._common_names
+                if not same(self._globals[name], now(name, _MISSING)) and not names_a_cache(name)
+            ]
+            self._judge(found + self._common.changes(caches=True), self._common_data)
+        self._glanced += time.perf_counter() - began
+
+    def _judge(self, found: list[Change], mapped: list[Mapped]) -> None:
+        written = filter(self._is_public, changes.written(mapped))
+        if found := found + [Change(label, None, False) for label in written]:
             raise changed(min(found, key=lambda change: (change.grew, change.label)))
 
     def _is_public(self, label: str) -> bool:
@@ -139,7 +159,22 @@ def changed(change: Change) -> Obstacle:
     name = change.label.partition(".")[0]
     problem = f"it changes `{change.label}` out of sight, through a function, a method or an alias"
     if change.grew:
-        return Obstacle(name, problem, f"If that is only a cache, add --private {name}.", False)
+        return Obstacle(name, problem, f"If that is only a cache, add --private {name}.")
+    if change.label.endswith(".training"):
+        problem = f"it switches `{name}` between training and evaluation"
+        return Obstacle(
+            name, problem, f"Call {name}.eval() or {name}.train() before the loop.", True
+        )
+    if (
+        objects.is_a(change.obj, "torch", "Tensor")
+        and change.obj.is_leaf
+        and change.obj.grad is not None
+    ):
+        remedy = (
+            f"If only the input's gradient is wanted, add --private {name}. "
+            "To train a model, use %%nbpar --ddp."
+        )
+        return Obstacle(name, f"backward() leaves gradients in `{name}`", remedy, True)
     remedy = (
         "Return the value and store it in the loop's own body; "
         f"or, if `{name}` is scratch that each iteration resets, add --private {name}."
@@ -154,4 +189,4 @@ def check_figures() -> None:
         helpers.Gcf.destroy_all()
         problem = "it draws on a figure of `plt` out of sight"
         remedy = "Call `plt` in the loop's own body, or close the figure in the function."
-        raise Obstacle("plt", problem, remedy, False)
+        raise Obstacle("plt", problem, remedy)

@@ -7,7 +7,7 @@ import itertools
 import sys
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import objects
 from .twins import Atlas
@@ -36,17 +36,20 @@ class Stretch:
     nbytes: int = 0
 
 
+class Last(NamedTuple):
+    """The last iteration that set a name, or -1, and the value."""
+
+    at: int
+    value: Any
+    stretch: Stretch | None = None
+
+
 def _size(values: list[Any]) -> int:
-    total = 0
-    for obj in itertools.chain(values, itertools.islice(objects.walk(values, 6), 2000)):
-        dense = objects.is_a(obj, "numpy", "ndarray") or objects.is_a(obj, "torch", "Tensor")
-        if objects.is_a(obj, "pandas", "DataFrame Series"):
-            total += 8 * obj.size
-        elif dense:
-            total += obj.itemsize * (obj.numel() if hasattr(obj, "numel") else obj.size)
-        elif type(obj).__module__ == "builtins":
-            total += sys.getsizeof(obj)
-    return total
+    found = itertools.chain(values, itertools.islice(objects.walk(values, 6), 2000))
+    return sum(
+        sys.getsizeof(obj) if type(obj).__module__ == "builtins" else objects.dense_bytes(obj)
+        for obj in found
+    )
 
 
 class History:
@@ -82,19 +85,17 @@ class History:
                 return stretch.start + offset, value
         return -1, Blank.UNSET
 
-    def last(self, name: str, limit: int) -> tuple[int, Any, Stretch | None]:
-        """The last iteration up to ``limit`` that set the name here, or -1, and the value."""
-        best: tuple[int, Any, Stretch | None] = -1, Blank.UNSET, None
+    def last(self, name: str, limit: int) -> Last:
+        """Among this worker's iterations up to ``limit``."""
+        best = Last(-1, Blank.UNSET)
         if name in self._older:
-            index, value = self._older[name]
-            if index <= limit:
-                best = index, value, None
-            else:
+            best = Last(*self._older[name])
+            if best.at > limit:
                 ran = [min(limit, r[-1]) for r in self._dropped if r.start <= limit]
-                best = max(ran, default=-1), Blank.LOST, None
+                best = Last(max(ran, default=-1), Blank.LOST)
         for stretch in reversed(self._stretches):
-            if stretch.start + stretch.count > best[0]:
+            if stretch.start + stretch.count > best.at:
                 index, value = self._last_in(stretch, name, limit)
-                if index > best[0]:
-                    best = index, value, stretch
+                if index > best.at:
+                    best = Last(index, value, stretch)
         return best

@@ -11,10 +11,12 @@ from collections.abc import Generator, Iterator, Sequence, Sized
 from typing import Any
 
 from ...runtime.feed import Feed, is_dataset
+from ..source import Source
 from . import objects, peeks, syntax, twins
-from .plan import Plan, refusal
+from .plan import Plan
+from .refusals import refusal
 from .roles import Reach
-from .tape import Obstacle
+from .tape import Conflict, Obstacle
 from .twins import Atlas
 from .watch import Watch, same
 
@@ -22,10 +24,15 @@ _BARS = syntax.words("tqdm tqdm_notebook")
 #: Calls that give the same items again, and do nothing else.
 _REPEATABLE = _BARS | syntax.words(
     "enumerate zip range len reversed sorted list tuple iter items keys values iterrows "
-    "itertuples product combinations permutations pairwise islice ndindex ndenumerate"
+    "itertuples product combinations permutations pairwise islice ndindex ndenumerate "
+    "flatten ravel"
 )
-_ARRAYS = ("numpy", "ndarray"), ("torch", "Tensor"), ("pandas", "Series Index DataFrame")
+_ARRAYS = ("numpy", "ndarray flatiter"), ("torch", "Tensor"), ("pandas", "Series Index DataFrame")
+#: These give their items in bulk at no risk, if what they are made of is inert.
+_QUICK = syntax.words("enumerate zip dict dict_keys dict_values dict_items set str")
 _END = object()
+#: How many items of an `enumerate` or the like are listed at once.
+_LISTED = 1 << 18
 
 
 def is_repeatable(node: ast.expr, namespace: dict[str, Any]) -> bool:
@@ -34,6 +41,12 @@ def is_repeatable(node: ast.expr, namespace: dict[str, Any]) -> bool:
     return all(syntax.callee(call) in _REPEATABLE for call in calls) and not any(
         isinstance(v, Iterator) or (callable(v) and objects.is_users(v)) for v in values
     )
+
+
+def again(source: Source, node: ast.expr, namespace: dict[str, Any]) -> Any:
+    """The value of a repeatable expression, without its progress bars."""
+    bare = ast.Expression(_WithoutBars().visit(copy.deepcopy(node)))
+    return eval(source.compile(bare), namespace)
 
 
 class _WithoutBars(ast.NodeTransformer):
@@ -55,6 +68,10 @@ def _is_inert(value: Any) -> bool:
     return all(
         _is_inert(p) and not callable(p) for p in inside if isinstance(p, Iterator) or callable(p)
     )
+
+
+def _is_simple_sequence(value: Any) -> bool:
+    return type(value) is range or (type(value) in (list, tuple) and objects.is_simple(value))
 
 
 def _reads_on(part: Any) -> bool:
@@ -87,20 +104,33 @@ class Items:
         self._shared: Atlas | None = None
         self._count = 0
         self._failure: Exception | None = None
-        self._reach = Reach.of(value, namespace)
+        simple = _is_simple_sequence(value)
+        self._reach = (
+            Reach([value] if type(value) is list else []) if simple else Reach.of(value, namespace)
+        )
         self._names = plan.roles.through(self._reach.reads | self._reach.sets)
         self._source: Iterator[Any] = iter(())
-        program = plan.program
-        program.sent += sorted(
-            self._names & namespace.keys() - program.absent - {*program.sent} if self.inert else ()
-        )
-        reached = (obj for name in program.sent for obj in plan.roles.reach(name).objects)
+        #: The objects that the source holds.
+        self.held = self._reach.objects
+        program = plan.programs.workers
+        sent = {*program.sent, *(self._names - program.absent if self.inert else ())}
+        self.program = program._replace(sent=tuple(sorted(sent & namespace.keys())))
+        reached = (obj for name in self.program.sent for obj in plan.roles.reach(name).objects)
         sets = [obj for obj in reached if isinstance(obj, (set, frozenset))]
         self.members = [m for s in sets for m in s if objects.nature(type(m)) == objects.PLAIN]
         ahead = self._look_ahead()
         if not self.inert and ahead is value and is_dataset(value):
             self.dataset, ahead = value, range(len(value))
-        if type(ahead) is range or (type(ahead) in (list, tuple) and objects.is_simple(ahead)):
+        elif (
+            self.inert
+            and self.witness is None
+            and type(ahead).__name__ in _QUICK
+            and self._is_own()
+        ):
+            rest = iter(ahead)
+            ahead = list(itertools.islice(rest, _LISTED))
+            ahead = itertools.chain(ahead, rest) if len(ahead) == _LISTED else ahead
+        if simple or (ahead is not value and _is_simple_sequence(ahead)):
             self._sequence = ahead
         else:
             self._source = iter(ahead)
@@ -110,6 +140,20 @@ class Items:
         if self.feed.length is None and isinstance(ahead, Sized):
             self.feed.length = _length(ahead)
         self._side_effects = self._watch_source()
+        if self.are_simple and self.dataset is None:
+            # The notebook can bind the loop variables by itself.
+            rest_of = tuple(n for n in program.temporaries if n not in plan.programs.steady)
+            self.program = self.program._replace(simple=True, temporaries=rest_of)
+
+    def _is_own(self) -> bool:
+        """Whether listing the items ahead of time cannot fail, and takes them from nobody."""
+        loop = self._plan.loop
+        strict = any(isinstance(node, ast.keyword) for node in ast.walk(loop.iter))
+        return (
+            not strict
+            and not self._plan.outline.breaks
+            and is_repeatable(loop.iter, self._namespace)
+        )
 
     @property
     def are_simple(self) -> bool:
@@ -134,7 +178,7 @@ class Items:
                 raise self._refuse(
                     f"drawing an item sets `{min(names)}`, which the loop reads", listed
                 )
-        if syntax.breaks(plan.loop.body):
+        if plan.outline.breaks:
             for name in sorted(syntax.reads(expression)):
                 held = self._namespace.get(name)
                 if isinstance(held, Iterator) and any(o is held for o in self._reach.objects):
@@ -147,22 +191,21 @@ class Items:
         written = [n for n, land in roles.territories.items() if land.meets(self._reach.objects)]
         if not written and self.inert:
             # A function that runs in the notebook may write to whatever it can reach.
-            reached = roles.through(n for s in plan.split.stranded for n in syntax.reads(s.call))
+            reached = roles.through(n for s in plan.accounts.stranded for n in syntax.reads(s.call))
             held = {id(obj) for obj in self._reach.objects if objects.is_data(obj)}
             written = [n for n in sorted(reached) if id(self._namespace.get(n)) in held]
             written = [n for n in written if n not in roles.bound]
         if not written:
             return value
         if isinstance(value, Iterator) and is_repeatable(expression, self._namespace):
-            bare = ast.Expression(_WithoutBars().visit(copy.deepcopy(expression)))
-            ahead = list(eval(plan.source.compile(bare), self._namespace))
+            ahead = list(again(plan.source, expression, self._namespace))
         elif self.inert and not isinstance(value, Iterator):
             ahead = list(value)
         else:
             raise self._refuse(
                 f"its items come from `{written[0]}`, which the loop changes", listed
             )
-        for name in plan.split.late.intersection(written):
+        for name in plan.accounts.late.intersection(written):
             parts = objects.walk(ahead, stop=objects.is_sealed)
             if roles.territories[name].meets([p for p in parts if peeks.can_go_stale(p)]):
                 problem = f"the item is part of `{name}`, and is used again after the loop writes to `{name}`"
@@ -178,11 +221,11 @@ class Items:
             return watch
         named = {name: roles.reach(name).objects for name in self._names}
         within = {id(obj) for found in (self._reach.objects, *named.values()) for obj in found}
-        for name in self._plan.program.sent:
+        for name in self.program.sent:
             for obj in roles.reach(name).objects:
                 if id(obj) in within and objects.is_data(obj) and name not in roles.private:
                     watch.add(name, obj)
-        if syntax.breaks(self._plan.loop.body):
+        if self._plan.outline.breaks:
             for name in self._names & self._namespace.keys():
                 watch.add(name, self._namespace[name])
             sets = self._reach.sets.union(*(roles.reach(name).sets for name in self._names))
@@ -194,14 +237,14 @@ class Items:
         names += [n for n, v in self._set_by_source.items() if not same(v, self._namespace.get(n))]
         if names:
             problem = f"drawing an item changes `{names[0]}`, and items are drawn ahead of the loop"
-            raise Unrecoverable(problem, "Put the items in a list before the loop, or drop --loop.")
+            raise Conflict(problem, "Put the items in a list before the loop, or drop --loop.")
 
     @property
     def shared(self) -> Atlas:
         if self._shared is None:
             self._shared = Atlas()
-            for name in self._plan.program.sent:
-                if name not in self._plan.program.private:
+            for name in self.program.sent:
+                if name not in self.program.private:
                     self._shared.add(name, self._namespace[name])
             self._shared.add(twins.MEMBERS, self.members)
         return self._shared
@@ -217,13 +260,15 @@ class Items:
                 raise
             parts = item if type(item) is tuple else (item,)
             if isinstance(self.value, Iterator) and any(map(_reads_on, parts)):
-                raise Unrecoverable(
+                raise Conflict(
                     "an item is itself an iterator, which drawing the next item may empty",
                     "List each one first, as in [(k, list(g)) for k, g in groupby(...)].",
                 )
             index, self._count = self._count, self._count + 1
             self._drawn[index] = item
             if not objects.is_simple((item,)):
+                if any(objects.is_a(part, "matplotlib.artist", "Artist") for part in parts):
+                    raise Obstacle("", "its items are parts of a figure")
                 self._watches[index] = Watch(self.shared).add("the item", item)
                 if self.shared:
                     item = twins.detach([item], [self.shared])[0]
@@ -246,7 +291,7 @@ class Items:
         watch = self._watches.get(index)
         if watch and watch.changes():
             if self.inert:
-                raise Obstacle("", "an earlier iteration changes this iteration's item", "", False)
+                raise Obstacle("", "an earlier iteration changes this iteration's item")
             if used or writing:
                 raise _refilled()
         if self.witness is not None:
@@ -254,11 +299,11 @@ class Items:
                 item = next(self.witness, _END)
             except Exception as error:
                 self.witness = _failing(error)
-                raise Obstacle("", "it changes what it iterates over", "", False) from None
+                raise Obstacle("", "it changes what it iterates over") from None
             if not _alike(self[index], item):
                 self.witness = itertools.chain([] if item is _END else [item], self.witness)
                 problem = f"an earlier iteration changes an item of `{self._written}`"
-                raise Obstacle(self._written, problem, "", False)
+                raise Obstacle(self._written, problem)
         self._watches.pop(index, None)
 
     def rest(self, start: int) -> Iterator[Any]:
@@ -283,12 +328,8 @@ class Items:
         return max(0, self._count - count) if isinstance(self.value, Iterator) else 0
 
 
-class Unrecoverable(Exception):
-    """A problem and its remedy, where running the rest in the notebook would not be serial's."""
-
-
-def _refilled() -> Unrecoverable:
-    return Unrecoverable(
+def _refilled() -> Conflict:
+    return Conflict(
         "an item was changed after it was drawn, as by an iterator that refills one object",
         "Yield a copy of each item.",
     )

@@ -6,6 +6,8 @@ import collections
 import contextlib
 import functools
 import gc
+import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,8 +25,12 @@ ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), range, typ
 #: OPAQUE keeps its state in C, where only pickling can see it.
 FIXED, CONTAINER, PLAIN, CODE, OPAQUE = range(5)
 
+#: In `type.__flags__`: the class was made at run time, and so can be freed.
+_HEAP_TYPE = 1 << 9
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _BUILT_IN = frozenset(_CONTAINERS)
+#: The types that hold most data, and that `members_of` takes in bulk.
+COMMON = frozenset({dict, list, tuple})
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinMethodType, CACHE)
 _WRAPPERS = (functools.partial, staticmethod, classmethod, property, functools.cached_property)
 _FIXED = (
@@ -44,12 +50,14 @@ _FIXED = (
 
 def loaded(module: str, names: str) -> tuple[type, ...]:
     """Those of a module's classes that exist, if it has been imported."""
-    found = (getattr(sys.modules.get(module), name, None) for name in names.split())
+    if (library := sys.modules.get(module)) is None:
+        return ()
+    found = (getattr(library, name, None) for name in names.split())
     return tuple(kind for kind in found if isinstance(kind, type))
 
 
 def is_a(obj: object, module: str, names: str) -> bool:
-    return issubclass(type(obj), loaded(module, names))
+    return module in sys.modules and issubclass(type(obj), loaded(module, names))
 
 
 def is_users(definition: Any) -> bool:
@@ -105,20 +113,9 @@ nature = _NATURES.__getitem__
 
 def forget_types() -> None:
     """After each loop: the tables would keep the notebook's classes alive."""
-    _NATURES.clear()
-    _SLOTS.clear()
-
-
-@contextlib.contextmanager
-def uncollected() -> Iterator[None]:
-    """Listing a large graph makes no garbage, but would set off many full collections."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+    for table in (_NATURES, _SLOTS):
+        for kind in [kind for kind in table if kind.__flags__ & _HEAP_TYPE]:
+            del table[kind]
 
 
 def is_simple(values: Sequence[Any]) -> bool:
@@ -146,6 +143,20 @@ def contents(obj: Any) -> list[Any]:
         if issubclass(kind, base):
             return list(base.__iter__(obj))
     return []
+
+
+def members_of(containers: list[Any]) -> list[Any]:
+    """All that some `COMMON` containers hold, in no order, with no Python code run for each."""
+    # The collector is shown every member, except for keys that are all strings.
+    return gc.get_referents(*containers)
+
+
+def without_atoms(values: list[Any]) -> list[Any]:
+    if ATOMS.issuperset(map(type, values)):
+        return []
+    return list(
+        itertools.compress(values, map(operator.not_, map(ATOMS.__contains__, map(type, values))))
+    )
 
 
 def attributes(obj: Any) -> dict[str, Any]:
@@ -209,16 +220,31 @@ def walk(
     level = list(roots)
     while level and depth >= 0:
         below: list[Any] = []
+        common: list[Any] = []
         for obj in level:
             kind = type(obj)
-            if kind in ATOMS or id(obj) in seen or nature(kind) == FIXED:
+            if id(obj) in seen or nature(kind) == FIXED:
                 continue
             seen[id(obj)] = obj
             yield obj
-            parts = held(obj) if depth and not (stop and stop(obj)) else ()
-            if not ATOMS.issuperset(map(type, parts)):
-                below += parts
+            if depth and not (stop and stop(obj)):
+                if kind in COMMON:
+                    common.append(obj)
+                else:
+                    below += held(obj)
+        below = without_atoms(below + members_of(common) if below else members_of(common))
         level, depth = below, depth - 1
+
+
+def dense_bytes(obj: Any) -> int:
+    """About the size of an array, tensor or frame; 0 for anything else."""
+    if nature(type(obj)) != OPAQUE:
+        return 0
+    if is_a(obj, "pandas", "DataFrame Series"):
+        return int(8 * obj.size)
+    if is_a(obj, "torch", "Tensor"):
+        return int(obj.itemsize * obj.numel())
+    return int(obj.nbytes) if is_a(obj, "numpy", "ndarray") else 0
 
 
 def is_data(obj: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from . import syntax
-from .roles import Roles
+from .facts import Facts
 from .syntax import expression, template
 
 _CONSUMERS = syntax.words("extend extendleft update writelines writerows")
@@ -15,7 +15,7 @@ _CONSUMERS = syntax.words("extend extendleft update writelines writerows")
 
 @dataclass
 class Operands:
-    roles: Roles
+    _facts: Facts
     _line: int
     #: The name that keeps a node in the notebook, and a node as the workers will have it.
     _needs: Callable[[ast.AST], str | None]
@@ -103,6 +103,6 @@ class Operands:
             isinstance(part, (ast.Slice, ast.Lambda)) for part in node.elts
         ):
             return False
-        names = self.roles.through(syntax.reads(node))
+        names = self._facts.through(syntax.reads(node))
         calls = any(isinstance(n, (ast.Call, ast.NamedExpr, ast.BinOp)) for n in ast.walk(node))
-        return calls or bool(names & (self.roles.bound | self.roles.private))
+        return calls or bool(names & (self._facts.bound | self._facts.private))

@@ -3,49 +3,51 @@
 from __future__ import annotations
 
 import types
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .tape import Obstacle
 
-
-@dataclass
-class Program:
+class Program(NamedTuple):
     code: types.CodeType
     #: The notebook's names that travel, and those that must not: a worker's would be stale.
-    sent: list[str]
+    sent: tuple[str, ...]
     absent: frozenset[str]
     private: frozenset[str]
+    #: The names that the loop sets, and the notebook's objects that both programs read.
+    own: frozenset[str]
+    common: tuple[str, ...]
     #: Temporaries that stay in the worker, and those that pass to the notebook partway.
     temporaries: tuple[str, ...]
     passing: tuple[str, ...]
     doubtful: frozenset[str]
-    #: By line of the notebook's that more work follows: the temporaries which that work reads.
+    #: By line of the notebook's that more work follows: the temporaries which that work reads,
+    #: and those which it may change.
     later: dict[int, tuple[str, ...]]
+    changed_later: dict[int, tuple[str, ...]]
     #: Carried names that are written before the workers' part is over.
     late: frozenset[str]
-    #: Whether the notebook's part may change what it is sent, and whether it can `break`.
-    deep: bool
-    breaks: bool
-    #: The line of the notebook's last statement.
+    #: The notebook's lines: those in an inner loop, those that can `break`, and the last.
+    repeated: frozenset[int]
+    breaks: frozenset[int]
     last_line: int
+    #: Whether the notebook's part may change what it is sent, and may leave some of it unread.
+    deep: bool
+    skips: bool
+    #: Whether it is known that no item can change.
+    simple: bool = False
 
 
 class Question(NamedTuple):
     """Asked in place of an item when the loop is over."""
 
-    #: For each name, the last iteration that counts.
+    #: For each temporary, the last iteration that counts.
     limits: dict[str, int]
-    #: Whether to send the values, or only to say which iteration last set each.
-    values: bool = False
     #: The first iteration whose item the notebook still has, and those whose tapes it has.
-    items_from: int = 0
-    tapes: frozenset[int] = frozenset()
+    items_from: int
+    tapes: frozenset[int]
 
 
 class Answer(NamedTuple):
     worker: int
-    checked: int
-    obstacle: Obstacle | None
-    caches: set[str]
-    found: dict[str, Any]
+    #: The iteration that last set each name here, or -1; and the value, if that is the limit.
+    indices: dict[str, int]
+    values: dict[str, Any]

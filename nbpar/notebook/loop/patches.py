@@ -1,4 +1,4 @@
-"""What an iteration did to its own item, to be done to the notebook's item too."""
+"""An object's state, to be given to another: the notebook's copy of an item, or its later self."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def describe(obj: Any) -> Patch | None:
         return obj, [], {}, obj.copy()
     if objects.is_a(obj, "pandas", "DataFrame Series"):
         return obj, [], {}, obj.copy()
-    if objects.is_a(obj, "torch", "Tensor") and obj.is_leaf:
+    if objects.is_a(obj, "torch", "Tensor") and obj.is_leaf and not obj.is_sparse:
         named = {"requires_grad": obj.requires_grad, "grad": obj.grad}
         return obj, [], named, obj.detach().clone()
     return None
@@ -32,6 +32,13 @@ def fits(patch: Patch) -> bool:
     if values is None or objects.is_a(target, "pandas", "DataFrame Series"):
         return True
     return bool((target.shape, target.dtype) == (values.shape, values.dtype))
+
+
+def is_read_only(patch: Patch) -> bool:
+    target = patch[0]
+    if objects.is_a(target, "torch", "Tensor"):
+        return bool(target.is_inference() or 0 in target.stride())
+    return objects.is_a(target, "numpy", "ndarray") and not target.flags.writeable
 
 
 def apply(patch: Patch) -> None:

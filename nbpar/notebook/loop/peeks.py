@@ -20,7 +20,9 @@ class _ByValue(pickle.Pickler):
         if objects.is_a(obj, "torch", "Tensor"):
             return tuple, ((str(obj.dtype), obj.detach().cpu().numpy()),)
         if objects.is_a(obj, "pandas", "Series"):
-            return tuple, ((obj.name, obj.index.tolist(), obj.to_numpy()),)
+            return tuple, ((obj.name, str(obj.dtype), obj.index.to_numpy(), obj.to_numpy()),)
+        if objects.is_a(obj, "pandas", "DataFrame"):
+            return tuple, ([column for _, column in obj.items()],)
         if objects.is_a(obj, "numpy", "ndarray"):
             data = obj.tolist() if obj.dtype.hasobject else obj.tobytes()
             return tuple, ((str(obj.dtype), obj.shape, data),)

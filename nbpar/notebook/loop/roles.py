@@ -13,8 +13,9 @@ from typing import Any
 
 from ...transfer import changes
 from ...transfer.reach import names_in, nested, users_file
-from .. import flow
 from . import objects, syntax
+from .facts import Facts
+from .outline import Outline
 from .syntax import ANY_DEPTH, Write
 
 _STORES = ("STORE_GLOBAL", "DELETE_GLOBAL")
@@ -29,7 +30,10 @@ _RESIDENTS = (
     ("queue", "Queue SimpleQueue"),
     ("tempfile", "_TemporaryFileWrapper"),
 )
+_ORDINARY = objects.ATOMS | {list, tuple, dict, set}
 _CANVASES = ("matplotlib.pyplot", "pylab", "seaborn")
+#: Methods of a torch module that often leave it as it was. If they do not, the workers notice.
+_SETTLING = syntax.words("eval train to cpu zero_grad requires_grad_")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,7 +51,7 @@ class Reach:
 
     @classmethod
     def of(cls, value: Any, namespace: dict[str, Any]) -> Reach:
-        reach, roots = cls(), [value]
+        reach, roots = cls(), [] if type(value) in objects.ATOMS else [value]
         known: set[int] = set()
         while roots:
             modules = [root for root in roots if users_file(root)]
@@ -110,10 +114,14 @@ def draws(value: Any) -> bool:
 
 
 def lives_here(value: Any) -> bool:
+    if type(value) in objects.ATOMS or type(value) is types.FunctionType:
+        return draws(value)
     if objects.is_a(value, "numpy", "ndarray") and value.dtype == object and value.size:
         value = value.flat[0]  # what plt.subplots returns
     elif type(value) in (list, tuple, dict) and value:
         value = next(iter(value.values() if type(value) is dict else value))
+    if type(value) in _ORDINARY:
+        return False
     resident = any(objects.is_a(value, *kind) for kind in _RESIDENTS)
     return resident or draws(value) or type(value).__module__ == "_csv"
 
@@ -121,7 +129,7 @@ def lives_here(value: Any) -> bool:
 class Roles:
     def __init__(
         self,
-        loop: ast.For,
+        outline: Outline,
         namespace: dict[str, Any],
         private: frozenset[str],
         *,
@@ -129,24 +137,17 @@ class Roles:
         like: Roles | None = None,
     ) -> None:
         """With ``hopeful``, the `doubtful` names are taken for temporaries. Workers check that."""
-        self.loop, self.namespace, self.private = loop, namespace, private
-        self.bound = syntax.binds(loop.target, *loop.body)
+        self.outline, self.namespace, self.private = outline, namespace, private
+        self.bound = outline.bound
         self._reaches: dict[str, Reach] = like._reaches if like else {}
-        #: Names that an iteration may read without having set them, if a branch is skipped.
         self.doubtful: set[str] = set()
-        #: Names that the loop binds to figures and axes.
-        self.fixtures: set[str] = set()
-        self._inside = self._local_functions()
-        #: The names that only the notebook can use, each with the reason.
         self.carried: dict[str, str] = {}
         #: What the notebook's part of the loop changes, by name.
         self.territories: dict[str, Territory] = {}
-        #: Those changed only by ``name[key] = ...`` and known by no other name.
-        self.unaliased: set[str] = set()
-        direct = {name for statement in loop.body for name in syntax.reads(statement)}
-        self.used = self.through(direct)
-        self._find_rebound(direct, hopeful)
-        self._find_changed(direct)
+        self._unaliased: set[str] = set()
+        self.used = self.through(outline.reads)
+        self._find_rebound(hopeful)
+        self._find_changed()
         self._find_aliases()
 
     def reach(self, name: str) -> Reach:
@@ -160,69 +161,55 @@ class Roles:
         while waiting:
             if (name := waiting.pop()) not in found:
                 found.add(name)
-                waiting += self._inside.get(name, ())
+                waiting += self.outline.functions.get(name, ())
                 if name not in self.bound or name in self.carried:
                     waiting += self.reach(name).reads | self.reach(name).sets
         return found
 
-    def is_work(self, node: ast.AST) -> bool:
-        """Whether it is a call that could be slow."""
-        if not isinstance(node, ast.Call) or syntax.callee(node).startswith("__"):
-            return False
-        if syntax.callee(node) in syntax.LIGHT | syntax.MUTATORS | syntax.CHANGERS:
-            # The user's own function is work, whatever it is called.
-            value = self.namespace.get(getattr(node.func, "id", ""))
-            return getattr(value, "__module__", None) == "__main__"
-        start = syntax.chain(node.func)
-        return not (start and self._is_fixture(start[0]))
-
-    def _is_fixture(self, name: str) -> bool:
-        """Whether it is a figure, a file or the like, whose methods belong in the notebook."""
-        return name in self.fixtures or lives_here(self.namespace.get(name))
-
-    def is_container(self, name: str) -> bool:
-        return objects.nature(type(self.namespace.get(name))) == objects.CONTAINER
-
-    def _local_functions(self) -> dict[str, set[str]]:
-        """A function made in the body reads its globals when it is called."""
-        found: dict[str, set[str]] = {}
-        for node in (n for statement in self.loop.body for n in syntax.own_nodes(statement)):
-            value = node.value if isinstance(node, ast.Assign) else node
-            if isinstance(node, ast.stmt) and isinstance(value, syntax.DEFERRED):
-                for name in syntax.binds(node):
-                    found.setdefault(name, set()).update(syntax.reads(value))
-        return found
+    def facts(self) -> Facts:
+        values = {name: self.namespace.get(name) for name in self.used | self.bound}
+        outside = {name: value for name, value in values.items() if name not in self.bound}
+        set_by_code = (self.reach(name).sets for name in outside)
+        return Facts(
+            self.bound,
+            self.private,
+            self.doubtful,
+            self.carried,
+            links={name: self.through([name]) for name in values},
+            changed=set(self.territories),
+            unaliased={
+                name: _columns(outside[name])
+                for name in self._unaliased & outside.keys()
+                if not isinstance(outside[name], types.ModuleType)
+            },
+            fixtures={n for n, v in values.items() if n in self.carried and lives_here(v)},
+            canvases={name for name, value in outside.items() if draws(value)},
+            users={n for n, v in values.items() if callable(v) and objects.is_users(v)},
+            mutable={name for name in outside if self.reach(name).objects}.union(*set_by_code),
+        )
 
     def _carry(self, name: str, reason: str) -> None:
         if name not in self.private:
             self.carried.setdefault(name, reason)
 
-    def _line(self, name: str) -> int:
-        nodes = (n for statement in self.loop.body for n in syntax.own_nodes(statement))
-        return next(
-            (n.lineno for n in nodes if name in flow.names_bound(n) and hasattr(n, "lineno")),
-            self.loop.lineno,
-        )
-
-    def _find_rebound(self, direct: set[str], hopeful: bool) -> None:
-        start = ast.Assign([self.loop.target], ast.Constant(None))
-        early = flow.analyse([start, *self.loop.body], through=self.through).reads
-        self.doubtful = {name for name in early.keys() & self.bound if not early[name]}
-        for name in sorted(early.keys() & self.bound - (self.doubtful if hopeful else set())):
-            self._carry(name, f"line {self._line(name)} sets for later iterations")
+    def _find_rebound(self, hopeful: bool) -> None:
+        early = self.outline.read_early(self.through)
+        self.doubtful = {name for name, surely in early.items() if not surely}
+        for name in sorted(early.keys() - (self.doubtful if hopeful else set())):
+            line = min(self.outline.lines_setting(name), default=self.outline.loop.lineno)
+            self._carry(name, f"line {line} sets for later iterations")
         self.used = self.through(self.used)
         for user in sorted(self.used - self.bound):
-            for name in self.reach(user).sets & (self.bound | direct):
+            for name in self.reach(user).sets & (self.bound | self.outline.reads):
                 self._carry(name, f"`{user}` sets")
 
-    def _find_changed(self, direct: set[str]) -> None:
+    def _find_changed(self) -> None:
         depths: dict[str, float] = {}
-        for statement in self.loop.body:
-            for write in syntax.writes(statement):
-                for name, depth in self._origins(write):
-                    depths[name] = max(depth, depths.get(name, 0))
-                    self._carry(name, f"line {write.node.lineno} changes")
-        for name in sorted(direct - self.bound):
+        for write in self.outline.writes:
+            for name, depth in self._origins(write):
+                depths[name] = max(depth, depths.get(name, 0))
+                self._carry(name, f"line {write.node.lineno} changes")
+        for name in sorted(self.outline.reads - self.bound):
             if lives_here(self.namespace.get(name)):
                 self._carry(name, "exists only in the notebook")
                 depths.setdefault(name, 0)
@@ -259,6 +246,10 @@ class Roles:
         if name not in self.bound and objects.nature(type(value)) == objects.FIXED:
             # A module's attribute can be set, but its functions are not methods.
             return [(name, depth)] if isinstance(value, types.ModuleType) and not method else []
+        if depth == ANY_DEPTH and method and objects.is_a(value, "pandas", "DataFrame Series"):
+            return []  # It shows or saves something; a change would say inplace=True.
+        if method in _SETTLING and objects.is_a(value, "torch.nn", "Module"):
+            return []
         if method in ("add", "subtract") and hasattr(type(value), "shape"):
             return []  # An array's or a frame's gives a new one.
         function = getattr(type(value), method, None) if isinstance(node, ast.Name) else None
@@ -277,7 +268,7 @@ class Roles:
 
     def _sources(self, name: str) -> list[tuple[str, int]]:
         found = []
-        for node in (n for statement in self.loop.body for n in syntax.own_nodes(statement)):
+        for node in self.outline.nodes:
             if isinstance(node, ast.Assign) and name in syntax.binds(*node.targets):
                 value = node.value
                 options = [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
@@ -286,12 +277,18 @@ class Roles:
         return found
 
     def _find_aliases(self) -> None:
-        self.unaliased = set(self.territories)
+        self._unaliased = set(self.territories)
         for name in sorted(self.used - (self.bound - self.carried.keys())):
             for other, territory in self.territories.items():
                 if other != name and territory.meets(self.reach(name).objects):
-                    self.unaliased.discard(other)
+                    self._unaliased.discard(other)
                     self._carry(name, f"shares data with `{other}`, which {self.carried[other]}")
+
+
+def _columns(value: Any) -> set[str] | None:
+    if not objects.is_a(value, "pandas", "DataFrame"):
+        return None
+    return {c for c in value.columns if isinstance(c, str) and not hasattr(type(value), c)}
 
 
 def _looks_stateful(method: types.FunctionType) -> bool:

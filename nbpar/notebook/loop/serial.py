@@ -13,7 +13,7 @@ from ...runtime.tasks import Cell, Task
 from ...transfer.reach import names_in
 from ..source import Source
 from . import syntax
-from .plan import function_code
+from .programs import function_code
 
 
 def run(

@@ -10,12 +10,13 @@ from typing import Any
 
 from ..source import Source
 from . import objects, syntax
-from .items import is_repeatable
-from .roles import Roles
+from .items import again, is_repeatable
+from .outline import Outline
+from .roles import Roles, lives_here
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
-RESULT = "__nbpar_result"
+RESULT, INDEX = "__nbpar_result", "__nbpar_index"
 #: These take every item of a generator expression, so it may as well be a list.
 _EXHAUSTING = syntax.words(
     "sum list tuple set frozenset dict sorted min max join extend update Counter fsum mean prod"
@@ -56,7 +57,7 @@ def as_loop(node: Comprehension, namespace: dict[str, Any]) -> tuple[ast.For, An
     own = syntax.binds(*(part.target for part in node.generators))
     # They are globals while the loop runs, so rename those that a function would then see.
     direct = syntax.reads(loop) - own
-    seen = Roles(loop, namespace, frozenset()).through(direct) | syntax.reads(iterable)
+    seen = Roles(Outline(loop), namespace, frozenset()).through(direct) | syntax.reads(iterable)
     for part in ast.walk(loop):
         if isinstance(part, ast.Lambda):
             seen |= syntax.reads(part)
@@ -75,6 +76,41 @@ def _unused(name: str, namespace: dict[str, Any]) -> str:
     while name in namespace:
         name += "_"
     return name
+
+
+def with_fixtures_apart(
+    source: Source, loop: ast.For, value: Any, namespace: dict[str, Any]
+) -> tuple[ast.For, Any, dict[str, list[Any]]]:
+    """For items with parts that cannot travel, such as axes: a loop that looks those up by index.
+
+    Also returns the variables that it looks them up in.
+    """
+    unchanged: tuple[ast.For, Any, dict[str, list[Any]]] = loop, value, {}
+    sources = syntax.reads(loop.iter)
+    if not any(lives_here(namespace.get(name)) for name in sources):
+        return unchanged
+    if not is_repeatable(loop.iter, namespace) or sources & syntax.binds(*loop.body):
+        return unchanged
+    names = sorted(syntax.binds(loop.target))
+    form = f"lambda __items: [({', '.join(names)},) for TARGET in __items]"
+    build = syntax.expression(form, loop, TARGET=copy.deepcopy(loop.target))
+    try:
+        rows = eval(source.compile(ast.Expression(build)), namespace)(
+            again(source, loop.iter, namespace)
+        )
+    except Exception:
+        return unchanged  # It will be raised again, in its turn.
+    columns = dict(zip(names, map(list, zip(*rows, strict=True)), strict=False))
+    apart = [name for name, column in columns.items() if lives_here(column)]
+    if not apart or objects.is_a(value, "tqdm.std", "tqdm"):
+        return unchanged
+    others = [name for name in names if name not in apart]
+    lookups = "".join(f" {name} = __nbpar_each_{name}[{INDEX}]\n" for name in apart)
+    form = f"for {', '.join([*others, INDEX])}, in ITEMS:\n{lookups} BODY"
+    (indexed,) = syntax.template(form, loop.target, ITEMS=loop.iter, BODY=loop.body)
+    assert isinstance(indexed, ast.For)
+    items = list(zip(*(columns[name] for name in others), range(len(rows)), strict=True))
+    return indexed, items, {f"__nbpar_each_{name}": columns[name] for name in apart}
 
 
 def flattened(
@@ -114,15 +150,14 @@ def _short(
         return list(value) if len(value) < enough else None
     has_bar = any("tqdm" in name for name in syntax.reads(loop.iter))
     if type(value) in (enumerate, zip) and is_repeatable(loop.iter, namespace) and not has_bar:
-        again = eval(source.compile(ast.Expression(loop.iter)), namespace)
-        first = list(itertools.islice(again, enough))
+        first = list(itertools.islice(again(source, loop.iter, namespace), enough))
         return first if len(first) < enough else None
     return None
 
 
 def _is_independent(loop: ast.For, inner: ast.For, namespace: dict[str, Any]) -> bool:
     """Whether the body leaves the outer variables and both sources of items alone."""
-    roles = Roles(loop, namespace, frozenset())
+    roles = Roles(Outline(loop), namespace, frozenset())
     sources = syntax.reads(inner.iter) | syntax.reads(loop.iter)
     outer = syntax.binds(loop.target)
     changed = syntax.binds(*inner.body) | {w.name for s in inner.body for w in syntax.writes(s)}

@@ -5,42 +5,54 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ... import units
+from ...errors import warn
+from ...runtime import reporter
 from .plan import Plan
+from .shapes import RESULT
 
 
-def _names(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in sorted(names))
 
 
 def unset(names: list[str]) -> str:
     return (
-        f"{_names(names)} could not be brought back and {'is' if len(names) == 1 else 'are'} unset"
+        f"{listed(names)} could not be brought back and {'is' if len(names) == 1 else 'are'} unset"
     )
 
 
-def line(
-    plan: Plan, count: int, workers: int, seconds: float | None, lost: list[str], caches: set[str]
-) -> str:
+def warn_of_serial(line: int, problem: str, remedy: str, begun: int = 0, more: str = "") -> None:
+    which = f"From iteration {begun} on, the loop" if begun else "The loop"
+    text = f"{which} is not parallel, because of line {line}: {problem}. It runs in the notebook"
+    warn(f"{text}{more}. {remedy}".strip())
+
+
+def show(
+    plan: Plan, count: int, workers: int, seconds: float, lost: list[str], caches: set[str]
+) -> None:
     """``seconds`` is the notebook's share of the time, if that is worth telling."""
-    split, source = plan.split, plan.source
     parts = [f"{units.count(count, 'iteration')} ran in {units.count(workers, 'worker')}"]
-    lines = {at for node in split.kept for at in range(node.lineno, (node.end_lineno or 0) + 1)}
-    if split.kept and not plan.hidden:
-        carried = _names(plan.carried_in(split.kept))
-        took = "" if seconds is None else f", which took {units.duration(seconds)}"
+    kept, stranded = plan.accounts.kept, plan.accounts.stranded
+    if kept and RESULT not in plan.hidden:
+        lines = {at for node in kept for at in range(node.lineno, (node.end_lineno or 0) + 1)}
+        carried = listed(plan.carried_in(kept))
+        took = f", which took {units.duration(seconds)}" if seconds else ""
         parts.append(
             f"{units.numbered('line', lines)} took effect in order in the notebook"
             f"{carried and f' ({carried})'}{took}"
         )
-    if split.stranded:
-        call, name, _ = split.stranded[0]
-        more = len({stranded.call.lineno for stranded in split.stranded}) - 1
+    if private := listed(plan.roles.private):
+        parts.append(f"the notebook's {private} stayed unchanged (--private)")
+    if stranded:
+        call, name, _ = stranded[0]
+        more = len({each.call.lineno for each in stranded}) - 1
         others = f", like calls on {units.count(more, 'other line')}" if more else ""
         parts.append(
-            f"`{source.brief(call)}` on line {call.lineno} was not parallel because of `{name}`{others}"
+            f"`{plan.source.brief(call)}` on line {call.lineno} was not parallel because of "
+            f"`{name}`{others}"
         )
     if caches:
-        parts.append(f"{_names(caches)} changed in the workers only")
+        parts.append(f"{listed(caches)} changed in the workers only")
     if lost:
         parts.append(unset(lost))
-    return f"{'; '.join(parts)}."
+    reporter.choose(quiet=False).hint(f"{'; '.join(parts)}.")

@@ -15,6 +15,8 @@ SCOPES = DEFERRED + COMPREHENSIONS
 LOOPS = (ast.For, ast.While)
 ANY_DEPTH = float("inf")
 
+Block = list[ast.stmt]
+
 
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -26,6 +28,8 @@ MUTATORS = words(
     "discard clear sort reverse rotate subtract move_to_end difference_update intersection_update "
     "write writelines writerow writerows flush put fill"
 )
+#: Those among them that store their argument as it is.
+KEEPERS = words("append appendleft add setdefault insert")
 #: Functions that change their first argument.
 CHANGERS = words(
     "heappush heappop heappushpop heapreplace heapify insort setattr shuffle copyto next"
@@ -36,6 +40,8 @@ LIGHT = words(
     "dict frozenset range enumerate zip reversed isinstance any all divmod get keys values items "
     "copy index count join item most_common Counter defaultdict open tqdm trange dump"
 )
+#: And those of `math`.
+ELEMENTARY = words("sqrt exp log log2 log10 floor ceil isnan isinf isfinite isclose")
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -155,7 +161,7 @@ def writes(node: ast.AST) -> list[Write]:
     return found
 
 
-def template(text: str, at: ast.AST, **holes: ast.expr | Sequence[ast.stmt]) -> list[ast.stmt]:
+def template(text: str, at: ast.AST, **holes: ast.expr | Sequence[ast.stmt]) -> Block:
     """Statements placed at ``at``, with a node or a block for each capitalised name in ``holes``."""
 
     class Fill(ast.NodeTransformer):

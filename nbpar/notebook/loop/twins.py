@@ -12,7 +12,7 @@ from typing import Any
 
 from ...transfer.parcel import arriving
 from . import objects
-from .objects import ATOMS, FIXED, OPAQUE
+from .objects import ATOMS, COMMON, FIXED, OPAQUE
 
 #: A root's key, and then for each step in an attribute's name or a member's position.
 Route = tuple[Any, ...]
@@ -42,12 +42,16 @@ class Atlas:
         level: list[tuple[Any, int | None, Any]] = [(root, None, key)]
         while level and depth >= 0:
             below: list[tuple[Any, int | None, Any]] = []
+            common = [place[0] for place in level if type(place[0]) in COMMON]
+            leaves = COMMON if ATOMS.issuperset(map(type, objects.members_of(common))) else ()
             for place in level:
                 obj = place[0]
                 nature = objects.nature(type(obj))
                 if nature == FIXED or id(obj) in self._places or id(obj) in skip:
                     continue
                 self._places[here := id(obj)] = place
+                if type(obj) in leaves:
+                    continue
                 # A set's order differs between processes.
                 if nature != OPAQUE and not isinstance(obj, (set, frozenset)):
                     members, named = objects.contents(obj), objects.attributes(obj)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import operator
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...transfer import changes
 from ...transfer.definitions import CACHE
 from . import objects
-from .objects import ATOMS, CODE, FIXED, OPAQUE
+from .objects import ATOMS, CODE, COMMON, FIXED, OPAQUE
 
 if TYPE_CHECKING:
     from ...transfer.parcel import Mapped
@@ -21,6 +22,10 @@ _CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 _MISSING = object()
 #: How many cached containers to watch. They stay alive even if their cache lets them go.
 _RESULTS = 64
+#: From this many members on, a container's own containers are watched as a `_Crowd`.
+_MANY = 32
+#: Up to this many objects and members, looking takes a few microseconds.
+_SMALL = 100
 
 
 class Change(NamedTuple):
@@ -48,6 +53,35 @@ def _all_same(old: Sequence[Any], new: Sequence[Any]) -> bool:
     return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
 
 
+class _Crowd:
+    """Many lists or many dicts, such as a table's records, which are compared all at once."""
+
+    def __init__(self, label: str, containers: list[Any]) -> None:
+        self._label, self._containers = label, containers
+        self._sizes = list(map(len, containers))
+        self._parts = [list(part) for part in self._read()]
+
+    def _read(self) -> list[Iterable[Any]]:
+        """The members end to end: for dicts the keys, and then the values."""
+        containers, flat = self._containers, itertools.chain.from_iterable
+        if type(containers[0]) is list:
+            return [flat(containers)]
+        return [flat(containers), flat(map(dict.values, containers))]
+
+    def changes(self) -> list[Change]:
+        pairs = zip(self._parts, self._read(), strict=True)
+        if self._sizes == list(map(len, self._containers)) and all(
+            all(map(operator.is_, old, new)) for old, new in pairs
+        ):
+            return []
+        found, start = [], 0
+        for obj, size in zip(self._containers, self._sizes, strict=True):
+            old = [member for part in self._parts for member in part[start : start + size]]
+            found += _changed_members(self._label, obj, old)
+            start += size
+        return found
+
+
 class Watch:
     """Objects as they were when added. Those whose id is in ``exempt`` are not entered."""
 
@@ -56,13 +90,16 @@ class Watch:
         self.seen: set[int] = set()
         self._open: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
         self._opaque: list[tuple[str, Any, object]] = []
+        self._crowds: list[_Crowd] = []
+        self._size = 0
         self._memoized: list[tuple[str, Any]] = []
         self._room = _RESULTS
         #: The labels of the caches that have been filled.
         self.caches: set[str] = set()
 
-    def __bool__(self) -> bool:
-        return bool(self._open or self._opaque)
+    @property
+    def is_small(self) -> bool:
+        return self._size <= _SMALL and not self._opaque and not self._crowds
 
     def add(self, label: str, root: Any, *, code: bool = False) -> Watch:
         """With ``code``, also what functions and classes hold: closures, defaults, attributes."""
@@ -83,8 +120,9 @@ class Watch:
             members, named = objects.contents(obj), objects.attributes(obj)
             if type(obj) is dict or self._can_change(obj):
                 self._open.append((label, obj, members, named))
-            if not ATOMS.issuperset(map(type, members)):
-                stack += [(label, member) for member in members if type(member) not in ATOMS]
+                self._size += 1 + len(members) + len(named)
+            if members := objects.without_atoms(members):
+                stack += [(label, member) for member in self._take_crowds(label, members)]
             if named:
                 ours = nature == CODE or objects.is_users(type(obj))
                 stack += [
@@ -95,6 +133,20 @@ class Watch:
             if code and nature != CODE and type(obj).__module__ == "__main__":
                 stack.append((type(obj).__name__, type(obj)))
         return self
+
+    def _take_crowds(self, label: str, members: list[Any]) -> list[Any]:
+        """Watches the plain containers among many members. Returns what is left to look into."""
+        others: list[Any] = []
+        while len(members) >= _MANY:
+            others += [member for member in members if type(member) not in COMMON]
+            fresh = {id(member): member for member in members if type(member) in COMMON}
+            common = [v for k, v in fresh.items() if k not in self.seen and k not in self._exempt]
+            self.seen.update(map(id, common))
+            for kind in (dict, list):
+                if alike := [obj for obj in common if type(obj) is kind]:
+                    self._crowds.append(_Crowd(label, alike))
+            members = objects.without_atoms(objects.members_of(common))
+        return others + members
 
     @staticmethod
     def _can_change(obj: Any) -> bool:
@@ -119,11 +171,10 @@ class Watch:
             for label, obj, state in self._opaque
             if changes.state_of(obj, self._mapped) != state
         ]
+        for crowd in self._crowds:
+            found += crowd.changes()
         for label, obj, members, named in self._open:
-            now = objects.contents(obj)
-            if not _all_same(members, now):
-                grew = isinstance(obj, dict) and _gained(members, now)
-                found.append(Change(label, obj, grew))
+            found += _changed_members(label, obj, members)
             if type(obj) is not dict and type(obj) is not list:
                 found += _changed_attributes(label, obj, named)
         if caches:
@@ -140,6 +191,12 @@ def _results_of(function: Any) -> list[Any]:
         return [value for part in parts if type(part) is dict for value in part.values()]
     table = [p for p in parts if type(p) is dict][-1:]  # It comes after the results.
     return [part for part in parts if not any(part is p for p in table)]
+
+
+def _changed_members(label: str, obj: Any, before: list[Any]) -> list[Change]:
+    if _all_same(before, now := objects.contents(obj)):
+        return []
+    return [Change(label, obj, isinstance(obj, dict) and _gained(before, now))]
 
 
 def _gained(old: list[Any], new: list[Any]) -> bool:

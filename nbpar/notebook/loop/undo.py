@@ -1,0 +1,79 @@
+"""Takes back a loop's effects, for the few conflicts that show only once some have been applied."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Iterable, Sized
+from typing import Any
+
+from . import objects, patches
+from .roles import lives_here
+from .watch import same
+
+#: The bytes that may be set aside, and what one object counts for besides its members.
+_BUDGET, _OBJECT = 64 << 20, 1024
+_MISSING = object()
+
+
+class Undo:
+    def __init__(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        """``names`` are those that the loop may set."""
+        self._namespace = namespace
+        self._bindings = {name: namespace.get(name, _MISSING) for name in names}
+        self._saved: dict[int, tuple[str, patches.Patch]] = {}
+        self._cells: list[tuple[types.CellType, Any]] = []
+        self._scopes: list[tuple[Any, dict[str, Any]]] = []
+        self._room = _BUDGET
+        #: What cannot be put back: files and figures, and data beyond the budget.
+        self.lasting: set[str] = set()
+
+    def save(self, name: str, held: Iterable[Any]) -> None:
+        for obj in held:
+            if id(obj) in self._saved:
+                continue
+            if not objects.is_data(obj) or isinstance(obj, types.ModuleType):
+                self._save_definition(obj)
+                continue
+            self._room -= (size := _size(obj))
+            if self._room < 0:
+                self._room += size
+                self.lasting.add(name)
+                return
+            if patch := None if lives_here(obj) else patches.describe(obj):
+                self._saved[id(obj)] = name, patch
+            else:
+                self.lasting.add(name)
+
+    def _save_definition(self, obj: Any) -> None:
+        if isinstance(obj, types.ModuleType) or (isinstance(obj, type) and objects.is_users(obj)):
+            self._scopes.append((obj, dict(vars(obj))))
+        elif type(obj) is types.FunctionType and objects.is_users(obj):
+            self._scopes.append((obj, dict(vars(obj))))
+            for cell in obj.__closure__ or ():
+                with contextlib.suppress(ValueError):  # It is empty.
+                    self._cells.append((cell, cell.cell_contents))
+
+    def restore(self) -> None:
+        for name, patch in self._saved.values():
+            if not patches.fits(patch):
+                self.lasting.add(name)
+            elif not patches.is_read_only(patch):
+                patches.apply(patch)
+        for cell, value in reversed(self._cells):
+            cell.cell_contents = value
+        for holder, before in reversed(self._scopes):
+            for name in {name for name in vars(holder) if name[:2] != "__"} - before.keys():
+                delattr(holder, name)
+            for name, value in before.items():
+                if not same(value, vars(holder).get(name, _MISSING)):
+                    setattr(holder, name, value)
+        for name, value in self._bindings.items():
+            self._namespace[name] = value
+            if value is _MISSING:
+                del self._namespace[name]
+
+
+def _size(obj: Any) -> int:
+    members = len(obj) if type(obj) in (list, dict, set) and isinstance(obj, Sized) else 0
+    return _OBJECT + 16 * members + objects.dense_bytes(obj)

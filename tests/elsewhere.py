@@ -145,7 +145,8 @@ class Windows(Linux):
             "WINEPATH": f"Z:{self.prefix};Z:{self.prefix}/Library/bin".replace("/", "\\"),
             "WINEDEBUG": "-all",
             # No offer to download .NET or a browser, and no debugger window after a crash.
-            "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=d",
+            # Microsoft's own C runtime, which conda brings: numpy 2 needs more than Wine's has.
+            "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=d;ucrtbase=n,b",
         }
 
     def python(self, *args):
@@ -178,7 +179,8 @@ def relay(fd):
 
 
 PLACES = [
-    Windows("windows", "Windows Python 3.11 under Wine", "3.11", ("numpy<2",)),
+    # Later builds of rpds-py, which nbformat needs, link to a library that Wine 8 lacks.
+    Windows("windows", "Windows Python 3.11 under Wine", "3.11", ("rpds-py==0.18.0",)),
     MacOS("macos", "nbpar's macOS code under macOS's limits, Python 3.12", "3.12"),
     Oldest("oldest", "Python 3.10, the oldest dependencies allowed (ipykernel 6)", "3.10"),
     Linux("3.13", "Python 3.13, the last ipykernel 6", "3.13", ("ipykernel<7",)),

@@ -33,6 +33,7 @@ KINDS = {
     "singleton by name": "class S:\n  def __reduce__(self): return 'ONE'\nONE = S(); ONE.v = 4\nuse = lambda: ONE.v",
     "class in a function": "def use():\n  class Inner: v = K\n  return Inner.v",
     "setstate reads a global": "class A:\n  def __setstate__(self, s): self.v = K\na = A(); a.v = K\nuse = lambda: a.v",
+    "constant slice": "def use(): return (lambda text: text[1:])('abc')[::-1]",
     "eval": "use = lambda: (eval('K + 1'), globals()['K'])",
     "stock pickle": "import pickle\nclass A: v = 1\na = A()\nuse = lambda: pickle.loads(pickle.dumps(a)).v",
     "source": "import inspect\ndef f(): return 'text'\nuse = lambda: inspect.getsource(f)",

@@ -63,3 +63,17 @@ def test_idle_workers_do_not_hold_the_notebooks_folder(nb):
     nb.run("os.mkdir('scratch'); os.chdir('scratch'); nbpar.shutdown()")
     assert nb.eval("nbpar.spawn(lambda _: os.path.basename(os.getcwd()))") == ["scratch"] * 2
     assert nb.eval("os.chdir('..'); os.rmdir('scratch'); os.listdir()") == []
+
+
+def test_output_keeps_its_letters_and_lines(nb):
+    reply = nb.run(
+        "%%nbpar -n 1\nimport ctypes\nprint('café 日本 🙂'); os.system('echo shell')\n"
+        "crt = ctypes.CDLL('ucrtbase'); crt.puts(b'C'); crt.fflush(None);"
+    )
+    assert reply.stdout == "[rank 0] café 日本 🙂\n[rank 0] shell\n[rank 0] C\n"
+
+
+def test_a_map_that_calls_itself_is_stopped(nb):
+    nb.run("def again(n): return n and nbpar.map(again, [n - 1], errors='collect', retries=2)")
+    assert "levels deep" in nb.fail("again(12)", "ForkBombError").message
+    wait_until(lambda: len([p for p in nb.descendants() if "python" in p.cmdline()[0]]) <= 2)

@@ -11,6 +11,8 @@ from typing import Any
 #: A child shares one page with its starter. The launcher keeps the first bytes for itself.
 PAGE_SIZE = 4096
 PAGE_RESERVED = 16
+#: Where Windows workers are between runs.
+IDLE_FOLDER = sys.base_prefix
 
 
 def search_path() -> list[str]:
@@ -36,4 +38,4 @@ def resolve(entry: str) -> Any:
 def leave_folder() -> None:
     """For an idle worker: Windows cannot delete or rename a folder that a process is in."""
     if sys.platform == "win32":
-        os.chdir(sys.base_prefix)
+        os.chdir(IDLE_FOLDER)

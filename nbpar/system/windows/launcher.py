@@ -14,7 +14,7 @@ from multiprocessing import connection
 import psutil
 
 from ..handle import Handle
-from ..launch import PAGE_SIZE, command, leave_folder, resolve, search_path
+from ..launch import IDLE_FOLDER, PAGE_SIZE, command, resolve, search_path
 from . import processes
 from .channel import Channel, Output
 from .jobs import Job
@@ -77,7 +77,11 @@ def _spawn(
 ) -> subprocess.Popen[bytes]:
     for handle in handles:
         os.set_handle_inheritable(handle, True)
-    executable, *args = command(f"{__name__}:run", search_path(), entry, *handles)
+    # It starts outside the notebook's folder, which it and its console host would hold open.
+    path = list(map(os.path.abspath, search_path()))
+    if added := env.get("PYTHONPATH"):
+        env = {**env, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, added.split(os.pathsep)))}
+    executable, *args = command(f"{__name__}:run", path, entry, *handles)
     # A virtual environment's python.exe only starts the real one, which is the peer we need.
     real = getattr(sys, "_base_executable", executable)
     if real != executable:
@@ -87,6 +91,7 @@ def _spawn(
         return subprocess.Popen(
             [real, *args],
             env=env,
+            cwd=IDLE_FOLDER,
             stdin=subprocess.DEVNULL,
             stdout=out,
             stderr=err,
@@ -103,9 +108,7 @@ def _spawn(
 def run(entry: str, pipe: int, page: int) -> None:
     os.set_handle_inheritable(pipe, False)
     channel = Channel(connection.PipeConnection(pipe))
-    main = resolve(entry)
-    leave_folder()
-    main(channel, map_segment(Handle(page), PAGE_SIZE, "shared"))
+    resolve(entry)(channel, map_segment(Handle(page), PAGE_SIZE, "shared"))
     os._exit(0)
 
 

@@ -56,6 +56,7 @@ def test_a_process_with_every_kind_of_shared_object(nb):
     assert (reply.stdout, reply.stderr) == ("[helper] done\n", "")
 
 
+@pytest.mark.once
 def test_a_class_reaches_a_sibling_that_never_had_it(nb):
     nb.run("a, b = ctx.Queue(), ctx.Queue()")
     nb.run(
@@ -81,12 +82,14 @@ def test_a_class_reaches_a_sibling_that_never_had_it(nb):
         ),
     ],
 )
+@pytest.mark.once
 def test_a_childs_failure_appears_in_the_cell(nb, target, code, shown):
     reply = nb.run(f"p = ctx.Process(target={target}); p.start(); p.join(); p.exitcode")
     assert reply.result == code
     assert shown in reply.stderr
 
 
+@pytest.mark.once
 def test_start_and_put_raise_in_the_caller(nb):
     nb.run("lock = threading.Lock()")
     assert (
@@ -134,6 +137,7 @@ def test_the_contexts_objects_work_in_a_rank_cell(nb):
 
 
 @marks.posix
+@pytest.mark.once
 def test_a_full_queue_holds_few_descriptors(nb):
     nb.run(
         "import psutil\nq = ctx.Queue(); before = psutil.Process().num_fds()\nfor i in range(400): q.put(np.full(30_000, i))"
@@ -314,6 +318,7 @@ def test_executor_on_the_warm_workers_from_asyncio_and_threads(nb):
     wait_until(lambda: "0 busy" in nb.run("%nbpar status").stdout)
 
 
+@pytest.mark.once
 def test_a_failing_initializer_fails_the_calls(nb):
     reply = nb.fail("with ctx.Pool(2, lambda: 1 / 0) as pool: pool.map(abs, [1])", "NbparError")
     assert "The initializer raised ZeroDivisionError" in reply.message
@@ -349,6 +354,7 @@ def test_stock_code_after_install(nb, way):
 
 
 @marks.linux
+@pytest.mark.once
 def test_an_explicit_fork_is_honoured_and_watched(nb):
     nb.run(f"{PROBE}\n%nbpar install\nmp.set_start_method('fork')")
     cell = "with mp.Pool(1) as p: got = p.map(probe, [1]), p.apply(os.getpid) in [q.pid for q in nbpar.stats().processes]\ngot"
@@ -402,6 +408,7 @@ def test_the_guards_cover_processes(nb):
     )
 
 
+@pytest.mark.once
 def test_background_work_gets_one_dashboard_a_cell(nb):
     reply = nb.run(
         "for _ in range(2): p = ctx.Process(target=time.sleep, args=(0.9,)); p.start(); p.join()"
@@ -438,3 +445,25 @@ def test_a_script_waits_for_its_children(script):
         "-Werror",
     )
     assert (sorted(done.stdout.splitlines()), done.stderr) == (["[p] child", "[rank 0] call"], "")
+
+
+@pytest.mark.once
+def test_sending_while_another_thread_imports_multiprocess(script, tmp_path):
+    (tmp_path / "multiprocess").mkdir()
+    (tmp_path / "multiprocess/__init__.py").write_text("from . import context")
+    (tmp_path / "multiprocess/context.py").write_text(
+        "import __main__\n__main__.halfway.set()\n__main__.sent.wait(60)"
+    )
+    done = script(
+        """
+        import threading, nbpar
+        halfway, sent = threading.Event(), threading.Event()
+        queue = nbpar.get_context().SimpleQueue()
+        threading.Thread(target=__import__, args=("multiprocess",), daemon=True).start()
+        halfway.wait(60)
+        queue.put(lambda: 7)
+        sent.set()
+        print(queue.get()())
+        """
+    )
+    assert done.stdout == "7\n", done.stderr

@@ -41,12 +41,14 @@ def test_a_crash_names_the_item_the_cause_and_the_line(nb, crash, cause):
     assert nb.eval("nbpar.map(abs, [-1, -2])") == [1, 2]
 
 
+@pytest.mark.once
 def test_sys_exit_does_not_end_the_caller(nb):
     reply = nb.fail("nbpar.map(sys.exit, [3])", "WorkerDied")
     assert "sys.exit(3)" in reply.message
     assert "item 0" in reply.traceback
 
 
+@pytest.mark.once
 def test_a_traceback_has_the_cells_lines_and_none_of_nbpars(nb):
     nb.run(
         "def inner(x):\n  return {}[x]\ndef outer(x):\n  try: inner(x)\n  except KeyError as e: raise ValueError('bad') from e"
@@ -59,8 +61,7 @@ def test_a_traceback_has_the_cells_lines_and_none_of_nbpars(nb):
         traceback = nb.fail(cell, "ValueError").traceback
         assert "return {}[x]" in traceback
         assert "direct cause" in traceback
-        if sys.version_info >= (3, 11):
-            assert "nbpar/" not in traceback.replace("\\", "/")
+        assert "nbpar/" not in traceback.replace("\\", "/")
     assert "----> 3 outer('k')" in traceback
 
 
@@ -90,12 +91,14 @@ def test_a_traceback_has_the_cells_lines_and_none_of_nbpars(nb):
         ),
     ],
 )
+@pytest.mark.once
 def test_awkward_exceptions_keep_their_type_and_message(nb, definition, check):
     nb.run(f"import threading\n{definition}\ndef f(_): raise make()")
     nb.run("[e] = nbpar.map(f, [0], errors='collect')")
     assert nb.eval(f"type(e) is E, str(e) == str(make()), {check}") == (True, True, True)
 
 
+@pytest.mark.once
 def test_an_exception_that_cannot_be_rebuilt_keeps_its_name_message_and_lines(nb):
     nb.run(
         "class Odd(Exception):\n  def __reduce__(self): return int, ('x',)\ndef f(_):\n  raise Odd('so odd')"
@@ -105,6 +108,7 @@ def test_an_exception_that_cannot_be_rebuilt_keeps_its_name_message_and_lines(nb
     assert "raise Odd('so odd')" in reply.traceback
 
 
+@pytest.mark.once
 def test_data_that_fails_on_arrival(nb):
     nb.run(
         "class Bad:\n  def __setstate__(self, s): raise KeyError('oops')\nbad = Bad(); bad.x = 1"
@@ -114,6 +118,7 @@ def test_data_that_fails_on_arrival(nb):
 
 
 @pytest.mark.alone
+@pytest.mark.once
 def test_identical_failures_show_once(new_kernel):
     nb = new_kernel()
     traceback = nb.fail(
@@ -124,6 +129,7 @@ def test_identical_failures_show_once(new_kernel):
 
 
 @pytest.mark.alone
+@pytest.mark.once
 def test_different_failures_are_listed(nb):
     cell = "%%nbpar -n 3\nif rank == 2: 1 / 0\ntime.sleep(0.2); [][rank]"
     traceback = nb.fail(cell, "ZeroDivisionError").traceback
@@ -158,6 +164,7 @@ def test_workers_that_keep_dying_on_start(script, tmp_path):
     assert 3 <= len((tmp_path / "tries").read_text()) <= 8
 
 
+@pytest.mark.once
 def test_workers_that_keep_dying_on_the_data(nb):
     nb.run("class Fatal:\n  def __reduce__(self): return os._exit, (4,)\nfatal = Fatal()")
     assert (
@@ -165,6 +172,7 @@ def test_workers_that_keep_dying_on_the_data(nb):
     )
 
 
+@pytest.mark.once
 def test_a_hang_on_the_data_times_out(nb):
     nb.run("class Slow:\n  def __reduce__(self): return time.sleep, (60,)\nslow = Slow()")
     assert "while receiving" in nb.fail("%%nbpar --timeout 0.5\nslow", "TaskTimeout").message
@@ -205,6 +213,7 @@ def test_an_interrupted_map_keeps_its_finished_results(nb):
 @pytest.mark.parametrize(
     "call", ["input('name?')", "breakpoint()", "import pdb; pdb.set_trace(); x = 1"]
 )
+@pytest.mark.once
 def test_the_keyboard_is_refused_with_a_way_forward(nb, call):
     assert "--workers 0" in nb.fail(f"%%nbpar\n{call}", "NbparError").message
 

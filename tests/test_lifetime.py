@@ -88,9 +88,8 @@ def test_the_kernel_is_never_forked_and_nothing_listens(new_kernel):
     nb.run(PIDS)
     assert nb.eval("forks") == []
     for process in nb.descendants():
-        assert all(
-            c.family.name == "AF_UNIX" and not c.laddr for c in process.net_connections("all")
-        )
+        sockets = getattr(process, "net_connections", None) or process.connections  # psutil 5
+        assert all(c.family.name == "AF_UNIX" and not c.laddr for c in sockets("all"))
 
 
 @marks.posix
@@ -127,3 +126,31 @@ def test_the_template_shares_libraries_imported_after_loading(new_kernel):
     nb.run("import torch\ntorch.set_num_threads(2); a = torch.rand(600, 600); a @ a;")
     cell = "%%nbpar -n 2 --threads 2\nimport psutil\n(a @ a).sum(); psutil.Process().memory_full_info().uss >> 20"
     assert max(nb.eval(cell)) < 60
+
+
+@marks.linux
+@pytest.mark.once
+def test_renewing_the_template_spares_a_worker_that_it_has_just_forked(script, tmp_path):
+    (tmp_path / "slow").mkdir()
+    (tmp_path / "slow/sitecustomize.py").write_text(  # The go-between lingers, as under load.
+        "import os, sys, time\n"
+        "def linger(code, leave=os._exit):\n"
+        "  if sys._getframe(1).f_code.co_name == '_fork_all': open('lingered', 'w'); time.sleep(0.4)\n"
+        "  leave(code)\n"
+        "os._exit = linger"
+    )
+    done = script(
+        """
+        import os, nbpar
+        context = nbpar.get_context()
+        go = context.Event()
+        process = context.Process(target=go.wait, args=(60,))
+        process.start(); process.pid
+        os.environ["OMP_SCHEDULE"] = "static"
+        nbpar.map(abs, [1])
+        go.set(); process.join()
+        print(process.exitcode, os.path.exists("lingered"))
+        """,
+        PYTHONPATH=os.pathsep.join(["slow", *sys.path]),
+    )
+    assert done.stdout == "0 True\n", done.stderr

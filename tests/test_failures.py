@@ -153,7 +153,7 @@ def test_workers_that_keep_dying_on_start(script, tmp_path):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/sitecustomize.py").write_text(
         "import os, sys\nif os.environ.get('OMP_NUM_THREADS') == '1':\n"
-        "  open('tries', 'a').write('.'); sys.stderr.write('no licence\\n'); os._exit(7)"
+        "  open(os.path.dirname(__file__) + '/../tries', 'a').write('.'); sys.stderr.write('no licence\\n'); os._exit(7)"
     )
     done = script(
         "import nbpar\nnbpar.map(abs, [1])",

@@ -1,9 +1,17 @@
 """Runs a development task, after setting up `.venv` if that is needed.
 
-python dev.py demo     run the demo notebook and show its output
-python dev.py test     run the tests; further arguments go to pytest
-python dev.py lint     run ruff, import-linter and mypy
-python dev.py bench    run the benchmarks; further arguments choose among them
+python dev.py demo       run the demo notebook and show its output
+python dev.py test       run the tests; further arguments go to pytest
+python dev.py lint       run ruff, import-linter and mypy
+python dev.py bench      run the benchmarks; further arguments choose among them
+
+The slower checks, which `.ci/run` also runs:
+
+python dev.py docs       run the manual's examples
+python dev.py course     run the course's notebooks
+python dev.py install    install a wheel, an sdist and a git URL into clean environments
+python dev.py soak       run cells with random faults, and send a 3 GiB argument
+python dev.py elsewhere  run the tests on another Python or system
 """
 
 from __future__ import annotations
@@ -21,7 +29,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 TASKS = {
     "demo": [["demo_notebooks/show.py", "demo_notebooks/main_job.ipynb"]],
-    "test": [["-m", "pytest", "-n", "2"]],
+    "test": [["-m", "pytest", "-n", "2", "--ignore", "tests/test_docs.py"]],
     "lint": [
         ["-m", "ruff", "check", "."],
         ["-m", "ruff", "format", "--check", "."],
@@ -29,6 +37,11 @@ TASKS = {
         *(["-m", "mypy", "--platform", system] for system in ("linux", "darwin", "win32")),
     ],
     "bench": [["benchmarks/run.py"]],
+    "docs": [["-m", "pytest", "-n", "2", "tests/test_docs.py"]],
+    "course": [["tests/course.py"]],
+    "install": [["-m", "pytest", "-n", "2", "tests/install.py"]],
+    "soak": [["tests/soak.py"]],
+    "elsewhere": [["tests/elsewhere.py"]],
 }
 
 

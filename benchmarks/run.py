@@ -7,6 +7,7 @@ import argparse
 import chart
 import datasets_and_store
 import loader
+import loop
 import overheads
 import peers
 import scaling
@@ -21,6 +22,7 @@ OTHERS = {
     "scaling": scaling.main,
     "loader": loader.main,
     "watching": watching.main,
+    "loop": loop.main,
     "data": datasets_and_store.main,
 }
 

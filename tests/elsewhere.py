@@ -138,6 +138,8 @@ class Windows(Linux):
         target = ["--platform", "win_amd64", "--python-version", self.version]
         target += ["--target", self.site, "--only-binary", ":all:", "--no-compile"]
         call(sys.executable, "-m", "pip", "install", "-q", *target, *needed)
+        for data in ("etc", "share"):  # the widget's front end, which the doctor looks for
+            shutil.copytree(self.site / data, self.prefix / data, dirs_exist_ok=True)
 
     def environment(self):
         return super().environment() | {

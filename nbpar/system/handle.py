@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
+from .finalizers import run_finalizer
+
 if sys.platform == "win32":
     from _winapi import CloseHandle as _close
 else:
@@ -28,4 +30,5 @@ class Handle:
         if (value := self.detach()) >= 0:
             _close(value)
 
-    __del__ = close
+    def __del__(self, _run: Callable[[Callable[[], None]], None] = run_finalizer) -> None:
+        _run(self.close)

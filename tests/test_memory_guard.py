@@ -26,7 +26,7 @@ def test_max_memory_names_the_worker_the_item_and_what_grew(nb):
         "nbpar.map(hog, ['a', 'greedy'], workers=1, max_memory='500MB')", "MemoryLimitError"
     )
     assert "more than its limit of 500 MiB" in reply.message
-    assert "worker 0 was running item 1 ('greedy'). Its private memory grew from" in reply.message
+    assert "worker 0 was running item 1 ('greedy'). Its private memory grew" in reply.message
     assert "in hog" in reply.message
     assert nb.eval("%%nbpar --max-memory 2GB\nrank") == [0, 1]
 

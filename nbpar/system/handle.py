@@ -5,8 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
-from .finalizers import run_finalizer
-
 if sys.platform == "win32":
     from _winapi import CloseHandle as _close
 else:
@@ -30,5 +28,4 @@ class Handle:
         if (value := self.detach()) >= 0:
             _close(value)
 
-    def __del__(self, _run: Callable[[Callable[[], None]], None] = run_finalizer) -> None:
-        _run(self.close)
+    __del__ = close

@@ -45,7 +45,7 @@ def test_each_change_is_refused_by_name_and_the_folder_is_kept(nb):
     expected = nb.eval(BASE + CALL.format(""))
     for change, name in CHANGES.items():
         message = nb.fail(f"{BASE}{change}\n{CALL.format('')}", "NbparError").message
-        assert f"differs from this one in {name}." in message
+        assert f" {name}.\n" in message
         assert 'if_changed="resume"' in message
     assert nb.eval(BASE + CALL.format("")) == expected
 

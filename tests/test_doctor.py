@@ -140,6 +140,17 @@ def test_settings_that_are_in_the_way(nb, flags, verdict):
     assert in_notebook(nb)["processes"].startswith("ok")
 
 
+def test_this_machine_is_examined_even_if_runs_go_to_a_cluster(script):
+    elsewhere = """
+import nbpar
+class Cluster:
+    def get_client(self): raise SystemExit("the cluster was asked")
+nbpar.configure(on=Cluster())
+"""
+    found = examined(script, elsewhere)
+    assert not [row for row in found.values() if row.startswith("problem")]
+
+
 def test_a_start_method_that_does_not_exist(script):
     row = examined(script, NBPAR_START="fork")["start method"]
     assert re.match("problem .* not 'fork'. Unset NBPAR_START", row)

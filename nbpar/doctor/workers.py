@@ -10,6 +10,7 @@ import time
 from .. import api, system, units
 from ..errors import NbparError
 from ..runtime import pool
+from ..runtime.options import LOCAL
 from ..sharding import shard
 from ..sharing import share
 from .findings import Finding, failure, ok, problem, warning
@@ -40,7 +41,7 @@ def _travel() -> list[tuple[int, int]]:
     def add_up(rank: int) -> tuple[int, int]:  # Nested, so that it travels as a cell's does.
         return os.getpid(), sum(shard(numbers))
 
-    return api.spawn(add_up, workers=2, timeout=PATIENCE, quiet=True)
+    return api.spawn(add_up, workers=2, timeout=PATIENCE, quiet=True, on=LOCAL)
 
 
 def round_trip() -> Finding:

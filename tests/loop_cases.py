@@ -692,6 +692,100 @@ says: `j` could not be brought back
 records = [{"x": x, "tags": [x]} for x in range(100)]
 for i in xs:
     out.append((f(records[i]["x"]), records[i]["tags"]))
+## lines of a file
+import pathlib, re
+pathlib.Path("text.txt").write_text("a b c\n# no\nb c d\n\nd a\n")
+--
+vocab, docs = {}, []
+for line in open("text.txt"):
+    line = line.strip()
+    if not line or line.startswith("#"):
+        continue
+    words = re.findall(r"\w+", line.lower())
+    docs.append([vocab.setdefault(w, len(vocab)) for w in words])
+## a symmetric distance matrix
+pts = np.arange(24.0).reshape(12, 2) ** 1.5
+--
+D = np.zeros((12, 12))
+for i in range(12):
+    for j in range(i + 1, 12):
+        D[i, j] = D[j, i] = np.linalg.norm(pts[i] - pts[j])
+## early stopping with patience
+best, bad = float("inf"), 0
+for depth in range(1, 30):
+    loss = abs(g(depth) - 1)
+    if loss < best:
+        best, best_depth, bad = loss, depth, 0
+    else:
+        bad += 1
+        if bad >= 3:
+            print("stopping at", depth)
+            break
+## timing each iteration
+import time
+--
+times = {}
+for n in (10, 100, 1000):
+    start = time.perf_counter()
+    sorted(map(f, range(n)))
+    times[n] = time.perf_counter() - start > 0
+after: del start
+## retries
+def fetch(x, attempt):
+    if attempt < x % 4: raise ConnectionError(x)
+    return {"id": x}
+--
+failed = []
+for x in xs:
+    for attempt in range(3):
+        try:
+            out.append(fetch(x, attempt))
+            break
+        except ConnectionError:
+            continue
+    else:
+        failed.append(x)
+## rows into sqlite
+import sqlite3
+con = sqlite3.connect(":memory:"); con.execute("create table t(a, b)")
+--
+for x in xs:
+    con.execute("insert into t values (?, ?)", (x, f(x)))
+    if x % 5 == 0:
+        con.commit()
+after: out = con.execute("select * from t").fetchall(); con.close()
+## results in a dataclass and nested dicts
+from dataclasses import dataclass
+@dataclass
+class Result:
+    name: str
+    score: float
+--
+results = {}
+for name, seed in itertools.product("ab", range(3)):
+    if name not in results:
+        results[name] = {}
+    results[name][seed] = Result(name, g(seed))
+## welford
+n, mean, m2 = 0, 0.0, 0.0
+for x in xs:
+    v = g(f(x))
+    n += 1
+    delta = v - mean
+    mean += delta / n
+    m2 += delta * (v - mean)
+    err = math.sqrt(m2 / n)
+## a timer context
+import contextlib, time
+@contextlib.contextmanager
+def timer(name):
+    yield
+    print(name, "done")
+--
+for x in xs:
+    with timer(x):
+        total += g(x)
+        out.append(f(x))
 ## in the notebook's own process
 for x in xs:
     total = f(total) % 97
@@ -834,6 +928,16 @@ def lent(x):
 for x in xs:
     with lent(x) as buffer:
         out.extend(buffer)
+## batches by slices
+data = np.arange(50.0)
+--
+emb = None
+for start in range(0, len(data), 8):
+    batch = data[start : start + 8]
+    e = np.tanh(batch)[:, None] * [1, 2]
+    emb = e if emb is None else np.vstack([emb, e])
+    if start % 16 == 0:
+        print(f"{len(emb)}/{len(data)}", end="\r")
 ## a late change after a break could have come
 log = []
 def step(x):
@@ -1078,6 +1182,33 @@ for x in xs:
     out.extend(stack)
     pop()
 says: `stack`
+## a config that is updated for each run
+config = {"lr": 0, "epochs": 3}
+def train(c): return g(c["lr"]) * c["epochs"]
+--
+for lr in (0.1, 0.01, 0.001):
+    config["lr"] = lr
+    out.append(train(config))
+says: add --private config
+## an estimator that is refitted
+class Ridge:
+    def fit(self, x):
+        self.coef_ = g(x)
+        return self
+    def score(self, x): return self.coef_ * x
+clf = Ridge()
+--
+for x in xs:
+    clf.fit(x)
+    out.append(clf.score(x))
+says: add --private clf
+## skip what is done
+done = {3: 0}
+for x in xs:
+    if x in done:
+        continue
+    done[x] = f(x)
+says: filter the items
 ## variables by computed name
 for x in xs:
     globals()[f"v{x}"] = f(x)
@@ -1174,10 +1305,83 @@ for x in xs:
 wide = pd.DataFrame()
 for name in "xyz":
     wide[name] = f(df.a)
+## bootstrap confidence interval
+df = pd.DataFrame({"y": np.arange(30.0) % 7})
+--
+boot = np.empty(20)
+for b in range(20):
+    sample = df.sample(frac=1, replace=True, random_state=b)
+    boot[b] = sample["y"].mean()
+lo, hi = np.percentile(boot, [2.5, 97.5])
+## z-scores of columns
+df = pd.DataFrame({"a": range(8), "b": np.arange(8.0) ** 2})
+--
+for col in df.columns:
+    df[col + "_z"] = (df[col] - df[col].mean()) / df[col].std()
+## lag columns
+df = pd.DataFrame({"x": range(8)})
+--
+for l in (1, 2, 3):
+    df[f"l{l}"] = df["x"].shift(l)
+## rolling columns by attribute
+df = pd.DataFrame({"x": range(8)})
+--
+for w in (2, 3):
+    df[f"m{w}"] = df.x.rolling(w).mean()
+## a file for each group
+for key in "abcd":
+    df[df.s == key].to_csv(f"{key}.csv")
 ## frames changed in place
 frames = [df.copy() for _ in range(3)]
 for frame in frames:
     frame["z"] = f(frame.a)
+""")
+
+PLOTS = parse(r"""
+## a grid of axes
+import matplotlib.pyplot as plt
+fig, axes = plt.subplots(2, 2)
+--
+for k, ax in enumerate(axes.flat):
+    y = [f(k * v) for v in xs]
+    ax.plot(xs, y)
+    ax.set_title(f"k={k}")
+after: out = [(a.get_title(), a.lines[0].get_ydata()) for a in axes.flat], ax is axes[1, 1]; plt.close("all")
+## axes only
+import matplotlib.pyplot as plt
+fig, axes = plt.subplots(2, 2)
+--
+for ax in axes.flat:
+    ax.set_xlabel("t")
+after: out = [a.get_xlabel() for a in axes.flat]; plt.close("all")
+""")
+
+#: These need pandas, too.
+PLOTS_NOTED = parse(r"""
+## histograms of columns
+import matplotlib.pyplot as plt, pandas as pd
+df = pd.DataFrame({"a": range(8), "b": np.arange(8.0) ** 2})
+--
+for c in df:
+    df[c].hist()
+after: out = len(plt.gca().patches); plt.close("all")
+## columns onto axes
+import matplotlib.pyplot as plt, pandas as pd
+df = pd.DataFrame({"a": range(8), "b": np.arange(8.0) ** 2})
+fig, axes = plt.subplots(1, 2)
+--
+for ax, c in zip(axes.ravel(), df.columns):
+    df[c].rolling(2).mean().plot(ax=ax, title=c)
+after: out = [a.get_title() for a in axes]; plt.close("all")
+""")
+
+PANDAS_NOTED = parse(r"""
+## frames appended to one file
+for x in xs:
+    df.assign(z=f(x)).to_csv("all.csv", mode="a", header=False)
+## a column that an earlier iteration made
+for n in range(1, 4):
+    df[f"d{n}"] = df[f"d{n - 1}" if n > 1 else "a"].diff()
 """)
 
 MODEL = """
@@ -1207,6 +1411,43 @@ for lr in (0.1, 0.01, 0.001):
         opt.step()
     out.append(loss.item())
 after: del opt
+## a confusion matrix
+model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Dropout())
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(8, 3), torch.arange(8) % 2), 3)
+--
+model.eval()
+cm, correct = torch.zeros(2, 2), 0
+for xb, yb in loader:
+    xb, yb = xb.to("cpu"), yb.to("cpu")
+    with torch.no_grad():
+        pred = model(xb).argmax(1)
+    correct += (pred == yb).sum().item()
+    for t, p in zip(yb, pred):
+        cm[t.long(), p.long()] += 1
+## eval of each model
+models = [torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Dropout()) for _ in range(3)]
+--
+for m in models:
+    m.eval()
+    with torch.no_grad():
+        out.append(m(torch.ones(3)))
+## saliency with a private model
+images = torch.randn(4, 3)
+--
+for img in images:
+    x = img.clone().requires_grad_()
+    model.zero_grad()
+    model(x).max().backward()
+    out.append(x.grad.abs())
+flags: --private model
+after: del model
+says: `model` stayed unchanged
+## eval of a model that is ready
+model.eval()
+--
+for x, y in data:
+    model.eval()
+    out.append(model(x).item())
 ## a private model
 for x, y in data:
     model.zero_grad()
@@ -1243,6 +1484,22 @@ for x, y in data:
     opt.step()
 flags: --private opt
 says: would learn nothing
+## eval in the body
+m = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Dropout())
+--
+for x in torch.ones(4, 3):
+    m.eval()
+    out.append(m(x).tolist())
+says: Call m.eval()
+## saliency
+images = torch.randn(4, 3)
+--
+for img in images:
+    x = img.clone().requires_grad_()
+    model.zero_grad()
+    model(x).max().backward()
+    out.append(x.grad.abs())
+says: add --private model
 ## running statistics
 norm = torch.nn.BatchNorm1d(3)
 for i in range(4):

@@ -77,6 +77,12 @@ def test_splits_loops_over_frames(kernel, case):
     check(kernel, case, "parallel", cases.FRAME)
 
 
+@marks.pandas
+@each(cases.PANDAS_NOTED)
+def test_notes_what_frames_keep_in_the_notebook(kernel, case):
+    check(kernel, case, "noted", cases.FRAME)
+
+
 @marks.torch
 @each(cases.TORCH)
 def test_splits_loops_with_models(kernel, case):
@@ -94,6 +100,14 @@ def test_a_sample_on_each_way_of_starting(nb):
     for verdict, table in ("parallel", cases.PARALLEL), ("refused", cases.REFUSED):
         for case in table[1::12]:
             check(nb, case, verdict)
+
+
+@marks.needs("matplotlib")
+@marks.pandas
+def test_loops_over_axes_and_columns_draw_in_the_notebook(kernel):
+    for verdict, table in ("parallel", cases.PLOTS), ("noted", cases.PLOTS_NOTED):
+        for case in table:
+            check(kernel, case, verdict)
 
 
 @marks.needs("matplotlib")

@@ -71,6 +71,7 @@ class Driver:
         except Conflict as conflict:
             raise self._take_back(conflict) from conflict.__cause__
         finally:
+            self.run.abandon()
             twins.finders.pop(self.run.origin, None)
             self.items.close()
         if self.replay.begun and not self.options.quiet:

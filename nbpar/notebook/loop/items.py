@@ -7,10 +7,11 @@ import copy
 import io
 import itertools
 import types
-from collections.abc import Generator, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
-from ...runtime.feed import Feed, is_dataset
+from ...runtime.feed import Chunk, Feed, is_dataset
+from ...transfer import Origin
 from ..source import Source
 from . import objects, peeks, syntax, twins
 from .plan import Plan
@@ -79,13 +80,26 @@ def _reads_on(part: Any) -> bool:
     return isinstance(part, Iterator) and not isinstance(part, io.IOBase)
 
 
-class _NamedFeed(Feed):
-    """Calls an item by its own value, and not by what travels in its place."""
+class _LoopFeed(Feed):
+    def __init__(self, items: Iterable[Any], drawn: dict[int, Any], *, inert: bool) -> None:
+        super().__init__([items])
+        self._drawn_items, self._inert = drawn, inert
 
-    drawn_items: dict[int, Any]
+    def take(self, most: int, origin: Origin) -> Chunk | None:
+        if self.sliceable or self.exhausted or not self._inert:
+            return super().take(most, origin)
+        items: list[Any] = []  # Drawing one does not refill another, so they are pickled together.
+        try:
+            items.extend(itertools.islice(self.items, most))
+        except Exception as error:
+            self.error = error
+        chunk = Chunk(self.drawn, items)
+        self.drawn, self.exhausted = chunk.end, len(items) < most
+        return chunk if items else None
 
     def name(self, index: int, item: Any) -> str:
-        return super().name(index, self.drawn_items.get(index, item))
+        """By its own value, and not by what travels in its place."""
+        return super().name(index, self._drawn_items.get(index, item))
 
 
 class Items:
@@ -135,8 +149,8 @@ class Items:
         else:
             self._source = iter(ahead)
         self._drawing = self._draw()
-        self.feed = _NamedFeed([self._drawing if self._sequence is None else ahead])
-        self.feed.drawn_items = self._drawn
+        drawing = self._drawing if self._sequence is None else ahead
+        self.feed = _LoopFeed(drawing, self._drawn, inert=self.inert)
         if self.feed.length is None and isinstance(ahead, Sized):
             self.feed.length = _length(ahead)
         self._side_effects = self._watch_source()
@@ -269,8 +283,8 @@ class Items:
             if not objects.is_simple((item,)):
                 if any(objects.is_a(part, "matplotlib.artist", "Artist") for part in parts):
                     raise Obstacle("", "its items are parts of a figure")
-                self._watches[index] = Watch(self.shared).add("the item", item)
-                if self.shared:
+                watch = self._watches[index] = Watch(self.shared).add("the item", item)
+                if not watch.is_whole:
                     item = twins.detach([item], [self.shared])[0]
             yield item
 

@@ -213,19 +213,25 @@ def held(obj: Any) -> list[Any]:
 
 
 def walk(
-    roots: Iterable[Any], depth: float = float("inf"), stop: Callable[[Any], bool] | None = None
+    roots: Iterable[Any],
+    depth: float = float("inf"),
+    stop: Callable[[Any], bool] | None = None,
+    passed: Iterable[int] = (),
 ) -> Iterator[Any]:
-    """Each object within ``depth`` steps that is not FIXED, without entering those that ``stop``."""
-    seen: dict[int, Any] = {}
+    """Each object within ``depth`` steps that is not FIXED, without entering those that ``stop``.
+
+    Those whose id is in ``passed`` are left out.
+    """
+    seen: dict[int, Any] = dict.fromkeys(passed)
     level = list(roots)
     while level and depth >= 0:
         below: list[Any] = []
         common: list[Any] = []
         for obj in level:
-            kind = type(obj)
-            if id(obj) in seen or nature(kind) == FIXED:
+            kind, key = type(obj), id(obj)
+            if key in seen or (kind not in COMMON and nature(kind) == FIXED):
                 continue
-            seen[id(obj)] = obj
+            seen[key] = obj
             yield obj
             if depth and not (stop and stop(obj)):
                 if kind in COMMON:

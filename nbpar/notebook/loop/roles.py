@@ -52,15 +52,18 @@ class Reach:
     @classmethod
     def of(cls, value: Any, namespace: dict[str, Any]) -> Reach:
         reach, roots = cls(), [] if type(value) in objects.ATOMS else [value]
-        known: set[int] = set()
+        known, others = {id(namespace)}, list[Any]()
         while roots:
             modules = [root for root in roots if users_file(root)]
-            inside = objects.walk(roots, stop=lambda obj: obj is namespace or id(obj) in known)
-            found = [obj for obj in (*modules, *inside) if id(obj) not in known]
+            found = [obj for obj in modules if id(obj) not in known]
             known.update(map(id, found))
+            found += objects.walk(roots, passed=known)
             reach.objects += found
-            roots = [part for obj in found for part in _module_state(obj)]
-        for obj in reach.objects:
+            found = [obj for obj in found if type(obj) not in objects.COMMON]
+            others += found
+            if roots := [part for obj in found for part in _module_state(obj)]:
+                known.update(map(id, reach.objects))
+        for obj in others:
             if type(obj) is types.FunctionType and obj.__globals__ is namespace:
                 code = obj.__code__
             elif type(obj) is types.GeneratorType and obj.gi_frame:

@@ -22,23 +22,30 @@ class Sender:
 
     def detach(self, tapes: list[Any], items: dict[int, Atlas], lines: dict[int, int]) -> None:
         """Replaces the tapes by those to send. ``lines`` has the line of each operand, by id."""
+        atlases = [self._guard.shared, Atlas.of_all(items.values())]
+        loaded = [t for t in tapes if type(t) is Record or not objects.is_simple(t)]
+        parts = [
+            (bodies(t.entries), t.patches) if type(t) is Record else (bodies(t), []) for t in loaded
+        ]
+        try:
+            # In one piece, so that what is one object here is one object there.
+            detached = self._detached(parts, atlases)
+        except Obstacle as found:
+            values = [value for entries, _ in parts for value in entries]
+            found.line = found.line or self._blame(values, atlases, lines)
+            raise
+        if detached is parts:
+            return
+        new = dict(zip(map(id, loaded), detached, strict=True))
         for at, tape in enumerate(tapes):
-            record = tape if type(tape) is Record else Record(tape)
-            if not record.patches and objects.is_simple(record.entries):
-                continue
-            atlases = [self._guard.shared, *filter(None, [items.get(at)])]
-            values = bodies(record.entries)
-            try:
-                # In one piece, so that what is one object here is one object there.
-                values, record.patches = self._detached((values, record.patches), atlases)
-            except Obstacle as found:
-                found.line = found.line or self._blame(values, atlases, lines)
-                raise
-            record.entries = [
-                Event(entry.kind, value) if type(entry) is Event else value
-                for entry, value in zip(record.entries, values, strict=True)
-            ]
-            tapes[at] = record if record is tape else record.entries
+            if id(tape) in new:
+                record = tape if type(tape) is Record else Record(tape)
+                values, record.patches = new[id(tape)]
+                record.entries = [
+                    Event(entry.kind, value) if type(entry) is Event else value
+                    for entry, value in zip(record.entries, values, strict=True)
+                ]
+                tapes[at] = record if record is tape else record.entries
 
     def _detached(self, value: Any, atlases: list[Atlas]) -> Any:
         scratch = self._guard.scratch

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import dis
+import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 from ...transfer.parcel import arriving
@@ -39,6 +40,7 @@ class Atlas:
     def add(
         self, key: Hashable, root: Any, *, depth: float = float("inf"), skip: Container[int] = ()
     ) -> Atlas:
+        places = self._places
         level: list[tuple[Any, int | None, Any]] = [(root, None, key)]
         while level and depth >= 0:
             below: list[tuple[Any, int | None, Any]] = []
@@ -46,21 +48,25 @@ class Atlas:
             leaves = COMMON if ATOMS.issuperset(map(type, objects.members_of(common))) else ()
             for place in level:
                 obj = place[0]
-                nature = objects.nature(type(obj))
-                if nature == FIXED or id(obj) in self._places or id(obj) in skip:
+                if (here := id(obj)) in places or here in skip:
                     continue
-                self._places[here := id(obj)] = place
                 if type(obj) in leaves:
-                    continue
-                # A set's order differs between processes.
-                if nature != OPAQUE and not isinstance(obj, (set, frozenset)):
-                    members, named = objects.contents(obj), objects.attributes(obj)
-                    if not named and ATOMS.issuperset(map(type, members)):
-                        continue
-                    steps = *enumerate(members), *named.items()
-                    below += [(part, here, step) for step, part in steps if type(part) not in ATOMS]
+                    places[here] = place
+                elif (nature := objects.nature(type(obj))) != FIXED:
+                    places[here] = place
+                    # A set's order differs between processes.
+                    if nature != OPAQUE and not isinstance(obj, (set, frozenset)):
+                        below += _steps_into(obj)
             level, depth = below, depth - 1
         return self
+
+    @classmethod
+    def of_all(cls, atlases: Iterable[Atlas]) -> Atlas:
+        """An object that several have gets its route in the first."""
+        merged = cls()
+        for atlas in reversed(list(atlases)):
+            merged._places |= atlas._places
+        return merged
 
     def route(self, obj: Any) -> Route:
         steps: list[Any] = []
@@ -69,6 +75,14 @@ class Atlas:
             _, key, step = self._places[key]
             steps.append(step)
         return tuple(reversed(steps))
+
+
+def _steps_into(obj: Any) -> list[tuple[Any, int, Any]]:
+    members, named, here = objects.contents(obj), objects.attributes(obj), id(obj)
+    if not named and ATOMS.issuperset(map(type, members)):
+        return []
+    steps = itertools.chain(enumerate(members), named.items())
+    return [(part, here, step) for step, part in steps if type(part) not in ATOMS]
 
 
 def follow(obj: Any, steps: Route, members: dict[int, tuple[Any, list[Any]]]) -> Any:

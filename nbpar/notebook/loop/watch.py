@@ -92,6 +92,8 @@ class Watch:
         self._opaque: list[tuple[str, Any, object]] = []
         self._crowds: list[_Crowd] = []
         self._size = 0
+        #: Whether it holds all there is: nothing exempt, no code, and no array that may be a view.
+        self.is_whole = True
         self._memoized: list[tuple[str, Any]] = []
         self._room = _RESULTS
         #: The labels of the caches that have been filled.
@@ -107,9 +109,12 @@ class Watch:
         while stack:
             label, obj = stack.pop()
             nature = objects.nature(type(obj))
-            if nature == FIXED or id(obj) in self.seen or id(obj) in self._exempt:
+            if nature == FIXED or id(obj) in self.seen:
                 continue
-            if nature == CODE and not code:
+            exempt = id(obj) in self._exempt
+            if exempt or nature in (CODE, OPAQUE):
+                self.is_whole = False
+            if exempt or (nature == CODE and not code):
                 continue
             self.seen.add(id(obj))
             if type(obj) is CACHE and objects.is_users(obj):
@@ -138,10 +143,15 @@ class Watch:
         """Watches the plain containers among many members. Returns what is left to look into."""
         others: list[Any] = []
         while len(members) >= _MANY:
-            others += [member for member in members if type(member) not in COMMON]
-            fresh = {id(member): member for member in members if type(member) in COMMON}
-            common = [v for k, v in fresh.items() if k not in self.seen and k not in self._exempt]
-            self.seen.update(map(id, common))
+            fresh = dict(zip(map(id, members), members, strict=True))
+            if not COMMON.issuperset(map(type, members)):
+                others += [member for member in members if type(member) not in COMMON]
+                fresh = {key: obj for key, obj in fresh.items() if type(obj) in COMMON}
+            known = self.seen.intersection(fresh)
+            known.update(filter(self._exempt.__contains__, fresh if self._exempt else ()))
+            others += map(fresh.pop, known)
+            common = list(fresh.values())
+            self.seen.update(fresh)
             for kind in (dict, list):
                 if alike := [obj for obj in common if type(obj) is kind]:
                     self._crowds.append(_Crowd(label, alike))

@@ -26,6 +26,7 @@ with tempfile.TemporaryDirectory() as folder, chromium() as browser:
     server = Server(Path(folder))
     try:
         page = browser.new_page(viewport={"width": 1330, "height": 1100}, device_scale_factor=1.5)
+        page.set_default_timeout(120_000)
         server.open(page, "lab", "demo.ipynb", [SETUP, CELL])
         command(page, "notebook:run-all-cells")
         page.locator(".nbpar-sent summary").click()

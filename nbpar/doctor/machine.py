@@ -7,7 +7,6 @@ import os
 import psutil
 
 from .. import system, units
-from ..runtime.options import LOCAL
 from ..runtime.pool import POOL
 from ..system import usage
 from ..system.descriptors import census, raise_limit
@@ -82,7 +81,7 @@ def descriptors() -> Finding:
     if count > max(limit, _DESCRIPTORS_WANTED) / 2:
         remedy = f"{census()} Restarting the kernel closes them."
     # A worker takes three for good, and four more while it starts.
-    if limit - count < 16 + 7 * POOL.options.with_(on=LOCAL).worker_count:
+    if limit - count < 16 + 7 * POOL.options.worker_count:
         return problem(text, f"Too few are left to start workers. {remedy}")
     if limit < _DESCRIPTORS_WANTED or count > limit / 2:
         return warning(text, f'Code may fail with "Too many open files". {remedy}')
@@ -90,11 +89,10 @@ def descriptors() -> Finding:
 
 
 def processes() -> Finding:
-    options = POOL.options.with_(on=LOCAL)
-    budget, workers = options.process_budget, options.worker_count
+    budget, workers = POOL.options.process_budget, POOL.options.worker_count
     text = f"{units.count(workers, 'worker')} by default, in a budget of {budget:,}"
     remedy = "Raise the container's limit (docker run --pids-limit=1024), or use fewer workers."
-    if options.max_procs or options.workers is not None:
+    if POOL.options.max_procs or POOL.options.workers is not None:
         remedy = "Undo the settings: %nbpar config --workers default --max-procs default"
     if workers > budget:
         return problem(text, remedy)

@@ -172,7 +172,10 @@ def test_maxtasksperchild(nb):
 
 def test_a_pool_whose_worker_dies_raises_and_goes_on(nb):
     nb.run("pool = ctx.Pool(2)")
-    assert "exited with code 3" in nb.fail("pool.map(crash_on, range(6))", "WorkerDied").message
+    for size, items in ((1, "2"), (3, "one of 3 items, from 0 to 2")):
+        message = nb.fail(f"pool.map(crash_on, range(6), {size})", "WorkerDied").message
+        assert "exited with code 3 on call" in message
+        assert f"(crash_on on {items})" in message
     reply = nb.run("pool.map(print, ['later']); pool.close(); pool.join()")
     assert reply.stdout.endswith("] later\n")
 

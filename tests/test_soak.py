@@ -1,7 +1,10 @@
 """The short form of soak.py."""
 
+import pytest
 import soak
 
 
+@pytest.mark.once
 def test_random_faults_leave_the_kernel_as_it_was(new_kernel):
-    soak.soak(new_kernel(), 20, seed=0)
+    # The other fault tests run on the template, where there is one.
+    soak.soak(new_kernel(NBPAR_START="spawn"), 20, seed=0)

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import os
+import reprlib
 import threading
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..transfer import Origin
 from . import background, failures, interrupts
 from .feed import Chunk, Feed
 from .server import Request
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 70
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -56,10 +62,31 @@ class Batch:
         self.interrupted = True
 
 
+def describe(items: Sequence[Any]) -> str:
+    """Only plain items are named: this is done for every call, in case it fails."""
+    ends = [
+        item[0] if type(item) is tuple and len(item) == 1 else item
+        for item in (items[0], items[-1])
+    ]
+    if not all(isinstance(item, (str, int, float, os.PathLike)) for item in ends):
+        return ""
+    try:
+        first, last = map(_SHORT.repr, ends)
+    except ValueError:  # an int with too many digits to print
+        return ""
+    return (
+        f" on {first}"
+        if len(items) == 1
+        else f" on one of {len(items):,} items, from {first} to {last}"
+    )
+
+
 class Call(NamedTuple):
     future: Future
     request: Request
     batch: Batch | None
+    #: For a part of a map, what `describe` said of it.
+    items: str
 
     @property
     def interrupted(self) -> bool:
@@ -98,4 +125,5 @@ class Calls(Feed):
         return None
 
     def name(self, index: int, item: Any) -> str:
-        return f"call {index} ({item.name})"
+        call = self.running.get(index)  # The monitor's thread may ask late.
+        return f"call {index} ({item.name}{call.items if call else ''})"

@@ -18,13 +18,13 @@ from ..system import descriptors
 from ..transfer.generators import Repeats
 from ..transfer.letters import Backlog, Letter
 from . import background, interrupts
-from .calls import Batch, Call, Calls, Future
+from .calls import Batch, Call, Calls, Future, describe
 from .options import Options
 from .pool import POOL
 from .run import TICK, Run
 from .scheduler import Scheduler
 from .seat import State
-from .server import Request, Server, Shared
+from .server import Request, Server, Shared, call_each
 from .tasks import Task
 
 
@@ -115,10 +115,11 @@ class Service:
         self._repeats.note(brought, range(number, number + 1))
         name = shared.name if shared else _name(function)
         request = Request(name, self._backlog.admit(letter), shared)
+        items = describe(args[0] if function is call_each else args) if shared else ""
         with self._lock:
             self._require_open()
             self.start()
-            self._calls.waiting.append(Call(future, request, batch or self.batch()))
+            self._calls.waiting.append(Call(future, request, batch or self.batch(), items))
         self._wake()
         return future
 

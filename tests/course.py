@@ -137,6 +137,21 @@ def breaking_things(kernel, cells):
     assert cells["survived"].result == "three hours of results"
 
 
+def cluster(kernel, cells):
+    assert cells["map"].result is True
+    assert kernel.eval("bool(max(on_cluster) > 0.95)")
+    assert cells["ranks"].stdout.count("5 pairs for me") == 4
+    assert kernel.eval("len(finer) == 6 and bool(finer[0.001] == score((10, 0.001)))")
+    assert "6 iterations ran in 4 workers" in shown(cells["solution"])
+    addresses = {
+        connection.laddr.ip
+        for process in (kernel.process, *kernel.descendants())
+        for connection in process.net_connections("tcp")
+        if connection.status == psutil.CONN_LISTEN
+    }
+    assert addresses == {"127.0.0.1"}, addresses
+
+
 #: By notebook: its check, and by cell id the errors that it shows on purpose.
 LESSONS = {
     "1_first_steps": (first_steps, {"textbook": "BrokenProcessPool"}),
@@ -150,6 +165,7 @@ LESSONS = {
         breaking_things,
         {"bomb": "ForkBombError", "memory": "MemoryLimitError", "crash": "WorkerDied"},
     ),
+    "6_cluster": (cluster, {}),
 }
 #: The only cells that may show a warning. Their text explains it.
 WARNINGS = {("2_stop_and_resume", "progress"), ("3_memory", "lost")}

@@ -5,6 +5,7 @@ python tests/course.py 2 4    those that start with these numbers
 """
 
 import contextlib
+import json
 import os
 import re
 import sys
@@ -14,7 +15,6 @@ import time
 import traceback
 from pathlib import Path
 
-import nbformat
 import psutil
 from kernel import Kernel
 
@@ -139,7 +139,7 @@ def breaking_things(kernel, cells):
 
 def cluster(kernel, cells):
     assert cells["map"].result is True
-    assert kernel.eval("bool(max(on_cluster) > 0.95)")
+    assert kernel.eval("grid[np.argmax(on_cluster)][1]") == 0.001  # where the exercise searches
     assert cells["ranks"].stdout.count("5 pairs for me") == 4
     assert kernel.eval("len(finer) == 6 and bool(finer[0.001] == score((10, 0.001)))")
     assert "6 iterations ran in 4 workers" in shown(cells["solution"])
@@ -173,28 +173,29 @@ WARNINGS |= {("5_breaking_things", "descriptors")}
 
 
 def code_cells(name, errors):
-    cells = nbformat.read(COURSE / f"{name}.ipynb", as_version=4).cells
+    """Each one's source by its id, after checking the notebook's form."""
+    cells = json.loads((COURSE / f"{name}.ipynb").read_text("utf-8"))["cells"]
     for cell in cells:
-        for link in re.findall(r"\]\((?!https:)([^)#]+)", cell.source):
+        for link in re.findall(r"\]\((?!https:)([^)#]+)", "".join(cell["source"])):
             assert (COURSE / link).exists(), f"broken link: {link}"
-    code = {cell.id: cell for cell in cells if cell.cell_type == "code"}
+    code = {cell["id"]: cell for cell in cells if cell["cell_type"] == "code"}
     assert {"exercise", "solution", "stop"} <= code.keys()
-    assert not any(cell.outputs for cell in code.values()), "clear the outputs before committing"
+    assert not any(cell["outputs"] for cell in code.values()), "clear the outputs before committing"
     # The tag lets Run All go on past an error.
-    tagged = {key for key in code if "raises-exception" in code[key].metadata.get("tags", ())}
+    tagged = {key for key in code if "raises-exception" in code[key]["metadata"].get("tags", ())}
     assert tagged == errors.keys(), tagged
-    return code
+    return {key: "".join(cell["source"]) for key, cell in code.items()}
 
 
 def follow(name, kernel):
     """Run the notebook from top to bottom, and return the seconds that its own cells took."""
     check, errors = LESSONS[name]
     replies, seconds = {}, 0.0
-    for key, cell in code_cells(name, errors).items():
+    for key, source in code_cells(name, errors).items():
         if key == "stop":  # It tidies away what the check looks at.
             check(kernel, replies)
         began = time.monotonic()
-        kernel.start(cell.source)
+        kernel.start(source)
         if errors.get(key) == "KeyboardInterrupt":
             press_stop(kernel)
         reply = replies[key] = kernel.listen()

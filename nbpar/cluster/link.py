@@ -30,7 +30,9 @@ _STEP = 64 << 10
 class Segment(NamedTuple):
     handle: system.Handle
     size: int
-    #: An earlier one that may start with the same bytes, which then need not cross again.
+    #: Where its data starts, and an earlier one whose data may start with the same bytes.
+    #: Those need not cross again.
+    start: int = 0
     like: Segment | None = None
 
 
@@ -148,9 +150,13 @@ class Link:
 
     async def _upload(self, segment: Segment, wanted: Callable[[], bool]) -> None:
         number, view = next(self._numbers), _mapped(segment)
-        like = self._there.get(segment.like.handle) if segment.like else None
-        done = _in_common(view, _mapped(segment.like)) if segment.like and like is not None else 0
-        await self._put([("segment", number, segment.size, like, done)])
+        steps: list[tuple[Any, ...]] = [("segment", number, segment.size)]
+        done = segment.start
+        if (like := segment.like) and (earlier := self._there.get(like.handle)) is not None:
+            common = _in_common(view[done:], _mapped(like)[like.start :])
+            steps.append(("copy", number, done, earlier, like.start, common))
+            done += common
+        await self._put(steps)
         while done < segment.size and number not in self._refused:
             if self._closed or not wanted():
                 self._tell("drop", number)
@@ -190,17 +196,18 @@ class Link:
     def _on_drop(self, number: int) -> None:
         self._here.pop(number, None)
 
-    def _on_segment(self, number: int, size: int, like: int | None, common: int) -> None:
+    def _on_segment(self, number: int, size: int) -> None:
         def create() -> None:
             require_room(size)
             self._here[number] = system.create_segment(size), size
 
         self._attempt(number, create)
-        if common and like is not None:
-            if isinstance(earlier := self._here[like], NbparError):
-                self._fail(number, earlier)
-            else:
-                self._on_piece(number, 0, _mapped(Segment(*earlier))[:common])
+
+    def _on_copy(self, number: int, offset: int, source: int, start: int, size: int) -> None:
+        if isinstance(earlier := self._here[source], NbparError):
+            self._fail(number, earlier)
+        elif size:
+            self._on_piece(number, offset, _mapped(Segment(*earlier))[start : start + size])
 
     def _on_piece(self, number: int, offset: int, data: memoryview) -> None:
         if not isinstance(segment := self._here[number], NbparError):

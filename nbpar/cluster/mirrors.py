@@ -143,7 +143,8 @@ class Mirror(Worker):
             )
         segments = list(map(Segment, handles, sizes))
         if message.kind == Kind.BEGIN and isinstance(stream := message.parcels[0].stream, tuple):
-            segments[stream[0]] = self.connection.in_succession(segments[stream[0]])
+            at, start, _ = stream
+            segments[at] = self.connection.in_succession(segments[at]._replace(start=start))
         self._send_fields()
         self._sent_at = time.monotonic()
         data = pickle.dumps(("message", self.token, wire), 5)

@@ -222,5 +222,8 @@ class hidden_frames:
         if error is not None:
             whole = error.__traceback__
             error.with_traceback(_users_part(whole))
-            if whole:  # Python 3.10 goes on with the traceback that it had, so cut that one too.
+            if sys.version_info < (3, 11) and whole and error.__traceback__ is not whole:
+                # Python 3.10 goes on with the traceback that it had. Its first frame cannot be
+                # cut, so ask IPython to skip that one.
                 whole.tb_next = _users_part(whole.tb_next)
+                whole.tb_frame.f_locals["__tracebackhide__"] = True

@@ -123,16 +123,19 @@ class _Job:
         run = Run(self._task, size, options, ranked=False, name=feed.name)
         scheduler = Scheduler(run, feed, collect=self._collect, retries=self._retries)
         index = 0
-        with run:
-            for block in scheduler.blocks():
-                while index < len(self._stored) and self._stored[index]:
-                    index += 1
-                for at, error in enumerate(block if self._collect else (), index):
-                    if error is not None:
-                        self._note(at, error)
-                index += len(block)
-            self.item_failed = scheduler.item_failed
-            scheduler.raise_failure()
+        try:
+            with run:
+                for block in scheduler.blocks():
+                    while index < len(self._stored) and self._stored[index]:
+                        index += 1
+                    for at, error in enumerate(block if self._collect else (), index):
+                        if error is not None:
+                            self._note(at, error)
+                    index += len(block)
+                self.item_failed = scheduler.item_failed
+                scheduler.raise_failure()
+        finally:
+            run.abandon()
 
     def _note(self, index: int, error: BaseException) -> None:
         if _is_write_error(error):

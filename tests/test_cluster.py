@@ -65,8 +65,12 @@ def test_a_client_from_the_notebook_serves_every_entry_point(nb, lab):
     assert nb.eval("nbpar.spawn(host)") == everywhere
     assert nb.eval("%%nbpar -n 1 --on local\n[host(0)]") == [[None]]
     assert nb.eval("nbpar.spawn(host, workers=0)") == [None]
-    assert nb.eval("with nbpar.Executor(1) as e: found = e.submit(host, 0).result()\n[found]") == [None]
-    assert re.search(r"cluster +tcp://\S+ 4 warm, 0 busy, on 2 hosts", nb.run("%nbpar status").stdout)
+    assert nb.eval("with nbpar.Executor(1) as e: found = e.submit(host, 0).result()\n[found]") == [
+        None
+    ]
+    assert re.search(
+        r"cluster +tcp://\S+ 4 warm, 0 busy, on 2 hosts", nb.run("%nbpar status").stdout
+    )
     assert nb.eval("client.submit(abs, -1).result()") == 1
 
     nb.run("client.close()")
@@ -188,7 +192,9 @@ def test_write_through_is_refused_with_the_reason(nb, make, reason):
 
 
 def test_what_is_shared_only_to_be_read_crosses_as_a_copy(nb):
-    nb.run("import numpy as np\nrows = nbpar.share([{'id': i, 'a': np.full(999, i)} for i in range(99)])")
+    nb.run(
+        "import numpy as np\nrows = nbpar.share([{'id': i, 'a': np.full(999, i)} for i in range(99)])"
+    )
     nb.run("names = nbpar.share({'a': 1})")
     assert nb.eval("%%nbpar -n 3\nint(rows[rank]['a'].sum()) + names['a']") == [1, 1000, 1999]
     result = nb.fail("nbpar.map(lambda n: nbpar.share(np.zeros(n)), [4])", "TransferError")
@@ -198,7 +204,9 @@ def test_what_is_shared_only_to_be_read_crosses_as_a_copy(nb):
 def test_a_host_gets_the_notebooks_changes_and_not_its_secrets(new_kernel):
     kernel = new_kernel(HUB_TOKEN="secret")
     kernel.run("%env DATASET=small")
-    cell = f"%%nbpar -n 3\nimport os\n{HOST}, os.getenv('DATASET'), os.getenv('HUB_TOKEN'), hash('a')"
+    cell = (
+        f"%%nbpar -n 3\nimport os\n{HOST}, os.getenv('DATASET'), os.getenv('HUB_TOKEN'), hash('a')"
+    )
     found = kernel.eval(cell)
     assert [row[:3] for row in found] == [(h, "small", None) for h in ("north", "north", "south")]
     assert len({row[3] for row in found}) == 1
@@ -320,7 +328,11 @@ def test_the_view_groups_workers_by_host_and_dask_keeps_them(nb, lab, tmp_path):
     nb.start(f"%%nbpar -n 3\n{WAIT}")
     with Client(lab.address, set_as_default=False) as client:
         try:
-            nb.listen(lambda r: any(all(w["private"] or w.get("heading") for w in v["rows"]) for v in views(r)[-1:]))
+            nb.listen(
+                lambda r: any(
+                    all(w["private"] or w.get("heading") for w in v["rows"]) for v in views(r)[-1:]
+                )
+            )
             view = views(nb.reply)[-1]
             wait_until(lambda: not client.sync(client.scheduler.workers_to_close, target=0))
         finally:
@@ -360,7 +372,9 @@ def test_ddp_and_tensors_across_hosts(nb):
     assert nb.eval("%%nbpar\ntorch.distributed.all_reduce(total); int(total[0])") == [9] * 3
     nb.run("total = None")
     for shared in ("nbpar.share(weights.clone())", "weights.clone().share_memory_()"):
-        assert "cannot cross hosts" in nb.fail(f"nbpar.map(id, [{shared}])", "TransferError").message
+        assert (
+            "cannot cross hosts" in nb.fail(f"nbpar.map(id, [{shared}])", "TransferError").message
+        )
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")

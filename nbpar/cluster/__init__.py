@@ -9,6 +9,7 @@ Dask worker  gate ─ link.Link
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import importlib.util
 import os
@@ -54,6 +55,7 @@ def worker_count() -> int:
     return sum(cluster.worker_count() for cluster in list(connected))
 
 
+@atexit.register
 def shutdown() -> None:
     for cluster in list(connected):
         cluster.close()

@@ -60,7 +60,7 @@ def hold(key: str) -> None:
     while worker.status in (Status.running, Status.paused):
         if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
             return
-        time.sleep(0.2)
+        time.sleep(0.05)
 
 
 class _Agent:

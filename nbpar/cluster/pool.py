@@ -105,6 +105,8 @@ class Cluster(Site):
                 if mirror in self.leased:
                     self.leased.remove(mirror)
                     by_host.setdefault(mirror.connection, []).append(mirror)
+            if not self.leased:
+                self._access.hold(())
         return by_host
 
     def give_back(self, workers: Sequence[Worker]) -> None:
@@ -229,7 +231,8 @@ class Cluster(Site):
                         POOL.stash.clear()
 
     def _follow_dask(self) -> None:
-        busy = [host for host in self._live() if host.mirrors]
-        self._access.hold(a for host in busy for a in self._roster.hosts.get(host.whereabouts, ()))
+        with self._lock:
+            busy = [host.whereabouts for host in self._live() if host.mirrors]
+            self._access.hold([a for host in busy for a in self._roster.hosts.get(host, ())])
         if busy:
             self._roster.update(self._hosts, strict=False)

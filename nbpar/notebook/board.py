@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+import weakref
 from typing import Any
 
 from .. import units
 from ..runtime import background, reporter
 from ..runtime.monitor import MONITOR
+from ..runtime.pool import Worker
 from .dashboard import Dashboard
 from .view import Viewer
 
@@ -22,7 +24,8 @@ class Board:
         self._dashboard: Dashboard | None = None
         self._viewer = Viewer()
         self._began = self._due = 0.0
-        self._workers: set[int] = set()
+        self._seen: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self._count = 0
         self._peak = 0
 
     def _tick(self) -> None:
@@ -32,7 +35,9 @@ class Board:
         now = time.monotonic()
         if not self._began:
             self._began, self._due = now, now + reporter.SHOW_AFTER
-        self._workers.update(seat.worker.child.pid for run in runs for seat in run.seats)
+        new = [seat.worker for run in runs for seat in run.seats if seat.worker not in self._seen]
+        self._seen.update(new)
+        self._count += len(new)
         if now >= self._due:
             self._due = now + reporter.REFRESH
             self._dashboard = self._dashboard or Dashboard()
@@ -50,7 +55,7 @@ class Board:
             reporter.Reporter(quiet=False).write("stderr", f"{type(alarm).__name__}: {alarm}\n")
         if self._dashboard:
             self._dashboard.fold(
-                f"nbpar: {units.count(len(self._workers - {0}), 'process')} in "
+                f"nbpar: {units.count(self._count, 'process')} in "
                 f"{units.duration(time.monotonic() - self._began)} · peak memory "
                 f"{units.size(self._peak)} with the notebook"
             )

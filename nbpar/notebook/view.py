@@ -276,14 +276,11 @@ def of_everything() -> View:
 
 def summary(run: Run, *, failed: bool) -> str:
     noun = "rank" if run.ranked else "item"
-    done = (
-        f"stopped after {units.count(run.done, noun)} and"
-        if failed
-        else f"{units.count(run.done, noun)} in"
-    )
+    done, took = units.count(run.done, noun), units.duration(run.elapsed)
+    outcome = f"stopped after {took}" + f", with {done} done" * bool(run.done)
     busy = min(1.0, run.busy / (run.elapsed * run.size))
     parts = [
-        f"{done} {units.duration(run.elapsed)}",
+        outcome if failed else f"{done} in {took}",
         f"{units.count(run.size, 'worker')} {busy:.0%} busy",
     ]
     if run.peak_memory:
@@ -303,9 +300,10 @@ def as_text(view: View, most: int = 16) -> str:
         if row.get("heading"):
             lines.append(f"{row['name']}: {row['item']}")
             continue
+        item = row["item"] if len(row["item"]) <= 40 else f"{row['item'][:39]}…"
         name = ("  " * row["depth"] + row["name"])[:20]
         lines.append(
             f"{name:<21}{row['state']:<10}{row['cpu']:>5}{row['private']:>10}{row['shared']:>10}"
-            f"{row['fds']:>17}  {row['item'][:40]}".rstrip()
+            f"{row['fds']:>17}  {item}".rstrip()
         )
     return "\n".join([*lines, *view["live"][:most], *filter(None, [view["sent_summary"]])])

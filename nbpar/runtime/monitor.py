@@ -25,6 +25,8 @@ from ..watch.sampler import ProcessStats, Sample, Sampler
 from . import guards
 from .guards import Guarded
 from .pool import POOL
+from .protocol import Stage
+from .slot import STAGE
 
 #: Seconds between looks: during a run, when memory is short, and with nothing running.
 _BUSY, _TIGHT, _IDLE = 0.2, 0.03, 0.6
@@ -90,6 +92,9 @@ class Monitor:
             if process := known.get(seat.worker.child.pid):
                 seat.private_before = process.private_bytes
         with self._lock:
+            if not self.runs:
+                self.history.drop_warnings()
+                self.warnings = {}
             self.runs = [*self.runs, run]
             self._most = self._most if run.options.site else run.options.process_budget
             self.start()
@@ -237,7 +242,8 @@ class Monitor:
             for seat in guards.seats_here(run)
             if seat.worker.greeted
         }
-        self.history.add(sample)
+        loading = [w.child.pid for w in POOL.workers() if w.slot.fields[STAGE] == Stage.LOADING]
+        self.history.add(sample, loading)
         if time.monotonic() < self._warn_after:
             return
         self._warn_after = time.monotonic() + 1

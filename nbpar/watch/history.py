@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Collection
 
 from .. import units
 from ..system.usage import DESCRIPTORS
@@ -29,17 +30,24 @@ class History:
         self._raised: dict[Topic, tuple[float, str]] = {}
         self._last = time.monotonic()
 
-    def add(self, sample: Sample) -> None:
+    def drop_warnings(self) -> None:
+        """They were about a run that is over. What still climbs will be found again."""
+        self._raised = {}
+
+    def add(self, sample: Sample, loading: Collection[int] = ()) -> None:
+        """A process that is ``loading`` its data grows steadily, and is not leaking."""
         gap, root = time.monotonic() - self._last, sample.tree.root
         if gap < 0.15:
             return
         if gap > 1.5:
-            self._raised = {}  # They were about a run that is over.
+            self.drop_warnings()
         self._clock, self._last = self._clock + min(gap, 1.5), self._last + gap
         for key in list(self._series):
             if key[0] not in sample.processes or (key[0] == root and gap > _BREAK):
                 del self._series[key]
         for pid, process in sample.processes.items():
+            if pid in loading:
+                continue
             family = [pid] if pid == root else sample.tree.below([pid])
             together = sum(
                 sample.processes[p].private_bytes for p in family if p in sample.processes

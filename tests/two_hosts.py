@@ -154,7 +154,7 @@ def main(folder):
     os.chdir(folder)
     os.mkdir("private")
     # A silent host is given up after Dask's time-out for TCP, which is 30 s by default.
-    os.environ.update(DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP="5s", DASK_TEMPORARY_DIRECTORY=folder)
+    os.environ.update(DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP="11s", DASK_TEMPORARY_DIRECTORY=folder)
     ip("link set lo up", "link add bridge0 type bridge", "link set bridge0 up")
     ip(f"addr add {NETWORK}.1/24 dev bridge0")
     subprocess.Popen(

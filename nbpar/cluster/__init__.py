@@ -44,7 +44,7 @@ def placed(options: Options) -> Options:
         if cluster is None:
             connected.append(cluster := Cluster(options.on))
         cluster.used_at = time.monotonic()
-    return dataclasses.replace(options, site=cluster)
+    return dataclasses.replace(options, site=cluster, workers=options.workers or cluster.slots())
 
 
 def status() -> list[str]:

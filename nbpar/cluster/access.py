@@ -13,7 +13,6 @@ import dask.utils
 from distributed import Client
 from distributed.comm import connect
 
-from .. import __version__
 from ..errors import NbparError
 from . import gate
 from .gate import Whereabouts
@@ -164,7 +163,8 @@ def _ours() -> str:
 def _fault(
     host: str, executable: str, python: str, version: str | None, problem: str
 ) -> tuple[str, str] | None:
-    install = f"Install it there: {executable} -m pip install nbpar=={__version__}"
+    ours = sys.modules["nbpar"].__version__
+    install = f"Install it there: {executable} -m pip install nbpar=={ours}"
     if python != _ours():
         return (
             f"has Python {python}, and the notebook {_ours()}",
@@ -172,8 +172,8 @@ def _fault(
         )
     if version is None:
         return f"lacks nbpar ({problem or 'another module has its name'})", install
-    if version != __version__:
-        return f"has nbpar {version}, and the notebook {__version__}", install
+    if version != ours:
+        return f"has nbpar {version}, and the notebook {ours}", install
     return None
 
 

@@ -53,6 +53,7 @@ class Cluster(Site):
             threading.Thread(target=job, name=name, daemon=True).start()
 
     def slots(self) -> int:
+        """Waits a while for there to be any."""
         return self._roster.await_slots(1, self._hosts)
 
     def fit(self, size: int, *, ranked: bool) -> int:

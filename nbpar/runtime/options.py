@@ -123,9 +123,7 @@ class Options:
 
     @property
     def worker_count(self) -> int:
-        if self.workers is not None:
-            return self.workers
-        return self.site.slots() if self.site else _cpus()
+        return _cpus() if self.workers is None else self.workers
 
     @property
     def process_budget(self) -> int:

@@ -59,10 +59,6 @@ class Site(abc.ABC):
     def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]: ...
 
     @abc.abstractmethod
-    def slots(self) -> int:
-        """How many workers it has room for. Waits a while for there to be any."""
-
-    @abc.abstractmethod
     def fit(self, size: int, *, ranked: bool) -> int:
         """How many workers a run will have that wants ``size``. Ranks get them all, or an error."""
 

@@ -346,14 +346,15 @@ def test_the_view_groups_workers_by_host_and_dask_keeps_them(nb, lab, tmp_path):
 
 
 def test_a_loop_spans_hosts(nb):
-    nb.run("seen = {}; nbpar.spawn(abs, workers=4);")
+    nb.run(f"seen, where = {{}}, lambda: {HOST}\nnbpar.spawn(abs, workers=4);")
     nb.run(
-        f"""
+        """
         %%nbpar -n 4 --loop
         for i in range(24):
             time.sleep(0.05)
             last = i * i
-            seen[i] = {HOST}
+            host = where()
+            seen[i] = host
         """
     )
     assert nb.eval("last, list(seen), sorted(set(seen.values()))") == (529, [*range(24)], [*HOSTS])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import sys
 import warnings
@@ -63,7 +64,8 @@ class NbparWarning(UserWarning):
 def add_note(error: BaseException, note: str) -> None:
     """``error.add_note``, which Python 3.10 lacks."""
     if sys.version_info < (3, 11):
-        import exceptiongroup  # noqa: F401  # Importing it makes tracebacks show notes.
+        with contextlib.suppress(OSError):  # The error may be that no descriptor is left.
+            import exceptiongroup  # noqa: F401  # Importing it makes tracebacks show notes.
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)

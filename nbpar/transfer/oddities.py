@@ -65,7 +65,15 @@ def _fill_dispatcher(function: Any, registry: dict[type, Any]) -> None:
 
 def _reduce_code(_: Pickler, code: CodeType) -> Any:
     # cloudpickle drops the file's name. Version 2 gives the same bytes for the same code.
-    return marshal.loads, (marshal.dumps(code, 2),)
+    try:
+        return marshal.loads, (marshal.dumps(code, 2),)
+    except ValueError:  # From Python 3.14, `x[1:]` makes a constant that version 2 cannot hold.
+        blank = code.replace(co_consts=(None,) * len(code.co_consts))
+        return _rebuild_code, (marshal.dumps(blank, 2), code.co_consts)
+
+
+def _rebuild_code(blank: bytes, constants: tuple[Any, ...]) -> Any:
+    return marshal.loads(blank).replace(co_consts=constants)
 
 
 def _reduce_dispatch_method(_: Pickler, method: Any) -> Any:

@@ -8,6 +8,7 @@ import inspect
 import random
 import signal
 import sys
+from traceback import walk_stack
 
 
 def _point(frame, event):
@@ -16,6 +17,11 @@ def _point(frame, event):
     ):
         return frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno, frame.f_lasti
     return None
+
+
+def _is_finalizing(frame):
+    """`run_finalizer` would raise the interrupt again at a moment of its own. It has its own test."""
+    return any(outer.f_code.co_name == "run_finalizer" for outer, _ in walk_stack(frame))
 
 
 def points_of(call):
@@ -39,8 +45,9 @@ def interrupt(call, target, again=None):
     sent, ignored, countdown = [], [], iter(range(again or 0))
 
     def send():
-        sent.append(True)
-        signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
+        if not _is_finalizing(sys._getframe()):
+            sent.append(True)
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
 
     def first(frame, event, _):
         if (
@@ -48,7 +55,9 @@ def interrupt(call, target, again=None):
             and (point := _point(frame, event))
             and (point, frame.f_back.f_lineno) == target
         ):
-            if again is not None:  # A profile function that raises is removed.
+            if again is not None and not _is_finalizing(
+                frame
+            ):  # A profile function that raises is removed.
                 sys.settrace(lambda *_: sys.settrace(None) or sys.setprofile(second))
             send()
 

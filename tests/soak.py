@@ -26,14 +26,13 @@ def prepare(kernel):
 
 
 def play_one(kernel, chance):
-    if chance.random() < 0.6:
-        case = chance.choice(faults.CASES)
-        entry = case.entry
-        case.play(kernel)
-    else:
-        entry = chance.choice(faults.ENTRIES)
-        chance.choice(faults.SCENES)(kernel, entry, chance)
-    faults.assert_recovered(kernel, chance.choice([entry, *faults.ENTRIES]))
+    case, scene = chance.choice(faults.CASES), chance.choice(faults.SCENES)
+    from_table = chance.random() < 0.6
+    try:
+        case.play(kernel) if from_table else scene(kernel, case.entry, chance)
+        faults.assert_recovered(kernel, chance.choice([case.entry, *faults.ENTRIES]))
+    except AssertionError as error:
+        raise AssertionError(case if from_table else (scene.__name__, case.entry)) from error
 
 
 def soak(kernel, count, seed, report=lambda *_: None):

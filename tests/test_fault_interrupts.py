@@ -10,3 +10,32 @@ import pytest
 def test_an_interrupt_at_any_point(nb, entry, twice):
     nb.run(faults.FIRST_CELL)
     faults.sweep_interrupts(nb, entry, 15, twice)
+
+
+@pytest.mark.once
+def test_an_interrupt_while_data_is_freed_is_not_lost_and_costs_nothing(script):
+    done = script(
+        """
+        import _thread, os, time
+        from nbpar import system
+        from nbpar.system import address
+        from nbpar.system.finalizers import Releaser, run_finalizer
+
+        class Slow:
+            def __del__(self): run_finalizer(_thread.interrupt_main)
+
+        segment, released = system.create_segment(8), [False]
+        fd, held = segment.value, [[segment], [address.own(8, 8, released.clear)], [Slow()]]
+        del segment
+        for objects in held:
+            try:
+                if not isinstance(objects[0], Slow):
+                    objects.append(Releaser(_thread.interrupt_main))  # freed first
+                objects.clear()
+                for _ in range(1000): time.sleep(0.01)
+            except KeyboardInterrupt:
+                print("interrupted")
+        print(released, os.path.exists(f"/dev/fd/{fd}"))
+        """
+    )
+    assert (done.stdout, done.stderr) == ("interrupted\n" * 3 + "[] False\n", "")

@@ -5,12 +5,11 @@ from __future__ import annotations
 import ctypes
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from .finalizers import run_finalizer
+from .finalizers import Releaser
 
 Access = Literal["private", "shared", "read"]
 
@@ -56,8 +55,7 @@ def borrow(address: int, size: int) -> memoryview:
 def own(address: int, size: int, release: Callable[[], object]) -> memoryview:
     """A writable view of memory; ``release`` runs when the last view of it is gone."""
     block = (ctypes.c_ubyte * size).from_address(address)
-    # At exit, other exit handlers may still read the memory.
-    weakref.finalize(block, run_finalizer, release).atexit = False
+    vars(block)["releaser"] = Releaser(release)
     return memoryview(block).cast("B")
 
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import sys
 from collections.abc import Callable
+
+from .finalizers import Releaser
 
 if sys.platform == "win32":
     from _winapi import CloseHandle as _close
@@ -11,21 +15,31 @@ else:
     from os import close as _close
 
 
-class Handle:
+class Handle(Releaser):
     """Something open that a channel can carry. It closes with its last reference."""
 
-    __slots__ = ("__weakref__", "value")
+    __slots__ = ("__weakref__", "_open", "value")
 
     def __init__(self, value: int) -> None:
         self.value = value
+        self._open = [value] if value >= 0 else []
+        self._release = functools.partial(list, map(_close, self._open))
+
+    @classmethod
+    def opened(cls, opener: Callable[..., int], *args: object) -> Handle:
+        """``Handle(opener(*args))``, with no moment between the two for an interrupt to land in."""
+        handle = cls(-1)
+        handle._open.extend(itertools.starmap(opener, [args]))
+        [handle.value] = handle._open
+        if handle.value < 0:
+            handle.detach()
+        return handle
 
     def detach(self) -> int:
         value, self.value = self.value, -1
+        self._open.clear()
         return value
 
-    # `_close` is bound early because this module may be gone when the interpreter exits.
-    def close(self, _close: Callable[[int], None] = _close) -> None:
-        if (value := self.detach()) >= 0:
-            _close(value)
-
-    __del__ = close
+    def close(self) -> None:
+        self.value = -1
+        self._release()

@@ -40,7 +40,7 @@ if sys.platform == "linux":
 
     def lease(handle: Handle, parts: Iterable[tuple[int, int]]) -> Handle:
         """Another handle to the segment, which keeps these offsets and sizes from being freed."""
-        fresh = Handle(os.open(f"/proc/self/fd/{handle.value}", os.O_RDWR))
+        fresh = Handle.opened(os.open, f"/proc/self/fd/{handle.value}", os.O_RDWR)
         for part in parts:
             fcntl.fcntl(fresh.value, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, *part, 0))
         return fresh

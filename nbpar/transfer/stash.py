@@ -13,6 +13,7 @@ from typing import NamedTuple
 from .. import system, units
 from ..errors import MemoryLimitError
 from ..system.address import Piece, address_of, equal
+from ..system.finalizers import run_finalizer
 from .views import ALIGNMENT, Region
 
 #: Each kept segment holds a descriptor, so only the largest are kept.
@@ -189,14 +190,12 @@ class Stash:
     def _died(self, ident: int, _: object) -> None:
         # The collector may call this in any thread, including one that holds the lock.
         self._dead.append(ident)
-        self._tidy()
+        run_finalizer(self._tidy)
 
     def _tidy(self) -> None:
-        while self._dead and self._lock.acquire(blocking=False):
-            try:
+        while self._dead and not self._lock.locked():
+            with self._lock:  # After a bare `acquire`, an interrupt could leave it held.
                 self._bury()
-            finally:
-                self._lock.release()
 
     def _bury(self) -> None:
         while self._dead:

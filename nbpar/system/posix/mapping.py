@@ -60,7 +60,7 @@ def map_part(fd: int, size: int, access: Access, offset: int) -> memoryview:
             raise
         _libc.munmap(room, address - room)
         _libc.munmap(address + used, room + _HUGE - address)
-    return own(address, size, lambda: _libc.munmap(address, size))
+    return own(address, size, functools.partial(_libc.munmap, address, size))
 
 
 def write_huge(fd: int, piece: Piece) -> int:

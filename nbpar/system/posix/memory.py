@@ -24,13 +24,13 @@ _MFD_CLOEXEC = 1
 def create_segment(size: int) -> Handle:
     if _memfd_create:
         # The size of /dev/shm does not limit a memfd.
-        handle = Handle(_memfd_create(b"nbpar", _MFD_CLOEXEC))
+        handle = Handle.opened(_memfd_create, b"nbpar", _MFD_CLOEXEC)
         if handle.value < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         # macOS cannot map shm_open memory copy-on-write, so use a file that has no name.
         with tempfile.TemporaryFile(prefix="nbpar-") as file:
-            handle = Handle(os.dup(file.fileno()))
+            handle = Handle.opened(os.dup, file.fileno())
     os.ftruncate(handle.value, size)
     return handle
 
@@ -51,7 +51,7 @@ def write_segment(handle: Handle, size: int, pieces: Sequence[Piece]) -> None:
 
 
 def duplicate(handle: Handle) -> Handle:
-    return Handle(os.dup(handle.value))
+    return Handle.opened(os.dup, handle.value)
 
 
 def map_segment(handle: Handle, size: int, access: Access, offset: int = 0) -> memoryview:

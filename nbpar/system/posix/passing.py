@@ -17,6 +17,7 @@ import stat
 import sys
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 from ..handle import Handle
 
@@ -69,11 +70,23 @@ def _keep_sockets(fds: list[int]) -> Handle | None:
     return receipt
 
 
+def _receive_batch(end: socket.socket) -> tuple[bytes, list[Handle]]:
+    # An interrupt during the call is raised as it returns. By then this list has the descriptors.
+    got: list[Any] = []
+    try:
+        got.extend(map(end.recvmsg, [1], [socket.CMSG_SPACE(4 * _BATCH + 4)], [_CLOEXEC]))
+    finally:
+        batch = [
+            Handle(fd) for parts in got for *_, fds in parts[1] for fd in array.array("i", fds)
+        ]
+    return got[0][0], batch
+
+
 def receive_handles(end: socket.socket, count: int) -> list[Handle]:
     handles: list[Handle] = []
     for _ in range(0, count, _BATCH):
         try:
-            mark, extra, *_rest = end.recvmsg(1, socket.CMSG_SPACE(4 * _BATCH + 4), _CLOEXEC)
+            mark, batch = _receive_batch(end)
         except OSError as error:
             # With too few free descriptors, macOS raises this, and Linux leaves some out.
             if error.errno != errno.EMSGSIZE:
@@ -81,7 +94,6 @@ def receive_handles(end: socket.socket, count: int) -> list[Handle]:
             break
         if not mark:
             raise EOFError
-        batch = [Handle(fd) for *_kind, fds in extra for fd in array.array("i", fds)]
         if mark == _WITH_RECEIPT and batch:
             batch.pop().close()
         handles += batch

@@ -21,7 +21,7 @@ LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 def copy_handle(value: int) -> Handle:
-    return Handle(os.dup(value))
+    return Handle.opened(os.dup, value)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _winapi
 import ctypes
+import functools
 import msvcrt
 import sys
 from collections.abc import Sequence
@@ -38,7 +39,7 @@ def duplicate(handle: Handle) -> Handle:
 
 def map_segment(handle: Handle, size: int, access: Access, offset: int = 0) -> memoryview:
     address = api.MapViewOfFile(handle.value, _ACCESS[access], *divmod(offset, 1 << 32), size)
-    return own(address, size, lambda: api.UnmapViewOfFile(address))
+    return own(address, size, functools.partial(api.UnmapViewOfFile, address))
 
 
 def map_file(fd: int, size: int, offset: int) -> memoryview:

@@ -42,7 +42,8 @@ def note_cell() -> bool:
 def on_interrupt(stop: Callable[[], None]) -> None:
     """Call this bound method if the running cell is interrupted. Its object is not kept alive."""
     if state.viewers and not is_armed(stop):
-        state.interruptible.append(weakref.WeakMethod(stop))
+        living = [reference for reference in state.interruptible if reference()]
+        state.interruptible = [*living, weakref.WeakMethod(stop)]
 
 
 def is_armed(stop: Callable[[], None]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 import chart
+import cluster
 import datasets_and_store
 import loader
 import loop
@@ -23,6 +24,7 @@ OTHERS = {
     "loader": loader.main,
     "watching": watching.main,
     "loop": loop.main,
+    "cluster": cluster.main,
     "data": datasets_and_store.main,
 }
 

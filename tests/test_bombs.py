@@ -36,6 +36,10 @@ BOMBS = {
         "import ctypes\nlibc = ctypes.PyDLL(None)\nfor _ in range(7): libc.fork()\nlibc.sleep(20); libc._exit(0)",
         "",
     ),
+    "orphans": (
+        "os.system('for i in $(seq 150); do (sleep 20 &); done'); time.sleep(20)",
+        "sleep",
+    ),
     "detached": (
         "os.system('for i in $(seq 150); do (setsid sleep 20 &); done'); time.sleep(20)",
         "detached",
@@ -51,9 +55,11 @@ def family_stays_clean(nb):
     wait_until(lambda: {p.pid for p in nb.descendants()} <= set(known), 1)
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=marks.needs(k) if k == "multiprocess" else ()) for k in BOMBS]
-)
+# Only Linux can keep hold of an orphan that has left its session.
+NEEDS = {"multiprocess": marks.needs("multiprocess"), "detached": marks.linux}
+
+
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=NEEDS.get(k, ())) for k in BOMBS])
 @pytest.mark.alone
 def test_a_bomb_is_stopped_quickly_and_completely(nb, kind):
     bomb, clue = BOMBS[kind]
@@ -127,9 +133,9 @@ def test_absurd_worker_counts_are_refused_at_once(nb, cell):
 
 @pytest.mark.alone
 def test_a_bomb_that_goes_off_after_its_cell(nb, tmp_path):
-    script = "while [ ! -e go ]; do sleep 0.05; done; for i in $(seq 100); do sleep 20 & done; wait"
+    script = "for i in $(seq 600); do [ -e go ] || sleep 0.05; done; for i in $(seq 100); do sleep 20 & done; wait"
     [pid] = nb.eval(
-        f"%%nbpar -n 1 --max-procs 30\nimport subprocess\nsubprocess.Popen(['timeout', '30', 'sh', '-c', {script!r}]).pid"
+        f"%%nbpar -n 1 --max-procs 30\nimport subprocess\nsubprocess.Popen(['sh', '-c', {script!r}]).pid"
     )
     shell = psutil.Process(pid)
     (tmp_path / "go").touch()

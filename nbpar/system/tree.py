@@ -32,8 +32,7 @@ def _parents(skip: Collection[int] = ()) -> dict[int, int]:
     if sys.platform == "win32":
         return processes.parents()
     if sys.platform != "linux":
-        table: dict[int, int] = vars(psutil)["_ppid_map"]()
-        return table
+        return _with_orphans(vars(psutil)["_ppid_map"]())
     parents = {}
     for name in os.listdir("/proc"):
         if name.isdecimal() and int(name) not in skip:
@@ -42,6 +41,16 @@ def _parents(skip: Collection[int] = ()) -> dict[int, int]:
                 open(f"/proc/{name}/stat", "rb", 0) as file,
             ):
                 parents[int(name)] = int(file.read(1024).rpartition(b")")[2].split(None, 2)[1])
+    return parents
+
+
+def _with_orphans(parents: dict[int, int]) -> dict[int, int]:
+    """macOS has no subreaper, so an orphan counts as a child of its session's leader."""
+    if sys.platform != "win32":
+        for pid in [pid for pid, parent in parents.items() if parent == 1]:
+            with contextlib.suppress(OSError):
+                if (leader := os.getsid(pid)) != pid and leader in parents:
+                    parents[pid] = leader
     return parents
 
 

@@ -40,11 +40,17 @@ def quick(process: psutil.Process) -> tuple[int, int]:
     return info.rss - getattr(info, "shared", 0), info.rss
 
 
+def _untangle(error: OSError) -> None:
+    """psutil leaves its error in a cycle with the callers' frames, which may hold a run's data."""
+    error.__traceback__ = None
+
+
 def program(process: psutil.Process) -> str:
     """The name of what a process runs."""
     try:
         return process.name()
-    except OSError:  # Wine lacks the call that psutil makes.
+    except OSError as error:  # Wine lacks the call that psutil makes.
+        _untangle(error)
         if sys.platform == "win32" and (entry := processes.table().get(process.pid)):
             return entry.name
         raise
@@ -77,7 +83,11 @@ def exact(process: psutil.Process) -> Exact:
         in_segments, alone, written, _ = _totals(b"".join(_SEGMENT.findall(text)))
         return Exact(private - alone + written, pss - in_segments + written, in_segments - written)
     else:
-        private = process.memory_full_info().uss
+        try:
+            private = process.memory_full_info().uss
+        except OSError as error:
+            _untangle(error)
+            raise
         return Exact(private, private, 0)
 
 

@@ -13,6 +13,7 @@ import os
 import resource
 import socket
 import stat
+import struct
 import sys
 import termios
 from collections import namedtuple
@@ -159,11 +160,29 @@ def limit_psutil(psutil):
     psutil.Process.memory_full_info = memory_full_info
 
 
+def limit_ctypes(ctypes):
+    """Adds libproc's proc_pid_rusage, with the one field that nbpar reads (resource.h)."""
+
+    def proc_pid_rusage(pid, flavor, usage):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as file:
+            _, resident, backed = map(int, file.read().split()[:3])
+            footprint = (resident - backed) * resource.getpagesize()
+            struct.pack_into("16s10Q", usage, 0, b"", *[0] * 7, footprint, 0, 0)
+            return 0
+        return -1
+
+    ctypes.CDLL.proc_pid_rusage = staticmethod(proc_pid_rusage)
+
+
 def limit_multiprocessing(context):
     context._default_context._default_context = context._concrete_contexts["spawn"]
 
 
-CHANGES = {"psutil": limit_psutil, "multiprocessing.context": limit_multiprocessing}
+CHANGES = {
+    "ctypes": limit_ctypes,
+    "psutil": limit_psutil,
+    "multiprocessing.context": limit_multiprocessing,
+}
 
 
 class AfterImport:

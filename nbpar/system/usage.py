@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import re
 import sys
 from typing import Any, NamedTuple
@@ -14,6 +16,8 @@ if sys.platform == "win32":
 
 if sys.platform == "linux":
     METHOD = "Private memory is USS. The total is PSS, which counts shared data once, and includes the notebook."
+elif sys.platform == "darwin":
+    METHOD = "Private memory is macOS's physical footprint. Totals add the shared segments once."
 else:
     METHOD = "Private memory is USS where the system tells it. Totals add the shared segments once."
 DESCRIPTORS = "Handles" if sys.platform == "win32" else "Descriptors"
@@ -37,7 +41,20 @@ def quick(process: psutil.Process) -> tuple[int, int]:
     if sys.platform == "win32":
         # The commit charge. Windows also gives it as `private`, but Wine leaves that unset.
         return min(info.rss, info.vms), info.rss
+    if sys.platform == "darwin":
+        return min(info.rss, _footprint(process.pid) or info.rss), info.rss
     return info.rss - getattr(info, "shared", 0), info.rss
+
+
+def _footprint(pid: int) -> int:
+    """macOS's count of a process's anonymous memory, or 0. Only root may read another's USS."""
+    usage = (ctypes.c_uint64 * 12)()  # rusage_info_v0, in which ri_phys_footprint is the tenth
+    return 0 if _libc().proc_pid_rusage(pid, 0, usage) else int(usage[9])
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _untangle(error: OSError) -> None:
@@ -82,6 +99,9 @@ def exact(process: psutil.Process) -> Exact:
         pss, private, _, _ = _totals(text)
         in_segments, alone, written, _ = _totals(b"".join(_SEGMENT.findall(text)))
         return Exact(private - alone + written, pss - in_segments + written, in_segments - written)
+    elif sys.platform == "darwin":
+        private = quick(process)[0]
+        return Exact(private, private, 0)
     else:
         try:
             private = process.memory_full_info().uss

@@ -3,7 +3,9 @@
 import ast
 import contextlib
 import os
+import random
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -11,6 +13,7 @@ import time
 from dataclasses import dataclass, field
 
 import psutil
+from jupyter_client.connect import port_names
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
@@ -51,9 +54,23 @@ class Reply:
         return ast.literal_eval(self.value)
 
 
+def ports():
+    """Under Wine a client's own socket can take a port before the kernel does, and then hangs.
+
+    So there the ports come from below the range that the system hands out.
+    """
+    if sys.platform != "win32":
+        return {}
+    free = []
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 50):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            free.append(port)
+    return {"cache_ports": False, **dict(zip(port_names, free, strict=False))}
+
+
 class Kernel:
     def __init__(self, folder, env=None, load=True, python=sys.executable):
-        self.manager = KernelManager(connection_file=str(folder / "connection.json"))
+        self.manager = KernelManager(connection_file=str(folder / "connection.json"), **ports())
         argv = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
         env = {**os.environ, "IPYTHONDIR": str(folder / "ipython"), **(env or {})}

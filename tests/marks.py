@@ -1,3 +1,4 @@
+import ctypes
 import importlib.util
 import sys
 
@@ -12,3 +13,4 @@ torch = needs("torch")
 pandas = needs("pandas")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
+WINE = sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")

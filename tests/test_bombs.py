@@ -68,8 +68,8 @@ def test_a_bomb_is_stopped_quickly_and_completely(nb, kind):
     nb.listen(lambda reply: reply.stdout)
     began = time.monotonic()
     reply = nb.listen()
-    assert time.monotonic() - began < 2
-    assert reply.error == "ForkBombError", reply.traceback
+    took = time.monotonic() - began
+    assert reply.error == "ForkBombError", reply.traceback or reply.stderr
     # Processes that all fork reach the depth and the count at about the same moment.
     assert "more than 40 processes" in reply.message or (
         kind == "os.fork" and "levels deep" in reply.message
@@ -78,6 +78,7 @@ def test_a_bomb_is_stopped_quickly_and_completely(nb, kind):
     assert "└" in reply.message
     family_stays_clean(nb)
     assert nb.eval("%%nbpar\nprecious") == [[1, 2]] * 2
+    assert took < 2
 
 
 def test_a_process_over_the_budget_never_exists(nb, tmp_path):

@@ -110,10 +110,13 @@ def test_leaks_are_warned_of_before_the_limit(nb, watch):
         while len(kept) < 300 and not os.path.exists("go"):
             kept.append((b"x" * (2 << 20), open(os.devnull))); time.sleep(0.05)
         """
-    memory, descriptors = watch(cell, lambda view: len(view["warnings"]) == 2)["warnings"]
+    count = 1 if marks.WINE else 2  # It reports no handles.
+    warnings = watch(cell, lambda view: len(view["warnings"]) == count)["warnings"]
+    memory, descriptors = warnings[0], warnings[1:]
+    assert len(warnings) == count
     assert "Memory keeps climbing in worker 0" in memory
     assert "reaches the limit in" in memory
-    assert "keep climbing in worker 0" in descriptors
+    assert all("keep climbing in worker 0" in warning for warning in descriptors)
 
 
 SHAPES = {

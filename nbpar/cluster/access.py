@@ -43,7 +43,7 @@ class Access:
         self._owned = not isinstance(on, Client)
         self.name: str = on if isinstance(on, str) else "the client's address"
         with self._reaching():
-            on = Client(on, set_as_default=False) if self._owned else on
+            on = _new_client(on) if self._owned else on
         self._client: Any = on
         if self._client.asynchronous:
             raise NbparError("nbpar needs a Dask client that was made without asynchronous=True.")
@@ -154,6 +154,18 @@ class Access:
                     gate.hold, key, key=key, workers=[address], priority=1 << 20
                 )
             self._holds[address] = holds.pop(address)
+
+
+def _new_client(on: Any) -> Any:
+    """One that failed to connect must still be closed, or its finalizer hangs the interpreter's exit."""
+    client = Client.__new__(Client)
+    try:
+        client.__init__(on, set_as_default=False)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            client.close(timeout=2)
+        raise
+    return client
 
 
 def _ours() -> str:

@@ -401,3 +401,4 @@ def test_the_clients_own_security_applies(tmp_path):
     )
     assert f"tls: [{5 << 20}]" in done.stdout, done.stderr
     assert "could not be used" in done.stdout
+    assert "nbpar-" not in done.stderr

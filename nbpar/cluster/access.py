@@ -149,7 +149,7 @@ class Access:
         holds, self._holds = self._holds, {}
         for address in () if self.closed else addresses:
             if address not in holds:
-                key = f"nbpar-{os.urandom(8).hex()}"
+                key = f"{gate.HOLD}{os.urandom(8).hex()}"
                 holds[address] = self._client.submit(
                     gate.hold, key, key=key, workers=[address], priority=1 << 20
                 )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 import pickle
 import queue
@@ -25,6 +26,8 @@ from .link import Link, Segment
 
 #: The request that turns a comm to a Dask worker into a link.
 OPERATION = "nbpar_link"
+#: How the name of a `hold` task starts.
+HOLD = "nbpar-"
 _AGENT = f"{__package__}.agent:main"
 
 
@@ -56,11 +59,17 @@ async def sees(path: str, content: bytes) -> bool:
 def hold(key: str) -> None:
     """A task that uses no thread, and keeps Dask from retiring this worker as idle."""
     worker = get_worker()
+    logging.getLogger("distributed.worker.state_machine").addFilter(_is_news)
     secede()
     while worker.status in (Status.running, Status.paused):
         if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
             return
         time.sleep(0.05)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A Dask worker that closes warns of each task that it cuts short, and ours has no work to lose."""
+    return not str(record.msg).startswith("Async instruction") or f"'{HOLD}" not in str(record.msg)
 
 
 class _Agent:

@@ -50,7 +50,7 @@ def _resources(stats: Stats, runs: Sequence[Run]) -> list[View]:
         detail = "this run, against --max-memory"
     segments = units.count(stats.segments, "segment")
     if stats.dev_shm_limit and stats.dev_shm_bytes is not None:
-        shm = f"/dev/shm: {units.size(stats.dev_shm_bytes)} of {units.size(stats.dev_shm_limit)}"
+        shm = f"/dev/shm {stats.dev_shm_bytes / stats.dev_shm_limit:.0%} full"
         segments += (
             f"; ⚠ {shm}" if stats.dev_shm_bytes >= _NEAR * stats.dev_shm_limit else f"; {shm}"
         )

@@ -219,7 +219,13 @@ def vitals():
     """
     nbpar.map(abs, [1, 2])
     vars(sys).update(last_value=None, last_exc=None, last_traceback=None)
+    # IPython keeps what each cell showed, and glibc keeps what was freed.
+    history = sys.modules["IPython"].get_ipython().history_manager
+    for kept in ("outputs", "exceptions", "output_hist", "output_hist_reprs"):
+        getattr(history, kept, {}).clear()
     gc.collect()
+    with contextlib.suppress(AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
     me, spare = psutil.Process(), len(POOL.idle) - 2
     segments = 0
     with contextlib.suppress(OSError), open("/proc/self/maps") as maps:

@@ -11,7 +11,9 @@ import sys
 from traceback import walk_stack
 
 
-def _point(frame, event):
+def _point(frame, event, called):
+    if getattr(called, "__name__", "") == "__enter__":
+        return None  # Python 3.14 stops here, where no code can keep a lock from being lost.
     if event == "c_return" or (
         event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
     ):
@@ -28,8 +30,8 @@ def points_of(call):
     """Each point by the place that it was reached from, in the order of first passing."""
     points = {}
 
-    def note(frame, event, _):
-        if point := _point(frame, event):
+    def note(frame, event, called):
+        if point := _point(frame, event, called):
             points[point, frame.f_back.f_lineno] = None
 
     sys.setprofile(note)
@@ -49,10 +51,10 @@ def interrupt(call, target, again=None):
             sent.append(True)
             signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
 
-    def first(frame, event, _):
+    def first(frame, event, called):
         if (
             not sent
-            and (point := _point(frame, event))
+            and (point := _point(frame, event, called))
             and (point, frame.f_back.f_lineno) == target
         ):
             if again is not None and not _is_finalizing(
@@ -61,10 +63,10 @@ def interrupt(call, target, again=None):
                 sys.settrace(lambda *_: sys.settrace(None) or sys.setprofile(second))
             send()
 
-    def second(frame, event, _):
+    def second(frame, event, called):
         if frame.f_code is interrupt.__code__:
             sys.setprofile(None)
-        elif len(sent) == 1 and _point(frame, event) and next(countdown, None) is None:
+        elif len(sent) == 1 and _point(frame, event, called) and next(countdown, None) is None:
             send()
 
     hook, sys.unraisablehook = sys.unraisablehook, lambda event: ignored.append(event.exc_type)
@@ -92,6 +94,8 @@ def sweep(call, targets, twice):
         try:
             assert interrupt(call, target, again), "the interrupt was lost"
             call()
+            # Another thread would wait for a lock that this one had been left holding.
+            assert in_threads(lambda: nbpar.map(abs, [-1])) == [[1]]  # noqa: F821
             # One that lands between opening a descriptor and noting it costs that descriptor.
             left = residue(forgive=4 if twice else 2)  # noqa: F821
             assert not left, left

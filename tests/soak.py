@@ -38,18 +38,19 @@ def play_one(kernel, chance):
 def soak(kernel, count, seed, report=lambda *_: None):
     """Plays ``count`` faults. The first fifth warms the kernel up; after that nothing may grow."""
     prepare(kernel)
-    step, first = max(1, count // 5), None
+    kernel.run("%xmode Plain")  # The default mode keeps a syntax tree of each cell that failed.
+    step, readings = max(1, count // 5), []
     for number in range(1, count + 1):
         try:
             play_one(kernel, random.Random(f"{seed} {number}"))
         except AssertionError as error:
             raise AssertionError(f"fault {number} of seed {seed}") from error
         if number % step == 0:
-            now = kernel.eval("vitals()")
-            first = first or now
+            readings.append(now := kernel.eval("vitals()"))
             report(f"{number:>5} faults:", ", ".join(f"{n} {name}" for name, n in now.items()))
-            grown = [name for name in now if now[name] > first[name] + SLACK[name]]
-            assert not grown, f"{grown} grew from {first} to {now}"
+    for name, slack in SLACK.items():
+        course = [reading[name] for reading in readings]
+        assert max(course) <= course[0] + slack, f"{name} grew: {course}"
 
 
 def huge(kernel, report):

@@ -132,7 +132,7 @@ def _status() -> str:
     if idle and (left := POOL.seconds_to_release()) is not None:
         workers += f"; released after {units.duration(left)} more without work"
     if kept := sorted(KEEPER.team.names):
-        workers += f"; {len(KEEPER.team.workers)} of the busy ones keep {', '.join(kept)}"
+        workers += f"; {len(KEEPER.team.workers)} workers keep {', '.join(kept)}"
     loaded = f" (preloaded: {', '.join(POOL.preloaded)})" if POOL.preloaded else ""
     return (
         f"workers        {workers}\n"
@@ -153,6 +153,8 @@ def _config() -> str:
         "max_procs": f"default ({options.process_budget})",
         "max_memory": f"default ({units.size(max(0, system.memory().spare))} is free to use now)",
     }
+    if options.on not in (None, "local"):
+        automatic["workers"] = "default (the cluster's slots)"
     return "\n".join(
         f"{flags.flag(name):<15} {automatic.get(name, 'none') if value is None else value}"
         for name, value in shown.items()

@@ -7,6 +7,8 @@ import ctypes
 import os
 import signal
 import sys
+import threading
+import time
 from typing import NoReturn
 
 from ..launch import PAGE_SIZE, resolve
@@ -32,6 +34,14 @@ def die_with(parent: int) -> None:
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+    if sys.platform != "linux":  # macOS has no such signal.
+        threading.Thread(target=_follow, args=(parent,), name="nbpar-parent", daemon=True).start()
+
+
+def _follow(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os.killpg(os.getpid(), signal.SIGKILL)  # A child leads its own group.
 
 
 def run(entry: str, supervisor: int, channel_fd: int, page_fd: int) -> NoReturn:

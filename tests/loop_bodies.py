@@ -13,6 +13,15 @@ def sneak(v):
     return v
 def grow(r):
     r.append(7)
+def bump(b):
+    b.n += 1
+stack = []
+class Scope:
+    def __enter__(self):
+        stack.append(1)
+    def __exit__(self, kind, *_):
+        stack.pop()
+        return kind is KeyError
 """
 
 SOURCES = [
@@ -40,6 +49,7 @@ STATEMENTS = [
     *["box.n = {}", "out.append([box, shared, {}])", "table.setdefault({} % 4, a)"],
 ]
 RARE = ["sneak({})", "grow(row)", "del b", "total += table[{} % 3]", "row = shared", "twin = row"]
+RARE += ["bump(box)", "out.extend(stack)", "arr[x] = {}"]
 
 
 def lean(common, rare, odds):
@@ -73,7 +83,7 @@ def statements(draw, depth):
     if kind == 13:
         return under("for j in range(x % 3):", body)
     if kind == 14:
-        return under("with np.errstate():", body)
+        return under(draw(st.sampled_from(["with np.errstate():", "with Scope():"])), body)
     last = under("finally:", draw(simple)) if draw(st.booleans()) else []
     return under("try:", body) + under("except ValueError:", draw(blocks(depth - 1))) + last
 

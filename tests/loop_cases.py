@@ -688,6 +688,13 @@ for i in xs:
     for j in range(i):
         m[i, j] = f(i + j)
 says: `j` could not be brought back
+## an item that a break leaves before the notebook's part gets it
+boxes = [Box(n) for n in xs]
+for box in boxes:
+    if f(box.n) > 5:
+        break
+    out.append(box)
+    box.n = 0
 ## many records that are only read
 records = [{"x": x, "tags": [x]} for x in range(100)]
 for i in xs:
@@ -1209,6 +1216,17 @@ for x in xs:
         continue
     done[x] = f(x)
 says: filter the items
+## work on carried state inside a context manager of the user's
+import contextlib
+@contextlib.contextmanager
+def timer():
+    yield
+--
+for x in xs:
+    with timer():
+        total += f(x)
+        loud(total)
+says: Use `total` after the `with`
 ## variables by computed name
 for x in xs:
     globals()[f"v{x}"] = f(x)
@@ -1248,6 +1266,26 @@ for x in xs:
     except TypeError:
         out.append(g(x))
 says: this `except` cannot handle the TypeError
+## state of every kind
+class Meter:
+    def note(self, y):
+        self.n = Meter.last = y
+meter, arr, counts = Meter(), np.zeros(12), Counter(a=1)
+groups, recent = defaultdict(list), collections.deque([1], 3)
+--
+for x in xs:
+    y = f(x)
+    meter.note(y)
+    try:
+        arr[x] = y
+        counts[y] += 1
+        groups[x].append(y)
+        recent.append(y)
+        total += None if x == 5 else g(x)
+    except TypeError:
+        pass
+after: last = hasattr(Meter, "last")
+says: were undone. Move
 ## a context manager that would swallow the notebook's error
 class Quiet:
     def __enter__(self): pass

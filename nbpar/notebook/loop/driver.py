@@ -11,6 +11,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import itertools
+import re
 import time
 import types
 from collections import deque
@@ -142,6 +143,7 @@ class Driver:
         except TransferError as error:
             what = str(error).partition("\n")[0].rstrip(".")
             detail = "".join(str(error).splitlines()[1:2]).strip()
+            detail = re.sub(r"^result\S* is", "It holds", detail)  # a route into the seal
             raise Obstacle("", f"{what[0].lower()}{what[1:]}", detail) from None
 
     def _release(self) -> Iterator[Iterator[Take]]:

@@ -124,8 +124,6 @@ class Items:
         )
         self._names = plan.roles.through(self._reach.reads | self._reach.sets)
         self._source: Iterator[Any] = iter(())
-        #: The objects that the source holds.
-        self.held = self._reach.objects
         program = plan.programs.workers
         sent = {*program.sent, *(self._names - program.absent if self.inert else ())}
         self.program = program._replace(sent=tuple(sorted(sent & namespace.keys())))

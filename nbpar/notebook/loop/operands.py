@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from . import syntax
+from . import contexts, syntax
 from .facts import Facts
 from .syntax import expression, template
 
@@ -38,7 +38,12 @@ class Operands:
         }
         self._lift_fields(node, fields.get(type(node), ()))
         if isinstance(node, ast.With):
-            self._lift_fields(node.items[0], ("context_expr",))
+            # A manager is seldom fit to travel, and making one may already take effect.
+            manager = node.items[0].context_expr
+            if contexts.encloses(node.items[0]):
+                node.items[0].context_expr = self._lift(manager)
+            else:
+                self._lift_inside(manager)
         return node
 
     def _lift_fields(self, node: ast.AST, names: Iterable[str]) -> None:
@@ -60,6 +65,10 @@ class Operands:
                 self.records += template(f"__record(__io.lend({walruses!r}, {self._line}))", node)
                 return expression("(__take(), __put(__take()))[0]", node)
             return expression("__take()", node)
+        self._lift_inside(node)
+        return node
+
+    def _lift_inside(self, node: ast.expr) -> None:
         if isinstance(node, ast.Call):
             if isinstance(node.func, ast.Attribute):
                 self._lift_fields(node.func, ("value",))
@@ -88,7 +97,6 @@ class Operands:
                 if isinstance(part, ast.expr) or (isinstance(part, list) and name != "ops")
             ]
             self._lift_fields(node, inside)
-        return node
 
     def _can_lift(self, node: ast.expr, drained: bool) -> bool:
         if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):

@@ -54,7 +54,8 @@ def of(source: Source, loop: ast.For, *, rewritten: bool) -> Outline:
         "".join(linecache.getlines(source.filename)),
         rewritten and ast.dump(loop),
     )
-    found = _recent[key] = _recent.pop(key, None) or Outline(loop)
+    found = _recent.pop(key) if key in _recent else Outline(loop)
+    _recent[key] = found
     if len(_recent) > REMEMBERED:
         del _recent[next(iter(_recent))]
     return found

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import objects, output, patches, syntax, twins
+from . import output, patches, syntax, twins
 from .items import Items
 from .plan import Plan
 from .roles import lives_here
@@ -31,7 +31,7 @@ def _undo_for(plan: Plan, namespace: dict[str, Any]) -> Undo:
         if lives_here(namespace[name]):
             undo.lasting.add(name)
         else:
-            undo.save(name, roles.reach(name).objects)
+            undo.save(name, namespace[name])
     return undo
 
 
@@ -94,14 +94,13 @@ class Replay:
         found = twins.follow(root, route[1:], self._members if steady else {})
         if steady and deep and id(found) not in self._shared.seen:
             self._shared.add(key, found)
-            self._undo.save(key, objects.walk([found], stop=objects.is_sealed))
+            self._undo.save(key, found)
         return found
 
     def _save_items(self) -> None:
         if not self._items_saved:
             self._items_saved = True
-            held = (obj for obj in self._items.held if not isinstance(obj, Iterator))
-            self._undo.save(self._plan.source.brief(self._plan.loop.iter), held)
+            self._undo.save(self._plan.source.brief(self._plan.loop.iter), self._items.value)
 
     def check_shared(self) -> None:
         names = [change.label for change in self._shared.changes(caches=True)]

@@ -61,7 +61,7 @@ class Reach:
             reach.objects += found
             found = [obj for obj in found if type(obj) not in objects.COMMON]
             others += found
-            if roots := [part for obj in found for part in _module_state(obj)]:
+            if roots := [part for obj in found for part in module_state(obj)]:
                 known.update(map(id, reach.objects))
         for obj in others:
             if type(obj) is types.FunctionType and obj.__globals__ is namespace:
@@ -77,7 +77,7 @@ class Reach:
         return reach
 
 
-def _module_state(obj: Any) -> list[Any]:
+def module_state(obj: Any) -> list[Any]:
     """The user's own modules may hold the notebook's objects, as after `from config import X`."""
     if issubclass(type(obj), types.ModuleType):
         return [value for name, value in vars(obj).items() if name[:2] != "__"]
@@ -222,7 +222,7 @@ class Roles:
                 own = (o for n in self.used for o in self.reach(n).objects)
                 found = [o for o in own if getattr(o, "__globals__", None) is vars(value)]
                 if users_file(value):
-                    within = objects.walk(_module_state(value), depths[name] - 1)
+                    within = objects.walk(module_state(value), depths[name] - 1)
                     found += [value, *filter(objects.is_data, within)]
             elif objects.is_a(value, "tqdm.std", "tqdm"):
                 continue  # Its description changes, and not what it iterates over.

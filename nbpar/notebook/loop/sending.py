@@ -23,7 +23,7 @@ class Sender:
     def detach(self, tapes: list[Any], items: dict[int, Atlas], lines: dict[int, int]) -> None:
         """Replaces the tapes by those to send. ``lines`` has the line of each operand, by id."""
         atlases = [self._guard.shared, Atlas.of_all(items.values())]
-        loaded = [t for t in tapes if type(t) is Record or not objects.is_simple(t)]
+        loaded = [t for t in tapes if type(t) is Record or not objects.is_simple(bodies(t))]
         parts = [
             (bodies(t.entries), t.patches) if type(t) is Record else (bodies(t), []) for t in loaded
         ]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, MappingView
 from typing import Any
 
+from ...transfer.reach import users_file
 from . import objects, patches
-from .roles import lives_here
+from .roles import lives_here, module_state
 from .watch import same
 
 #: The bytes that may be set aside, and what one object counts for besides its members.
@@ -28,11 +29,14 @@ class Undo:
         #: What cannot be put back: files and figures, and data beyond the budget.
         self.lasting: set[str] = set()
 
-    def save(self, name: str, held: Iterable[Any]) -> None:
-        for obj in held:
-            if id(obj) in self._saved:
+    def save(self, name: str, value: Any) -> None:
+        if users_file(value):
+            self._scopes.append((value, dict(vars(value))))
+        roots = module_state(value) if users_file(value) else [value]
+        for obj in objects.walk(roots, stop=_is_dense, passed=[id(self._namespace)]):
+            if id(obj) in self._saved or _is_view(obj):
                 continue
-            if not objects.is_data(obj) or isinstance(obj, types.ModuleType):
+            if not objects.is_data(obj):
                 self._save_definition(obj)
                 continue
             self._room -= (size := _size(obj))
@@ -46,7 +50,7 @@ class Undo:
                 self.lasting.add(name)
 
     def _save_definition(self, obj: Any) -> None:
-        if isinstance(obj, types.ModuleType) or (isinstance(obj, type) and objects.is_users(obj)):
+        if isinstance(obj, type) and objects.is_users(obj):
             self._scopes.append((obj, dict(vars(obj))))
         elif type(obj) is types.FunctionType and objects.is_users(obj):
             self._scopes.append((obj, dict(vars(obj))))
@@ -74,6 +78,15 @@ class Undo:
                 del self._namespace[name]
 
 
+def _is_dense(obj: Any) -> bool:
+    return objects.is_a(obj, "pandas", "DataFrame Series") or objects.is_a(obj, "torch", "Tensor")
+
+
+def _is_view(obj: Any) -> bool:
+    """As `enumerate` and `dict.items` give. What they look at is saved for itself."""
+    return isinstance(obj, (enumerate, zip, MappingView)) or type(obj).__name__.endswith("iterator")
+
+
 def _size(obj: Any) -> int:
-    members = len(obj) if type(obj) in (list, dict, set) and isinstance(obj, Sized) else 0
+    members = len(obj) if type(obj) in (list, dict, set) else 0
     return _OBJECT + 16 * members + objects.dense_bytes(obj)

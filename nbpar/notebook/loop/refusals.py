@@ -73,8 +73,9 @@ def _way_forward(plan: Plan, stranded: Stranded) -> str:
             "Training steps follow one another: use %%nbpar --ddp, or split a loop over whole runs."
         )
     if name not in roles.through(syntax.reads(call)):
-        around = (n for s in plan.loop.body for n in ast.walk(s) if call in ast.walk(n))
-        if any(isinstance(node, (ast.With, ast.Try)) for node in around):
+        blocks = (node for node in plan.outline.nodes if isinstance(node, (ast.With, ast.Try)))
+        around = (node for node in blocks if node.lineno <= call.lineno <= (node.end_lineno or 0))
+        if any(name in syntax.reads(node) for node in around):
             return f"Use `{name}` after the `with` or `try` block, and not inside it."
         return (
             f"`{name}` decides whether the call is made: filter the items before the loop, or make "

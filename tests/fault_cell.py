@@ -195,6 +195,12 @@ def _residue(forgive):
     return {kind: left for kind, left in found.items() if left}
 
 
+def _forget_the_last_error():
+    """Its frames hold the variables of the code that it passed through."""
+    vars(sys).update(last_value=None, last_exc=None, last_traceback=None)
+    sys.modules["IPython"].get_ipython().InteractiveTB.tb = None
+
+
 def residue(seconds=10, forgive=0):
     """What is left besides the warm workers, once it has had time to go.
 
@@ -205,7 +211,7 @@ def residue(seconds=10, forgive=0):
     while (left := _residue(forgive)) and time.monotonic() < deadline:
         time.sleep(pause := min(0.5, pause * 2))
         if pause > 0.03:
-            vars(sys).update(last_value=None, last_exc=None, last_traceback=None)
+            _forget_the_last_error()
             gc.collect()
     if forgive:
         _held = max(_held, _descriptors())
@@ -218,7 +224,7 @@ def vitals():
     They are read after the same small run each time, so that as many workers are warm.
     """
     nbpar.map(abs, [1, 2])
-    vars(sys).update(last_value=None, last_exc=None, last_traceback=None)
+    _forget_the_last_error()
     # IPython keeps what each cell showed, and glibc keeps what was freed.
     history = sys.modules["IPython"].get_ipython().history_manager
     for kept in ("outputs", "exceptions", "output_hist", "output_hist_reprs"):

@@ -35,7 +35,9 @@ def strike(fault):
         os.kill(os.getpid(), getattr(signal, "SIGKILL", 9))
     if fault == "hang":
         print("hanging", flush=True)
-        time.sleep(60)
+        for _ in range(1200):  # On Windows an interrupt cannot cut a sleep short.
+            time.sleep(0.05)
+        raise Boom("nothing ended the hang")
 
 
 class Trap:

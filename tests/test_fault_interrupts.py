@@ -39,3 +39,21 @@ def test_an_interrupt_while_data_is_freed_is_not_lost_and_costs_nothing(script):
         """
     )
     assert (done.stdout, done.stderr) == ("interrupted\n" * 3 + "[] False\n", "")
+
+
+@pytest.mark.once
+def test_a_second_interrupt_keeps_none_of_the_firsts_frames(nb):
+    nb.run(
+        """
+        from nbpar.runtime.failures import hidden_frames
+        class Stop:
+            def __reduce__(self): raise KeyboardInterrupt
+        def twice():
+            with hidden_frames():
+                try: nbpar.transfer.Origin({}, None).pack(Stop(), "the item")
+                finally: raise KeyboardInterrupt
+        """
+    )
+    nb.fail("twice()", "KeyboardInterrupt")
+    cell = "import traceback\n[f.name for f in traceback.extract_tb(sys.last_value.__context__.__traceback__)]"
+    assert nb.eval(cell) == ["twice", "__reduce__"]

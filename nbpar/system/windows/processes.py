@@ -39,8 +39,8 @@ def table() -> dict[int, Entry]:
 
 def parents() -> dict[int, int]:
     """Each process's parent. Windows has no subreaper, so a worker stands in for a dead one."""
-    # Each worker has a console host, which would make it count twice.
-    found = {pid: e.parent for pid, e in table().items() if e.name.lower() != "conhost.exe"}
+    # Each worker has a console host, which would make it count twice. Under Wine it starts nameless.
+    found = {p: e.parent for p, e in table().items() if e.name.lower() not in ("conhost.exe", "")}
     for reference in jobs.valuerefs():
         if job := reference():
             members = found.keys() & job.pids()

@@ -7,6 +7,7 @@ python tests/course.py 2 4    those that start with these numbers
 import contextlib
 import json
 import os
+import queue
 import re
 import sys
 import tempfile
@@ -198,7 +199,10 @@ def follow(name, kernel):
         kernel.start(source)
         if errors.get(key) == "KeyboardInterrupt":
             press_stop(kernel)
-        reply = replies[key] = kernel.listen()
+        try:
+            reply = replies[key] = kernel.listen()
+        except queue.Empty:
+            raise TimeoutError(f"cell {key} did not end:\n{shown(kernel.reply)[-2000:]}") from None
         seconds += time.monotonic() - began
         assert reply.error == errors.get(key), f"cell {key}:\n{reply.traceback}\n{shown(reply)}"
         warned = bool(re.search(r"\wWarning: ", reply.stderr))

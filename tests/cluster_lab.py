@@ -11,6 +11,7 @@ from kernel import running, wait_until
 
 HOSTS = ("north", "south")
 SLOTS = 2
+_UNPROFILED = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
 _NAMING = f"import os\ndef dask_setup(worker): os.environ['NBPAR_HOST'] = {HOSTS}[worker.name]"
 
 
@@ -20,7 +21,7 @@ class Lab:
         self.process = subprocess.Popen(
             [sys.executable, __file__],
             cwd=folder,
-            env={**os.environ, "DASK_TEMPORARY_DIRECTORY": str(folder)},
+            env={**os.environ, **_UNPROFILED, "DASK_TEMPORARY_DIRECTORY": str(folder)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -65,6 +66,7 @@ def main():
             processes=True,
             host="127.0.0.1",
             dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # Its health check takes 8787.
             preload=[_NAMING],
         ) as cluster,
         Client(cluster) as client,

@@ -55,14 +55,36 @@ QUICK = [
     "a_seed_gives_the_same_draws_for_any_number_of_workers",
 ]
 
-#: By reason.
-LOCAL = {}
+LOCAL = [
+    # They need more ranks than the cluster has slots.
+    "absurd_worker_counts_are_refused_at_once",
+    "identical_failures_show_once",
+    # They write through.
+    "memory_mapped_files_travel_by_path",
+    "a_view_of_a_multiprocessing_array_writes_through",
+    "hogwild",
+    # On a cluster, each worker has new files.
+    "a_crashed_worker_names_its_item_and_adds_no_files",
+    # They are about pools and loaders, which stay on the notebook's machine.
+    "results_asked_for_after_the_pool_has_ended",
+    "what_an_initializer_sets_in_a_module_stays",
+    "a_stock_dataloader_takes_the_results_as_its_dataset",
+    "the_same_batches_as_the_stock_loader",
+    "a_plain_loader_after_install_pickles_its_dataset_once",
+    "shared_data_in_a_loaders_workers",
+    "a_loaders_errors_and_crashes_surface",
+    "twenty_epochs_stay_flat",
+    "torch_spawn_raises_a_childs_error",
+    "hugging_face_datasets_map",
+    "torch_slips",
+]
 
 
 def is_selected(item, everything):
     name = item.originalname.removeprefix("test_")
     if item.path.stem not in FILES or "script" in item.fixturenames:
         return False
-    if everything:
-        return not any(name in names.split() for names in LOCAL.values())
-    return name in QUICK
+    case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+    if "nbpar.share(np" in getattr(case, "setup", ""):
+        return False
+    return name not in LOCAL if everything else name in QUICK

@@ -240,6 +240,24 @@ def test_a_lost_hosts_items_run_elsewhere(nb, lab, tmp_path):
     wait_until(lambda: not running(family))
 
 
+def test_a_map_that_loses_its_only_host_goes_on_when_there_is_another(nb, lab, tmp_path):
+    nb.start(
+        """
+        def work(i):
+            if i == 2 and not os.path.exists('lost'):
+                print('stuck')
+                time.sleep(60)
+            return i
+        nbpar.map(work, range(4), workers=1)
+        """
+    )
+    nb.listen(lambda reply: reply.stdout)
+    (tmp_path / "lost").touch()
+    for worker in lab.dask_workers().values():
+        worker.kill()
+    assert nb.listen().result == [0, 1, 2, 3]
+
+
 def test_a_lost_host_fails_a_rank_cell_and_is_named(nb, lab):
     nb.run("%%nbpar -n 4 --keep mine\nmine = rank")
     nb.start("%%nbpar\nprint('began', mine); time.sleep(60)")
@@ -391,6 +409,8 @@ def test_the_clients_own_security_applies(tmp_path):
         with LocalCluster(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, security=security) as cluster:
             with Client(cluster.scheduler_address, security=security) as client:
                 print(cluster.scheduler_address[:4], nbpar.map(len, [bytes(5 << 20)], on=client))
+            print(nbpar.map(abs, [-7], on=cluster))
+            nbpar.shutdown()
             try:
                 nbpar.map(abs, [-1], on=cluster.scheduler_address)
             except nbpar.NbparError as error:
@@ -399,6 +419,6 @@ def test_the_clients_own_security_applies(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=100
     )
-    assert f"tls: [{5 << 20}]" in done.stdout, done.stderr
+    assert f"tls: [{5 << 20}]\n[7]" in done.stdout, done.stderr
     assert "could not be used" in done.stdout
     assert "nbpar-" not in done.stderr

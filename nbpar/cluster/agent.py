@@ -62,6 +62,7 @@ class _Agent:
         self._error: NbparError | None = None
         POOL.configure(Options(idle_timeout=float("inf")))  # The notebook ends the agent instead.
         MONITOR.on_breach = self._report_breach
+        MONITOR.on_incident = lambda text: self._uplink.send("incident", text)
 
     def serve(self) -> None:
         due = 0.0
@@ -93,7 +94,7 @@ class _Agent:
             self._uplink.send("sight", MONITOR.sight(shared), used)
 
     def _report_breach(self, share: Any, breach: guards.Breach) -> None:
-        if not share.stopped:
+        if share.seats and not share.stopped:
             share.stopped = True
             with self._uplink.lock:
                 self._report_pages()
@@ -179,6 +180,9 @@ class _Agent:
             ward.release()
             ward.worker.stamps = {**stamps[ward.token], **ward.worker.stamps}
         POOL.give_back([ward.worker for ward in wards])
+
+    def on_end(self) -> None:
+        raise EOFError
 
     def on_ask(self, number: int, question: str, *parts: Any) -> None:
         self._uplink.send("answer", number, getattr(self, f"answer_{question}")(*parts))

@@ -28,6 +28,8 @@ from .link import Link, Segment
 OPERATION = "nbpar_link"
 #: How the name of a `hold` task starts.
 HOLD = "nbpar-"
+#: Seconds that an agent gets to end by itself.
+_PARTING = 3.0
 _AGENT = f"{__package__}.agent:main"
 
 
@@ -78,6 +80,7 @@ class _Agent:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.link = Link(loop, lambda *note: self._inbox.put(note))
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._deadline = float("inf")
         self._launcher = system.Launcher(_AGENT)
         self._launcher.renew(dict(os.environ), fork=False)
         (self._child,) = self._launcher.start(1)
@@ -86,7 +89,9 @@ class _Agent:
         threading.Thread(target=self._pass_out, name="nbpar-out", daemon=True).start()
 
     def end(self) -> None:
-        self._launcher.kill([self._child], strays=True)
+        """Asked first, so that it can remove what its workers leave behind."""
+        self._deadline = min(self._deadline, time.monotonic() + _PARTING)
+        self._inbox.put((pickle.dumps(("end",)), [], None))
         self._inbox.put(None)
 
     def _pass_in(self) -> None:
@@ -105,7 +110,7 @@ class _Agent:
         sources: list[Any] = [child.channel, child.stdout, child.stderr]
         try:
             with contextlib.suppress(EOFError, OSError):
-                while True:
+                while time.monotonic() < self._deadline:
                     ready = system.wait(sources, 1)
                     if child.stdout in ready or child.stderr in ready:
                         said = (said + child.stdout.read() + child.stderr.read())[-2000:]
@@ -118,6 +123,7 @@ class _Agent:
             self.link.send(pickle.dumps(("gone", why)))
         finally:
             self.end()
+            self._launcher.kill([child], strays=True)
             self._writer.join()
             self._launcher.close()
             child.close()

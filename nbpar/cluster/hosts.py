@@ -44,6 +44,7 @@ class Connection(Host):
         self.mirrors: dict[int, Mirror] = {}
         #: By run, the limit that it has passed there.
         self.breaches: dict[int, guards.Breach] = {}
+        self.incidents: list[str] = []
         self.warm = 0
         #: The least that a chunk has taken beyond its work.
         self.round_trip = float("inf")
@@ -157,6 +158,9 @@ class Connection(Host):
     def _on_hint(self, token: int, text: str) -> None:
         if mirror := self.mirrors.get(token):
             mirror.hints.append(f"{self.name} {text}")
+
+    def _on_incident(self, text: str) -> None:
+        self.incidents.append(f"On {self.name}: {text}")
 
     def _on_gone(self, why: str) -> None:
         self.lose(why)

@@ -1,7 +1,8 @@
 """What the notebook and a host's agent say to each other: a kind, and its arguments.
 
     notebook  lease, message, fields, read, watch, unwatch, give_back, ask
-    agent     news, answer, sight, breach, hint; and for the agent, the Dask worker says gone
+    agent     news, answer, sight, breach, hint, incident
+    gate      end, to the agent; gone, to the notebook
 
 A worker is known by a token. Its own messages are those of `runtime.protocol`.
 """

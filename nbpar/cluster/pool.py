@@ -62,9 +62,15 @@ class Cluster(Site):
     def lease(
         self, count: int, options: Options, into: list[Worker], *, fresh: bool = False
     ) -> None:
+        if into:
+            self._add(count, options, into)
+        while not into:
+            if not (self._roster.hosts and self._roster.is_fresh(self._hosts)):
+                self.slots()
+            self._add(count, options, into)
+
+    def _add(self, count: int, options: Options, into: list[Worker]) -> None:
         self._require_open()
-        if not into and not self._roster.is_fresh(self._hosts):
-            self.slots()
         with interrupts.deferred(), self._lock:
             taken = Counter(cast(Connection, worker.host).whereabouts for worker in into)
             places = self._roster.place(count, taken, self._hosts)

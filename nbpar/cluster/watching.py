@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any, cast
 
+from ..errors import warn
 from ..runtime import guards
 from ..runtime.options import Options
 from ..runtime.run import Run
@@ -53,6 +54,9 @@ class Watching:
             run.verdict = guards.verdict(run, breach)
         if used := sum(host.used.get(self._number, 0) for host in self._told):
             run.peak_memory = max(run.peak_memory, used + run.held)
+        for host in self._told:
+            while host.incidents:
+                warn(host.incidents.pop(0))
         for mirror in self._mirrors():
             while mirror.hints:
                 run.reporter.hint(mirror.hints.popleft())

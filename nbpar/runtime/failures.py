@@ -135,7 +135,7 @@ def on(host: Host | None) -> str:
 def died_on_host(seat: Seat, subject: str, reporter: Reporter) -> NbparError:
     host = seat.worker.host
     assert host
-    if host.lost:
+    if seat.worker.lost:
         return WorkerDied(
             f"The host {host.name} was lost, and with it {seat.title}, {doing(seat, subject)}.\n"
             f"  {seat.worker.launcher.complaint()}"

@@ -164,7 +164,8 @@ def _memory_limit(run: Run, breach: Overuse) -> MemoryLimitError:
         seat, children = run.seats[breach.rank], breach.children
         where = failures.on(seat.worker.host)
         whose = f" (with {units.count(children, 'child process')})" if children > 0 else ""
-        grew = f"{_activity(run, seat)}. Its private memory{whose} grew from {units.size(breach.before)} to {units.size(breach.now)}."
+        start = f" from {units.size(breach.before)}" if breach.before else ""
+        grew = f"{_activity(run, seat)}. Its private memory{whose} grew{start} to {units.size(breach.now)}."
         remedy = "Use fewer workers or smaller items" + (
             ", or raise --max-memory (max_memory=)." if limit else "."
         )

@@ -6,7 +6,6 @@ of an imap is away and between cells.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import threading
@@ -74,6 +73,8 @@ class Monitor:
         self.runs: list[Any] = []
         #: What to do with a run that has passed a limit.
         self.on_breach: Callable[[Any, guards.Breach], None] = _stop
+        #: Tells the user, as a run starts, of what happened between runs.
+        self.on_incident: Callable[[str], None] = warn
         self.latest: Sample | None = None
         self._sampler = Sampler()
         self._lock = threading.RLock()
@@ -100,7 +101,7 @@ class Monitor:
             self.start()
         if incident := self._incident:
             self._incident = None
-            warn(incident)
+            self.on_incident(incident)
 
     def unwatch(self, run: Guarded) -> None:
         if run.options.site:
@@ -172,15 +173,19 @@ class Monitor:
                         self._memory = None
                         return
                 pause = _BUSY
-                with contextlib.suppress(OSError):  # out of descriptors; perhaps not next time
+                try:
                     pause = self._look(self.runs)
+                except OSError:
+                    continue  # out of descriptors; perhaps not next time
+                except Exception as error:  # The guards must outlast one bad look.
+                    self._incident = f"nbpar's monitor missed a look at the workers: {error!r}"
         except BaseException:
             self._running = False
             raise
 
     def _look(self, runs: list[Guarded]) -> float:
         tree = Tree(os.getpid())
-        self._check_processes([run for run in runs if not run.options.site], tree)
+        self._check_processes(list(filter(guards.seats_here, runs)), tree)
         if not (runs or self.viewers):
             self.warnings = {}
             return _IDLE

@@ -97,7 +97,7 @@ class Ledger:
     def _refusal(self, changes: list[str]) -> NbparError:
         held = units.count(self.stored.count(1), "result")
         self.refused = NbparError(
-            f"{self.folder} has {held} from a call that differs from this one in {_listed(changes)}.\n"
+            f"{self.folder} has {held} from a different call. What changed: {_listed(changes)}.\n"
             '  Pass if_changed="resume" to keep them and compute only the rest,\n'
             '  or if_changed="restart" to discard them. Or choose another folder.'
         )

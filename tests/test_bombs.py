@@ -111,6 +111,21 @@ def test_a_map_that_calls_itself(nb):
 
 
 @pytest.mark.once
+def test_a_refusal_that_is_caught_two_levels_down_still_fails_the_cell(nb):
+    nb.run(
+        """
+        import contextlib, subprocess
+        def many(_): return len([subprocess.Popen(["sleep", "20"]) for _ in range(20)])
+        def careless(_):
+            with contextlib.suppress(Exception): nbpar.map(many, [0])
+        """
+    )
+    reply = nb.fail("nbpar.map(careless, [0], max_procs=8)", "ForkBombError")
+    assert "more than 8 processes" in reply.message
+    family_stays_clean(nb)
+
+
+@pytest.mark.once
 def test_endless_restarts_are_stopped(nb):
     reply = nb.fail("nbpar.map(os._exit, [1], retries=250, errors='collect')", "ForkBombError")
     assert "101 workers in a row died" in reply.message

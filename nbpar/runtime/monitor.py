@@ -206,6 +206,10 @@ class Monitor:
                 viewer()
         return _TIGHT if tight and runs else _BUSY
 
+    def check_now(self, run: Guarded) -> None:
+        """For an alarm that the thread has not yet seen, in a run that may be about to end."""
+        self._check_processes([run], Tree(os.getpid()))
+
     def _check_processes(self, runs: list[Guarded], tree: Tree) -> None:
         most = max((run.options.process_budget for run in runs), default=self._most)
         guilty = [run for run in runs if guards.alarmed(run)]
@@ -262,6 +266,8 @@ class Monitor:
 
 def _stop(run: Any, breach: guards.Breach) -> None:
     if run.verdict is None:
+        if isinstance(breach, guards.Bomb):
+            budget.pass_up(breach.too_deep)
         run.verdict = guards.verdict(run, breach)
         if seats := guards.seats_here(run):
             POOL.strike([seat.worker for seat in seats])

@@ -25,7 +25,7 @@ from .pool import POOL, Worker
 from .protocol import CHUNK_BUDGET, Begin, Kind, Message, Order, Report
 from .relay import Relay
 from .seat import Seat, State
-from .slot import ITEM, STAGE
+from .slot import ALARM, ITEM, STAGE
 from .tasks import Task
 
 TICK = 0.05
@@ -283,6 +283,10 @@ class Run:
         seat.state = state
         kind = message.kind
         if kind == Kind.RESULTS:
+            if seat.worker.slot.fields[ALARM]:
+                MONITOR.check_now(self)
+                if self.verdict:
+                    raise self.verdict
             chunk, seat.chunk = seat.chunk, None
             assert chunk
             seat.enter(State.IDLE)

@@ -82,6 +82,12 @@ def admit(count: int = 1) -> None:
         raise ForkBombError(f"{reason(budget.most, too_deep=too_deep)}, so none was started.")
 
 
+def pass_up(too_deep: bool) -> None:
+    """In a worker: have the enclosing run stop too, for a refusal in a run of this process's."""
+    if _state.witness:
+        _state.witness.raise_alarm(too_deep)
+
+
 def guarded(start: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(start)
     def checked(*args: Any, **kwargs: Any) -> Any:

@@ -76,7 +76,8 @@ def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING:
         frame = frame.f_back
-    if frame is None:
+    # The outermost frame of a worker is the command that started it.
+    if frame is None or (frame.f_back is None and frame.f_code.co_filename == "<string>"):
         warnings.warn_explicit(message, NbparWarning, "nbpar", 0)
     else:
         warnings.warn_explicit(message, NbparWarning, frame.f_code.co_filename, frame.f_lineno)

@@ -226,7 +226,7 @@ class hidden_frames:
                 # Python 3.10 goes on with the traceback that it had. Its first frame cannot be
                 # cut, so ask IPython to skip that one.
                 whole.tb_next = _users_part(whole.tb_next)
+                whole.tb_frame.f_locals["__tracebackhide__"] = True
             # A second interrupt carries the first, whose frames may hold a half-filled segment.
             while isinstance(error := error.__context__, KeyboardInterrupt):
                 error.with_traceback(_users_part(error.__traceback__))
-                whole.tb_frame.f_locals["__tracebackhide__"] = True

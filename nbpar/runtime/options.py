@@ -34,6 +34,12 @@ def whole(name: str, value: Any, least: int, example: str) -> int:
     return int(value)
 
 
+def _workers(name: str, value: Any) -> int:
+    if isinstance(value, int) and value == -1:  # joblib's way to ask for every CPU
+        raise OptionError(name, "left out to use every CPU, or else a count", "4", value)
+    return whole(name, value, 0, "4")
+
+
 def _seconds(name: str, value: Any, example: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise OptionError(name, "a number of seconds above 0", example, value)
@@ -77,7 +83,7 @@ def _cluster(name: str, value: Any) -> Any:
 
 
 _CHECKS: dict[str, Any] = {
-    "workers": lambda name, value: whole(name, value, 0, "4"),
+    "workers": _workers,
     "threads": lambda name, value: whole(name, value, 1, "2"),
     "seed": lambda name, value: whole(name, value, 0, "42"),
     "timeout": lambda name, value: _seconds(name, value, "60"),

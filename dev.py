@@ -5,12 +5,13 @@ python dev.py test       run the tests; further arguments go to pytest
 python dev.py lint       run ruff, import-linter and mypy
 python dev.py bench      run the benchmarks; further arguments choose among them
 
-The slower checks, which `.ci/run` also runs:
+The slower checks:
 
 python dev.py docs       run the manual's examples
 python dev.py course     run the course's notebooks
 python dev.py install    install a wheel, an sdist and a git URL into clean environments
 python dev.py soak       run cells with random faults, and send a 3 GiB argument
+python dev.py hosts      run two hosts of a cluster in namespaces, and kill one
 python dev.py elsewhere  run the tests on another Python or system
 """
 
@@ -41,6 +42,7 @@ TASKS = {
     "course": [["tests/course.py"]],
     "install": [["-m", "pytest", "-n", "2", "tests/install.py"]],
     "soak": [["tests/soak.py"]],
+    "hosts": [["tests/two_hosts.py"]],
     "elsewhere": [["tests/elsewhere.py"]],
 }
 

@@ -79,3 +79,17 @@ def test_torch_slips(nb):
     stderr = nb.run("%%nbpar --keep net\nnet(torch.ones(4)).backward(); opt.step()").stderr
     assert "`opt` is not kept" in stderr
     assert "--out net" not in stderr
+
+
+def test_a_stop_iteration_does_not_end_a_pools_imap_early(nb):
+    nb.run("def first(n): return next(iter(range(n)))")
+    cell = "with nbpar.get_context().Pool(1) as pool: list(pool.imap(first, [1, 0, 1]))"
+    assert "raised StopIteration" in nb.fail(cell, "RuntimeError").message
+
+
+@pytest.mark.parametrize(
+    ("use", "remedy"), [("exit()", "in place of exit()"), ("log.write('a')", "a file of its own")]
+)
+def test_the_remedy_fits_what_could_not_be_sent(nb, use, remedy):
+    cell = f"with open('log', 'w') as log: nbpar.map(lambda _: {use}, [1])"
+    assert remedy in nb.fail(cell, "TransferError").message

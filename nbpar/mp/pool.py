@@ -44,6 +44,10 @@ def _deliver(
         return
     error = _stopped(batch) if future.cancelled() else future.exception()
     try:
+        if isinstance(error, StopIteration) and hasattr(result, "__next__"):
+            # An imap's reader would take it for the end of the results.
+            error, cause = RuntimeError("The function raised StopIteration."), error
+            error.__cause__ = cause
         result._set(index, (True, future.result()) if error is None else (False, error))
     except Exception as failure:  # in the user's callback, and `get` would wait for ever
         result._success, result._value = False, failure

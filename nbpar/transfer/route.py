@@ -85,6 +85,8 @@ def _diagnosis(error: Exception, culprit: Any, route: str, returning: bool) -> t
         return "is a coroutine, which has not run", "Call it as asyncio.run(function(item))."
     if kind.__name__ in ("generator", "async_generator"):
         return f"is a {kind.__name__}, which cannot be copied", "Make it a list first: list(...)"
+    if route.startswith(("exit._ip", "quit._ip")):
+        return "is part of the notebook itself", "Use return or raise in place of exit()."
     if kind.__module__.startswith(("IPython", "ipykernel")) or route.startswith("get_ipython"):
         return "is part of the notebook itself", "Magics and `!` commands cannot run in workers."
     reason = f"is a {_type_name(kind)}, which belongs to one process"
@@ -99,6 +101,11 @@ def _diagnosis(error: Exception, culprit: Any, route: str, returning: bool) -> t
         )
     if returning:
         return reason, "Return plain data in its place."
+    if issubclass(kind, io.IOBase) and not culprit.closed and culprit.writable():
+        return reason, (
+            "Return the text and write it in the notebook, or give each worker a file of its own: "
+            'nbpar.per_worker(lambda: open(f"part-{os.getpid()}.txt", "a"))'
+        )
     name = route if all(map(str.isidentifier, route.split("."))) else "handle"
     opener = {"Connection": "sqlite3.connect(path)", "lock": "threading.Lock()"}
     opener |= {"RLock": "threading.RLock()"}
@@ -115,6 +122,8 @@ def explain(
     start = label if named else "result" if "result" in label else "item"
     route = None if isinstance(error, RecursionError) else _route(start, root, culprit)
     reason, remedy = _diagnosis(error, culprit, route or "", direction.startswith("back"))
+    if type(root).__module__ == "distributed.client":
+        remedy = "Use the client in the notebook only, and pass it as on=client or --on client."
     subject = route or (start if isinstance(error, RecursionError) else f"Something in {start}")
     title = f"`{label}`" if named else label[:1].upper() + label[1:]
     refusal = TransferError(

@@ -65,7 +65,8 @@ class Access:
     def _require_open(self) -> None:
         if self.closed:
             raise NbparError(
-                "The Dask client is closed, or has lost its scheduler. Make a new one."
+                "The Dask client is closed, or has lost its scheduler.\n"
+                "  Make a new one. If it was the default, run `%nbpar config --on client` again too."
             )
 
     @contextlib.contextmanager

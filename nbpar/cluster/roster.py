@@ -59,6 +59,8 @@ class Roster:
         remedy = (
             "Add some with cluster.scale(n), and wait for them with client.wait_for_workers(n)."
         )
+        if connections:
+            remedy += "\n  An interrupt ends the workers of a LocalCluster that the notebook started: make it again."
         if slots:
             text = (
                 f"{least} ranks must start together, but the cluster has {units.count(slots, 'slot')} "

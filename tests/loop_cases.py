@@ -134,6 +134,16 @@ for x in xs:
     y = f(x)
     with open("log.txt", "a") as file:
         file.write(f"{y} {g(x)}\n")
+## a file that the notebook reads once a worker has written it
+import pathlib, zipfile
+--
+archive = zipfile.ZipFile("all.zip", "w")
+for x in xs:
+    y = f(x)
+    pathlib.Path(f"{x}.txt").write_text(str(y))
+    archive.write(f"{x}.txt")
+archive.close()
+after: names = zipfile.ZipFile("all.zip").namelist(); os.remove("all.zip")
 ## one name for two files
 for x in xs:
     with open(f"{x}.txt", "w") as file:
@@ -801,6 +811,42 @@ flags: --workers 0
 
 #: Serial's result, with a note that some or all of it was not parallel.
 NOTED = parse(r"""
+## the size of a file that each iteration appends to
+for x in xs:
+    y = f(x)
+    with open("log.txt", "a") as file:
+        file.write(str(y))
+    out.append(os.path.getsize("log.txt"))
+## a file that the body writes for a function
+def read(path):
+    with open(path) as file:
+        return json.load(file)
+--
+for x in xs:
+    with open("cfg.json", "w") as file:
+        json.dump(f(x), file)
+    out.append(read("cfg.json"))
+says: because of `open`
+## a cache that numbers its keys
+id_cache = {}
+def number(word):
+    return id_cache.setdefault(word, len(id_cache))
+--
+for x in xs:
+    out.append(number(f(x) % 5))
+says: `id_cache`
+## eval of a name
+a, b = 1, 2
+for name in "ab":
+    out.append(f(eval(name)))
+says: `eval` looks for `a`
+## a change of folder
+os.mkdir("in")
+for x in xs[:2]:
+    os.chdir(".." if x else "in")
+    out.append(os.listdir())
+after: os.rmdir("in")
+says: working folder
 ## a method that keeps state
 class Meter:
     n = 0
@@ -960,6 +1006,17 @@ for x in range(60):
 
 #: A LoopError, with nothing applied.
 REFUSED = parse(r"""
+## a column that is shuffled and put back
+Z = np.arange(12.0).reshape(4, 3)
+def score(Z):
+    return float(Z[0].sum())
+--
+for j in range(3):
+    saved = Z[:, j].copy()
+    Z[:, j] = saved[::-1]
+    out.append(score(Z))
+    Z[:, j] = saved
+says: add --private Z
 ## groups that drawing ahead would empty
 for k, group in itertools.groupby("aabbbc"):
     out.append(f(len(list(group))))
@@ -1414,6 +1471,14 @@ after: out = [a.get_title() for a in axes]; plt.close("all")
 """)
 
 PANDAS_NOTED = parse(r"""
+## a header unless the file is there
+for i in range(6):
+    part = df.assign(c=f(i))
+    part.to_csv("all.csv", mode="a", header=not os.path.exists("all.csv"))
+## a table that the first iteration starts
+for i in range(6):
+    part = df.assign(c=f(i))
+    part.to_csv("all.csv", mode="w" if i == 0 else "a", header=i == 0)
 ## frames appended to one file
 for x in xs:
     df.assign(z=f(x)).to_csv("all.csv", mode="a", header=False)

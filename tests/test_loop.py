@@ -206,6 +206,56 @@ def test_an_undone_loop_names_what_stays(nb):
     assert nb.eval("base, current, log.close()") == ([1], [], None)
 
 
+FILES = """
+    from pathlib import Path
+    def meet(x):
+        Path(f"{tag} {os.getpid()}").touch()
+        while len([*Path().glob(f"{tag} *")]) < 2:
+            time.sleep(0.005)
+    def load(name="state"): return int(Path(name).read_text() or 0)
+    def save(x, name="state", mode="w"):
+        with open(name, mode) as file:
+            file.write(str(x))
+    tag, out = time.time_ns(), []
+    save(0), save(0, "step0"), save(0, "cached")
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "file"),
+    [
+        ("save(load(f'step{x}') + 1, f'step{x + 1}')", "step"),
+        ("save(x); out.append(load())", "state"),
+        ("with open('state', 'w') as file: file.write(str(x))\n    out.append(load())", "state"),
+        ("print(x, file=held, flush=True); out.append(load('held'))", "held"),
+    ],
+    ids=["chain", "scratch", "written in the notebook", "held open"],
+)
+def test_a_file_that_iterations_share_is_refused(nb, body, file):
+    nb.run(FILES)
+    nb.run("held = open('held', 'w')")
+    cell = f"%%nbpar --loop --timeout 60\nfor x in range(6):\n    meet(x)\n    {body}"
+    assert f"share the file `{file}" in nb.fail(cell, "LoopError").message
+    assert nb.eval("out, held.close(), type(__import__('io').open) is type(len)") == (
+        [],
+        None,
+        True,
+    )
+
+
+def test_logs_caches_and_devices_may_be_shared(nb):
+    nb.run(FILES)
+    reply = nb.run("""
+        %%nbpar --loop --timeout 60
+        for x in range(6):
+            meet(x), save(x, "log", "a"), save(0, "cached"), save(x, os.devnull)
+            out.append(load() + load("cached"))
+        out
+    """)
+    assert reply.result == [0] * 6
+    assert "the workers appended to `log` out of order" in reply.stderr
+
+
 def test_magics_run_around_the_loop_and_not_in_it(nb):
     reply = nb.run("""
         %%nbpar --loop

@@ -25,6 +25,8 @@ class Custody:
         self.captured: set[str] = set()
         #: Names that the loop binds to figures and axes.
         self.fixtures: set[str] = set()
+        calls = (n for s in loop.body for n in syntax.own_nodes(s) if isinstance(n, ast.Call))
+        self._paths = {ast.dump(_path(c)) for c in calls if _writes_common_file(c, facts.bound)}
 
     def reason(self, name: str) -> str | None:
         """Why only the notebook has the name at this point."""
@@ -44,19 +46,15 @@ class Custody:
         parts = list(syntax.own_nodes(node))
         if any(map(_plots, parts)):
             return "plt"
-        return "open" if any(map(self._writes_common_file, parts)) else None
+        return "open" if any(map(self._uses_common_file, parts)) else None
 
-    def _writes_common_file(self, node: ast.AST) -> bool:
+    def _uses_common_file(self, node: ast.AST) -> bool:
+        """The notebook writes such a file in order, so only the notebook sees it as it should be."""
         if not isinstance(node, ast.Call):
             return False
-        opens = syntax.callee(node) == "open"
-        if not opens and not syntax.callee(node).startswith("to_"):
-            return False
-        given = [*node.args[: 2 * opens], *(k.value for k in node.keywords if k.arg == "mode")]
-        modes = [n.value for n in given if isinstance(n, ast.Constant) and isinstance(n.value, str)]
-        letters = "".join(mode for mode in modes if set(mode) <= set("rwaxbt+"))
-        varies = syntax.reads(node) & self._facts.bound
-        return "a" in letters or "+" in letters or ("w" in letters and not varies)
+        given = [*node.args, *(k.value for k in node.keywords), getattr(node.func, "value", node)]
+        named = self._paths and not self._paths.isdisjoint(map(ast.dump, given))
+        return bool(named) or _writes_common_file(node, self._facts.bound)
 
     def temporaries(self, names: Iterable[str]) -> list[str]:
         """Those in reach of the names that a worker still has."""
@@ -73,6 +71,30 @@ class Custody:
 
     def is_fixture(self, name: str) -> bool:
         return name in self._facts.fixtures or name in self.fixtures or name in IMPLICIT
+
+
+def _is_mode(node: ast.AST) -> bool:
+    text = node.value if isinstance(node, ast.Constant) else None
+    return isinstance(text, str) and set(text) <= set("rwaxbt+")
+
+
+def _path(call: ast.Call) -> ast.expr:
+    """The ``p`` of ``open(p, "a")``, ``frame.to_csv(p, mode="a")`` and ``p.open("a")``."""
+    if call.args and not _is_mode(call.args[0]):
+        return call.args[0]
+    return getattr(call.func, "value", call)
+
+
+def _writes_common_file(call: ast.Call, bound: set[str]) -> bool:
+    opens = syntax.callee(call) == "open"
+    if not opens and not syntax.callee(call).startswith("to_"):
+        return False
+    chosen = [k.value for k in call.keywords if k.arg == "mode"] + call.args[1 : 2 * opens]
+    if any(syntax.reads(mode) & bound for mode in chosen):
+        return True  # as in mode="a" if i else "w"
+    modes = filter(_is_mode, [*call.args[:opens], *(n for m in chosen for n in ast.walk(m))])
+    letters = "".join(map(ast.unparse, modes))
+    return "a" in letters or "+" in letters or ("w" in letters and not syntax.reads(call) & bound)
 
 
 def _plots(node: ast.AST) -> bool:

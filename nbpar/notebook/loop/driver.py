@@ -25,7 +25,7 @@ from ...runtime.run import Run
 from ...runtime.scheduler import Scheduler
 from ...runtime.tasks import Task
 from ...transfer import collector
-from . import serial, summary, temporaries, twins
+from . import files, serial, summary, temporaries, twins
 from .crew import Crew
 from .history import Blank
 from .items import Items
@@ -53,6 +53,7 @@ class Driver:
         size = min(workers := options.worker_count, items.feed.length or workers)
         self.run = Run(task, size, options, ranked=False, name=items.feed.name)
         self.crew = Crew(self.run)
+        self._files = files.Register(map(namespace.get, plan.programs.used_here))
         self._pending: deque[Seal] = deque()
         self._caches: set[str] = set()
         #: The last iteration of the latest chunk, and the temporaries that came with it.
@@ -78,7 +79,8 @@ class Driver:
         if self.replay.begun and not self.options.quiet:
             busy = self._seconds_here > max(0.5, self.run.elapsed / 2)
             counts = self.replay.begun, len(self.crew.heard)
-            summary.show(self.plan, *counts, self._seconds_here * busy, self._lost, self._caches)
+            asides = summary.asides(self._caches, self._files.shuffled, self._lost)
+            summary.show(self.plan, *counts, self._seconds_here * busy, asides)
         return completed
 
     def _in_parallel(self) -> tuple[bool, Obstacle | None]:
@@ -108,7 +110,8 @@ class Driver:
     def _replay(self, iterations: Iterator[Take]) -> bool:
         program = types.FunctionType(self.plan.programs.replay, self.namespace)
         try:
-            completed = bool(program(iterations, self.namespace.update, self.replay))
+            with files.noting(self.namespace, self._opening):
+                completed = bool(program(iterations, self.namespace.update, self.replay))
         except RuntimeError as error:
             # A StopIteration becomes this on its way out of a generator.
             stop = self.replay.raised
@@ -117,6 +120,9 @@ class Driver:
             raise
         self.replay.after_break()
         return completed
+
+    def _opening(self, path: str, use: int) -> None:
+        self._files.note(path, use, self.replay.begun - 1)
 
     def _chunks(self, scheduler: Scheduler) -> Generator[Iterator[Take], None, None]:
         hold = 0 if self.items.program.breaks else _HOLD
@@ -127,6 +133,8 @@ class Driver:
             self._caches |= seal.caches
             if obstacle := seal.obstacle:
                 break
+            for opening in seal.opened:
+                self._files.note(*opening, seal.worker)
             self._pending.append(seal)
             if seal.ends:
                 break
@@ -165,6 +173,7 @@ class Driver:
     # The end of the loop.
 
     def _stop(self, line: int, *, failed: bool) -> None:
+        self._files.check()
         self.replay.check_shared()
         if (last := self.replay.begun - 1) < 0:
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from types import FunctionType
@@ -31,7 +32,7 @@ class Guard:
             self.scratch.add(name, namespace[name])
         self._watch = Watch(self.scratch, replica.mapped)
         self._globals: dict[str, Any] = {}
-        self._bindings = 0
+        self._bindings, self._folder = 0, os.getcwd()
         self._caches: set[str] = set()
         #: What the quickest `check` has taken.
         self.seconds = 0.0
@@ -95,6 +96,8 @@ class Guard:
         """Raises `Obstacle` if anything is not as it arrived."""
         began = time.perf_counter()
         check_figures()
+        if os.getcwd() != self._folder:
+            raise Obstacle("os", "it changes the working folder", "Use whole paths instead.")
         self._note_module_changes()
         self._judge(self._rebound() + self._watch.changes(caches=True), self._replica.mapped)
         took = time.perf_counter() - began

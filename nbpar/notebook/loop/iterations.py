@@ -15,10 +15,11 @@ from typing import Any
 
 from ...runtime import capture, identity
 from ...runtime.hooks import Hooked
+from ...runtime.slot import ITEM
 from ...transfer import Origin, Replica, collector
 from ...transfer.reach import names_in
 from ...transfer.variables import Variable
-from . import objects, output, twins
+from . import files, objects, output, twins
 from .guard import Guard
 from .history import Blank, History, Stretch
 from .objects import ATOMS, is_simple
@@ -63,11 +64,16 @@ class Iterations(Hooked):
         for holder in (runner, runner.io):
             cleanup.callback(vars(holder).clear)  # Its cycles would hold the data.
         cleanup.enter_context(output.taped(runner.io.emit))
+        cleanup.enter_context(files.noting(replica.namespace, self._opening))
         opened: dict[int, Any] = {}
         roots = {**replica.namespace, MEMBERS: self.members}
         twins.finders[replica] = lambda route: twins.follow(roots[route[0]], route[1:], opened)
         cleanup.callback(twins.finders.pop, replica, None)
         cleanup.callback(objects.forget_types)
+
+    def _opening(self, path: str, use: int) -> None:
+        if self._runner.io.running:
+            self._runner.opened[path, use] = self.fields[ITEM]
 
     def __call__(self, item: Any) -> Any:
         return self.begin(0)(item)
@@ -96,12 +102,14 @@ class _Runner:
         self._stretch = Stretch(0)
         #: The iteration that ended the loop, if this worker has seen one.
         self._end = sys.maxsize
+        #: By path and use, the last of the chunk's iterations to open a file.
+        self.opened: dict[tuple[str, int], int] = {}
 
     def begin(self, start: int) -> Callable[[Any], Any]:
         """What it returns gives for each item a `Record`, or only where on the tape it ended."""
         self.guard.adopt()
         self._stretch, io, body = Stretch(start), self.io, self._body
-        tape = io.begin()
+        tape, self.opened = io.begin(), {}
         record, keep, pop = tape.append, self._stretch.values.extend, self._namespace.pop
         names, chores = self._program.temporaries, capture.after_item
         blanks, finish = [Blank.UNSET] * len(names), self._finish
@@ -172,7 +180,8 @@ class _Runner:
         self._history.add(stretch)
         if io.obstacle:
             return Seal(identity.own_key(), self.guard.caches, io.obstacle)
-        said = count, values, tapes, io.eventful, ends, self._slight_temporaries()
+        opened = [(*how, at) for how, at in self.opened.items()]
+        said = count, values, tapes, io.eventful, ends, self._slight_temporaries(), opened
         return Seal(identity.own_key(), self.guard.caches, None, *said)
 
     def _slight_temporaries(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -213,6 +214,9 @@ class Recorder:
         error = sys.exc_info()[1]
         if isinstance(error, NameError) and error.name in self.program.absent:
             self.stop(_earlier_value(str(error.name), 0))
+        elif isinstance(error, NameError) and _is_from_text(error):
+            problem = f"`eval` looks for `{error.name}`, which the workers were not sent"
+            self.stop(Obstacle("eval", problem, "Keep the values in a dict."))
         if name:
             self.deleted([name])
 
@@ -254,6 +258,11 @@ class _Peeking:
         return self.__read(key)
 
     __getattr__ = __getitem__
+
+
+def _is_from_text(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code.co_filename == "<string>"
 
 
 def _earlier_value(name: str, line: int) -> Obstacle:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import types
+from collections import Counter
 from collections.abc import Iterable
 
 from ...errors import LoopError
@@ -92,10 +93,12 @@ def _way_forward(plan: Plan, stranded: Stranded) -> str:
 
 def _is_overwritten(plan: Plan, name: str) -> bool:
     """Whether the iterations use it in the same way, as opposed to collecting results in it."""
+    stores = Counter(ast.dump(n) for n in plan.outline.nodes if isinstance(n, ast.Subscript))
     for node in plan.outline.nodes:
         match node:
             case ast.Subscript(whole, key, ast.Store()) if name in syntax.reads(whole):
-                if syntax.reads(key) & plan.roles.bound:
+                # A second store to the same place may put the old value back.
+                if syntax.reads(key) & plan.roles.bound and stores[ast.dump(node)] == 1:
                     return False
             case ast.Call(ast.Attribute(whole, method)) if method in syntax.KEEPERS:
                 if name in syntax.reads(whole):

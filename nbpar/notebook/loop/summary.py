@@ -27,9 +27,15 @@ def warn_of_serial(line: int, problem: str, remedy: str, begun: int = 0, more: s
     warn(f"{text}{more}. {remedy}".strip())
 
 
-def show(
-    plan: Plan, count: int, workers: int, seconds: float, lost: list[str], caches: set[str]
-) -> None:
+def asides(caches: set[str], shuffled: set[str], lost: list[str]) -> list[str]:
+    """What is not as a plain cell would have left it."""
+    parts = [f"{listed(caches)} changed in the workers only"] if caches else []
+    if shuffled:
+        parts.append(f"the workers appended to {listed(sorted(shuffled)[:3])} out of order")
+    return [*parts, unset(lost)] if lost else parts
+
+
+def show(plan: Plan, count: int, workers: int, seconds: float, more: list[str]) -> None:
     """``seconds`` is the notebook's share of the time, if that is worth telling."""
     parts = [f"{units.count(count, 'iteration')} ran in {units.count(workers, 'worker')}"]
     kept, stranded = plan.accounts.kept, plan.accounts.stranded
@@ -45,14 +51,10 @@ def show(
         parts.append(f"the notebook's {private} stayed unchanged (--private)")
     if stranded:
         call, name, _ = stranded[0]
-        more = len({each.call.lineno for each in stranded}) - 1
-        others = f", like calls on {units.count(more, 'other line')}" if more else ""
+        rest = len({each.call.lineno for each in stranded}) - 1
+        others = f", like calls on {units.count(rest, 'other line')}" if rest else ""
         parts.append(
             f"`{plan.source.brief(call)}` on line {call.lineno} was not parallel because of "
             f"`{name}`{others}"
         )
-    if caches:
-        parts.append(f"{listed(caches)} changed in the workers only")
-    if lost:
-        parts.append(unset(lost))
-    reporter.choose(quiet=False).hint(f"{'; '.join(parts)}.")
+    reporter.choose(quiet=False).hint(f"{'; '.join(parts + more)}.")

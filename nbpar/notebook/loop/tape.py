@@ -86,6 +86,8 @@ class Seal(NamedTuple):
     ends: bool = False
     #: Those of the last iteration's temporaries that are small.
     slight: dict[str, Any] | None = None
+    #: Each file that was opened: its path, how, and in which iteration.
+    opened: Sequence[tuple[str, int, int]] = ()
 
 
 @dataclass

@@ -7,6 +7,7 @@ import gc
 import itertools
 import operator
 import re
+import types
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +19,7 @@ from .objects import ATOMS, CODE, COMMON, FIXED, OPAQUE
 if TYPE_CHECKING:
     from ...transfer.parcel import Mapped
 
-_CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
+CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 _MISSING = object()
 #: How many cached containers to watch. They stay alive even if their cache lets them go.
 _RESULTS = 64
@@ -36,7 +37,7 @@ class Change(NamedTuple):
 
 
 def names_a_cache(label: str) -> bool:
-    return bool(_CACHE_NAME.search(label.rpartition(".")[2]))
+    return bool(CACHE_NAME.search(label.rpartition(".")[2]))
 
 
 def same(old: Any, new: Any) -> bool:
@@ -96,6 +97,8 @@ class Watch:
         self.is_whole = True
         self._memoized: list[tuple[str, Any]] = []
         self._room = _RESULTS
+        #: Whether any of the user's functions here calls `len`.
+        self._counts = False
         #: The labels of the caches that have been filled.
         self.caches: set[str] = set()
 
@@ -119,6 +122,8 @@ class Watch:
             self.seen.add(id(obj))
             if type(obj) is CACHE and objects.is_users(obj):
                 self._memoized.append((label, obj))
+            if type(obj) is types.FunctionType and objects.is_users(obj):
+                self._counts |= "len" in obj.__code__.co_names
             if nature == OPAQUE:
                 self._opaque.append((label, obj, changes.state_of(obj, self._mapped)))
                 continue
@@ -188,10 +193,20 @@ class Watch:
             if type(obj) is not dict and type(obj) is not list:
                 found += _changed_attributes(label, obj, named)
         if caches:
-            self.caches |= {c.label for c in found if c.grew and names_a_cache(c.label)}
+            grown = [c for c in found if c.grew and names_a_cache(c.label)]
+            self.caches |= {c.label for c in grown}
+            self.caches -= {c.label for c in grown if self._counts and _is_numbering(c.obj)}
             self._add_results(found)
             return [c for c in found if not (c.grew and c.label in self.caches)]
         return found
+
+
+def _is_numbering(obj: Any) -> bool:
+    """As `ids.setdefault(word, len(ids))` makes: its values depend on the order of the calls."""
+    if not isinstance(obj, dict) or type(last := next(reversed(obj.values()), None)) is not int:
+        return False
+    pairs = zip(reversed(obj.values()), itertools.count(last, -1))
+    return -1 <= last - len(obj) <= 1 and all(type(v) is int and v == n for v, n in pairs)
 
 
 def _results_of(function: Any) -> list[Any]:

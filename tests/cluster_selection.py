@@ -51,8 +51,6 @@ QUICK = [
     "the_work_is_in_the_workers_and_the_effects_are_in_the_notebook",
     "only_the_last_temporary_travels",
     "a_seed_gives_the_same_draws_for_any_number_of_workers",
-    "the_work_is_in_the_workers_and_the_effects_are_in_the_notebook",
-    "a_seed_gives_the_same_draws_for_any_number_of_workers",
 ]
 
 LOCAL = [

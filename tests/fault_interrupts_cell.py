@@ -8,6 +8,7 @@ import inspect
 import random
 import signal
 import sys
+from multiprocessing.context import get_spawning_popen
 from traceback import walk_stack
 
 
@@ -93,6 +94,7 @@ def sweep(call, targets, twice):
         again = random.Random(target[1]).randrange(100) if twice else None
         try:
             assert interrupt(call, target, again), "the interrupt was lost"
+            assert get_spawning_popen() is None, "multiprocessing's own queues would fail"
             call()
             # Another thread would wait for a lock that this one had been left holding.
             assert in_threads(lambda: nbpar.map(abs, [-1])) == [[1]]  # noqa: F821

@@ -69,7 +69,13 @@ def describe(value, seen):
     return kind.__name__
 
 
-def observe(setup, cell, flags, after):
+def excused(said):
+    """The names that nbpar has said are not as a plain cell leaves them."""
+    lists = re.findall(r"((?:`\w+`(?:, )?)+) (?:could not be brought|changed in the workers)", said)
+    return set(re.findall(r"\w+", " ".join(lists)))
+
+
+def observe(setup, cell, flags, after, skipped=()):
     shell = get_ipython()
     space = shell.user_ns
     before, folder = dict(space), os.getcwd()
@@ -89,10 +95,9 @@ def observe(setup, cell, flags, after):
                     error = f"{type(raised).__name__}: {raised}"
                     print(*getattr(raised, "__notes__", ()), file=stderr)
             exec(after, space)
-            seen, names = (
-                {},
-                sorted(space.keys() - before.keys() - {"__warningregistry__", "__annotations__"}),
-            )
+            said = stderr.getvalue() + "".join(f"{w.message}\n" for w in warned)
+            skipped = {"__warningregistry__", "__annotations__", *skipped, *excused(said)}
+            seen, names = {}, sorted(space.keys() - before.keys() - skipped)
             state = {name: describe(space[name], seen) for name in names}
             for name in sorted(os.listdir()):
                 with open(name) as file:
@@ -102,15 +107,14 @@ def observe(setup, cell, flags, after):
             for name in space.keys() - before.keys():
                 del space[name]
             space.update(before)
-    said = stderr.getvalue() + "".join(f"{w.message}\n" for w in warned)
     return {**state, "stdout": stdout.getvalue(), "error": error}, said
 
 
 def judge(setup, cell, flags="", after=""):
     """Prints the verdict: parallel, noted, refused or undone, and what differs."""
     cell = textwrap.dedent(cell).strip("\n") + "\n"
-    expected, _ = observe(setup, cell, None, after)
     found, said = observe(setup, cell, flags, after)
+    expected, _ = observe(setup, cell, None, after, excused(said))
     verdict = "noted" if "not parallel" in said else "parallel"
     if (found["error"] or "").startswith("LoopError"):
         said = found["error"]
@@ -120,12 +124,6 @@ def judge(setup, cell, flags="", after=""):
         found["error"] = expected["error"]
         if verdict == "undone":  # What was shown stays.
             found["stdout"] = expected["stdout"]
-    for names in re.findall(
-        r"((?:`\w+`(?:, )?)+) (?:could not be brought|changed in the workers)", said
-    ):
-        for name in re.findall(r"\w+", names):
-            expected.pop(name, None)
-            found.pop(name, None)
     differences = {
         name: {"plain": expected.get(name, "unset"), "loop": found.get(name, "unset")}
         for name in sorted(expected.keys() | found.keys())

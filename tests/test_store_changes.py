@@ -128,5 +128,5 @@ for change in "model[0].bias.data[0] += 1", "frame.loc[1, 'a'] = 'y'":
     assert script(code, PYTHONHASHSEED="1").returncode == 0
     second = script("\n\n" + code, PYTHONHASHSEED="2")
     assert "already has every result" in second.stderr
-    assert "in `model`." in second.stdout
-    assert "in `frame` and `model`." in second.stdout
+    assert "changed: `model`." in second.stdout
+    assert "changed: `frame` and `model`." in second.stdout

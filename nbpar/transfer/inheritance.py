@@ -6,10 +6,9 @@ whatever is starting it. `Departure` plays that part.
 
 from __future__ import annotations
 
-import contextlib
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -70,22 +69,27 @@ class Departure:
 _departing: ContextVar[Departure] = ContextVar("departing")
 
 
-@contextlib.contextmanager
-def departing(handles: list[system.Handle]) -> Iterator[None]:
-    departure = Departure(handles)
+def depart(handles: list[system.Handle], dump: Callable[[], None]) -> None:
+    """Not a context manager, whose exit an interrupt can skip. Every stock queue would then fail."""
     loaded: list[Any] = [sys.modules.get(f"{name}.context") for name in _PACKAGES]
     # Another thread may be halfway through importing one.
     contexts = [module for module in loaded if hasattr(module, "set_spawning_popen")]
-    before = [context.get_spawning_popen() for context in contexts]
-    reset = _departing.set(departure)
-    try:
-        for context in contexts:
-            context.set_spawning_popen(departure)
-        yield
-    finally:
-        _departing.reset(reset)
-        for context, popen in zip(contexts, before, strict=True):
+    before = _departing.get(None), [context.get_spawning_popen() for context in contexts]
+
+    def become(departure: Any, popens: list[Any]) -> None:
+        for context, popen in zip(contexts, popens, strict=True):
             context.set_spawning_popen(popen)
+        _departing.set(departure)
+
+    try:
+        become(departure := Departure(handles), [departure] * len(contexts))
+        dump()
+    finally:
+        try:
+            become(*before)
+        except KeyboardInterrupt:
+            become(*before)
+            raise
 
 
 def _reduce_pipe(end: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Iterable
@@ -34,8 +35,7 @@ class _OriginPickler(Pickler):
         self._inherited: set[int] = set()
 
     def dump(self, obj: Any) -> None:
-        with inheritance.departing(self.handles):
-            super().dump(obj)
+        inheritance.depart(self.handles, functools.partial(super().dump, obj))
 
     def choose(self, kind: type) -> Any:
         reducer = inheritance.reducer_for(kind, sockets=self.origin.sockets)

@@ -75,6 +75,7 @@ class Driver:
         finally:
             self.run.abandon()
             twins.finders.pop(self.run.origin, None)
+            self._files.close()
             self.items.close()
         if self.replay.begun and not self.options.quiet:
             busy = self._seconds_here > max(0.5, self.run.elapsed / 2)

@@ -121,6 +121,10 @@ class Register:
         )
         self.check()
 
+    def close(self) -> None:
+        """An interrupt can delay the end of `noting`, and later cells must not be refused."""
+        self._uses.clear()
+
     def check(self) -> None:
         """The user's `except` may have swallowed the conflict."""
         if self._conflict:

@@ -94,7 +94,8 @@ def test_descriptors_do_not_grow_with_the_arrays_and_nothing_is_copied_again(nb)
         """
     few, many = nb.eval(count.format(5)), nb.eval(count.format(2000))
     # What earlier tests left in this kernel may cost one more segment, but not hundreds.
-    assert many[0] - few[0] <= 1 and many[1] == few[1]
+    assert many[0] - few[0] <= 1
+    assert many[1] == few[1]
     assert min(many[:2]) > 0
     assert many[2] <= 1
 

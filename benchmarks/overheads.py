@@ -17,7 +17,7 @@ def cell(start: str, rounds: int) -> None:
             for _ in range(100 * rounds):
                 for magic, seconds in times.items():
                     began = time.perf_counter()
-                    kernel.run(f"{magic}x = 1")
+                    kernel.run(f"{magic}pass")
                     seconds.append(time.perf_counter() - began)
         plain, ours = (statistics.median(seconds) * 1e3 for seconds in times.values())
         print(

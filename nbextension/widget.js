@@ -116,7 +116,6 @@ function render({ model, el }) {
   const details = make("details", "nbpar-sent", root);
   const summary = make("summary", "", details);
   const sent = table(details, ["variable", "kind", "once", "each"]);
-  const hints = lines(root, "nbpar-hints");
   const method = make("div", "nbpar-method", root);
 
   function update() {
@@ -132,7 +131,6 @@ function render({ model, el }) {
     processes(view.headings, view.rows);
     live(view.live);
     sent(view.headings, view.sent);
-    hints(view.hints);
   }
 
   update();

@@ -57,12 +57,19 @@ LOCAL = [
     # They need more ranks than the cluster has slots.
     "absurd_worker_counts_are_refused_at_once",
     "identical_failures_show_once",
+    # They look at the kernel's own children, segments or container.
+    "one_rank_fails_while_the_others_wait_for_it",
+    "segments_are_reused_replaced_and_freed",
+    "a_real_container",
+    # A host has its own site-packages.
+    "a_package_installed_mid_notebook",
     # They write through.
     "memory_mapped_files_travel_by_path",
     "a_view_of_a_multiprocessing_array_writes_through",
     "hogwild",
     # On a cluster, each worker has new files.
     "a_crashed_worker_names_its_item_and_adds_no_files",
+    "a_full_disk_stops_the_call_and_loses_nothing",
     # They are about pools and loaders, which stay on the notebook's machine.
     "results_asked_for_after_the_pool_has_ended",
     "what_an_initializer_sets_in_a_module_stays",

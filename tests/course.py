@@ -126,7 +126,8 @@ def pytorch(kernel, cells):
 def breaking_things(kernel, cells):
     assert "more than 10 processes" in cells["bomb"].message
     assert "Memory keeps climbing" in shown(cells["memory"])
-    assert "keep climbing" in shown(cells["descriptors"])
+    assert "grows with every item" in cells["memory"].message
+    assert "last warning was: Descriptors keep climbing" in cells["descriptors"].stderr
     assert "keep climbing" not in shown(cells["solution"])
     sizes, leaking, fixed = kernel.eval("megabytes, leaking, fixed")
     assert 400 < sizes[-1] < 700, sizes

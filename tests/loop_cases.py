@@ -811,6 +811,11 @@ flags: --workers 0
 
 #: Serial's result, with a note that some or all of it was not parallel.
 NOTED = parse(r"""
+## nothing but carried state
+v = [1]
+for _ in range(8):
+    v.append(v[-1] * 2)
+says: nothing for the workers
 ## the size of a file that each iteration appends to
 for x in xs:
     y = f(x)

@@ -37,6 +37,21 @@ def test_a_missing_out_binds_nothing(nb):
     assert nb.eval("'a' in globals()") is False
 
 
+@pytest.mark.once
+def test_slips_with_out(nb):
+    assert "add --out answer" in nb.run("%%nbpar\nanswer = rank * 2").stderr
+    assert nb.run("%%nbpar\nanswer = rank * 2\nprint(answer)").stderr == ""
+    assert "Did you mean `answer`?" in nb.fail("%%nbpar -o anser\nanswer = 1", "NameError").message
+    assert "no space after a comma" in nb.fail("%%nbpar -o a, b\na = b = 1", "UsageError").stderr
+
+
+@pytest.mark.once
+def test_the_line_that_an_error_offers_keeps_the_finished_results(nb):
+    reply = nb.fail("nbpar.map(lambda i: 6 // (2 - i), range(3), workers=1)", "ZeroDivisionError")
+    nb.run(reply.traceback.partition("run next: ")[2].splitlines()[0])
+    assert nb.eval("finished") == {0: 3, 1: 6}
+
+
 def test_an_unsendable_last_value_does_not_lose_the_outs(nb):
     reply = nb.run("%%nbpar --out a\na = rank\n(i for i in range(3) if rank)")
     assert "cannot be sent" in reply.stderr

@@ -94,7 +94,6 @@ def test_the_view_has_workers_children_and_what_was_sent(nb, watch):
     assert {row["item"] for row in view["rows"][::2]} == {"item 0 ('<b>a</b>')", "item 1 ('b')"}
     sent = {row["variable"]: (row["once"], row["each"].split()[1]) for row in view["sent"]}
     assert sent == {"big": ("16 MiB", "B"), "rows": ("", "MiB"), "k": ("", "B")}
-    assert "`rows` is copied" in view["hints"][0]
     gauges = {gauge["label"]: gauge["text"] for gauge in view["gauges"]}
     assert gauges["Done"] == "0 of 2 items"
     assert gauges["Processes"].startswith("4 of ")

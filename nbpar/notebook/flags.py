@@ -64,7 +64,7 @@ def option_flags(function: F) -> F:
         "--quiet",
         "-q",
         action=argparse.BooleanOptionalAction,
-        help="Show no progress and no hints.",
+        help="Show no progress and no hints. --no-quiet undoes a default.",
     )(function)
     for name, short, value, text in reversed(OPTIONS):
         function = argument(flag(name), *filter(None, [short]), metavar=value, help=text)(function)
@@ -80,6 +80,8 @@ def parse(magic: Any, line: str, example: str) -> argparse.Namespace:
         raise UsageError(f"{error}. The form is: {example}") from None
     if unknown and str(arguments.on).startswith("<"):
         raise UsageError("--on takes the client's name as it is, with no $ or braces: --on client")
+    if unknown and ", " in line and unknown[0][:1] != "-":
+        raise UsageError(f"{unknown[0]!r} is not understood. Put no space after a comma: a,b")
     if unknown:
         known = [name for name in parser._option_string_actions if name.startswith("--")]
         close = difflib.get_close_matches("--" + unknown[0].partition("=")[0].lstrip("-"), known, 1)

@@ -20,7 +20,6 @@ from .source import Source
 
 
 @magic_arguments("%nbpar")
-@flags.option_flags
 @argument(
     "--out",
     "-o",
@@ -28,6 +27,8 @@ from .source import Source
     metavar="NAMES",
     help="Names to bring back: a,b gives lists by rank, and model@0 gives one rank's value.",
 )
+@argument("--loop", action="store_true", help="Split the iterations of the cell's loop.")
+@flags.option_flags
 @argument("--ddp", action="store_true", help="Set up a torch.distributed group for the ranks.")
 @argument(
     "--keep",
@@ -35,7 +36,6 @@ from .source import Source
     metavar="NAMES",
     help="Names that each worker keeps for later cells: a,b.",
 )
-@argument("--loop", action="store_true", help="Split the iterations of the cell's loop.")
 @argument(
     "--private",
     action="append",

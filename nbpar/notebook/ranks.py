@@ -59,8 +59,20 @@ def run(
         reporter.choose(quiet=options.quiet).hint(
             f"all {len(results)} workers ran the whole loop. To split it, use nbpar.shard(...) or --loop."
         )
+    if not outs and not (options.team and options.team.names) and (name := _set_last(source)):
+        reporter.choose(quiet=options.quiet).hint(
+            f"`{name}` was set in the workers only. To bring it back, add --out {name}"
+        )
     values = [value for value, _ in results]
     return values if any(value is not None for value in values) else None
+
+
+def _set_last(source: Source) -> str | None:
+    """A name that the cell ends by setting. Nothing there uses it, so it was meant as a result."""
+    match source.tree.body:
+        case [*_, ast.Assign([ast.Name(name)])] if not name.startswith("_"):
+            return name
+    return None
 
 
 def _shown(node: ast.AST) -> set[str]:

@@ -40,6 +40,7 @@ class KernelReporter(ShellReporter):
         self._hidden_displays = 0
         self._dashboard: Dashboard | None = None
         self._view = Viewer()
+        self._warnings: list[str] = []
 
     def write(self, stream: str, text: str) -> None:
         self._emit(self._flood.filter(stream, text))
@@ -68,7 +69,8 @@ class KernelReporter(ShellReporter):
     def refresh(self, run: Run) -> None:
         if not self.quiet:
             self._dashboard = self._dashboard or Dashboard()
-            self._dashboard.show(self._view.of_runs([run]))
+            self._dashboard.show(view := self._view.of_runs([run]))
+            self._warnings = view["warnings"]
 
     def finish(self, run: Run, *, failed: bool) -> None:
         self._emit(self._flood.flush())
@@ -78,6 +80,8 @@ class KernelReporter(ShellReporter):
             )
         if self._dashboard:
             self._dashboard.fold(summary(run, failed=failed))
+        for text in self._warnings:  # They would go with the widget, perhaps unread.
+            self.hint(f"the widget's last warning was: {text}")
 
     def _emit(self, parts: list[tuple[str, str]]) -> None:
         for stream, text in parts:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import units
-from ..runtime import advice, guards
+from ..runtime import guards
 from ..runtime.monitor import MONITOR, Sight, Stats
 from ..runtime.pool import POOL
 from ..runtime.run import Run
@@ -28,12 +28,13 @@ HEADINGS = {
     "item": "Item",
     "cpu": "CPU",
     "private": "Private",
+    "trend": "Trend",
     "shared": "Shared",
     "fds": usage.DESCRIPTORS,
     "variable": "Variable",
     "kind": "Type",
     "once": "Shared, held once",
-    "each": "Copied into each worker",
+    "each": "Copied to each worker, pickled",
 }
 
 
@@ -44,7 +45,7 @@ def _gauge(label: str, text: str, share: float | None, detail: str, *, limit: bo
 
 def _resources(stats: Stats, runs: Sequence[Run]) -> list[View]:
     total, limit = stats.total_bytes, stats.limit_bytes
-    detail = f"{units.size(stats.free_bytes)} free in the {stats.limited_by}"
+    detail = f"with the notebook; {units.size(stats.free_bytes)} free in the {stats.limited_by}"
     if len(runs) == 1 and runs[0].options.max_memory and MONITOR.latest:
         total, limit = guards.memory_of(runs[0], MONITOR.latest), runs[0].options.max_memory
         detail = "this run, against --max-memory"
@@ -210,7 +211,7 @@ def _capped(rows: list[View], most: int) -> list[View]:
 def _view(title: str, status: str, gauges: list[View], rows: list[View], stats: Stats) -> View:
     view = {"title": title, "status": status, "gauges": gauges, "rows": rows, "standing": False}
     view |= {"warnings": stats.warnings, "headings": HEADINGS, "method": usage.METHOD}
-    return view | {"live": [], "sent": [], "sent_summary": "", "hints": []}
+    return view | {"live": [], "sent": [], "sent_summary": ""}
 
 
 def _sent(sent: list[Sent]) -> View:
@@ -228,11 +229,7 @@ def _sent(sent: list[Sent]) -> View:
         f"What was sent: {units.count(len(sent), 'variable')}, {units.size(shared)} shared, "
         f"{units.size(copied)} copied into each worker"
     )
-    return {
-        "sent": rows,
-        "sent_summary": summary,
-        "hints": list(filter(None, map(advice.on_copy, sent))),
-    }
+    return {"sent": rows, "sent_summary": summary}
 
 
 class Viewer:
@@ -284,7 +281,7 @@ def summary(run: Run, *, failed: bool) -> str:
         f"{units.count(run.size, 'worker')} {busy:.0%} busy",
     ]
     if run.peak_memory:
-        parts.append(f"peak memory {units.size(run.peak_memory)}")
+        parts.append(f"workers' peak memory {units.size(run.peak_memory)}")
     return f"nbpar: {' · '.join(parts)}"
 
 

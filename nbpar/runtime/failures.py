@@ -193,7 +193,9 @@ def attach_partial(error: BaseException, results: dict[int, Any], remedy: str = 
         if results:
             verb = "is" if len(results) == 1 else "are"
             finished = units.count(len(results), "finished result")
-            remedy = f"{finished} {verb} in this error's `.partial`. {remedy}"
+            remedy = f"{finished} {verb} in this error's `.partial`. {remedy}".strip()
+            if hasattr(sys, "ps1"):  # It is interactive, so there may be no name for the error.
+                remedy += "\nTo keep that, run next: import sys; finished = sys.last_value.partial"
     if remedy:
         add_note(error, remedy.strip())
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 #: A run that has grown by less than this is not why memory is short.
 _INNOCENT = 32 << 20
+#: A worker that has finished more chunks than this before it is too large may be leaking.
+_SEVERAL = 3
 
 
 class _Data(Protocol):
@@ -138,6 +140,7 @@ def verdict(run: Run, breach: Breach) -> NbparError:
 
 def _activity(run: Run, seat: Seat) -> str:
     subject = "" if run.ranked else run.subject(seat)
+    subject = subject or "your code" * (seat.state is State.BUSY)
     return f"{seat.title} was {seat.state.value} {subject}".strip()
 
 
@@ -149,7 +152,7 @@ def _fork_bomb(run: Run, breach: Bomb) -> ForkBombError:
     return ForkBombError(
         f"{budget.reason(breach.most, too_deep=breach.too_deep)}, so the run was stopped with all its processes.\n"
         f"  {_activity(run, seat)}.{failures.last_line(seat, run.reporter)}\n"
-        + (breach.drawing and f"{breach.drawing}\n")
+        + (breach.drawing and f"  The processes, a line for each generation:\n{breach.drawing}\n")
         + f"  {remedy}"
     )
 
@@ -166,9 +169,11 @@ def _memory_limit(run: Run, breach: Overuse) -> MemoryLimitError:
         whose = f" (with {units.count(children, 'child process')})" if children > 0 else ""
         start = f" from {units.size(breach.before)}" if breach.before else ""
         grew = f"{_activity(run, seat)}. Its private memory{whose} grew{start} to {units.size(breach.now)}."
-        remedy = "Use fewer workers or smaller items" + (
+        remedy = f"Use {'fewer workers or ' * (len(run.seats) > 1)}smaller items" + (
             ", or raise --max-memory (max_memory=)." if limit else "."
         )
+        if seat.chunks_done > _SEVERAL:
+            remedy = f"Look for a list or cache that grows with every item. {remedy}"
     if limit:
         opening = f"The run used {units.size(breach.used)}{where}, more than its limit of {units.size(limit)}"
     else:

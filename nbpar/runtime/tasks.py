@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import sys
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
@@ -107,7 +108,9 @@ class Cell(Hooked):
             if only not in (None, rank):
                 continue
             if name not in scope:
-                raise NameError(f"--out {name}: the cell did not set `{name}`")
+                close = difflib.get_close_matches(name, list(scope), 1)
+                guess = f". Did you mean `{close[0]}`?" if close else ""
+                raise NameError(f"--out {name}: the cell did not set `{name}`{guess}")
             outs[name] = scope[name] if only is None else _unwrapped(scope[name])
         return value, outs
 

@@ -15,7 +15,7 @@ if sys.platform == "win32":
     from .windows import processes
 
 if sys.platform == "linux":
-    METHOD = "Private memory is USS. The total is PSS, which counts shared data once, and includes the notebook."
+    METHOD = "Private memory (USS) belongs to one process alone. The total (PSS) counts shared data once."
 elif sys.platform == "darwin":
     METHOD = "Private memory is macOS's physical footprint. Totals add the shared segments once."
 else:

@@ -99,7 +99,7 @@ class Driver:
             except Conflict:
                 raise
             except KeyboardInterrupt as error:
-                self._note_progress(error, "Its temporaries were not brought back.")
+                self._note_progress(error, "The variables that only workers set are as before.")
                 raise
             except BaseException as error:
                 self._stop(line := self._line_of_own(error), failed=True)

@@ -47,6 +47,8 @@ def show(plan: Plan, count: int, workers: int, seconds: float, more: list[str]) 
             f"{units.numbered('line', lines)} took effect in order in the notebook"
             f"{carried and f' ({carried})'}{took}"
         )
+    if kept and not plan.accounts.sent:
+        parts.append("that left nothing for the workers, so it was not parallel")
     if private := listed(plan.roles.private):
         parts.append(f"the notebook's {private} stayed unchanged (--private)")
     if stranded:

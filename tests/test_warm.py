@@ -90,3 +90,13 @@ def test_a_hint_is_a_grey_line_and_not_an_error_stream(nb):
     shown = [m["content"] for m in reply.messages if m["msg_type"] in ("stream", "display_data")]
     assert len(shown) == 1
     assert "ran the whole loop" in shown[0]["data"]["text/html"]
+
+
+@pytest.mark.once
+def test_reloads_that_leave_the_modules_in_their_order_are_seen(nb, tmp_path):
+    for value in (1, 22):
+        for name in ("left", "right"):
+            (tmp_path / f"{name}.py").write_text(f"V = {value}")
+        nb.run("import importlib, left, right\nimportlib.reload(left), importlib.reload(right)")
+        assert nb.eval("nbpar.spawn(lambda _: left.V + right.V)") == [2 * value] * 2
+    nb.run("del sys.modules['left'], sys.modules['right']")

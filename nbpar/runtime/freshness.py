@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dis
-import itertools
-import operator
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -50,15 +48,17 @@ class ModuleWatch:
         #: Where the user's top-level modules came from.
         self.locations: dict[str, str] = {}
         self._modules: dict[str, Any] = {}
-        self._attributes: list[dict[str, Any]] = []
+        self._order: list[Any] = []
+        self._last: tuple[dict[str, Any], Any] = {}, None
         self._specs: dict[str, Any] = {}
         #: How many calls of `reloaded` have found one.
         self.reloads = 0
         self._in_step: set[tuple[str, Stamp]] = set()
 
     def _is_unchanged(self) -> bool:
-        specs = map(dict.get, self._attributes, itertools.repeat("__spec__"))
-        return sys.modules == self._modules and all(map(operator.is_, specs, self._specs.values()))
+        """A reload moves a module to the end, so in the same order only the last can have had one."""
+        attributes, spec = self._last
+        return [*sys.modules.values()] == self._order and attributes.get("__spec__") is spec
 
     def reloaded(self) -> tuple[bool, bool]:
         """Whether one of the user's modules, and whether a library, was reloaded since last time."""
@@ -75,7 +75,8 @@ class ModuleWatch:
         users = [name for name in changed if users_file(self._modules[name])]
         library = any(specs.get(name) for name in changed if name not in users)
         self._modules, self._specs = modules, specs
-        self._attributes = list(attributes.values())
+        self._order, last = [*modules.values()], next(reversed(modules))
+        self._last = attributes.get(last, {}), specs.get(last)
         self.locations = {n: f for n, m in modules.items() if "." not in n and (f := users_file(m))}
         self.reloads += bool(users) or library
         return bool(users), library

@@ -21,14 +21,14 @@ class ImportHook:
         self._locations: dict[str, str] = {}
         self._watched = watched
         self._imported = imported
-        self._stale = False
+        self._stale = self._refreshed = False
         sys.meta_path.insert(0, self)
 
     def follow(self, locations: dict[str, str]) -> None:
         """Begin a run. A package may have been installed since the last."""
         self._locations = locations
-        # Refreshing is slow, so it waits for an import, unless it would have to make one itself.
-        self._stale = "importlib.metadata" in sys.modules
+        # Refreshing is slow, so it waits for an import. The first time, it may make one itself.
+        self._stale, self._refreshed = self._refreshed, True
         if not self._stale:
             importlib.invalidate_caches()
 

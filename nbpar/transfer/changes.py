@@ -20,7 +20,7 @@ from . import arena, frames, generators, tensors
 from .definitions import is_code
 from .pickler import Discard, Pickler
 from .variables import ATOMS
-from .views import SMALL
+from .views import SMALL, View
 
 if TYPE_CHECKING:
     from .parcel import Mapped
@@ -75,6 +75,12 @@ class _DataPickler(Pickler):
             return tensors.reduce_for_changes
         # Which frames share columns changes on merely reading them.
         return (lambda *_: NotImplemented) if reducer is frames.reduce_frame else reducer
+
+    def add_view(self, view: View) -> int:
+        # Thousands of tensors pickle to so little that the sink would hear of them too late.
+        if len(self.views) > 256 and time.perf_counter() > getattr(self.sink, "deadline", math.inf):
+            raise _OutOfTime
+        return super().add_view(view)
 
     def token(self, obj: object) -> Any:
         ours = str(getattr(obj, "__module__", "")).startswith(("nbpar.", "builtins"))
@@ -187,6 +193,8 @@ def _written_regions(mapped: Mapped, deadline: float) -> set[str]:
     labels: set[str] = set()
     private, pristine = address_of(mapped.private), address_of(mapped.pristine)
     pages = written_pages(private, len(mapped.private))
+    if pages is not None and 1 not in pages:
+        return labels
     step = 1 << 20
     for label, at, size in mapped.regions:
         end = at + size

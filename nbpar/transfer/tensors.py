@@ -142,6 +142,10 @@ def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
         elif len(memory) <= SMALL and landing.kinds == TORCH and not skew:
             storage = torch.UntypedStorage(len(memory), device="cpu")
             ctypes.memmove(storage.data_ptr(), address_of(memory), len(memory))
+        elif strides == (1,) and not bits and shape[0] * dtype.itemsize == len(memory):
+            tensor = torch.frombuffer(memory, dtype=dtype)  # It is the whole region as it is.
+            arrival.storages[position.region, skew] = tensor.untyped_storage()
+            return tensor
         else:
             storage = torch.frombuffer(memory, dtype=torch.uint8, offset=skew).untyped_storage()
         arrival.storages[position.region, skew] = storage

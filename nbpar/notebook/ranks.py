@@ -59,9 +59,9 @@ def run(
         reporter.choose(quiet=options.quiet).hint(
             f"all {len(results)} workers ran the whole loop. To split it, use nbpar.shard(...) or --loop."
         )
-    if not outs and not (options.team and options.team.names) and (name := _set_last(source)):
+    if not outs and not (options.team and options.team.names) and (last := _set_last(source)):
         reporter.choose(quiet=options.quiet).hint(
-            f"`{name}` was set in the workers only. To bring it back, add --out {name}"
+            f"`{last}` was set in the workers only. To bring it back, add --out {last}"
         )
     values = [value for value, _ in results]
     return values if any(value is not None for value in values) else None

@@ -71,7 +71,7 @@ def test_reading_and_caches_cause_no_warning(nb):
         cached = functools.cache(lambda x: x)
         """
     )
-    cell = "%%nbpar\nmodel(torch.ones(90)); cached(1); df.groupby('s').a.sum(); df.loc[3]; names = names | {1}"
+    cell = "%%nbpar\nmodel(torch.ones(90)); cached(1); df.groupby('s').a.sum(); df.loc[3]; names = names | {1}; pass"
     assert nb.run(cell).stderr == ""
 
 
@@ -237,6 +237,7 @@ def test_small_storages_can_grow(nb):
 @marks.torch
 @marks.posix
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+@pytest.mark.once
 def test_only_what_torch_shared_writes_through(script, strategy):
     done = script(
         f"""

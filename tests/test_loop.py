@@ -5,6 +5,9 @@ import re
 import marks
 import pytest
 
+#: `test_loop_cases` has a sample for the other way of starting workers.
+pytestmark = pytest.mark.once
+
 WORK = "def work(x):\n    return 12 // (x - 7)"
 
 
@@ -279,7 +282,6 @@ def test_a_cell_that_is_run_again_sees_the_notebook_as_it_is_then(nb):
 
 
 @marks.torch
-@pytest.mark.once
 def test_a_training_loop_is_not_advised_to_make_its_optimizer_private(nb):
     nb.run(
         "import torch\nnet = torch.nn.Linear(1, 1); opt = torch.optim.SGD(net.parameters(), 0.1)"
@@ -289,7 +291,6 @@ def test_a_training_loop_is_not_advised_to_make_its_optimizer_private(nb):
 
 
 @marks.needs("tqdm")
-@pytest.mark.once
 def test_a_named_progress_bar_that_the_body_updates(nb):
     nb.run("from tqdm import tqdm\nbar, out = tqdm(range(5)), []")
     nb.run("%%nbpar --loop\nfor i in bar:\n  v = abs(i)\n  bar.set_postfix(v=v)\n  out.append(v)")

@@ -19,6 +19,7 @@ def write(tmp_path):
 
 
 @pytest.mark.parametrize("autoreload", [False, True])
+@pytest.mark.once
 def test_workers_run_a_reloaded_module(new_kernel, write, autoreload):
     nb = new_kernel()
     write("local.py", "def f(x): return x + 1")

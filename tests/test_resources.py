@@ -7,6 +7,7 @@ from nbpar.system import cgroups
 
 
 @marks.posix
+@pytest.mark.once
 def test_5000_results_with_256_descriptors(script):
     done = script(
         """

@@ -81,7 +81,8 @@ def parse(magic: Any, line: str, example: str) -> argparse.Namespace:
     if unknown and str(arguments.on).startswith("<"):
         raise UsageError("--on takes the client's name as it is, with no $ or braces: --on client")
     if unknown and ", " in line and unknown[0][:1] != "-":
-        raise UsageError(f"{unknown[0]!r} is not understood. Put no space after a comma: a,b")
+        advice = f"Put no space after a comma. The form is: {example}"
+        raise UsageError(f"{unknown[0]!r} is not understood. {advice}")
     if unknown:
         known = [name for name in parser._option_string_actions if name.startswith("--")]
         close = difflib.get_close_matches("--" + unknown[0].partition("=")[0].lstrip("-"), known, 1)

@@ -21,6 +21,8 @@ from .dashboard import Dashboard, remark
 from .flood import Allowance, Flood
 from .view import Viewer, summary
 
+_MANY_ITEMS = 20
+
 
 class ShellReporter(Reporter):
     def __init__(self, shell: Any, *, quiet: bool) -> None:
@@ -80,7 +82,8 @@ class KernelReporter(ShellReporter):
             )
         if self._dashboard:
             self._dashboard.fold(summary(run, failed=failed))
-        for text in self._warnings:  # They would go with the widget, perhaps unread.
+        # They would go with the widget, perhaps unread. Over a few items, growth is start-up.
+        for text in self._warnings if run.done >= _MANY_ITEMS else ():
             self.hint(f"the widget's last warning was: {text}")
 
     def _emit(self, parts: list[tuple[str, str]]) -> None:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import marks
+import pytest
 
 import nbpar
 

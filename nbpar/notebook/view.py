@@ -45,7 +45,8 @@ def _gauge(label: str, text: str, share: float | None, detail: str, *, limit: bo
 
 def _resources(stats: Stats, runs: Sequence[Run]) -> list[View]:
     total, limit = stats.total_bytes, stats.limit_bytes
-    detail = f"with the notebook; {units.size(stats.free_bytes)} free in the {stats.limited_by}"
+    detail = f"with the notebook; {units.size(stats.free_bytes)} free"
+    detail += " in the container" * (stats.limited_by == "container")
     if len(runs) == 1 and runs[0].options.max_memory and MONITOR.latest:
         total, limit = guards.memory_of(runs[0], MONITOR.latest), runs[0].options.max_memory
         detail = "this run, against --max-memory"

@@ -10,6 +10,7 @@ import builtins
 import contextlib
 import io
 import os
+import pathlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -60,6 +61,9 @@ def noting(namespace: dict[str, Any], listener: Callable[[str, int], None]) -> I
     # IPython gives a notebook an `open` of its own, which calls `io_open`.
     wrapped = getattr(namespace.get("open"), "__globals__", {})
     places = [(vars(builtins), "open"), (vars(io), "open"), (wrapped, "io_open")]
+    if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10
+        vars(accessor).setdefault("open", _open)
+        places.append((vars(accessor), "open"))
     places = [(scope, name) for scope, name in places if scope.get(name) is _open]
     thread, opener = threading.get_ident(), _Opener()
     try:

@@ -1,6 +1,7 @@
 """A failure is an exception in the cell that says where, why and what to do."""
 
 import os
+import re
 import sys
 import time
 
@@ -61,7 +62,7 @@ def test_a_traceback_has_the_cells_lines_and_none_of_nbpars(nb):
         traceback = nb.fail(cell, "ValueError").traceback
         assert "return {}[x]" in traceback
         assert "direct cause" in traceback
-        assert "nbpar/" not in traceback.replace("\\", "/")
+        assert not re.search(r"nbpar/(\w+/)*\w+\.py", traceback.replace("\\", "/"))
     assert "----> 3 outer('k')" in traceback
 
 

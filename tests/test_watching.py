@@ -111,7 +111,7 @@ def test_leaks_are_warned_of_before_the_limit(nb, watch):
         """
     count = 1 if marks.WINE else 2  # It reports no handles.
     warnings = watch(cell, lambda view: len(view["warnings"]) == count)["warnings"]
-    memory, descriptors = warnings[0], warnings[1:]
+    *descriptors, memory = sorted(warnings)  # Either may come first.
     assert len(warnings) == count
     assert "Memory keeps climbing in worker 0" in memory
     assert "reaches the limit in" in memory

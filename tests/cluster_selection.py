@@ -61,6 +61,8 @@ LOCAL = [
     "a_real_container",
     # A host has its own site-packages.
     "a_package_installed_mid_notebook",
+    # The cases that it samples run there one by one.
+    "a_sample_on_each_way_of_starting",
     # They write through.
     "memory_mapped_files_travel_by_path",
     "a_view_of_a_multiprocessing_array_writes_through",

@@ -48,11 +48,15 @@ remove(mmap, "MAP_POPULATE MADV_HUGEPAGE MADV_REMOVE")
 mmap.PAGESIZE = mmap.ALLOCATIONGRANULARITY = PAGE
 
 
+#: These open files for their callers.
+GO_BETWEENS = ("pathlib", "glob", "os", "nbpar.notebook.loop.files")
+
+
 def audit(event, args):
     if event in ("open", "os.listdir", "os.scandir"):
         if str(args[0]).startswith(("/proc", "/sys", "/dev/shm")):
             frame = sys._getframe(1)
-            while frame.f_back and frame.f_globals.get("__name__") in ("pathlib", "glob", "os"):
+            while frame.f_back and frame.f_globals.get("__name__") in GO_BETWEENS:
                 frame = frame.f_back
             if is_nbpar(frame):  # psutil still needs them, in place of macOS's own calls.
                 refuse(errno.ENOENT)

@@ -75,6 +75,18 @@ def test_a_crash_and_a_timeout_leave_the_iterations_before(nb):
         assert nb.eval("out, p") == (["a", "b"], "b")
 
 
+def test_a_guard_stops_a_loop_before_any_iteration_has_taken_effect(nb):
+    cell = """
+        %%nbpar --loop -n 1 --max-memory 300MB
+        for item in ([] for _ in range(2)):
+            for _ in range(60):
+                held = (b"x" * (10 << 20), time.sleep(0.05))
+                item.append(held)
+    """
+    reply = nb.fail(cell, "MemoryLimitError")
+    assert "None of the loop's iterations took effect" in reply.traceback
+
+
 @marks.posix
 def test_output_is_live_and_an_interrupt_keeps_what_took_effect(nb):
     nb.start("""

@@ -37,6 +37,7 @@ def test_the_public_surface():
     assert all(issubclass(getattr(nbpar, name), nbpar.NbparError) for name in errors.split())
 
 
+@marks.linux
 def test_only_the_system_package_asks_which_system_it_is_on():
     sources = (ROOT / "nbpar").rglob("*.py")
     asking = [p for p in sources if re.search(r"sys\.platform|os\.name\b", p.read_text("utf-8"))]

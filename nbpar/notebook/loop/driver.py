@@ -60,7 +60,8 @@ class Driver:
         self._slight: tuple[int, dict[str, Any]] = -1, {}
         self._check_due = self._seconds_here = 0.0
         self._lost: list[str] = []
-        self._between_iterations = False
+        #: Whether an error would come from the run itself, and not from an iteration's replay.
+        self._between_iterations = True
 
     def execute(self) -> bool:
         """Returns whether the loop ran to its end, and so whether its `else` is due."""
@@ -146,7 +147,6 @@ class Driver:
         yield from self._release()
         if obstacle:
             raise obstacle
-        self._between_iterations = True
         try:
             scheduler.raise_failure()
         except TransferError as error:
@@ -165,7 +165,9 @@ class Driver:
             seal, before, began = self._pending.popleft(), self.replay.begun, time.monotonic()
             self._slight = before + seal.done - 1, seal.slight or {}
             try:
+                self._between_iterations = False
                 yield self.replay.takes(seal)
+                self._between_iterations = True
             finally:
                 self._seconds_here += time.monotonic() - began
                 if self.items.bar is not None:

@@ -1148,7 +1148,7 @@ for x in xs:
     out.append(step(x))
 says: `step`
 ## an iterator that a function advances
-ids = itertools.count()
+ids = iter(range(100))
 def label(x):
     return next(ids)
 --

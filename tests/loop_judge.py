@@ -36,6 +36,7 @@ xs = list(range(12))
 out = []
 total = 0
 """
+PYTHONS_OWN = "__warningregistry__ __annotations__ __annotate__ __conditional_annotations__"
 
 
 def describe(value, seen):
@@ -96,7 +97,7 @@ def observe(setup, cell, flags, after, skipped=()):
                     print(*getattr(raised, "__notes__", ()), file=stderr)
             exec(after, space)
             said = stderr.getvalue() + "".join(f"{w.message}\n" for w in warned)
-            skipped = {"__warningregistry__", "__annotations__", *skipped, *excused(said)}
+            skipped = {*PYTHONS_OWN.split(), *skipped, *excused(said)}
             seen, names = {}, sorted(space.keys() - before.keys() - skipped)
             state = {name: describe(space[name], seen) for name in names}
             for name in sorted(os.listdir()):

@@ -214,4 +214,13 @@ def detach(
         if id(obj) not in swaps and id(obj) not in kept:
             parts = objects.held(obj)
             kept.update((id(p), p) for p in parts if objects.nature(type(p)) == FIXED)
+    _let_functions_be_swapped()
     return copy.deepcopy(value, kept | swaps)
+
+
+def _let_functions_be_swapped() -> None:
+    """From Python 3.14, `deepcopy` returns a function before it looks in the memo."""
+    scope, kinds = vars(copy), {types.FunctionType, types.BuiltinFunctionType}
+    if kinds <= scope.get("_atomic_types", set()):
+        scope["_deepcopy_dispatch"].update(dict.fromkeys(kinds, lambda function, _: function))
+        scope["_atomic_types"] -= kinds

@@ -167,7 +167,10 @@ class Service:
                     self.run, self._driver = run, (thread, ended)
             except BaseException:
                 if self.run is None:
-                    run.abandon()
+                    try:
+                        run.abandon()
+                    finally:  # A second interrupt can cut the first try off.
+                        run.abandon()
                 raise
 
     def _drive(self, run: Run, ended: background.Event) -> None:

@@ -126,7 +126,8 @@ def test_twenty_epochs_stay_flat(nb):
             del batches; gc.collect()
             # Not USS, which gains the libraries' pages whenever another test's process ends.
             own = psutil.Process().memory_info()
-            return during, (own.rss - own.shared) >> 20, psutil.Process().num_fds(), list(segments())
+            return during, (own.rss - own.shared) >> 20, psutil.Process().num_fds(), list(segments() - earlier)
+        earlier = segments()  # what other tests left in this kernel
         nbpar.configure(quiet=True)
         """
     )

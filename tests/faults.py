@@ -151,7 +151,7 @@ def interrupt(kernel, entry, chance, times=1, size=0):
     if kernel.busy:  # Python drops an interrupt that lands in a finalizer, and says so.
         time.sleep(0.5)
         kernel.manager.interrupt_kernel()
-    assert kernel.listen().error == "KeyboardInterrupt", reply.traceback
+    assert kernel.listen().error == "KeyboardInterrupt", (reply.error, reply.message, reply.stderr)
 
 
 def interrupt_twice(kernel, entry, chance):

@@ -57,3 +57,24 @@ def test_a_second_interrupt_keeps_none_of_the_firsts_frames(nb):
     nb.fail("twice()", "KeyboardInterrupt")
     cell = "import traceback\n[f.name for f in traceback.extract_tb(sys.last_value.__context__.__traceback__)]"
     assert nb.eval(cell) == ["twice", "__reduce__"]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "cell", ["nbpar.map(abs, items())", "%%nbpar --loop\n[n for n in items()]"]
+)
+def test_an_interrupt_on_an_instruction_that_has_no_line(nb, cell):
+    """Python 3.11 gives none to the jump where a loop's branches meet."""
+    nb.run(
+        """
+        from _thread import interrupt_main
+        from nbpar.system.finalizers import Releaser
+        def items():
+            for _ in range(1000):
+                held = Releaser(interrupt_main)
+                if held:
+                    if items: del held
+            yield 1
+        """
+    )
+    assert "del held" in nb.fail(cell, "KeyboardInterrupt").traceback

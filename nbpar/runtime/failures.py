@@ -15,7 +15,7 @@ from .. import system, units
 from ..errors import MemoryLimitError, NbparError, TaskTimeout, TransferError, WorkerDied, add_note
 from ..transfer import Origin, Parcel
 from ..transfer.reach import PACKAGE_FOLDER
-from ..transfer.tracebacks import traceback_of
+from ..transfer.tracebacks import line_of, relink, traceback_of
 from .protocol import Failure, Stage
 from .reporter import Reporter
 from .seat import Seat, State
@@ -167,7 +167,7 @@ def _site(error: BaseException) -> tuple[Any, ...]:
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
-    return type(error).__name__, last and (last.tb_frame.f_code.co_filename, last.tb_lineno)
+    return type(error).__name__, last and (last.tb_frame.f_code.co_filename, line_of(last))
 
 
 def summarize(errors: dict[int, BaseException], chosen: int, noun: str) -> BaseException:
@@ -210,7 +210,7 @@ def _users_part(traceback: TracebackType | None) -> TracebackType | None:
             kept.append(traceback)
         traceback = traceback.tb_next
     for link in reversed(kept):
-        traceback = TracebackType(traceback, link.tb_frame, link.tb_lasti, link.tb_lineno)
+        traceback = relink(link, traceback)
     return traceback
 
 

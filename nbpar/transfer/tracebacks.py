@@ -36,8 +36,26 @@ def frames_of(error: BaseException) -> list[Frame]:
     return [_describe(link) for link in links]
 
 
+def line_of(link: TracebackType) -> int:
+    """Some instructions have no line, such as the jump that ends a loop's body, and an interrupt
+    can land on one. The last line before it stands in."""
+    if (link.tb_lineno or 0) > 0:
+        return link.tb_lineno
+    code = link.tb_frame.f_code
+    earlier = [line for start, _, line in code.co_lines() if line and start <= link.tb_lasti]
+    return earlier[-1] if earlier else code.co_firstlineno
+
+
+def relink(link: TracebackType, rest: TracebackType | None) -> TracebackType:
+    """A copy that goes on with ``rest``. IPython cannot show a frame that stopped on no line, so
+    such a one gets a stand-in."""
+    if line_of(link) != link.tb_lineno:
+        link = _raise_at(_describe(link))
+    return TracebackType(rest, link.tb_frame, link.tb_lasti, link.tb_lineno)
+
+
 def _describe(link: TracebackType) -> Frame:
-    code, line = link.tb_frame.f_code, link.tb_lineno or 1
+    code, line = link.tb_frame.f_code, line_of(link)
     positions: Any = getattr(code, "co_positions", tuple)()  # from Python 3.11
     span: Any = next(itertools.islice(positions, max(0, link.tb_lasti) // 2, None), (None,))
     if None in span or span[0] != line:
@@ -49,8 +67,7 @@ def _describe(link: TracebackType) -> Frame:
 def traceback_of(frames: list[Frame]) -> TracebackType | None:
     chain = None
     for frame in reversed(frames):
-        stub = _raise_at(frame)
-        chain = TracebackType(chain, stub.tb_frame, stub.tb_lasti, stub.tb_lineno)
+        chain = relink(_raise_at(frame), chain)
     return chain
 
 

@@ -25,6 +25,7 @@ from ...runtime.run import Run
 from ...runtime.scheduler import Scheduler
 from ...runtime.tasks import Task
 from ...transfer import collector
+from ...transfer.tracebacks import line_of
 from . import files, serial, summary, temporaries, twins
 from .crew import Crew
 from .history import Blank
@@ -204,7 +205,7 @@ class Driver:
         while link and link.tb_frame.f_code is not self.plan.programs.replay:
             link = link.tb_next
         own = error is not self.replay.raised and not self._between_iterations
-        return link.tb_lineno if link and own else 0
+        return line_of(link) if link and own else 0
 
     def _note_failure(self, error: BaseException, line: int) -> None:
         index = self.replay.begun - 1

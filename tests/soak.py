@@ -3,6 +3,7 @@
     python tests/soak.py                         a 3 GiB argument, then 1,000 random faults
     python tests/soak.py faults --count 200 --seed 7
     python tests/soak.py interrupts              an interrupt at every point of a call
+    python tests/soak.py signals --count 500     real interrupts at random moments
 
 NBPAR_START=spawn runs them on the portable way of starting workers.
 """
@@ -84,9 +85,20 @@ def interrupts(kernel, report):
             report(f"{entry}: interrupted {'twice' if twice else 'once'} at {count} points")
 
 
+def signals(kernel, count, seed, report):
+    """A real signal can also land between two instructions of a line, which `interrupts` skips."""
+    prepare(kernel)
+    for entry in (*faults.ENTRIES, "imap"):
+        for number in range(count):
+            chance = random.Random(f"{seed} {entry} {number}")
+            faults.interrupt(kernel, entry, chance, times=chance.choice([1, 2]))
+            faults.assert_recovered(kernel, entry)
+        report(f"{entry}: interrupted {count} times")
+
+
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("part", nargs="?", choices=["huge", "faults", "interrupts"])
+    parser.add_argument("part", nargs="?", choices=["huge", "faults", "interrupts", "signals"])
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     given, began = parser.parse_args(), time.monotonic()
@@ -98,6 +110,7 @@ def main():
         "huge": lambda kernel: huge(kernel, report),
         "faults": lambda kernel: soak(kernel, given.count, given.seed, report),
         "interrupts": lambda kernel: interrupts(kernel, report),
+        "signals": lambda kernel: signals(kernel, given.count, given.seed, report),
     }
     for part in [given.part] if given.part else ["huge", "faults"]:
         with tempfile.TemporaryDirectory() as folder:

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 from kernels import fresh_kernel
+from targets import verdict
 
 # isort: split
 from cluster_lab import Lab
@@ -70,5 +71,5 @@ def report(name: str, times: list[tuple[float, float]]) -> None:
     ratio = statistics.median(ratios)
     print(
         f"  {name}: {ours:.2f} s against {theirs:.2f} s, {ratio:.2f}x ({min(ratios):.2f} to "
-        f"{max(ratios):.2f}); target at most {TARGET}x: {'met' if ratio <= TARGET else 'MISSED'}"
+        f"{max(ratios):.2f}); {verdict(f'{TARGET}x', ratio <= TARGET)}"
     )

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import psutil
 from kernels import Kernel, fresh_kernel
+from targets import verdict
 
 MIB = 1 << 20
 PRELUDE = """
@@ -64,8 +65,8 @@ class PeakPrivate:
         self._thread.join()
 
 
-def verdict(what: str, target: str, met: bool) -> None:
-    print(f"  {what}; target {target}: {'met' if met else 'MISSED'}")
+def report(what: str, target: str, met: bool) -> None:
+    print(f"  {what}; {verdict(target, met)}")
 
 
 def records(start: str) -> None:
@@ -93,7 +94,7 @@ def records(start: str) -> None:
         building, reading, shared, copied = kernel.eval("building, reading, shared, copied")
     print(f"  sharing takes {building:.1f} us a record, and reading {reading:.1f} us")
     print(f"  a plain list under fork adds {copied:.0f} MiB of private memory a worker")
-    verdict(f"the shared list adds {shared:.1f} MiB", "15 MiB", shared <= 15)
+    report(f"the shared list adds {shared:.1f} MiB", "15 MiB", shared <= 15)
 
 
 def warm(start: str) -> None:
@@ -109,7 +110,7 @@ def warm(start: str) -> None:
         )
         empty, using = kernel.eval("[statistics.median(column) for column in zip(*times)]")
     ratio = using / empty
-    verdict(f"{using * 1e3:.2f} ms against {empty * 1e3:.2f} ms, {ratio:.2f}x", "2x", ratio <= 2)
+    report(f"{using * 1e3:.2f} ms against {empty * 1e3:.2f} ms, {ratio:.2f}x", "2x", ratio <= 2)
 
 
 def write(start: str) -> None:
@@ -140,8 +141,8 @@ def write(start: str) -> None:
     )
     plain, ours, again = map(statistics.median, zip(*rounds, strict=True))
     print(f"  the same call again, which checks every record, takes {again:.1f} s")
-    verdict(f"{plain / ours:.0%} of the plain speed, both with fsync", "70%", plain / ours >= 0.7)
-    verdict(f"private memory grows by {growth:.0f} MiB", "300 MiB", growth < 300)
+    report(f"{plain / ours:.0%} of the plain speed, both with fsync", "70%", plain / ours >= 0.7)
+    report(f"private memory grows by {growth:.0f} MiB", "300 MiB", growth < 300)
 
 
 def growth(start: str) -> None:
@@ -166,7 +167,7 @@ def growth(start: str) -> None:
         figures = (
             f"{short:.2f} to {long:.2f} s ({long / short:.1f}x), {little:.0f} to {much:.0f} MiB"
         )
-        verdict(f"{name:<6}{figures}", "linear (12x at most)", linear)
+        report(f"{name:<6}{figures}", "linear (12x at most)", linear)
 
 
 def main(start: str, _rounds: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 
 from kernels import fresh_kernel
+from targets import verdict
 
 SETUP = """
     import time, warnings, torch
@@ -42,4 +43,4 @@ def main(start: str, rounds: int) -> None:
         print(f"  {name:<8}{medians[name]:9.3f} s ({min(seconds):.3f} to {max(seconds):.3f})")
     for peer, most in (("fork", 1.5), ("loky", 0.1)):
         ratio = medians["nbpar"] / medians[peer]
-        print(f"  time {ratio:.3f}x {peer}; target {most}x: {'met' if ratio <= most else 'MISSED'}")
+        print(f"  time {ratio:.3f}x {peer}; {verdict(f'{most}x', ratio <= most)}")

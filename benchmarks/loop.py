@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kernels import fresh_kernel
+from targets import verdict
 
 if TYPE_CHECKING:
     from kernel import Kernel
@@ -92,9 +93,9 @@ def speedup(kernel: Kernel, rounds: int) -> None:
         two=lambda: bare(2),
     )
     median, text = ratio(times["plain"], times["split"])
-    verdict = "met" if median >= LEAST_SPEEDUP else "MISSED"
+    outcome = verdict(f"{LEAST_SPEEDUP}x", median >= LEAST_SPEEDUP)
     print(f"  64 uneven iterations, {statistics.median(times['plain']):.2f} s in a plain cell")
-    print(f"    --loop with 2 workers  {text}; target {LEAST_SPEEDUP}x: {verdict}")
+    print(f"    --loop with 2 workers  {text}; {outcome}")
     print(f"    two bare processes     {ratio(times['one'], times['two'])[1]}")
 
 
@@ -108,11 +109,8 @@ def overhead(kernel: Kernel, rounds: int) -> None:
         )
         split, mapped = (1000 * statistics.median(times[key]) for key in ("split", "mapped"))
         median, text = ratio(times["split"], times["mapped"])
-        verdict = "met" if median <= MOST_OVERHEAD else "MISSED"
-        print(
-            f"  {name:<28} --loop {split:6.1f} ms, map {mapped:6.1f} ms: {text}; "
-            f"target {MOST_OVERHEAD}x: {verdict}"
-        )
+        outcome = verdict(f"{MOST_OVERHEAD}x", median <= MOST_OVERHEAD)
+        print(f"  {name:<28} --loop {split:6.1f} ms, map {mapped:6.1f} ms: {text}; {outcome}")
 
 
 def main(start: str, rounds: int) -> None:

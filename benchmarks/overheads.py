@@ -6,6 +6,7 @@ import statistics
 import time
 
 from kernels import fresh_kernel
+from targets import verdict
 
 
 def cell(start: str, rounds: int) -> None:
@@ -22,7 +23,7 @@ def cell(start: str, rounds: int) -> None:
         plain, ours = (statistics.median(seconds) * 1e3 for seconds in times.values())
         print(
             f"  after `{imports}`: {ours:.1f} ms, {ours - plain:.1f} ms over a plain cell; "
-            f"target 5 ms: {'met' if ours - plain <= 5 else 'MISSED'}"
+            + verdict("5 ms", ours - plain <= 5)
         )
 
 
@@ -36,5 +37,5 @@ def descriptors(start: str, _rounds: int) -> None:
         for n in (10, 10, 20_000):
             kernel.run(f"data = [torch.ones(1024) for _ in range({n})]")
             counts.append(kernel.eval("max(nbpar.spawn(count, workers=4)), count(0)")[::-1])
-    verdict = "met" if counts[1] == counts[2] else "MISSED"
-    print(f"  10 tensors {counts[1]}, 20,000 tensors {counts[2]}; target equal: {verdict}")
+    outcome = verdict("equal", counts[1] == counts[2])
+    print(f"  10 tensors {counts[1]}, 20,000 tensors {counts[2]}; {outcome}")

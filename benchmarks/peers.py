@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from cases import CASES, SUITES, Case, Target
 from measure import Figures, measure
+from targets import verdict
 from tools import PEERS, SPAWNING
 
 #: A peer that takes longer than this on a case is measured once, or a run would take an hour.
@@ -60,11 +61,11 @@ def _report(case: Case, row: dict[str, list[Figures | str]]) -> None:
         each = " ".join(f"{figures.seconds:.3g}" for figures in row[tool])
         print(f"  {tool:<13}{median.seconds:9.4f} s {median.mib:6.0f} MiB   ({each})")
     for target in case.targets:
-        if text := _verdict(target, {t: m for t, m in medians.items() if isinstance(m, Figures)}):
+        if text := _judge(target, {t: m for t, m in medians.items() if isinstance(m, Figures)}):
             print(f"  {text}", flush=True)
 
 
-def _verdict(target: Target, medians: dict[str, Figures]) -> str | None:
+def _judge(target: Target, medians: dict[str, Figures]) -> str | None:
     figures = {tool: getattr(median, target.figure) for tool, median in medians.items()}
     if "nbpar" not in figures:
         return None
@@ -77,5 +78,5 @@ def _verdict(target: Target, medians: dict[str, Figures]) -> str | None:
     else:
         return None
     ratio = figures["nbpar"] / base
-    kind, word = {"seconds": "time", "mib": "memory"}[target.figure], "met"
-    return f"{kind} {ratio:.3f}x {label}; target {target.most:.3g}x: {word if ratio <= target.most else 'MISSED'}"
+    kind = {"seconds": "time", "mib": "memory"}[target.figure]
+    return f"{kind} {ratio:.3f}x {label}; {verdict(f'{target.most:.3g}x', ratio <= target.most)}"

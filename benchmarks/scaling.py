@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from cases import SUITES
 from measure import Figures, measure
+from targets import verdict
 
 #: What is varied, the most that the time may grow by, and the cases that it has no bearing on.
 #: With eight times the workers, the cases that send to all have eight times the items too.
@@ -24,12 +25,12 @@ def main(start: str, _rounds: int) -> None:
             cases = [case for case in suite.cases if case.name not in skipped]
             for name, large in measure(suite, cases, "nbpar", start, **variant).items():
                 if not (isinstance(small := base[name], Figures) and isinstance(large, Figures)):
-                    print(f"  {name:<7}{title:<13}{small}, {large}: MISSED")
+                    print(f"  {name:<7}{title:<13}{small}, {large}; {verdict(f'{most}x', False)}")
                     continue
                 growth = large.seconds / small.seconds
                 print(
                     f"  {name:<7}{title:<13}{small.seconds:8.4f} to {large.seconds:8.4f} s ({growth:4.1f}x), "
                     f"{small.mib:4.0f} to {large.mib:4.0f} MiB; "
-                    f"target {most}x: {'met' if growth <= most else 'MISSED'}",
+                    + verdict(f"{most}x", growth <= most),
                     flush=True,
                 )

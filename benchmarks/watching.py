@@ -9,6 +9,7 @@ from __future__ import annotations
 import statistics
 
 from kernels import fresh_kernel
+from targets import verdict
 
 SETUP = """
     %load_ext nbpar
@@ -33,5 +34,5 @@ def main(start: str, rounds: int) -> None:
         kernel.run(SETUP)
         shares = [kernel.eval("cost()") for _ in range(rounds)]
     share = statistics.median(shares)
-    verdict = "met" if share < 0.02 else "MISSED"
-    print(f"  {share:.2%} ({min(shares):.2%} to {max(shares):.2%}); target under 2%: {verdict}")
+    outcome = verdict("under 2%", share < 0.02)
+    print(f"  {share:.2%} ({min(shares):.2%} to {max(shares):.2%}); {outcome}")

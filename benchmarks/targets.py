@@ -1,0 +1,7 @@
+"""How every benchmark reports on a target."""
+
+from __future__ import annotations
+
+
+def verdict(target: str, met: bool) -> str:
+    return f"target {target}: {'met' if met else 'MISSED'}"

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar, cast, overload
 
 from . import cluster
 from .ddp import Group
@@ -16,7 +16,7 @@ from .runtime.failures import hidden_frames
 from .runtime.feed import Feed, is_dataset
 from .runtime.handles import PerWorker
 from .runtime.monitor import MONITOR, Stats
-from .runtime.options import NAMES, Options, whole
+from .runtime.options import NAMES, Options, unknown_keyword, whole
 from .runtime.pool import POOL
 from .runtime.tasks import Apply, Spawned, Task
 from .runtime.team import Team
@@ -50,6 +50,8 @@ def options_for(**given: Any) -> Options:
 
 def _options_in(arguments: dict[str, Any]) -> Options:
     """``arguments`` are a public function's, some of which are options."""
+    if unknown := arguments["unknown"]:
+        raise unknown_keyword(next(iter(unknown)), arguments.keys() - {"unknown"})
     return options_for(**{name: arguments[name] for name in arguments.keys() & NAMES})
 
 
@@ -87,7 +89,7 @@ def map(
     to: str | os.PathLike[str],
     **options: Any,
 ) -> Sequence[T]: ...
-def map(  # type: ignore[misc]  # The overloads only tell the result's type.
+def map(
     fn: Callable[..., T],
     *iterables: Iterable[Any] | _Dataset,
     to: str | os.PathLike[str] | None = None,
@@ -102,6 +104,7 @@ def map(  # type: ignore[misc]  # The overloads only tell the result's type.
     max_procs: int | None = None,
     quiet: bool | None = None,
     on: Any = None,
+    **unknown: NoReturn,
 ) -> Sequence[T]:
     """Call ``fn`` on every item in worker processes, and return the results in order.
 
@@ -145,6 +148,7 @@ def imap(
     max_procs: int | None = None,
     quiet: bool | None = None,
     on: Any = None,
+    **unknown: NoReturn,
 ) -> Generator[T, None, None]:
     """As `map`, but yields the results in order as they come, reading only a little ahead.
 
@@ -168,6 +172,7 @@ def spawn(
     max_procs: int | None = None,
     quiet: bool | None = None,
     on: Any = None,
+    **unknown: NoReturn,
 ) -> list[T]:
     """Call ``fn(rank, *args)`` on every worker at once, and return the results by rank.
 

@@ -93,3 +93,17 @@ def test_a_stop_iteration_does_not_end_a_pools_imap_early(nb):
 def test_the_remedy_fits_what_could_not_be_sent(nb, use, remedy):
     cell = f"with open('log', 'w') as log: nbpar.map(lambda _: {use}, [1])"
     assert remedy in nb.fail(cell, "TransferError").message
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        ("nbpar.map(abs, [1], n_jobs=2)", "'n_jobs'. Use workers="),
+        ("nbpar.spawn(abs, nprocs=2)", "'nprocs'. Use workers="),
+        ("nbpar.imap(abs, [1], chunksize=2)", "'chunksize'. Leave it out"),
+        ("nbpar.map(abs, [1], worker=2)", "Did you mean workers?"),
+        ("nbpar.map(round, [1], ndigits=2)", "functools.partial(function, ndigits=...)"),
+    ],
+)
+def test_a_keyword_that_is_not_an_option(nb, call, advice):
+    assert advice in nb.fail(call, "TypeError").message

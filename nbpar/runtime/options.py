@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import math
 import numbers
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -94,6 +96,20 @@ _CHECKS: dict[str, Any] = {
     "on": _cluster,
 }
 NAMES = _CHECKS.keys()
+
+#: Other tools' keywords, and what to do here.
+_HABITS = {
+    "n_jobs nprocs processes max_workers num_workers n_workers": "Use workers=, as in workers=4.",
+    "chunksize chunk_size batch_size": "Leave it out: nbpar sizes the chunks as it goes.",
+    "verbose progress progress_bar": "Progress shows by itself, and quiet=True hides it.",
+}
+
+
+def unknown_keyword(name: str, known: Iterable[str]) -> TypeError:
+    advice = [text for habits, text in _HABITS.items() if name in habits.split()]
+    advice += [f"Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1, 0.8)]
+    advice += [f"If it is your function's, pass functools.partial(function, {name}=...)."]
+    return TypeError(f"This call has no option called {name!r}. {advice[0]}")
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def test_waits_are_bounded_and_ranks_start_together_or_not_at_all(nb, tmp_path):
         (
             "sys.hidden = sys.modules.pop('nbpar', None); sys.modules['nbpar'] = None",
             "del sys.modules['nbpar']; sys.hidden and sys.modules.update(nbpar=sys.hidden)",
-            "lacks nbpar.*pip install nbpar==",
+            "lacks nbpar.*-m pip install FOLDER_OR_URL",
         ),
         (
             "import nbpar; sys.hidden, nbpar.__version__ = nbpar.__version__, '0.0.1'",

@@ -177,7 +177,11 @@ def _fault(
     host: str, executable: str, python: str, version: str | None, problem: str
 ) -> tuple[str, str] | None:
     ours = sys.modules["nbpar"].__version__
-    install = f"Install it there: {executable} -m pip install nbpar=={ours}"
+    # Not by name: the package of that name on PyPI is another project's.
+    install = (
+        f"Install nbpar {ours} there, from the folder or git URL that the notebook's came from:\n"
+        f"  {executable} -m pip install FOLDER_OR_URL"
+    )
     if python != _ours():
         return (
             f"has Python {python}, and the notebook {_ours()}",

@@ -85,7 +85,7 @@ class Folder:
             if isinstance(version := fields.get("version"), int) and version > VERSION:
                 raise NbparError(
                     f"{self} is in version {version} of the format, from a newer nbpar; this one "
-                    f"reads version {VERSION}.\n  Nothing was changed. Upgrade: pip install -U nbpar"
+                    f"reads version {VERSION}.\n  Nothing was changed. Upgrade nbpar to read it."
                 )
             if fields.pop("checksum", None) == _checksum(fields):
                 return Manifest(**{f.name: fields[f.name] for f in dataclasses.fields(Manifest)})

@@ -1,7 +1,8 @@
 """`on=client` against hand-written `scatter` and `client.map`, on one warm cluster.
 
 It is the tests' `LocalCluster`, whose two Dask workers count as two hosts, so that both sides
-send the data twice. Each round has new data, and the two sides take turns at going first.
+send the data twice. A round is the mean of both orders, each with new data: Dask is three times
+as fast straight after its own last call.
 """
 
 from __future__ import annotations
@@ -38,14 +39,16 @@ SETUP = """
         return client.gather(client.map(energy, range(32), data=there, pure=False))
 
     def race(rows, turn):
-        data = np.random.default_rng(turn).random((32, rows)) if rows else None
-        seconds, answers = {{}}, []
-        for side in (ours, theirs)[:: -1 if turn % 2 else 1]:
-            time.sleep(0.5)  # for the other side to free what it sent
-            began = time.perf_counter()
-            answers.append(side(data))
-            seconds[side] = time.perf_counter() - began
-        assert np.allclose(*answers)
+        seconds = {{ours: 0, theirs: 0}}
+        for half, sides in enumerate([(ours, theirs), (theirs, ours)]):
+            data = np.random.default_rng([turn, half]).random((32, rows)) if rows else None
+            answers = []
+            for side in sides:
+                time.sleep(0.5)  # for the other side to free what it sent
+                began = time.perf_counter()
+                answers.append(side(data))
+                seconds[side] += (time.perf_counter() - began) / 2
+            assert np.allclose(*answers)
         return seconds[ours], seconds[theirs]
 """
 CASES = {"32 coarse items": 0, "32 items of a new 256 MiB array": 1 << 20}

@@ -21,7 +21,7 @@ from ..errors import MemoryLimitError, NbparError, TransferError
 from ..system.address import Piece, address_of, equal
 from ..transfer.stash import require_room
 
-_PIECE = 2 << 20
+_PIECE = 8 << 20
 #: A comm buffers whatever it is given, in the scheduler too. This many bytes may be unconfirmed.
 _WINDOW = 16 << 20
 _STEP = 64 << 10

@@ -85,7 +85,7 @@ def depart(handles: list[system.Handle], dump: Callable[[], None]) -> None:
         become(departure := Departure(handles), [departure] * len(contexts))
         dump()
     finally:
-        try:
+        try:  # Not in a helper, which could be interrupted on its way in.
             become(*before)
         except KeyboardInterrupt:
             become(*before)

@@ -6,7 +6,6 @@ python tests/course.py 2 4    those that start with these numbers
 
 import contextlib
 import json
-import os
 import queue
 import re
 import sys
@@ -16,6 +15,7 @@ import time
 import traceback
 from pathlib import Path
 
+import meters
 import psutil
 from kernel import Kernel
 
@@ -44,10 +44,8 @@ class Peak(threading.Thread):
                         total += process.memory_info().rss
                         continue
                     total += process.memory_full_info().pss
-                    for link in Path(f"/proc/{process.pid}/fd").iterdir():
-                        if os.readlink(link).startswith("/memfd:"):
-                            status = link.stat()
-                            segments[status.st_ino] = 512 * status.st_blocks
+                    for status in meters.segment_descriptors(process.pid):
+                        segments[status.st_ino] = 512 * status.st_blocks
             self.bytes = max(self.bytes, total + sum(segments.values()))
 
 
@@ -147,8 +145,7 @@ def cluster(kernel, cells):
     assert "6 iterations ran in 4 workers" in shown(cells["solution"])
     addresses = {
         connection.laddr.ip
-        for process in (kernel.process, *kernel.descendants())
-        for connection in process.net_connections("tcp")
+        for connection in meters.sockets_of((kernel.process, *kernel.descendants()), "tcp")
         if connection.status == psutil.CONN_LISTEN
     }
     assert addresses == {"127.0.0.1"}, addresses

@@ -1,6 +1,5 @@
 """What only a cluster has. `cluster_selection` lists the local tests that run there too."""
 
-import os
 import re
 import shutil
 import socket
@@ -8,6 +7,7 @@ import subprocess
 import sys
 
 import marks
+import meters
 import psutil
 import pytest
 from cluster_lab import HOSTS
@@ -36,15 +36,8 @@ def lose(lab, host):
 
 def segments_on(lab):
     """The sizes of the large segments that the Dask workers hold."""
-    sizes = []
-    for worker in lab.dask_workers().values():
-        for fd in os.listdir(f"/proc/{worker.pid}/fd"):
-            try:
-                if "memfd:nbpar" in os.readlink(path := f"/proc/{worker.pid}/fd/{fd}"):
-                    sizes.append(os.stat(path).st_size // MIB)
-            except FileNotFoundError:
-                continue
-    return list(filter(None, sizes))
+    held = [s for w in lab.dask_workers().values() for s in meters.segment_descriptors(w.pid)]
+    return [status.st_size // MIB for status in held if status.st_size >= MIB]
 
 
 def test_a_client_from_the_notebook_serves_every_entry_point(nb, lab):
@@ -333,7 +326,7 @@ def test_a_dead_kernel_leaves_nothing_and_no_port_was_added(nb, new_kernel, lab)
         kernel.listen(lambda reply: reply.stdout.count("up") == 4)
         family = lab.started_by_nbpar()
         assert len(family) >= 8
-        assert [c for process in family for c in process.net_connections()] == []
+        assert meters.sockets_of(family, "inet") == []
         kernel.process.kill()
         wait_until(lambda: not running(family), 10)
     finally:

@@ -1,23 +1,18 @@
 """Arrays, tensors and frames: right values, private writes, one copy."""
 
 import marks
+import meters
 import pytest
 
-SEGMENTS = """
-    import gc, numpy as np
-    def segments(pid="self"):
-        "The sizes of the segments that a process holds open, by inode."
-        found = {}
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            path = f"/proc/{pid}/fd/{fd}"
-            if os.path.exists(path) and "memfd:nbpar" in os.readlink(path):
-                found[os.stat(path).st_ino] = os.stat(path).st_size
-        return found
-    def mapped(pid="self"):
-        spans = [line.split()[0].split("-") for line in open(f"/proc/{pid}/maps") if "memfd:nbpar" in line]
-        return sum(int(b, 16) - int(a, 16) for a, b in spans) >> 20
-    sys.last_value = sys.last_traceback = sys.last_exc = None
-    gc.collect();
+SEGMENTS = f"""{meters.SOURCE}
+import gc, numpy as np
+def segments(pid="self"):
+    return {{status.st_ino: status.st_size for status in segment_descriptors(pid)}}
+def mapped(pid="self"):
+    spans = [line.split()[0].split("-") for line in open(f"/proc/{{pid}}/maps") if "memfd:nbpar" in line]
+    return sum(int(b, 16) - int(a, 16) for a, b in spans) >> 20
+sys.last_value = sys.last_traceback = sys.last_exc = None
+gc.collect();
 """
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 
 import marks
+import meters
 import psutil
 import pytest
 from kernel import running, wait_until
@@ -87,9 +88,8 @@ def test_the_kernel_is_never_forked_and_nothing_listens(new_kernel):
     )
     nb.run(PIDS)
     assert nb.eval("forks") == []
-    for process in nb.descendants():
-        sockets = getattr(process, "net_connections", None) or process.connections  # psutil 5
-        assert all(c.family.name == "AF_UNIX" and not c.laddr for c in sockets("all"))
+    sockets = meters.sockets_of(nb.descendants(), "all")
+    assert {(c.family.name, c.laddr) for c in sockets} <= {("AF_UNIX", "")}
 
 
 @marks.posix

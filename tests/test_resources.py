@@ -1,6 +1,7 @@
 """Descriptors, /dev/shm and CPUs."""
 
 import marks
+import meters
 import pytest
 
 from nbpar.system import cgroups
@@ -31,7 +32,8 @@ def test_5000_results_with_256_descriptors(script):
 @marks.linux
 @pytest.mark.once
 def test_descriptors_do_not_grow_with_the_number_of_tensors(nb):
-    nb.run("import gc, torch\nfds = lambda _: (len(tensors), len(os.listdir('/proc/self/fd')))[1]")
+    nb.run(meters.SOURCE)
+    nb.run("import gc, torch\nfds = lambda _: (len(tensors), lasting_descriptors())[1]")
     count = (
         "tensors = [torch.ones(1024) for _ in range({})]\ngc.collect()\nnbpar.spawn(fds), fds(0)"
     )

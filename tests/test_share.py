@@ -1,24 +1,17 @@
 """`nbpar.share` on arrays, tensors, modules, frames and the objects that hold them."""
 
 import marks
+import meters
 import pytest
 from kernel import wait_until
 
 #: The bytes that the kernel's shared segments really occupy, and how many descriptors they take.
-METERS = """
+METERS = f"""{meters.SOURCE}
 import gc, numpy as np
 def held():
-    total = {}
-    for name in os.listdir("/proc/self/fd"):
-        try:
-            if "memfd:nbpar" in os.readlink(path := f"/proc/self/fd/{name}"):
-                total[os.stat(path).st_ino] = os.stat(path).st_blocks * 512
-        except OSError:
-            pass
-    return sum(total.values()) >> 20
+    return sum({{s.st_ino: s.st_blocks * 512 for s in segment_descriptors()}}.values()) >> 20
 def fds(_=None):
-    links = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
-    return sum("memfd" in link for link in links)
+    return len(segment_descriptors())
 """
 
 

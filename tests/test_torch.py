@@ -1,6 +1,7 @@
 """DataLoader, Hogwild, DDP and CUDA, as tutorials write them."""
 
 import marks
+import meters
 import pytest
 
 pytestmark = marks.torch
@@ -113,12 +114,12 @@ def test_a_loaders_errors_and_crashes_surface(nb):
 @marks.linux
 @once
 def test_twenty_epochs_stay_flat(nb):
+    nb.run(meters.SOURCE)
     nb.run(
         """
         loader = DataLoader(TensorDataset(torch.ones(64, 1 << 18)), 8, num_workers=2, multiprocessing_context=ctx)
         def segments():
-            links = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
-            return {os.stat(p).st_ino for p in links if os.path.exists(p) and os.stat(p).st_size >= 64 << 20}
+            return {s.st_ino for s in segment_descriptors() if s.st_size >= 64 << 20}
         def epoch():
             batches = iter(loader); next(batches)
             during = nbpar.stats().total_bytes >> 20
@@ -126,7 +127,7 @@ def test_twenty_epochs_stay_flat(nb):
             del batches; gc.collect()
             # Not USS, which gains the libraries' pages whenever another test's process ends.
             own = psutil.Process().memory_info()
-            return during, (own.rss - own.shared) >> 20, psutil.Process().num_fds(), list(segments() - earlier)
+            return during, (own.rss - own.shared) >> 20, lasting_descriptors(), list(segments() - earlier)
         earlier = segments()  # what other tests left in this kernel
         nbpar.configure(quiet=True)
         """

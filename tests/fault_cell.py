@@ -186,7 +186,9 @@ def _residue(forgive):
             # On Windows, a virtual environment's python.exe starts the real one.
             if child.pid not in expected and (sys.platform != "win32" or child.ppid() == me.pid):
                 strays.append(child.pid)
-    threads = [t.name for t in set(threading.enumerate()) - _threads]
+    # `enumerate` keeps a dummy for good if a finalizer asks a thread that is ending for its name.
+    alive = set(sys._current_frames())
+    threads = [t.name for t in set(threading.enumerate()) - _threads if t.ident in alive]
     found = {
         "busy workers": len(POOL.leased),
         "processes": strays,

@@ -7,12 +7,16 @@ import pytest
 SEGMENTS = f"""{meters.SOURCE}
 import gc, numpy as np
 def segments(pid="self"):
-    return {{status.st_ino: status.st_size for status in segment_descriptors(pid)}}
+    return {{s.st_ino: s.st_size for s in segment_descriptors(pid) if s.st_ino not in earlier}}
+def mappings(pid="self"):
+    return [line.split() for line in open(f"/proc/{{pid}}/maps") if "memfd:nbpar" in line]
 def mapped(pid="self"):
-    spans = [line.split()[0].split("-") for line in open(f"/proc/{{pid}}/maps") if "memfd:nbpar" in line]
+    spans = [words[0].split("-") for words in mappings(pid) if int(words[4]) not in earlier]
     return sum(int(b, 16) - int(a, 16) for a, b in spans) >> 20
 sys.last_value = sys.last_traceback = sys.last_exc = None
-gc.collect();
+gc.collect()
+# What other tests left in this kernel, such as the last large pickle that went to a cluster.
+earlier = {{s.st_ino for s in segment_descriptors()}} | {{int(words[4]) for words in mappings()}}
 """
 
 

@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -21,6 +22,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell's background job ignores interrupts, and the tests' scripts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 #: Not a way of starting workers, but a place for them.
@@ -177,7 +181,8 @@ def _on_cluster(request):
 
 @pytest.fixture(autouse=True)
 def _turn(request, tmp_path_factory):
-    """Tests run two at a time, except those that hold the product to a deadline."""
+    """Tests run two at a time, except those that hold the product to a deadline, and those that
+    compare PSS or USS, which move when another test's process loads a library or ends."""
     if "PYTEST_XDIST_WORKER" not in os.environ or sys.platform == "win32":
         yield
         return

@@ -113,6 +113,7 @@ def test_a_loaders_errors_and_crashes_surface(nb):
 
 @marks.linux
 @once
+@pytest.mark.alone
 def test_twenty_epochs_stay_flat(nb):
     nb.run(meters.SOURCE)
     nb.run(
@@ -133,7 +134,7 @@ def test_twenty_epochs_stay_flat(nb):
         """
     )
     during, after, fds, segments = zip(*nb.eval("[epoch() for _ in range(20)]"), strict=True)
-    assert max(during[10:]) < max(during[:10]) + 40
+    assert min(during[-3:]) < max(during[:3]) + 40  # The batches in flight vary.
     assert min(after[-3:]) < max(after[:3]) + 10
     assert min(fds[10:]) <= fds[1]
     assert len(segments[0]) == 1

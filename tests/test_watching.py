@@ -39,6 +39,7 @@ def watch(nb, tmp_path):
 
 
 @marks.linux
+@pytest.mark.alone
 def test_figures_agree_with_proc(nb):
     nb.run("import subprocess\nother = subprocess.Popen(['sleep', '20'])")
     cell = "%%nbpar -n 1\nsys.held = b'x' * (200 << 20), [open(os.devnull) for _ in range(100)]\nos.getpid()"
@@ -58,6 +59,7 @@ def test_figures_agree_with_proc(nb):
 
 @marks.linux
 @pytest.mark.once
+@pytest.mark.alone
 def test_a_shard_that_one_worker_reads_is_shared_and_counted_once(new_kernel):
     nb = new_kernel()
     nb.run(

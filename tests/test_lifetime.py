@@ -154,3 +154,20 @@ def test_renewing_the_template_spares_a_worker_that_it_has_just_forked(script, t
         PYTHONPATH=os.pathsep.join(["slow", *sys.path]),
     )
     assert done.stdout == "0 True\n", done.stderr
+
+
+@marks.posix
+@pytest.mark.once
+def test_the_supervisor_can_hear_of_a_childs_end_after_it_has_stopped_serving(script):
+    """Python reports a failed write to its wake-up pipe under a lock, and can deadlock there."""
+    done = script(
+        """
+        import signal
+        from nbpar.system.posix.supervisor import _Supervisor
+        supervisor = _Supervisor("", None, None)
+        supervisor.serve(kernel=-1)
+        signal.raise_signal(signal.SIGCHLD)
+        print("heard")
+        """
+    )
+    assert (done.stdout, done.stderr) == ("heard\n", "")

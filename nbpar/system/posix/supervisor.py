@@ -72,9 +72,11 @@ class _Supervisor:
         self.template_pid = 0
         # A Popen that is dropped gets reaped by the next one, which would steal the exit code.
         self.spawned: dict[int, subprocess.Popen[bytes]] = {}
+        # Open to the end: Python can deadlock in a signal's handler if it cannot write to this.
+        self.wakeup = Output.pair()
 
     def serve(self, kernel: int) -> None:
-        alarm, bell = Output.pair()
+        alarm, bell = self.wakeup
         os.set_blocking(bell.value, False)
         signal.set_wakeup_fd(bell.value, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -44,7 +44,7 @@ class Peak(threading.Thread):
                         total += process.memory_info().rss
                         continue
                     total += process.memory_full_info().pss
-                    for status in meters.segment_descriptors(process.pid):
+                    for status in meters.segment_descriptors(process.pid, named="/memfd:"):
                         segments[status.st_ino] = 512 * status.st_blocks
             self.bytes = max(self.bytes, total + sum(segments.values()))
 

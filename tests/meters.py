@@ -11,14 +11,14 @@ import time
 import psutil
 
 
-def segment_descriptors(pid="self"):
-    """The status of each descriptor of a segment."""
+def segment_descriptors(pid="self", named="memfd:nbpar"):
+    """The status of each descriptor whose target has ``named`` in it."""
     found = []
     for fd in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
             path = f"/proc/{pid}/fd/{fd}"
             status = os.stat(path)
-            if "memfd:nbpar" in os.readlink(path) and os.stat(path).st_ino == status.st_ino:
+            if named in os.readlink(path) and os.stat(path).st_ino == status.st_ino:
                 found.append(status)
     return found
 

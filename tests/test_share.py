@@ -11,7 +11,7 @@ import gc, numpy as np
 def held():
     return sum({{s.st_ino: s.st_blocks * 512 for s in segment_descriptors()}}.values()) >> 20
 def fds(_=None):
-    return len(segment_descriptors())
+    return len(segment_descriptors(named="memfd"))
 """
 
 

@@ -120,7 +120,7 @@ def test_twenty_epochs_stay_flat(nb):
         """
         loader = DataLoader(TensorDataset(torch.ones(64, 1 << 18)), 8, num_workers=2, multiprocessing_context=ctx)
         def segments():
-            return {s.st_ino for s in segment_descriptors() if s.st_size >= 64 << 20}
+            return {s.st_ino for s in segment_descriptors(named="") if s.st_size >= 64 << 20}
         def epoch():
             batches = iter(loader); next(batches)
             during = nbpar.stats().total_bytes >> 20
@@ -134,7 +134,7 @@ def test_twenty_epochs_stay_flat(nb):
         """
     )
     during, after, fds, segments = zip(*nb.eval("[epoch() for _ in range(20)]"), strict=True)
-    assert min(during[-3:]) < max(during[:3]) + 40  # The batches in flight vary.
+    assert max(during[10:]) < max(during[:10]) + 40
     assert min(after[-3:]) < max(after[:3]) + 10
     assert min(fds[10:]) <= fds[1]
     assert len(segments[0]) == 1

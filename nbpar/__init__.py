@@ -25,8 +25,8 @@ from .errors import (
     WorkerDied,
 )
 from .executor import Executor
-from .runtime import hooks as _hooks
-from .runtime import reporter as _reporter
+from .runtime.common import hooks as _hooks
+from .runtime.run import reporter as _reporter
 from .sharding import shard
 from .sharing import share
 from .store.results import load
@@ -75,7 +75,7 @@ def unload_ipython_extension(shell: _Any) -> None:
 def _offer_notebook_reporter(quiet: bool, background: bool) -> _reporter.Reporter | None:
     if "IPython" not in _sys.modules:
         return None
-    from .notebook.reporter import offer
+    from .notebook.display.reporter import offer
 
     return offer(quiet, background)
 

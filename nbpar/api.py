@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar, cas
 
 from . import cluster
 from .ddp import Group
-from .runtime import jobs
-from .runtime.failures import hidden_frames
-from .runtime.feed import Feed, is_dataset
+from .runtime.common.options import NAMES, Options, unknown_keyword, whole
+from .runtime.common.tasks import Apply, Spawned, Task
 from .runtime.handles import PerWorker
-from .runtime.monitor import MONITOR, Stats
-from .runtime.options import NAMES, Options, unknown_keyword, whole
-from .runtime.pool import POOL
-from .runtime.tasks import Apply, Spawned, Task
-from .runtime.team import Team
+from .runtime.monitor.monitor import MONITOR
+from .runtime.pool.local import POOL
+from .runtime.run import jobs
+from .runtime.run.chunking import Feed, is_dataset
+from .runtime.run.failures import hidden_frames
+from .runtime.run.kept import Team
+from .watch.stats import Stats
 
 if TYPE_CHECKING:
     from multiprocessing.context import SpawnContext

@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from .runtime.calls import Future
-from .runtime.failures import hidden_frames
-from .runtime.options import whole
-from .runtime.pool import POOL
-from .runtime.server import call_each
-from .runtime.service import Service
+from .runtime.common.options import whole
+from .runtime.futures.calls import Future
+from .runtime.futures.dispatcher import Service
+from .runtime.pool.local import POOL
+from .runtime.run.failures import hidden_frames
+from .runtime.worker.call_runner import call_each
 
 T = TypeVar("T")
 

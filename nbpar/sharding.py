@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
-from .runtime import agreement, identity
-from .runtime.feed import is_dataset
-from .runtime.options import whole
+from .runtime.common import current_rank, shard_check
+from .runtime.common.options import whole
+from .runtime.run.chunking import is_dataset
 
 
 class Shard:
@@ -65,7 +65,7 @@ def shard(
             f"shard takes a collection, as in nbpar.shard(range(n)); got {type(seq).__name__}."
         )
     order_key = f"{whole('seed', seed, 0, '42')}/{whole('epoch', epoch, 0, '3')}"
-    rank, world_size, *_ = identity.current()
+    rank, world_size, *_ = current_rank.current()
     if world_size == 1 and not shuffle:
         return seq
     plain = list, tuple, range, str, bytes
@@ -85,7 +85,7 @@ def shard(
         return _dealt(seq, rank, world_size, even)
     if world_size > 1:
         caller = sys._getframe(1)
-        agreement.note(seq, (caller.f_code.co_filename, caller.f_lineno))
+        shard_check.note(seq, (caller.f_code.co_filename, caller.f_lineno))
     each, extra = divmod(len(seq), world_size)
     extra *= not even
     start = rank * each + min(rank, extra)

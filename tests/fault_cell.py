@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 import nbpar
-from nbpar.runtime.pool import POOL
+from nbpar.runtime.pool.local import POOL
 
 ctx = nbpar.get_context()
 

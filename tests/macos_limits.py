@@ -49,7 +49,7 @@ mmap.PAGESIZE = mmap.ALLOCATIONGRANULARITY = PAGE
 
 
 #: These open files for their callers.
-GO_BETWEENS = ("pathlib", "glob", "os", "nbpar.notebook.loop.files")
+GO_BETWEENS = ("pathlib", "glob", "os", "nbpar.notebook.loop.tracking.files")
 
 
 def audit(event, args):

@@ -50,7 +50,7 @@ BOMBS = {
 def family_stays_clean(nb):
     """Only the supervisor, the template and idle workers are left."""
     known = nb.eval(
-        "from nbpar.runtime.pool import POOL\n[*POOL.helpers(), *(w.child.pid for w in POOL.idle)]"
+        "from nbpar.runtime.pool.local import POOL\n[*POOL.helpers(), *(w.child.pid for w in POOL.idle)]"
     )
     wait_until(lambda: {p.pid for p in nb.descendants()} <= set(known), 1)
 
@@ -139,7 +139,7 @@ def test_endless_restarts_are_stopped(nb):
 def test_absurd_worker_counts_are_refused_at_once(nb, cell):
     before = {p.pid for p in nb.descendants()}
     # Leasing is disabled, so that nothing starts even if the guard fails.
-    nb.run("from nbpar.runtime.pool import POOL\nPOOL.lease = None")
+    nb.run("from nbpar.runtime.pool.local import POOL\nPOOL.lease = None")
     reply = nb.attempt(cell)
     nb.run("del POOL.lease")
     assert reply.error == "ForkBombError"

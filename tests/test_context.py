@@ -339,7 +339,7 @@ STOCK = {
 }
 if sys.platform != "win32":
     STOCK["forkserver"] = "with mp.get_context('forkserver').Pool(2) as p: got = p.map(probe, [1])"
-PROBE = "import multiprocessing as mp\nfrom multiprocessing import Pool\ndef probe(x): return x * K, 'nbpar.runtime.worker' in sys.modules"
+PROBE = "import multiprocessing as mp\nfrom multiprocessing import Pool\ndef probe(x): return x * K, 'nbpar.runtime.worker.main' in sys.modules"
 
 
 @pytest.mark.parametrize(

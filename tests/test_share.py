@@ -144,8 +144,8 @@ def test_where_parts_cannot_be_freed_descriptors_still_level_off(script):
     done = script(
         """
         import nbpar, numpy as np, psutil, threading
-        from nbpar.system import parts
-        parts.can_free = lambda: False  # as on macOS and Windows
+        from nbpar.system import file_ranges
+        file_ranges.can_free = lambda: False  # as on macOS and Windows
         before = psutil.Process().num_fds()
         arrays = [nbpar.share(np.zeros(600_000 if i < 40 else 10)) for i in range(500)]
         grown = psutil.Process().num_fds() - before

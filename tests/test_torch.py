@@ -274,7 +274,7 @@ def test_a_kept_model_trains_on_in_the_next_cell(nb):
 def test_hugging_face_datasets_map(nb):
     nb.run("os.environ['HF_HUB_OFFLINE'] = '1'\n%nbpar install\nimport datasets\nK = 3")
     nb.run(
-        "def extend(row): return {'y': row['x'] * K, 'ours': 'nbpar.runtime.worker' in sys.modules}"
+        "def extend(row): return {'y': row['x'] * K, 'ours': 'nbpar.runtime.worker.main' in sys.modules}"
     )
     mapped = nb.eval(
         "datasets.Dataset.from_dict({'x': range(8)}).map(extend, num_proc=2).to_dict()"

@@ -145,7 +145,7 @@ def test_only_lasting_growth_is_a_trend(shape):
 @pytest.mark.once
 def test_200_runs_leave_one_line_each_and_no_widget(new_kernel):
     nb = new_kernel()
-    nb.run("import gc, ipywidgets, time\nnbpar.runtime.reporter.SHOW_AFTER = 0")
+    nb.run("import gc, ipywidgets, time\nnbpar.runtime.run.reporter.SHOW_AFTER = 0")
     reply = nb.run("for _ in range(200): nbpar.map(abs, [1], workers=1)")
     kinds = [message["msg_type"] for message in reply.messages]
     assert kinds.count("comm_open") == kinds.count("comm_close") >= 200

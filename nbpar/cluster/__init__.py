@@ -17,11 +17,11 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from ..errors import NbparError
-from ..runtime.options import LOCAL, Options
+from nbpar.errors import NbparError
+from nbpar.runtime.common.options import LOCAL, Options
 
 if TYPE_CHECKING:
-    from .pool import Cluster
+    from .backend import Cluster
 
 ENVIRONMENT_AT_IMPORT = dict(os.environ)
 
@@ -37,7 +37,7 @@ def placed(options: Options) -> Options:
         raise NbparError(
             'Running on a cluster needs Dask. Install it with: pip install "nbpar[dask]"'
         )
-    from .pool import Cluster
+    from .backend import Cluster
 
     with _connecting:
         cluster = next((c for c in list(connected) if c.on == options.on and c.usable), None)

@@ -13,18 +13,20 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .. import system
-from ..errors import NbparError, add_note
-from ..runtime import environment, guards
-from ..runtime.monitor import MONITOR
-from ..runtime.options import Options
-from ..runtime.pool import POOL, Worker
-from ..runtime.protocol import Kind, Message
-from ..runtime.seat import Seat
-from ..runtime.slot import CANCEL, SHOWN
-from . import notes, surroundings
-from .notes import Lease, News
-from .wards import Uplink, Ward
+from nbpar import system
+from nbpar.errors import NbparError, add_note
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.common.protocol import Kind, Message
+from nbpar.runtime.common.status_page import CANCEL, SHOWN
+from nbpar.runtime.monitor import guards
+from nbpar.runtime.monitor.monitor import MONITOR
+from nbpar.runtime.pool.local import POOL, Worker
+from nbpar.runtime.run.worker_handle import Seat
+from nbpar.runtime.sync import environment
+
+from . import host_environment, host_protocol
+from .host_protocol import Lease, News
+from .worker_relay import Uplink, Ward
 
 #: Seconds between looks at the working workers' pages, and between samples for the dashboard.
 _LOOK, _SIGHT = 0.05, 0.3
@@ -102,7 +104,7 @@ class _Agent:
             POOL.strike([seat.worker for seat in share.seats])
 
     def on_lease(self, lease: Lease) -> None:
-        environment.adopt(surroundings.changed(self._environment, lease.environment))
+        environment.adopt(host_environment.changed(self._environment, lease.environment))
         if lease.generation != self._generation:
             self._generation = lease.generation
             POOL.outdate()
@@ -123,12 +125,12 @@ class _Agent:
             add_note(self._error, "The data was on its way to a host of the cluster.")
             self._uplink.send("news", [News(token, None, error=self._error)])
             return
-        message = notes.restore(wire, self._handles)
+        message = host_protocol.restore(wire, self._handles)
         ward.deliver(self._begin(message, token) if message.kind == Kind.BEGIN else message)
 
     def _begin(self, message: Message, token: int) -> Message:
         lease = self._leases[token]
-        context, missing = surroundings.arriving(message.body.context, self._environment)
+        context, missing = host_environment.arriving(message.body.context, self._environment)
         if missing and missing not in self._missing:
             self._missing.add(missing)
             text = f"has no folder {missing}, so relative paths there start from {os.getcwd()}."

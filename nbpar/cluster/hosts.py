@@ -12,15 +12,16 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .. import system
-from ..errors import NbparError, WorkerDied
-from ..runtime import guards
-from ..runtime.monitor import Sight
-from ..runtime.site import Host
-from .gate import Whereabouts
+from nbpar import system
+from nbpar.errors import NbparError, WorkerDied
+from nbpar.runtime.monitor import guards
+from nbpar.runtime.monitor.monitor import Sight
+from nbpar.runtime.pool.backend import Host
+
+from .dask_worker import Whereabouts
+from .host_protocol import Ending, News
 from .link import Link, Segment
-from .mirrors import Mirror
-from .notes import Ending, News
+from .remote_worker import Mirror
 
 _numbers = itertools.count(1)
 

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from distributed.protocol import to_serialize
 
-from .. import system
-from ..errors import MemoryLimitError, NbparError, TransferError
-from ..system.address import Piece, address_of, equal
-from ..transfer.stash import require_room
+from nbpar import system
+from nbpar.errors import MemoryLimitError, NbparError, TransferError
+from nbpar.system.address import Piece, address_of, equal
+from nbpar.transfer.memory.segment_cache import require_room
 
 _PIECE = 8 << 20
 #: A comm buffers whatever it is given, in the scheduler too. This many bytes may be unconfirmed.

@@ -16,13 +16,14 @@ from typing import Any
 
 import psutil
 
-from .. import system
-from ..errors import NbparError
-from ..runtime import identity
-from ..runtime.hooks import Setup
-from ..runtime.options import Options
-from ..runtime.pool import Worker
-from ..runtime.site import Meeting, Site
+from nbpar import system
+from nbpar.errors import NbparError
+from nbpar.runtime.common import current_rank
+from nbpar.runtime.common.hooks import Setup
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.pool.backend import Meeting, Site
+from nbpar.runtime.pool.local import Worker
+
 from .stalls import Watch
 
 _HOST = "127.0.0.1"
@@ -55,7 +56,7 @@ class Group(Setup):
     def call(self, function: Callable[[int], Any], cleanup: contextlib.ExitStack, rank: int) -> Any:
         with self.listener or contextlib.nullcontext():
             if not _joined:
-                _joined.append(self._join(rank, identity.current().world_size))
+                _joined.append(self._join(rank, current_rank.current().world_size))
         if not self.lasting:
             cleanup.callback(lambda: _joined.pop().leave())
         _joined[0].enter(cleanup)

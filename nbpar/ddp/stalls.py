@@ -11,7 +11,7 @@ import threading
 import time
 from typing import Any
 
-from ..errors import NbparError
+from nbpar.errors import NbparError
 
 _EVERY = 0.5
 #: How many looks in a row a rank must be idle in the same collective.

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .. import units
+from nbpar import units
 
 
 class Verdict(enum.Enum):

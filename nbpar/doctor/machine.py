@@ -6,10 +6,11 @@ import os
 
 import psutil
 
-from .. import system, units
-from ..runtime.pool import POOL
-from ..system import usage
-from ..system.descriptors import census, raise_limit
+from nbpar import system, units
+from nbpar.runtime.pool.local import POOL
+from nbpar.system import usage
+from nbpar.system.descriptors import census, raise_limit
+
 from .findings import Finding, ok, problem, warning
 
 #: Room for the notebook's data and a few workers that have imported torch.

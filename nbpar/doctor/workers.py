@@ -7,12 +7,13 @@ import os
 import threading
 import time
 
-from .. import api, system, units
-from ..errors import NbparError
-from ..runtime import pool
-from ..runtime.options import LOCAL
-from ..sharding import shard
-from ..sharing import share
+from nbpar import api, system, units
+from nbpar.errors import NbparError
+from nbpar.runtime.common.options import LOCAL
+from nbpar.runtime.pool import local
+from nbpar.sharding import shard
+from nbpar.sharing import share
+
 from .findings import Finding, failure, ok, problem, warning
 
 #: A run waits for as long as its workers take to import, which a check cannot afford.
@@ -24,7 +25,7 @@ _WHY_SLOW = "Look for a virus scanner, a Python installed on a network drive, or
 
 def start_method() -> Finding:
     try:
-        method = pool.start_method()
+        method = local.start_method()
     except NbparError as error:
         return problem(str(error), "Unset NBPAR_START.")
     if method == "template":

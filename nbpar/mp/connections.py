@@ -5,11 +5,11 @@ from __future__ import annotations
 from multiprocessing import connection, reduction
 from typing import Any
 
-from .. import system
-from ..errors import TransferError
-from ..runtime import background
-from ..runtime.pool import POOL
-from ..transfer.letters import Letter
+from nbpar import system
+from nbpar.errors import TransferError
+from nbpar.runtime.common import background
+from nbpar.runtime.pool.local import POOL
+from nbpar.transfer.standalone import Letter
 
 _Stock: Any = getattr(connection, "PipeConnection", None) or vars(connection)["Connection"]
 

@@ -10,28 +10,28 @@ import os
 from multiprocessing import synchronize, util
 from typing import Any
 
-from .. import system
-from ..runtime.pool import POOL
-from ..system import leftovers
+from nbpar import system
+from nbpar.runtime.pool.local import POOL
+from nbpar.system import named_resources
 
 _RECURSIVE, _SEMAPHORE = 0, 1
 _LARGEST = vars(synchronize)["SEM_VALUE_MAX"]
 
 
-def own(holder: object, leftover: leftovers.Leftover) -> None:
+def own(holder: object, leftover: named_resources.Leftover) -> None:
     """Remove a name when its holder is gone, or this process is."""
     POOL.note_leftover(leftover, exists=True)
     util.Finalize(holder, _remove, (leftover,), exitpriority=-10)
 
 
-def _remove(leftover: leftovers.Leftover) -> None:
-    leftovers.remove(leftover)
+def _remove(leftover: named_resources.Leftover) -> None:
+    named_resources.remove(leftover)
     POOL.note_leftover(leftover, exists=False)
 
 
 def _open(lock: Any, kind: int, value: int, largest: int) -> None:
     named = system.NAMES_OUTLIVE_PROCESSES
-    name = f"/{leftovers.prefix(POOL.family() if named else 0)}{os.urandom(6).hex()}"
+    name = f"/{named_resources.prefix(POOL.family() if named else 0)}{os.urandom(6).hex()}"
     lock._is_fork_ctx = False
     lock._semlock = vars(_multiprocessing)["SemLock"](kind, value, largest, name, not named)
     lock._make_methods()

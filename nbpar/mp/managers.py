@@ -8,9 +8,10 @@ import tempfile
 from multiprocessing import connection, managers
 from typing import Any
 
-from .. import system
-from ..runtime.pool import POOL
-from ..system import leftovers
+from nbpar import system
+from nbpar.runtime.pool.local import POOL
+from nbpar.system import named_resources
+
 from .connections import adopt
 from .locks import own
 
@@ -37,7 +38,9 @@ def start(context: Any) -> managers.SyncManager:
     address = None
     serializer: Any = Serializer.LETTERS
     if system.NAMES_OUTLIVE_PROCESSES:
-        address = os.path.join(tempfile.mkdtemp(prefix=leftovers.prefix(POOL.family())), "socket")
+        address = os.path.join(
+            tempfile.mkdtemp(prefix=named_resources.prefix(POOL.family())), "socket"
+        )
     manager = managers.SyncManager(address, None, serializer, context)
     manager.start()
     if address:

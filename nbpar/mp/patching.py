@@ -9,8 +9,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..runtime.imports import ImportHook
-from ..runtime.pool import POOL
+from nbpar.runtime.common.import_hook import ImportHook
+from nbpar.runtime.pool.local import POOL
+
 from .context import get_context
 from .processes import Popen
 

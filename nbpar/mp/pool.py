@@ -15,12 +15,13 @@ from multiprocessing import pool
 from types import ModuleType
 from typing import Any
 
-from ..errors import NbparError
-from ..runtime import background, interrupts
-from ..runtime.calls import Batch, Future
-from ..runtime.pool import POOL
-from ..runtime.server import Shared, call_each, call_one
-from ..runtime.service import Service
+from nbpar.errors import NbparError
+from nbpar.runtime.common import background, interrupts
+from nbpar.runtime.futures.calls import Batch, Future
+from nbpar.runtime.futures.dispatcher import Service
+from nbpar.runtime.pool.local import POOL
+from nbpar.runtime.worker.call_runner import Shared, call_each, call_one
+
 from .context import get_context
 
 _stock = vars(pool)

@@ -16,18 +16,21 @@ from typing import Any
 
 import psutil
 
-from .. import system
-from ..errors import ForkBombError, MemoryLimitError, NbparError, warn
-from ..runtime import background, capture, failures, identity
-from ..runtime.failures import hidden_frames
-from ..runtime.feed import Chunk
-from ..runtime.hooks import Hooked
-from ..runtime.pool import POOL
-from ..runtime.run import TICK, OwnProcess, Run
-from ..runtime.seat import State
-from ..runtime.tasks import Task
-from ..transfer import Origin
-from ..transfer.letters import households
+from nbpar import system
+from nbpar.errors import ForkBombError, MemoryLimitError, NbparError, warn
+from nbpar.runtime.common import background, current_rank
+from nbpar.runtime.common.hooks import Hooked
+from nbpar.runtime.common.tasks import Task
+from nbpar.runtime.pool.local import POOL
+from nbpar.runtime.run import failures
+from nbpar.runtime.run.chunking import Chunk
+from nbpar.runtime.run.failures import hidden_frames
+from nbpar.runtime.run.run import TICK, OwnProcess, Run
+from nbpar.runtime.run.worker_handle import State
+from nbpar.runtime.worker import forwarding
+from nbpar.transfer import Origin
+from nbpar.transfer.standalone import households
+
 from . import loader, queues
 
 
@@ -37,7 +40,7 @@ class _Main(Hooked):
 
     process: Any
     common: dict[str, Any]
-    identity: identity.Identity
+    identity: current_rank.Identity
 
     loses_writes = False
 
@@ -53,7 +56,7 @@ class _Main(Hooked):
         parent = system.Sentinel()  # never set: this process does not outlive its parent
         given = _given_tensors([*process._args, *process._kwargs.values()])
         versions = [tensor._version for tensor in given]
-        with identity.acting_as(self.identity):
+        with current_rank.acting_as(self.identity):
             process._after_fork = Process._after_fork  # A stock Process would act as if forked.
             code = process._bootstrap(parent.value)
         # As a spawned process would. From Python 3.13 this is also what flushes its queues.
@@ -63,9 +66,9 @@ class _Main(Hooked):
                 "This process changed its copy of a tensor or model that it was given; the notebook's "
                 "did not change. Call .share_memory_() or model.share_memory() first if it should."
             )
-        while capture.after_item:
-            capture.after_item.pop()()
-        capture.flush()
+        while forwarding.after_item:
+            forwarding.after_item.pop()()
+        forwarding.flush()
         os._exit(code)
 
 
@@ -83,7 +86,7 @@ def _given_tensors(arguments: list[Any]) -> list[Any]:
 
 def _plan(process: Any) -> tuple[Task, OwnProcess, Any, int]:
     """The task, its run, the item to send, and the threads to allow."""
-    namespace, me = vars(sys.modules["__main__"]), identity.current()
+    namespace, me = vars(sys.modules["__main__"]), current_rank.current()
     origin = Origin(namespace, POOL.stash, POOL.options.max_memory)
     origin.sockets = True
     twin = object.__new__(type(process))  # `start` deletes the original's target and arguments

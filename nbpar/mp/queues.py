@@ -12,8 +12,9 @@ import pickle
 from multiprocessing import queues
 from typing import Any
 
-from ..errors import NbparError
-from ..transfer.letters import Backlog, Letter
+from nbpar.errors import NbparError
+from nbpar.transfer.standalone import Backlog, Letter
+
 from .connections import Connection, pipe, write
 
 _tickets = itertools.count()

@@ -7,8 +7,8 @@ from typing import Any
 from IPython import get_ipython
 from IPython.display import display
 
-from .. import doctor
-from ..doctor.findings import ok, warning
+from nbpar import doctor
+from nbpar.doctor.findings import ok, warning
 
 _PROBE = "export default { render: ({ model }) => void model.send('drawn') };"
 _UNANSWERED = warning(

@@ -7,10 +7,12 @@ from typing import Any
 
 from IPython import get_ipython
 
-from .. import api
-from ..errors import NbparError
-from ..runtime.pool import POOL
-from . import magics, top
+from nbpar import api
+from nbpar.errors import NbparError
+from nbpar.runtime.pool.local import POOL
+
+from . import magics
+from .display import top
 from .keeping import KEEPER
 
 

@@ -14,7 +14,7 @@ from IPython import get_ipython
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument
 
-from ..runtime.options import LOCAL, OptionError
+from nbpar.runtime.common.options import LOCAL, OptionError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

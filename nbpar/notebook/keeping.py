@@ -9,13 +9,14 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from ..ddp import Group
-from ..errors import NbparError
-from ..runtime import reporter
-from ..runtime.options import Options
-from ..runtime.team import Keep, Team
-from ..transfer import Origin
-from . import flow
+from nbpar.ddp import Group
+from nbpar.errors import NbparError
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.run import reporter
+from nbpar.runtime.run.kept import Keep, Team
+from nbpar.transfer import Origin
+
+from . import name_usage
 from .source import Source
 
 _ABSENT = object()
@@ -50,7 +51,7 @@ class Keeper:
 
     def _wanted(self, namespace: dict[str, Any], source: Source, outs: list[str]) -> set[str]:
         """The names that a cell reads before setting them, itself or through its functions."""
-        reads = flow.analyse(source.tree.body, outs).reads
+        reads = name_usage.analyse(source.tree.body, outs).reads
         origin = Origin(namespace, None)
         origin.provided |= self._bindings.keys()
         origin.define(origin.variables(reads))
@@ -71,7 +72,7 @@ class Keeper:
         """``sized`` says that the cell gave `--workers` itself."""
         self.review(namespace)
         wanted = self._wanted(namespace, source, outs + keep) if self._bindings else set()
-        usage = flow.analyse(source.tree.body)
+        usage = name_usage.analyse(source.tree.body)
         # `--keep model` with `model = DDP(model)` is run again to start over, not to wrap it twice.
         anew = set(keep) & (usage.bound - usage.updated) & namespace.keys()
         wanted -= anew

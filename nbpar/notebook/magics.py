@@ -10,12 +10,14 @@ from IPython import get_ipython
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument, magic_arguments
 
-from .. import api, cluster, system, units
-from ..runtime.failures import hidden_frames
-from ..runtime.pool import POOL, start_method
-from . import doctor, flags, ranks, top
+from nbpar import api, cluster, system, units
+from nbpar.runtime.pool.local import POOL, start_method
+from nbpar.runtime.run.failures import hidden_frames
+
+from . import doctor, flags, ranks
+from .display import top
 from .keeping import KEEPER
-from .loop import cell as loop
+from .loop.kernel import cell as loop
 from .source import Source
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from ..errors import warn
-from ..runtime import jobs, reporter
-from ..runtime.options import Options
-from ..runtime.tasks import Cell, Task
-from . import flow
+from nbpar.errors import warn
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.common.tasks import Cell, Task
+from nbpar.runtime.run import jobs, reporter
+
+from . import name_usage
 from .source import Source
 
 _SPLITTERS = {"rank", "shard", "get_rank", "DistributedSampler"}
@@ -25,7 +26,7 @@ def _has_loop(node: ast.AST) -> bool:
 def run(
     namespace: dict[str, Any], source: Source, options: Options, outs: dict[str, int | None]
 ) -> Any:
-    usage = flow.analyse(source.tree.body, outs)
+    usage = name_usage.analyse(source.tree.body, outs)
     needed = {name for name, first in usage.reads.items() if first}
     cell = Cell(*source.split(), list(usage.reads), usage.bound - needed, outs)
     returned = frozenset(outs)
@@ -42,7 +43,7 @@ def run(
             )
         raise
 
-    read = flow.analyse(source.tree.body).reads if outs else {}
+    read = name_usage.analyse(source.tree.body).reads if outs else {}
     replaced = [n for n, only in outs.items() if only is None and read.get(n) and n in namespace]
     for name, only in outs.items():
         namespace[name] = (

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..transfer.changes import fingerprint
+from nbpar.transfer.mutations import fingerprint
 
 _stand_ins: weakref.WeakValueDictionary[int, PerWorker] = weakref.WeakValueDictionary()
 #: What a worker has opened, kept between runs: by token, the factory's fingerprint and handle.

@@ -9,10 +9,11 @@ from collections.abc import Iterator, MappingView
 from types import SimpleNamespace
 from typing import Any
 
-from ..errors import TransferError, warn
-from ..runtime.failures import hidden_frames
-from ..store.lazy import Lazy
-from ..transfer import kinds
+from nbpar.errors import TransferError, warn
+from nbpar.runtime.run.failures import hidden_frames
+from nbpar.store.lazy import Lazy
+from nbpar.transfer.objects import type_checks
+
 from . import numeric, objects
 from .dicts import SharedDict, pack_dict
 from .lists import pack_list
@@ -59,7 +60,7 @@ def _name_of(obj: object) -> str:
 def _share(obj: Any, label: str) -> Any:
     if isinstance(obj, (Lazy, SharedDict, range)):
         return obj
-    if kinds.is_array(obj) or kinds.is_tensor(obj) or kinds.is_frame(obj):
+    if type_checks.is_array(obj) or type_checks.is_tensor(obj) or type_checks.is_frame(obj):
         if obstacle := numeric.obstacle(obj):
             raise TransferError(f"`{label}` cannot be shared: {obstacle}.")
         if numeric.is_settled(obj):

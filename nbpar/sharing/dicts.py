@@ -14,12 +14,13 @@ from collections import Counter
 from collections.abc import ItemsView, Iterator, ValuesView
 from typing import Any, NoReturn, SupportsIndex
 
-from .. import units
-from ..errors import TransferError
-from ..store.lazy import LazyDict, carried
-from ..system.address import address_of
-from ..transfer import arena
-from ..transfer.kinds import is_loaded_kind
+from nbpar import units
+from nbpar.errors import TransferError
+from nbpar.store.lazy import LazyDict, carried
+from nbpar.system.address import address_of
+from nbpar.transfer.memory import shared_heap
+from nbpar.transfer.objects.type_checks import is_loaded_kind
+
 from .lists import SharedList, pack_list
 
 _MASK = (1 << 64) - 1
@@ -180,7 +181,7 @@ def pack_dict(source: dict[Any, Any], label: str) -> SharedDict:
         while slots[at]:
             at = (at + 1) % count
         slots[at] = mark | row
-    shared = SharedDict(*arena.copy_in([(address_of(slots), 8 * count)]))
+    shared = SharedDict(*shared_heap.copy_in([(address_of(slots), 8 * count)]))
     del slots
     shared._keys = pack_list(source, f"list({label})")
     shared._values = pack_list(source.values(), label, source)

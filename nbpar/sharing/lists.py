@@ -12,13 +12,13 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Any, SupportsIndex
 
-from .. import units
-from ..errors import TransferError
-from ..store import records
-from ..store.lazy import Lazy, carried
-from ..system.address import address_of
-from ..transfer import arena
-from ..transfer.stash import require_room
+from nbpar import units
+from nbpar.errors import TransferError
+from nbpar.store import records
+from nbpar.store.lazy import Lazy, carried
+from nbpar.system.address import address_of
+from nbpar.transfer.memory import shared_heap
+from nbpar.transfer.memory.segment_cache import require_room
 
 #: From this size on, an item's arrays are mapped copy-on-write instead of being copied.
 _MAPPED = 256 << 10
@@ -71,7 +71,7 @@ class SharedList(Lazy):
 
 
 def _private(record: memoryview) -> memoryview:
-    if len(record) >= _MAPPED and records.may_map() and (view := arena.private_view(record)):
+    if len(record) >= _MAPPED and records.may_map() and (view := shared_heap.private_view(record)):
         return records.count_mapping(view)
     return memoryview(bytearray(record))
 
@@ -97,9 +97,9 @@ class _Spool:
             self._room -= self._sheets[-1].write(data)
 
     def move(self) -> memoryview:
-        memory = arena.allocate(sum(sheet.tell() for sheet in self._sheets))
+        memory = shared_heap.allocate(sum(sheet.tell() for sheet in self._sheets))
         for at, sheet in enumerate(self._sheets):
-            arena.write(memory, at * _SHEET, address_of(sheet), sheet.tell())
+            shared_heap.write(memory, at * _SHEET, address_of(sheet), sheet.tell())
             sheet.close()
         return memory
 

@@ -7,12 +7,12 @@ import io
 import sys
 from typing import Any
 
-from ..errors import warn
-from ..transfer import arena
-from ..transfer.kinds import is_array, is_frame, is_tensor
-from ..transfer.parcel import Arrival, move
-from ..transfer.pickler import Pickler
-from ..transfer.variables import known
+from nbpar.errors import warn
+from nbpar.transfer.code.variables import known
+from nbpar.transfer.memory import shared_heap
+from nbpar.transfer.objects.type_checks import is_array, is_frame, is_tensor
+from nbpar.transfer.payload import Arrival, move
+from nbpar.transfer.pickler import Pickler
 
 
 def obstacle(value: Any) -> str | None:
@@ -40,9 +40,9 @@ def obstacle(value: Any) -> str | None:
 def is_settled(value: Any) -> bool:
     """Whether there is nothing to move: it is empty, or other processes can see it already."""
     if is_tensor(value):
-        return not value.numel() or arena.holds(value.untyped_storage().data_ptr())
+        return not value.numel() or shared_heap.holds(value.untyped_storage().data_ptr())
     if is_array(value):
-        return not value.nbytes or arena.holds(value.__array_interface__["data"][0])
+        return not value.nbytes or shared_heap.holds(value.__array_interface__["data"][0])
     return False
 
 

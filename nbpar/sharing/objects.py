@@ -13,10 +13,11 @@ from collections.abc import Iterator
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from ..store.lazy import Lazy
-from ..transfer import kinds
-from ..transfer.definitions import is_code
-from ..transfer.reach import users_file
+from nbpar.store.lazy import Lazy
+from nbpar.transfer.code.code_names import users_file
+from nbpar.transfer.code.definitions import is_code
+from nbpar.transfer.objects import type_checks
+
 from . import numeric
 from .dicts import SharedDict, pack_dict
 from .lists import pack_list
@@ -28,7 +29,7 @@ _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def is_dataset(value: object) -> bool:
-    return kinds.is_loaded_kind(value, "torch.utils.data", "Dataset")
+    return type_checks.is_loaded_kind(value, "torch.utils.data", "Dataset")
 
 
 def _is_searched(value: object) -> bool:
@@ -39,7 +40,7 @@ def _is_searched(value: object) -> bool:
         return False
     module = type(value).__module__
     own = module == "__main__" or users_file(sys.modules.get(module))
-    return bool(own) or kinds.is_module(value) or is_dataset(value)
+    return bool(own) or type_checks.is_module(value) or is_dataset(value)
 
 
 def _is_packed(value: Any) -> bool:
@@ -47,7 +48,7 @@ def _is_packed(value: Any) -> bool:
         return False
     first = next(iter(value.values() if isinstance(value, dict) else value))
     parameter = getattr(sys.modules.get("torch.nn"), "Parameter", ())
-    return not (kinds.is_module(first) or is_dataset(first) or isinstance(first, parameter))
+    return not (type_checks.is_module(first) or is_dataset(first) or isinstance(first, parameter))
 
 
 def _slots(obj: object) -> Iterator[tuple[str, Any]]:
@@ -84,7 +85,7 @@ class _Search:
             self.holders.append(holder)
             found = [(v, f"{label}.{name}") for name, v in _attributes(holder)]
             found += [(v, f"{label}[{k!r}]") for k, v in _entries(holder) if type(v) not in _ATOMS]
-            if kinds.is_module(holder):
+            if type_checks.is_module(holder):
                 in_module = True
                 # A scripted module does not have these among its attributes.
                 own = itertools.chain(holder.parameters(False), holder.buffers(False))
@@ -93,7 +94,11 @@ class _Search:
                 if type(value) in _ATOMS or id(value) in seen:
                     continue
                 seen[id(value)] = value
-                if kinds.is_array(value) or kinds.is_tensor(value) or kinds.is_frame(value):
+                if (
+                    type_checks.is_array(value)
+                    or type_checks.is_tensor(value)
+                    or type_checks.is_frame(value)
+                ):
                     if numeric.obstacle(value) is None:
                         if numeric.is_settled(value):
                             self.settled = True

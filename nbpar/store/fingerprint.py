@@ -20,11 +20,14 @@ from typing import Any
 
 import cloudpickle
 
-from ..runtime.handles import PerWorker
-from ..system.address import borrow
-from ..transfer import arrays, definitions, generators, kinds, oddities
-from ..transfer.reach import names_in, users_file
-from ..transfer.variables import ATOMS
+from nbpar.runtime.handles import PerWorker
+from nbpar.system.address import borrow
+from nbpar.transfer.code import definitions
+from nbpar.transfer.code.code_names import names_in, users_file
+from nbpar.transfer.code.variables import ATOMS
+from nbpar.transfer.objects import type_checks
+from nbpar.transfer.reducers import arrays, rng, stdlib
+
 from . import index
 from .lazy import Lazy, LazyDict
 from .results import Results
@@ -115,13 +118,13 @@ class Digester:
             return self._class(value)
         if issubclass(kind, ModuleType):
             return _joined("module", value.__name__)
-        if self._split and generators.is_generator(kind):
+        if self._split and rng.is_generator(kind):
             return _joined("generator")  # Workers reseed it, so its state decides nothing.
-        if kinds.is_array(value):
+        if type_checks.is_array(value):
             return self._array(value)
-        if kinds.is_tensor(value):
+        if type_checks.is_tensor(value):
             return self._tensor(value)
-        if kinds.is_frame(value):
+        if type_checks.is_frame(value):
             return self._frame(value)
         return self._reduced(value)
 
@@ -174,7 +177,7 @@ class Digester:
 
     def _function(self, function: FunctionType) -> bytes:
         scope = function.__globals__
-        if oddities.is_dispatcher(function):
+        if stdlib.is_dispatcher(function):
             return self._all("dispatcher", dict(vars(function)["registry"]))
         users = _is_users(scope.get("__name__"))
         if not _is_users(function.__module__) and definitions.is_importable(function):

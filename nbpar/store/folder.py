@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import NbparError, warn
-from ..system.locks import Lock, try_lock
+from nbpar.errors import NbparError, warn
+from nbpar.system.locks import Lock, try_lock
 
 FORMAT, VERSION = "nbpar results", 1
 MANIFEST, LOCK = "nbpar.json", "nbpar.lock"

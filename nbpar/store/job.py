@@ -8,21 +8,22 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from .. import units
-from ..errors import NbparError, TransferError, add_note
-from ..runtime import reporter
-from ..runtime.feed import Chunk, Feed
-from ..runtime.inline import Inline
-from ..runtime.options import Options
-from ..runtime.run import Run
-from ..runtime.scheduler import Scheduler
-from ..runtime.slot import ITEM
-from ..runtime.tasks import Apply, Task
-from ..transfer import Origin
+from nbpar import units
+from nbpar.errors import NbparError, TransferError, add_note
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.common.status_page import ITEM
+from nbpar.runtime.common.tasks import Apply, Task
+from nbpar.runtime.run import reporter
+from nbpar.runtime.run.chunking import Chunk, Feed
+from nbpar.runtime.run.inline import Inline
+from nbpar.runtime.run.run import Run
+from nbpar.runtime.run.scheduler import Scheduler
+from nbpar.transfer import Origin
+
 from .fingerprint import fingerprint
 from .folder import Folder
-from .ledger import Ledger
 from .results import Finished, Results, open_results
+from .resume import Ledger
 from .writer import Writer
 
 #: The index of this many items is read in a moment.

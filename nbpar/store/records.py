@@ -12,8 +12,9 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from ..errors import TransferError
-from ..transfer import definitions
+from nbpar.errors import TransferError
+from nbpar.transfer.code import definitions
+
 from . import v1
 
 #: The pickle's size and the number of buffers; then each buffer's offset and size.

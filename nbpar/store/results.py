@@ -10,12 +10,13 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, SupportsIndex
 
-from .. import units
-from ..errors import NbparError, add_note, warn
-from ..runtime.failures import hidden_frames
-from ..system import parts
-from ..system.address import address_of
-from ..transfer import arena
+from nbpar import units
+from nbpar.errors import NbparError, add_note, warn
+from nbpar.runtime.run.failures import hidden_frames
+from nbpar.system import file_ranges
+from nbpar.system.address import address_of
+from nbpar.transfer.memory import shared_heap
+
 from . import index, records
 from .folder import MANIFEST, Folder, Manifest
 from .lazy import Lazy, carried
@@ -82,8 +83,8 @@ class Results(Lazy):
                 status = os.fstat(file.fileno())
                 if offset + size > status.st_size:  # Touching the mapping would be a bus error.
                     raise self._damaged(row)
-                skip, stamp = offset % parts.GRAIN, status.st_mtime_ns
-                view = parts.map_file(file.fileno(), skip + size, offset - skip)
+                skip, stamp = offset % file_ranges.GRAIN, status.st_mtime_ns
+                view = file_ranges.map_file(file.fileno(), skip + size, offset - skip)
                 record = records.count_mapping(view)[skip:]
                 if self._checked.get(row) == stamp:
                     return record
@@ -161,7 +162,7 @@ def open_results(folder: Folder, manifest: Manifest) -> Results:
     rows = range(len(table) // index.WIDTH)
     # Shared, so that sending the results to workers costs the same however many there are.
     table = table or array.array("Q", [0])
-    (memory,) = arena.copy_in([(address_of(table), len(table) * table.itemsize)])
+    (memory,) = shared_heap.copy_in([(address_of(table), len(table) * table.itemsize)])
     results = Results(folder, manifest.id, memory, rows)
     results._names = index.read_names(folder, manifest.id)
     return results

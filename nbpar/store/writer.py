@@ -16,11 +16,12 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import TransferError
-from ..runtime import identity
-from ..runtime.hooks import Hooked
-from ..runtime.slot import ITEM
-from ..system.locks import Lock, try_lock
+from nbpar.errors import TransferError
+from nbpar.runtime.common import current_rank
+from nbpar.runtime.common.hooks import Hooked
+from nbpar.runtime.common.status_page import ITEM
+from nbpar.system.locks import Lock, try_lock
+
 from . import index, records
 from .folder import LOCK, Folder, private
 
@@ -40,7 +41,7 @@ class _Files:
     """The first pair of files that no other process is appending to."""
 
     def __init__(self, folder: Folder, store: str) -> None:
-        on_cluster = bool(identity.current().host)
+        on_cluster = bool(current_rank.current().host)
         if on_cluster and getattr(folder.read(), "id", None) != store:  # a host that joined late
             raise OSError(errno.ENOENT, "this host does not share the notebook's folder")
         with contextlib.ExitStack() as stack:
@@ -160,7 +161,7 @@ class Writer(Hooked):
 
     def seal(self, results: list[Any]) -> None:
         """What a host has only in its cache would be lost with it, and not be run again."""
-        if self._files and identity.current().host:
+        if self._files and current_rank.current().host:
             with contextlib.suppress(OSError):  # as in `close`
                 for file in (self._files.data, self._files.index):
                     os.fsync(file.fileno())

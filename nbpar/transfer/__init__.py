@@ -1,10 +1,10 @@
 """Objects to bytes plus shared segments, and back. Knows nothing of processes."""
 
-from .changes import Baseline
 from .costs import Sent
-from .origin import Origin
-from .parcel import Parcel
-from .replica import Replica
-from .stash import Stash
+from .memory.segment_cache import Stash
+from .mutations import Baseline
+from .payload import Parcel
+from .receiver import Replica
+from .sender import Origin
 
 __all__ = ["Baseline", "Origin", "Parcel", "Replica", "Sent", "Stash"]

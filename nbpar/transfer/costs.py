@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from .memory.views import SMALL
 from .pickler import Discard, Pickler
-from .views import SMALL
 
 #: The pickler writes in frames of 64 KiB, so smaller sizes are only known by measuring again.
 FRAMES = 128 << 10

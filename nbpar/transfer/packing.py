@@ -6,12 +6,13 @@ import errno
 import io
 from typing import Any
 
-from ..errors import NbparError, TransferError, warn
-from ..system.descriptors import census
-from .parcel import INLINE, Keeper, Parcel, wrap
+from nbpar.errors import NbparError, TransferError, warn
+from nbpar.system.descriptors import census
+
+from .explain import explain
+from .memory.views import Region
+from .payload import INLINE, Keeper, Parcel, wrap
 from .pickler import Pickler, dump_plain
-from .route import explain
-from .views import Region
 
 
 def parcel_of(pickler: Pickler, keeper: Keeper | None, what: str) -> tuple[Parcel, list[Region]]:

@@ -12,22 +12,15 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from .. import system
-from ..system.address import address_of
-from . import (
-    arena,
-    arrays,
-    definitions,
-    distance,
-    exceptions,
-    frames,
-    generators,
-    oddities,
-    tensors,
-)
-from .reach import names_in
-from .variables import Variable, bind, known, nothing, same
-from .views import FOREIGN, SMALL, View
+from nbpar import system
+from nbpar.system.address import address_of
+
+from .code import definitions
+from .code.code_names import names_in
+from .code.variables import Variable, bind, known, nothing, same
+from .memory import shared_heap
+from .memory.views import FOREIGN, SMALL, View
+from .reducers import arrays, dataframes, exceptions, remote, rng, stdlib, tensors
 
 Reducer = Callable[[Any, Any], Any]
 
@@ -110,7 +103,7 @@ class Pickler(pickle.Pickler):
         reducer = self._reducers.get(id(type(obj)))
         if reducer is None:
             reducer = self.choose(kind := type(obj))
-            reducer = distance.guarded(reducer, kind) if self.far else reducer
+            reducer = remote.guarded(reducer, kind) if self.far else reducer
             self._reducers[id(kind)] = reducer
         return reducer(self, obj)
 
@@ -124,16 +117,16 @@ class Pickler(pickle.Pickler):
         }
         if issubclass(kind, type):
             return cls.reduce_class
-        if reducer := own.get(kind) or oddities.REDUCERS.get(kind):
+        if reducer := own.get(kind) or stdlib.REDUCERS.get(kind):
             return reducer
         if issubclass(kind, ModuleType):
             return cls.reduce_module
         if issubclass(kind, BaseException):
             return exceptions.reduce_exception
         if issubclass(kind, io.TextIOBase):
-            return oddities.reduce_stream
-        if generators.is_generator(kind):
-            return generators.reduce_generator
+            return stdlib.reduce_stream
+        if rng.is_generator(kind):
+            return rng.reduce_generator
         for module, name, reducer in _LIBRARY_REDUCERS:
             base = getattr(sys.modules.get(module), name, None)
             if base and issubclass(kind, base):
@@ -142,7 +135,7 @@ class Pickler(pickle.Pickler):
             return lambda _, obj: registered(obj)
         if kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__:
             return lambda *_: NotImplemented
-        return oddities.reduce_custom
+        return stdlib.reduce_custom
 
     # What the reducers ask for.
 
@@ -199,8 +192,8 @@ class Pickler(pickle.Pickler):
             self.met_importable(function)
             return NotImplemented
         self.defined.append(function)
-        if oddities.is_dispatcher(function):
-            return oddities.reduce_dispatcher(function)
+        if stdlib.is_dispatcher(function):
+            return stdlib.reduce_dispatcher(function)
         return definitions.reduce_function(self, function)
 
     def reduce_class(self, kind: type) -> Any:
@@ -250,7 +243,7 @@ class Pickler(pickle.Pickler):
         """Takes a buffer from a library with no reducer here, such as Arrow."""
         raw = buffer.raw()
         address, size = address_of(raw), raw.nbytes
-        if size <= SMALL and not (size and arena.holds(address)):
+        if size <= SMALL and not (size and shared_heap.holds(address)):
             return True
         owner, first = self.anchor or (raw.obj, len(self.views))
         view = View(FOREIGN, raw, owner, address, size, address, size, (), ())
@@ -262,9 +255,9 @@ class Pickler(pickle.Pickler):
 _LIBRARY_REDUCERS: tuple[tuple[str, str, Reducer], ...] = (
     ("numpy", "ndarray", arrays.reduce_array),
     ("torch", "Tensor", tensors.reduce_tensor),
-    ("pandas.core.generic", "NDFrame", frames.reduce_frame),
-    ("pandas", "Index", frames.reduce_frame),
-    ("pandas.arrays", "ArrowExtensionArray", frames.reduce_arrow_column),
+    ("pandas.core.generic", "NDFrame", dataframes.reduce_frame),
+    ("pandas", "Index", dataframes.reduce_frame),
+    ("pandas.arrays", "ArrowExtensionArray", dataframes.reduce_arrow_column),
 )
 
 

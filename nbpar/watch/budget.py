@@ -12,10 +12,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from .. import system
-from ..errors import ForkBombError
-from ..system import cgroups
-from ..system.tree import Tree
+from nbpar import system
+from nbpar.errors import ForkBombError
+from nbpar.system import cgroups
+from nbpar.system.tree import Tree
 
 #: How deep processes may start processes. A worker is 1, and its DataLoader's workers are 2.
 MAX_DEPTH = 6

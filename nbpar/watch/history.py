@@ -6,8 +6,9 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 
-from .. import units
-from ..system.usage import DESCRIPTORS
+from nbpar import units
+from nbpar.system.usage import DESCRIPTORS
+
 from .sampler import Sample
 from .trends import Series
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from ..system import usage
-from ..system.tree import Tree
+from nbpar.system import usage
+from nbpar.system.tree import Tree
 
 #: The share of time that exact memory readings may take. One takes 10 ms for each mapped GiB.
 _EXACT_SHARE = 0.005

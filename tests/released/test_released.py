@@ -48,7 +48,14 @@ def test_the_keywords_are_still_there(name):
 
 
 def test_the_names_are_still_there():
-    errors = ["ForkBombError", "LoopError", "MemoryLimitError", "TaskTimeout", "TransferError", "WorkerDied"]
+    errors = [
+        "ForkBombError",
+        "LoopError",
+        "MemoryLimitError",
+        "TaskTimeout",
+        "TransferError",
+        "WorkerDied",
+    ]
     others = ["NbparError", "configure", "get_context", "install", "shutdown", "stats", "uninstall"]
     imported = {}
     exec("from nbpar import *", imported)

@@ -10,9 +10,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...runtime import capture
-from ...runtime.protocol import Kind
-from .tape import Event
+from nbpar.runtime.common.protocol import Kind
+from nbpar.runtime.worker import forwarding
+
+from .iteration_log import Event
 
 KINDS = ("stdout", "stderr", "display", "log")
 
@@ -56,7 +57,7 @@ def taped(record: Callable[[Event], bool]) -> Iterator[None]:
     streams = sys.stdout, sys.stderr
     sys.stdout, sys.stderr = _Stream("stdout", emit), _Stream("stderr", emit)
     try:
-        with capture.diverted(outlet):
+        with forwarding.diverted(outlet):
             yield
     finally:
         sys.stdout, sys.stderr = streams

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from ..handle import Handle
+from nbpar.system.handle import Handle
+
 from .passing import receive_handles, send_handles
 
 assert sys.platform != "win32"

@@ -11,7 +11,8 @@ import threading
 import time
 from typing import NoReturn
 
-from ..launch import PAGE_SIZE, resolve
+from nbpar.system.launch import PAGE_SIZE, resolve
+
 from .channel import Channel
 from .memory import Handle, map_segment
 

@@ -12,7 +12,8 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from ..launch import PAGE_SIZE, command, search_path
+from nbpar.system.launch import PAGE_SIZE, command, search_path
+
 from . import supervisor
 from .channel import Channel, Output
 from .memory import Handle, create_segment, map_segment

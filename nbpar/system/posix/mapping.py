@@ -13,7 +13,7 @@ import os
 import sys
 from pathlib import Path
 
-from ..address import Access, Piece, address_of, own
+from nbpar.system.address import Access, Piece, address_of, own
 
 assert sys.platform != "win32"
 

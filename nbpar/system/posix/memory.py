@@ -9,8 +9,9 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from ..address import Access, Piece, borrow, in_slices
-from ..handle import Handle as Handle
+from nbpar.system.address import Access, Piece, borrow, in_slices
+from nbpar.system.handle import Handle as Handle
+
 from .mapping import map_part, write_huge
 
 assert sys.platform != "win32"

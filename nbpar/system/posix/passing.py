@@ -19,7 +19,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ..handle import Handle
+from nbpar.system.handle import Handle
 
 assert sys.platform != "win32"
 

@@ -8,7 +8,8 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 
-from ..handle import Handle
+from nbpar.system.handle import Handle
+
 from .channel import Output
 from .passing import receive_handles, send_handles
 

@@ -21,9 +21,10 @@ from typing import Any
 
 import psutil
 
-from .. import descriptors, leftovers
-from ..launch import command
-from ..tree import children_of, is_live, kill_trees
+from nbpar.system import descriptors, named_resources
+from nbpar.system.launch import command
+from nbpar.system.tree import children_of, is_live, kill_trees
+
 from . import child, template
 from .channel import Channel, Output, wait
 from .memory import Handle
@@ -65,7 +66,7 @@ class _Supervisor:
         self.path: list[str] = []
         self.forking = False
         #: What the kernel made and has not yet removed, and whether it is still there to do so.
-        self.leftovers: set[leftovers.Leftover] = set()
+        self.leftovers: set[named_resources.Leftover] = set()
         self.dismissed = False
         self.modules: list[str] = []
         self.template: Channel | None = None
@@ -232,9 +233,9 @@ class _Supervisor:
                         os.killpg(ward.pid, signal.SIGKILL)
             time.sleep(0.002)
             self.collect()
-        found = leftovers.find(os.getpid())
+        found = named_resources.find(os.getpid())
         for leftover in found - self.leftovers if self.dismissed else found | self.leftovers:
-            leftovers.remove(leftover)
+            named_resources.remove(leftover)
 
 
 def _await_adoption(pid: int) -> None:

@@ -17,7 +17,8 @@ import traceback
 import warnings
 from typing import NoReturn
 
-from ..launch import resolve
+from nbpar.system.launch import resolve
+
 from . import child
 from .channel import Channel
 from .memory import Handle

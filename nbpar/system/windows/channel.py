@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from multiprocessing import connection
 from typing import Any, TypeVar
 
-from ..handle import Handle
+from nbpar.system.handle import Handle
 
 assert sys.platform == "win32"
 

@@ -6,7 +6,8 @@ import ctypes
 import sys
 import threading
 
-from ..handle import Handle
+from nbpar.system.handle import Handle
+
 from . import api
 
 assert sys.platform == "win32"

@@ -13,8 +13,9 @@ from multiprocessing import connection
 
 import psutil
 
-from ..handle import Handle
-from ..launch import IDLE_FOLDER, PAGE_SIZE, command, resolve, search_path
+from nbpar.system.handle import Handle
+from nbpar.system.launch import IDLE_FOLDER, PAGE_SIZE, command, resolve, search_path
+
 from . import processes
 from .channel import Channel, Output
 from .jobs import Job

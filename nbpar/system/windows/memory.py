@@ -10,8 +10,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ..address import Access, Piece, address_of, in_slices, own
-from ..handle import Handle
+from nbpar.system.address import Access, Piece, address_of, in_slices, own
+from nbpar.system.handle import Handle
+
 from . import api
 
 assert sys.platform == "win32"

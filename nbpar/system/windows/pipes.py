@@ -6,7 +6,8 @@ import _winapi
 import sys
 from collections.abc import Sequence
 
-from ..handle import Handle
+from nbpar.system.handle import Handle
+
 from . import api
 from .channel import Output, duplicate
 

@@ -7,7 +7,8 @@ import sys
 import weakref
 from typing import NamedTuple
 
-from ..handle import Handle
+from nbpar.system.handle import Handle
+
 from . import api
 from .jobs import Job
 

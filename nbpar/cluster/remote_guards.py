@@ -1,0 +1,67 @@
+"""Keeps the hosts' monitors told of a run, and brings their findings back to it."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, cast
+
+from nbpar.errors import warn
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.monitor import guards
+from nbpar.runtime.run.run import Run
+from nbpar.runtime.run.worker_handle import State
+
+from .hosts import Connection
+from .remote_worker import Mirror
+
+_numbers = itertools.count()
+
+
+def limits_of(options: Options) -> Options:
+    """The options that a host acts on."""
+    names = ("threads", "seed", "max_memory", "max_procs")
+    return Options(**{name: getattr(options, name) for name in names})
+
+
+class Watching:
+    """Used by the run's own thread, apart from `has_any`."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._number = run, next(_numbers)
+        self._told: dict[Connection, Any] = {}
+
+    def _mirrors(self) -> list[Mirror]:
+        return [cast(Mirror, s.worker) for s in self._run.seats if s.state is not State.GONE]
+
+    def has_any(self, mirrors: set[Mirror]) -> bool:
+        return not mirrors.isdisjoint(self._mirrors())
+
+    def tell_hosts(self) -> None:
+        ranks: dict[Connection, dict[int, int | None]] = {host: {} for host in self._told}
+        for mirror in self._mirrors():
+            ranks.setdefault(mirror.connection, {})[mirror.token] = mirror.rank
+        shared = self._run.origin.shared_bytes
+        for host, seated in ranks.items():
+            if self._told.get(host) != (shared, seated):
+                self._told[host] = shared, seated
+                host.tell("watch", self._number, limits_of(self._run.options), shared, seated)
+
+    def breach(self) -> guards.Breach | None:
+        return next(filter(None, (host.breaches.get(self._number) for host in self._told)), None)
+
+    def take_news(self, breach: guards.Breach | None) -> None:
+        run = self._run
+        if breach and not run.verdict:
+            run.verdict = guards.verdict(run, breach)
+        if used := sum(host.used.get(self._number, 0) for host in self._told):
+            run.peak_memory = max(run.peak_memory, used + run.held)
+        for host in self._told:
+            while host.incidents:
+                warn(host.incidents.pop(0))
+        for mirror in self._mirrors():
+            while mirror.hints:
+                run.reporter.hint(mirror.hints.popleft())
+
+    def end(self) -> None:
+        for host in self._told:
+            host.end_run(self._number)

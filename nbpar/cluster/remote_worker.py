@@ -1,0 +1,175 @@
+"""In the notebook: a worker on a host, with the parts that a run knows from a local one.
+
+The link's thread only appends to what is here. The run's thread takes it in `Mirror.catch_up`.
+"""
+
+from __future__ import annotations
+
+import pickle
+import queue
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any, cast
+
+from nbpar import system
+from nbpar.errors import NbparError, TransferError
+from nbpar.runtime.common.protocol import Kind, Message
+from nbpar.runtime.common.status_page import CANCEL, SHOWN, Slot
+from nbpar.runtime.pool.local import Worker
+
+from . import host_environment, host_protocol
+from .host_protocol import Ending, Look, News
+from .link import Segment
+
+if TYPE_CHECKING:
+    from .hosts import Connection
+
+#: A round trip that took longer was spent on the data.
+_LONGEST_TRIP = 0.05
+
+
+class _Slot(Slot):
+    clock = 0.0
+
+    def now(self) -> float:
+        return self.clock
+
+
+class Source:
+    """What a run waits for: a worker's channel, or one of its streams."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self.mirror = mirror
+        self.waiting: deque[Any] = deque()
+
+    def read(self) -> bytes:
+        data: bytes = self.waiting.popleft() if self.waiting else b""
+        self.mirror.note_read(len(data))
+        return data
+
+
+class _Process:
+    """Stands for both the child and its launcher."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self.channel, self.stdout, self.stderr = Source(mirror), Source(mirror), Source(mirror)
+        self.pid = 0
+        self.ending: Ending | None = None
+
+    def running(self) -> bool:
+        return self.ending is None
+
+    def exit_code(self) -> int | None:
+        return self.ending.code if self.ending else None
+
+    def complaint(self) -> str:
+        return self.ending.complaint if self.ending else ""
+
+
+class Mirror(Worker):
+    def __init__(self, host: Connection, token: int) -> None:
+        self._page = memoryview(bytearray(system.PAGE_SIZE))
+        self._process, self._slot = _Process(self), _Slot(self._page)
+        super().__init__(cast(Any, self._process), cast(Any, self._process), 0, self._slot)
+        self.host = self.connection = host
+        self.token = token
+        #: Whoever is waiting for it is woken through this.
+        self.bell: queue.SimpleQueue[None] | None = None
+        self.hints: deque[str] = deque()
+        self.released = False
+        self._look: Look | None = None
+        self._fields = 0, 0
+        self._sent_at = 0.0
+        self._read = self._read_told = 0
+
+    @property
+    def lost(self) -> bool:
+        """One that had crashed before its host was lost is still its item's doing."""
+        return self.connection.lost and self._process.exit_code() is None
+
+    def hear(self, news: News, handles: list[system.Handle], error: NbparError | None) -> None:
+        """In the link's thread."""
+        process = self._process
+        if news.look:
+            self._look, process.pid = news.look, news.look.pid
+        for stream, data in ((process.stdout, news.stdout), (process.stderr, news.stderr)):
+            if data:
+                stream.waiting.append(data)
+        if error := error or news.error:
+            process.channel.waiting.append(error)
+        elif news.message:
+            process.channel.waiting.append((news.message, handles, time.monotonic()))
+        elif news.ending and not process.ending:
+            process.ending = news.ending
+            if news.ending.starved:
+                self.connection.starved[process.pid] = news.ending.starved
+            process.channel.waiting.append(EOFError())
+        elif not news.size:
+            return
+        self.ring()
+
+    def ring(self) -> None:
+        if bell := self.bell:
+            bell.put(None)
+
+    def catch_up(self) -> None:
+        """Bring the slot up to date, in both directions."""
+        self._send_fields()
+        if look := self._look:
+            self._page[:] = look.page.ljust(system.PAGE_SIZE, b"\0")
+            self.slot.fields[CANCEL], self.slot.fields[SHOWN] = self._fields
+            self._slot.clock = look.clock
+
+    def _send_fields(self) -> None:
+        if (fields := (self.slot.fields[CANCEL], self.slot.fields[SHOWN])) != self._fields:
+            self._fields = fields
+            self.connection.tell("fields", self.token, *fields)
+
+    def note_read(self, size: int) -> None:
+        self._read += size
+        if self._read - self._read_told > host_protocol.UNREAD // 4:
+            self._read_told = self._read
+            self.connection.tell("read", self.token, self._read)
+
+    def send(self, message: Message) -> None:
+        if message.kind == Kind.BEGIN:
+            context = host_environment.leaving(message.body.context)
+            begin = message.body._replace(context=context, host=self.connection.number)
+            message = message._replace(body=begin)
+        wire, handles, sizes = host_protocol.flatten(message)
+        if len(handles) != len(sizes):
+            raise TransferError(
+                "The data holds a pipe, a socket or shared memory, which cannot cross hosts.\n"
+                "  Send plain data, or run on this machine."
+            )
+        segments = list(map(Segment, handles, sizes))
+        if message.kind == Kind.BEGIN and isinstance(stream := message.parcels[0].stream, tuple):
+            at, start, _ = stream
+            segments[at] = self.connection.in_succession(segments[at]._replace(start=start))
+        self._send_fields()
+        self._sent_at = time.monotonic()
+        data = pickle.dumps(("message", self.token, wire), 5)
+        self.connection.link.send(data, segments, lambda: not self.released)
+
+    def receive(self) -> Message:
+        arrived = self._process.channel.waiting.popleft()
+        if isinstance(arrived, Exception):
+            raise arrived
+        data, handles, when = arrived
+        self.note_read(len(data))
+        message = host_protocol.restore(pickle.loads(data), handles)
+        if message.kind != Kind.RESULTS:
+            return message
+        # The network is a toll on each chunk, which the scheduler sizes chunks to dwarf.
+        outcome, host = message.body, self.connection
+        trip = host.round_trip = min(
+            host.round_trip, max(0, when - self._sent_at - outcome.seconds)
+        )
+        trip = min(trip, _LONGEST_TRIP)
+        outcome = outcome._replace(seconds=outcome.seconds + trip, toll=outcome.toll + trip)
+        return message._replace(body=outcome)
+
+    def release(self) -> None:
+        """The cycles through its sources would hold unread results until a collection."""
+        self.released = True
+        self._process.channel.waiting.clear()

@@ -1,0 +1,1 @@
+"""Everything that nbpar draws in a notebook: output, progress and the widget."""

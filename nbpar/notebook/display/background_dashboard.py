@@ -1,0 +1,64 @@
+"""One dashboard in a cell for all its background runs, such as the epochs of a DataLoader."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from typing import Any
+
+from nbpar import units
+from nbpar.runtime.common import background
+from nbpar.runtime.monitor.monitor import MONITOR
+from nbpar.runtime.pool.local import Worker
+from nbpar.runtime.run import reporter
+
+from .dashboard import Dashboard
+from .view import Viewer
+
+
+class Board:
+    def __init__(self, shell: Any) -> None:
+        self._reset()
+        shell.events.register("post_run_cell", self._after_cell)
+        background.state.viewers.append(self._tick)
+
+    def _reset(self) -> None:
+        self._dashboard: Dashboard | None = None
+        self._viewer = Viewer()
+        self._began = self._due = 0.0
+        self._seen: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self._count = 0
+        self._peak = 0
+
+    def _tick(self) -> None:
+        runs = [run for run in MONITOR.runs if run.background and not run.options.quiet]
+        if not runs:
+            return
+        now = time.monotonic()
+        if not self._began:
+            self._began, self._due = now, now + reporter.SHOW_AFTER
+        new = [seat.worker for run in runs for seat in run.seats if seat.worker not in self._seen]
+        self._seen.update(new)
+        self._count += len(new)
+        if now >= self._due:
+            self._due = now + reporter.REFRESH
+            self._dashboard = self._dashboard or Dashboard()
+            self._dashboard.show(self._viewer.of_runs(runs))
+            self._peak = max(self._peak, MONITOR.stats().total_bytes)
+
+    def _after_cell(self, result: Any) -> None:
+        stops, background.state.interruptible = background.state.interruptible, []
+        # Jupyter signals only the kernel's own process group, and workers are not in it.
+        if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
+            for stop in filter(None, (reference() for reference in stops)):
+                stop()
+        alarms, background.state.alarms = background.state.alarms, []
+        for alarm in alarms[:1]:
+            reporter.Reporter(quiet=False).write("stderr", f"{type(alarm).__name__}: {alarm}\n")
+        if self._dashboard:
+            self._dashboard.fold(
+                f"nbpar: {units.count(self._count, 'process')} in "
+                f"{units.duration(time.monotonic() - self._began)} · peak memory "
+                f"{units.size(self._peak)} with the notebook"
+            )
+        self._reset()

@@ -1,0 +1,135 @@
+"""A run's output and progress in IPython."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ipykernel.iostream import OutStream
+from IPython import get_ipython
+from IPython.display import display
+
+from nbpar import units
+from nbpar.runtime.common import background
+from nbpar.runtime.run.reporter import Reporter
+from nbpar.runtime.run.run import Run
+
+from .background_dashboard import Board
+from .dashboard import Dashboard, remark
+from .rate_limit import Allowance, Flood
+from .view import Viewer, summary
+
+_MANY_ITEMS = 20
+
+
+class ShellReporter(Reporter):
+    def __init__(self, shell: Any, *, quiet: bool) -> None:
+        super().__init__(quiet=quiet)
+        self.shell = shell
+
+    def place(self, filename: str) -> str:
+        label = getattr(self.shell.compile, "format_code_name", lambda _: None)(filename)
+        return " ".join(label) if label else super().place(filename)
+
+
+class KernelReporter(ShellReporter):
+    def __init__(self, shell: Any, *, quiet: bool) -> None:
+        super().__init__(shell, quiet=quiet)
+        self._flood = Flood()
+        self._displays = Allowance(200, 2)
+        self._hidden_displays = 0
+        self._dashboard: Dashboard | None = None
+        self._view = Viewer()
+        self._warnings: list[str] = []
+
+    def write(self, stream: str, text: str) -> None:
+        self._emit(self._flood.filter(stream, text))
+
+    def admits(self) -> bool:
+        return self._flood.admits()
+
+    def hint(self, text: str) -> None:
+        if self.quiet:
+            return
+        if isinstance(sys.stderr, OutStream):
+            self._in_cell(remark, f"nbpar: {text}")
+        else:  # The user has redirected it.
+            self._emit([("stderr", f"nbpar: {text}\n")])
+
+    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        if data.keys() == {"text/plain"}:
+            super().display(label, data, metadata)
+        elif self._displays.available():
+            self._displays.spend(1)
+            self._emit([("stdout", f"{label.strip()}\n")])
+            display(data, metadata=metadata, raw=True)
+        else:
+            self._hidden_displays += 1
+
+    def refresh(self, run: Run) -> None:
+        if not self.quiet:
+            self._dashboard = self._dashboard or Dashboard()
+            self._dashboard.show(view := self._view.of_runs([run]))
+            self._warnings = view["warnings"]
+
+    def finish(self, run: Run, *, failed: bool) -> None:
+        self._emit(self._flood.flush())
+        if self._hidden_displays:
+            self._emit(
+                [("stderr", f"nbpar: {units.count(self._hidden_displays, 'display')} left out.\n")]
+            )
+        if self._dashboard:
+            self._dashboard.fold(summary(run, failed=failed))
+        # They would go with the widget, perhaps unread. Over a few items, growth is start-up.
+        for text in self._warnings if run.done >= _MANY_ITEMS else ():
+            self.hint(f"the widget's last warning was: {text}")
+
+    def _emit(self, parts: list[tuple[str, str]]) -> None:
+        for stream, text in parts:
+            self._in_cell(getattr(sys, stream).write, text)
+
+    def _in_cell(self, show: Callable[..., object], *args: Any) -> None:
+        show(*args)
+
+
+class BackgroundReporter(KernelReporter):
+    """Writes from a run's own thread, to the cell that last used it. `Board` shows its progress."""
+
+    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        self._in_cell(super().display, label, data, metadata)
+
+    def refresh(self, run: Run) -> None:
+        self._emit(self._flood.filter("stdout", ""))
+
+    def _in_cell(self, show: Callable[..., object], *args: Any) -> None:
+        background.state.context.copy().run(show, *args)
+
+
+class ThreadReporter(KernelReporter):
+    """Text alone: ipykernel's versions differ on what they do with another thread's displays."""
+
+    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        Reporter.display(self, label, data, metadata)
+
+    def refresh(self, run: Run) -> None:
+        self._emit(self._flood.filter("stdout", ""))
+
+
+_board = functools.cache(Board)
+
+
+def offer(quiet: bool, in_background: bool) -> Reporter | None:
+    shell = get_ipython()
+    if shell is None:
+        return None
+    if hasattr(shell, "kernel") and in_background:
+        _board(shell)
+        background.tick()
+        return BackgroundReporter(shell, quiet=quiet)
+    if hasattr(shell, "kernel"):
+        is_cell = threading.current_thread() is threading.main_thread()
+        return (KernelReporter if is_cell else ThreadReporter)(shell, quiet=quiet)
+    return ShellReporter(shell, quiet=quiet or in_background)

@@ -1,0 +1,1 @@
+"""The part of a split loop that runs in the kernel."""

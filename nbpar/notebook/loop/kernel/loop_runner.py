@@ -1,0 +1,265 @@
+"""Runs one loop: hands out the items, and lets each iteration take effect in its turn.
+
+A chunk takes effect only once its worker has checked that the notebook's objects are as they
+arrived. So whenever an obstacle turns up, the notebook is as a serial loop would have left it
+after some number of iterations: either none, and the loop can be refused, or more, and the rest
+can be run here.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+import re
+import time
+import types
+from collections import deque
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from nbpar import units
+from nbpar.errors import LoopError, TransferError, add_note
+from nbpar.notebook.loop.compile.plan import Plan
+from nbpar.notebook.loop.iteration_log import Conflict, Obstacle, Seal
+from nbpar.notebook.loop.messages import Question
+from nbpar.notebook.loop.tracking import files, object_refs
+from nbpar.notebook.loop.worker.iterations import Iterations
+from nbpar.notebook.loop.worker.last_values import Blank
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.common.tasks import Task
+from nbpar.runtime.run.run import Run
+from nbpar.runtime.run.scheduler import Scheduler
+from nbpar.transfer import gc_pause
+from nbpar.transfer.reducers.tracebacks import line_of
+
+from . import serial, summary, temporaries
+from .fetch_last import Crew
+from .items import Items
+from .refusals import refusal
+from .replay import Replay, Take
+
+#: Seconds of work before anything takes effect, so that most refusals leave no trace.
+_HOLD = 1.0
+#: The share of the time that the notebook's own checks may take.
+_CHECK_SHARE = 0.05
+
+
+class Driver:
+    @gc_pause.paused
+    def __init__(self, plan: Plan, value: Any, namespace: dict[str, Any], options: Options) -> None:
+        self.plan, self.namespace, self.options = plan, namespace, options
+        self.items = items = Items(plan, value, namespace)
+        self.replay = Replay(plan, items, namespace)
+        arguments = [] if items.dataset is None else [(items.dataset, "dataset")]
+        task = Task(Iterations(items.program, items.members, items.dataset), namespace, arguments)
+        size = min(workers := options.worker_count, items.feed.length or workers)
+        self.run = Run(task, size, options, ranked=False, name=items.feed.name)
+        self.crew = Crew(self.run)
+        self._files = files.Register(map(namespace.get, plan.programs.used_here))
+        self._pending: deque[Seal] = deque()
+        self._caches: set[str] = set()
+        #: The last iteration of the latest chunk, and the temporaries that came with it.
+        self._slight: tuple[int, dict[str, Any]] = -1, {}
+        self._check_due = self._seconds_here = 0.0
+        self._lost: list[str] = []
+        #: Whether an error would come from the run itself, and not from an iteration's replay.
+        self._between_iterations = True
+
+    def execute(self) -> bool:
+        """Returns whether the loop ran to its end, and so whether its `else` is due."""
+        try:
+            completed, obstacle = self._in_parallel()
+            if obstacle:
+                return self._finish_here(obstacle)
+            if completed and self.items.witness is not None:
+                completed = self._serially(self.items.witness)  # items that the loop added
+        except Conflict as conflict:
+            raise self._take_back(conflict) from conflict.__cause__
+        finally:
+            self.run.abandon()
+            object_refs.finders.pop(self.run.origin, None)
+            self._files.close()
+            self.items.close()
+        if self.replay.begun and not self.options.quiet:
+            busy = self._seconds_here > max(0.5, self.run.elapsed / 2)
+            counts = self.replay.begun, len(self.crew.heard)
+            asides = summary.asides(self._caches, self._files.shuffled, self._lost)
+            summary.show(self.plan, *counts, self._seconds_here * busy, asides)
+        return completed
+
+    def _in_parallel(self) -> tuple[bool, Obstacle | None]:
+        if self.items.feed.exhausted:
+            return True, None
+        object_refs.finders[self.run.origin] = self.replay.find
+        lazy = self.plan.outline.breaks or not (self.items.inert or self.items.feed.sliceable)
+        scheduler = Scheduler(self.run, self.items.feed, lazy=lazy)
+        completed, obstacle = False, None
+        with self.run, contextlib.closing(self._chunks(scheduler)) as chunks:
+            try:
+                completed = self._replay(itertools.chain.from_iterable(chunks))
+            except Obstacle as found:
+                obstacle = found
+            except Conflict:
+                raise
+            except KeyboardInterrupt as error:
+                self._note_progress(error, "The variables that only workers set are as before.")
+                raise
+            except BaseException as error:
+                self._stop(line := self._line_of_own(error), failed=True)
+                self._note_failure(error, line)
+                raise
+            self._stop(0 if completed or obstacle else self.replay.break_line, failed=False)
+        return completed, obstacle
+
+    def _replay(self, iterations: Iterator[Take]) -> bool:
+        program = types.FunctionType(self.plan.programs.replay, self.namespace)
+        try:
+            with files.noting(self.namespace, self._opening):
+                completed = bool(program(iterations, self.namespace.update, self.replay))
+        except RuntimeError as error:
+            # A StopIteration becomes this on its way out of a generator.
+            stop = self.replay.raised
+            if isinstance(stop, StopIteration) and error.__cause__ is stop:
+                raise stop from None
+            raise
+        self.replay.after_break()
+        return completed
+
+    def _opening(self, path: str, use: int) -> None:
+        self._files.note(path, use, self.replay.begun - 1)
+
+    def _chunks(self, scheduler: Scheduler) -> Generator[Iterator[Take], None, None]:
+        hold = 0 if self.items.program.breaks else _HOLD
+        obstacle = None
+        for results in scheduler.blocks():
+            seal = Seal(*results[0])
+            self.crew.heard.add(seal.worker)
+            self._caches |= seal.caches
+            if obstacle := seal.obstacle:
+                break
+            for opening in seal.opened:
+                self._files.note(*opening, seal.worker)
+            self._pending.append(seal)
+            if seal.ends:
+                break
+            if self.run.busy >= hold and time.monotonic() >= self._check_due:
+                yield from self._release()
+        if obstacle and obstacle.refuse and not self.replay.begun:
+            raise obstacle
+        yield from self._release()
+        if obstacle:
+            raise obstacle
+        try:
+            scheduler.raise_failure()
+        except TransferError as error:
+            what = str(error).partition("\n")[0].rstrip(".")
+            detail = "".join(str(error).splitlines()[1:2]).strip()
+            detail = re.sub(r"^result\S* is", "It holds", detail)  # a route into the seal
+            raise Obstacle("", f"{what[0].lower()}{what[1:]}", detail) from None
+
+    def _release(self) -> Iterator[Iterator[Take]]:
+        began = time.monotonic()
+        self.items.check_source()
+        self.replay.check_shared()
+        now = time.monotonic()
+        self._check_due = now + (now - began) / _CHECK_SHARE if now - began > 1e-3 else 0
+        while self._pending:
+            seal, before, began = self._pending.popleft(), self.replay.begun, time.monotonic()
+            self._slight = before + seal.done - 1, seal.slight or {}
+            try:
+                self._between_iterations = False
+                yield self.replay.takes(seal)
+                self._between_iterations = True
+            finally:
+                self._seconds_here += time.monotonic() - began
+                if self.items.bar is not None:
+                    self.items.bar.update(self.replay.begun - before)
+
+    # The end of the loop.
+
+    def _stop(self, line: int, *, failed: bool) -> None:
+        self._files.check()
+        self.replay.check_shared()
+        if (last := self.replay.begun - 1) < 0:
+            return
+        plan = self.plan
+        values = temporaries.last_values(plan, self.items, self._fetch, last, line, failed=failed)
+        for name, value in sorted(values.items()):
+            self.namespace[name] = value
+            if isinstance(value, Blank):
+                del self.namespace[name]
+            if value is Blank.LOST and name not in plan.hidden:
+                self._lost.append(name)
+
+    def _fetch(self, limits: dict[str, int]) -> dict[str, Any]:
+        index, slight = self._slight
+        values = {name: slight[name] for name in slight if limits.get(name) == index}
+        if rest := {name: limit for name, limit in limits.items() if name not in values}:
+            tapes = frozenset(index for index, _ in self.replay.recent.values())
+            first = self.items.first_kept(self.replay.begun - 1)
+            values |= self.crew.temporaries(Question(rest, first, tapes))
+        return values
+
+    def _line_of_own(self, error: BaseException) -> int:
+        """Where the notebook's program raised this, if it did."""
+        link = error.__traceback__
+        while link and link.tb_frame.f_code is not self.plan.programs.replay:
+            link = link.tb_next
+        own = error is not self.replay.raised and not self._between_iterations
+        return line_of(link) if link and own else 0
+
+    def _note_failure(self, error: BaseException, line: int) -> None:
+        index = self.replay.begun - 1
+        if self._between_iterations:
+            self._note_progress(error, "")
+        else:
+            add_note(error, f"Raised on {self.items.feed.name(index, self.items[index])}.")
+        if self._between_iterations or error is self.replay.raised:
+            error.with_traceback(self._without_replay(error.__traceback__))
+        if self.replay.patched == index and self.plan.start_of(line) in self.items.program.repeated:
+            add_note(error, "nbpar: that item has the changes of the whole inner loop.")
+        if self._lost:
+            add_note(error, f"nbpar: {summary.unset(self._lost)}.")
+        source, ahead = self.plan.loop.iter, self.items.taken_beyond(self.replay.begun)
+        if ahead and isinstance(source, ast.Name):
+            add_note(error, f"{units.count(ahead, 'more item')} had been taken from `{source.id}`.")
+
+    def _without_replay(self, link: types.TracebackType | None) -> types.TracebackType | None:
+        """The worker's frames, without the statement that happened to be reading the tape."""
+        start = link
+        while link:
+            if link.tb_frame.f_code is self.plan.programs.replay:
+                start = link.tb_next
+            link = link.tb_next
+        return start
+
+    def _note_progress(self, error: BaseException, more: str) -> None:
+        count = self.replay.begun
+        done = f"The loop's first {units.count(count, 'iteration')} took effect. {more}"
+        add_note(error, done.strip() if count else "None of the loop's iterations took effect.")
+
+    def _finish_here(self, obstacle: Obstacle) -> bool:
+        plan, begun = self.plan, self.replay.begun
+        line = obstacle.line or plan.line_of(obstacle.name)
+        problem = obstacle.problem.replace("{carried}", plan.carried_on(line))
+        if obstacle.refuse and not begun:
+            raise refusal(plan.source, line, problem, obstacle.remedy) from None
+        rest = self.items.rest(begun)
+        repeats = ", which repeats what the workers had begun"
+        summary.warn_of_serial(line, problem, obstacle.remedy, begun, repeats)
+        return self._serially(rest)
+
+    def _serially(self, items: Iterator[Any]) -> bool:
+        plan, start = self.plan, self.replay.begun
+        return serial.run(
+            plan.source, plan.loop, items, self.namespace, self.options, start, self.items.bar
+        )
+
+    def _take_back(self, conflict: Conflict) -> LoopError:
+        line = conflict.line or self.plan.loop.lineno
+        what = self.plan.source, line, conflict.problem, conflict.remedy
+        if not self.replay.begun:
+            return refusal(*what)
+        lasting = summary.listed(self.replay.take_back())
+        return refusal(*what, f"were undone{lasting and f', except for those on {lasting}'}")

@@ -1,0 +1,154 @@
+"""The loops that are turned down before they start, and the way forward for each."""
+
+from __future__ import annotations
+
+import ast
+import types
+from collections import Counter
+from collections.abc import Iterable
+
+from nbpar.errors import LoopError
+from nbpar.notebook.loop.analysis import syntax
+from nbpar.notebook.loop.analysis.outline import Outline
+from nbpar.notebook.loop.compile.plan import Plan
+from nbpar.notebook.loop.compile.split_result import Stranded
+from nbpar.notebook.loop.iteration_log import Obstacle
+from nbpar.notebook.loop.tracking import objects
+from nbpar.notebook.source import Source
+from nbpar.transfer.code.code_names import names_in
+
+_UNREADABLE = syntax.words("exec globals locals")
+_DRAWS = syntax.words("shuffle choice sample")
+_RESETS = syntax.words("load_state_dict reset_parameters apply copy_")
+
+
+def refusal(
+    source: Source, line: int, problem: str, remedy: str, effects: str = "were not applied"
+) -> LoopError:
+    return LoopError(
+        f"line {line} cannot be split: {problem}.\n    {source.line(line)}\n"
+        f"  The loop's effects {effects}. {remedy}"
+    )
+
+
+def check_readable(source: Source, outline: Outline) -> None:
+    for node in ast.walk(outline.loop.target):
+        if isinstance(node, (ast.Attribute, ast.Subscript)):
+            problem = f"the loop assigns each item to `{ast.unparse(node)}`"
+            raise refusal(source, node.lineno, problem, "Loop over a plain name.")
+    for node in outline.nodes:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            name = node.func.id
+            if name in _UNREADABLE or (name == "vars" and not node.args):
+                problem = f"`{name}()` hides which variables the loop uses"
+                raise refusal(source, node.lineno, problem, "Keep the values in a dict.")
+        elif isinstance(node, ast.alias) and node.name == "*":
+            problem = "`import *` hides which variables the loop sets"
+            raise refusal(source, node.lineno, problem, "Import before the loop.")
+
+
+def check(plan: Plan) -> None:
+    """Raises `LoopError`, or `Obstacle` for a loop that had better run in the notebook."""
+    _check_work(plan)
+    if plan.roles.private:
+        _check_private(plan)
+        _check_training(plan)
+    _check_seeding(plan)
+
+
+def _check_work(plan: Plan) -> None:
+    stranded = plan.accounts.stranded
+    if not stranded or plan.accounts.has_work:
+        return
+    dependent = [each for each in stranded if not plan.programs.custody.is_fixture(each.name)]
+    call, name, reason = first = (dependent or stranded)[0]
+    problem = f"`{plan.source.brief(call)}` depends on `{name}`, which {reason}"
+    if not dependent:
+        raise Obstacle(name, f"`{plan.source.brief(call)}` needs `{name}`", line=call.lineno)
+    raise refusal(plan.source, call.lineno, problem, _way_forward(plan, first))
+
+
+def _way_forward(plan: Plan, stranded: Stranded) -> str:
+    roles, (call, name, _) = plan.roles, stranded
+    if _optimizers(plan, roles.territories.keys() - roles.bound):
+        return (
+            "Training steps follow one another: use %%nbpar --ddp, or split a loop over whole runs."
+        )
+    if name not in roles.through(syntax.reads(call)):
+        blocks = (node for node in plan.outline.nodes if isinstance(node, (ast.With, ast.Try)))
+        around = (node for node in blocks if node.lineno <= call.lineno <= (node.end_lineno or 0))
+        if any(name in syntax.reads(node) for node in around):
+            return f"Use `{name}` after the `with` or `try` block, and not inside it."
+        return (
+            f"`{name}` decides whether the call is made: filter the items before the loop, or make "
+            "the call before that test."
+        )
+    remedy = (
+        "Nothing is left for the workers: move the slow part to a line that does not "
+        "depend on earlier iterations, or drop --loop."
+    )
+    if name in roles.territories and name not in roles.bound and _is_overwritten(plan, name):
+        remedy += f" If `{name}` is scratch that each iteration resets, add --private {name}."
+    return remedy
+
+
+def _is_overwritten(plan: Plan, name: str) -> bool:
+    """Whether the iterations use it in the same way, as opposed to collecting results in it."""
+    stores = Counter(ast.dump(n) for n in plan.outline.nodes if isinstance(n, ast.Subscript))
+    for node in plan.outline.nodes:
+        match node:
+            case ast.Subscript(whole, key, ast.Store()) if name in syntax.reads(whole):
+                # A second store to the same place may put the old value back.
+                if syntax.reads(key) & plan.roles.bound and stores[ast.dump(node)] == 1:
+                    return False
+            case ast.Call(ast.Attribute(whole, method)) if method in syntax.KEEPERS:
+                if name in syntax.reads(whole):
+                    return False
+    return True
+
+
+def _optimizers(plan: Plan, names: Iterable[str]) -> list[str]:
+    kinds = objects.loaded("torch.optim", "Optimizer")
+    held = {name: plan.roles.reach(name).objects for name in sorted(names) if kinds}
+    return [name for name, found in held.items() if any(isinstance(o, kinds) for o in found)]
+
+
+def _check_training(plan: Plan) -> None:
+    """With private copies, a training loop would run without error and train nothing."""
+    roles, calls = plan.roles, plan.outline.calls
+    mentioned = set(map(syntax.callee, calls))
+    for obj in (obj for name in roles.used for obj in roles.reach(name).objects):
+        if type(obj) is types.FunctionType and obj.__globals__ is roles.namespace:
+            mentioned |= names_in(obj.__code__).mentioned
+    names = _optimizers(plan, roles.private & roles.used)
+    if names and "step" in mentioned and not mentioned & _RESETS:
+        line = next((c.lineno for c in calls if syntax.callee(c) == "step"), plan.line_of(names[0]))
+        problem = (
+            f"with --private {names[0]}, each worker would train a copy of the model on some of "
+            "the items, and the notebook's model would learn nothing"
+        )
+        remedy = "Use %%nbpar --ddp, or make the model and its optimizer inside the loop."
+        raise refusal(plan.source, line, problem, remedy)
+
+
+def _check_seeding(plan: Plan) -> None:
+    """A global generator that is seeded in a worker is not the one that the notebook draws on."""
+    seeds = [c for c in plan.outline.calls if syntax.callee(c) in ("seed", "manual_seed")]
+    parts = (part for node in plan.programs.notebook for part in ast.walk(node))
+    for call in (part for part in parts if isinstance(part, ast.Call)) if seeds else ():
+        if "rand" in (name := ast.unparse(call.func)) or syntax.callee(call) in _DRAWS:
+            problem = (
+                f"`{name}` must run in the notebook, where the seed from line {seeds[0].lineno} "
+                "does not reach"
+            )
+            remedy = "Draw on a generator of the iteration's own, and into a new variable."
+            raise refusal(plan.source, call.lineno, problem, remedy)
+
+
+def _check_private(plan: Plan) -> None:
+    roles = plan.roles
+    for part in (part for node in plan.programs.notebook for part in ast.walk(node)):
+        if isinstance(part, ast.Name) and (names := roles.through([part.id]) & roles.private):
+            problem = f"it runs in the notebook, and `{min(names)}` is private to each worker"
+            remedy = f"Take what you need from `{min(names)}` on a line of its own before it."
+            raise refusal(plan.source, part.lineno, problem, remedy)

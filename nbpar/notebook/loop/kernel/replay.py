@@ -1,0 +1,265 @@
+"""Feeds tapes to the notebook's program, one iteration after another."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nbpar.notebook.loop import output
+from nbpar.notebook.loop.analysis import syntax
+from nbpar.notebook.loop.analysis.carried_state import lives_here
+from nbpar.notebook.loop.compile.plan import Plan
+from nbpar.notebook.loop.iteration_log import Conflict, Event, Obstacle, Record, Seal, bodies
+from nbpar.notebook.loop.tracking import object_refs, object_state
+from nbpar.notebook.loop.tracking.snapshot import Watch, same
+
+from .items import Items
+from .undo import Undo
+
+_SHAPES = 8
+
+#: Gives an iteration's next value.
+Take = Callable[[], Any]
+
+
+def _undo_for(plan: Plan, namespace: dict[str, Any]) -> Undo:
+    roles, used = plan.roles, plan.programs.used_here
+    undo = Undo(namespace, roles.bound.union(*(roles.reach(name).sets for name in used)))
+    reached = used if plan.programs.workers.deep else used & roles.carried.keys()
+    for name in sorted(reached & namespace.keys() - (roles.bound - roles.carried.keys())):
+        if lives_here(namespace[name]):
+            undo.lasting.add(name)
+        else:
+            undo.save(name, namespace[name])
+    return undo
+
+
+class Replay:
+    """The generated code knows it as ``__run``."""
+
+    def __init__(self, plan: Plan, items: Items, namespace: dict[str, Any]) -> None:
+        self._plan, self._items, self._namespace = plan, items, namespace
+        self._program = program = plan.programs.workers
+        #: The last tape of each length, and so of each path through the body, with its index.
+        #: A temporary that was stored there is the same object when it comes back.
+        self.recent: dict[int, tuple[int, list[Any]]] = {}
+        #: The last line that could have left the loop.
+        self.break_line = 0
+        #: The last exception that came from a tape.
+        self.raised: BaseException | None = None
+        #: The last iteration that changed its item.
+        self.patched = -1
+        #: The iterations that have been handed out, and those of them that are yet to begin.
+        self._given = 0
+        self._waiting: Iterator[Take] = iter(())
+        self._tape: list[Any] = []
+        self._at = self._last_value = 0
+        self._patches: list[tuple[int, object_state.Patch]] = []
+        self._exposed: list[tuple[Watch, int]] = []
+        self._worker_broke = self._items_saved = False
+        self._used: set[int] = set()
+        self._roots = {
+            **namespace,
+            object_refs.DATASET: items.dataset,
+            object_refs.MEMBERS: items.members,
+        }
+        self._members: dict[int, Any] = {}
+        self._undo = _undo_for(plan, namespace)
+        #: The objects that the workers read, and that the notebook's part could get at.
+        self._shared = Watch()
+        self._fixed = {n: namespace[n] for n in program.common if program.deep and n in namespace}
+        for name, value in self._fixed.items():
+            self._shared.add(name, value, code=True)
+
+    @property
+    def begun(self) -> int:
+        """How many iterations have begun to take effect."""
+        return self._given - operator.length_hint(self._waiting)
+
+    def take_back(self) -> set[str]:
+        """Undoes the iterations. Returns the names of what could not be put back."""
+        self._undo.restore()
+        opens = {"open"} & {n for node in self._plan.accounts.kept for n in syntax.reads(node)}
+        return (self._undo.lasting | opens) - self._plan.hidden
+
+    def find(self, route: object_refs.Route) -> Any:
+        key, deep = route[0], self._program.deep
+        if key[0] == "tape":
+            root = bodies(dict(self.recent.values())[key[1]])
+        elif isinstance(key, tuple):
+            root = self._items[key[1]]
+            self._used.add(key[1])
+            if deep:
+                self._save_items()
+        else:
+            root = self._roots[key]
+        steady = isinstance(key, str) and key not in self._plan.accounts.peeked
+        found = object_refs.follow(root, route[1:], self._members if steady else {})
+        if steady and deep and id(found) not in self._shared.seen:
+            self._shared.add(key, found)
+            self._undo.save(key, found)
+        return found
+
+    def _save_items(self) -> None:
+        if not self._items_saved:
+            self._items_saved = True
+            self._undo.save(self._plan.source.brief(self._plan.loop.iter), self._items.value)
+
+    def check_shared(self) -> None:
+        names = [change.label for change in self._shared.changes(caches=True)]
+        names += [n for n, v in self._fixed.items() if not same(v, self._namespace.get(n))]
+        if names:
+            raise Conflict(
+                f"its part in the notebook changes `{names[0]}`, which the workers read",
+                "Store a copy, so that the carried state and what the workers read are apart.",
+                self._plan.line_of(names[0].partition(".")[0]),
+            )
+
+    def takes(self, seal: Seal) -> Iterator[Take]:
+        """A function for each of the chunk's iterations."""
+        if seal.tapes is None:
+            self._given += seal.done
+            self._waiting = itertools.repeat(iter(seal.values).__next__, seal.done)
+            return self._waiting
+        plain = self._items.are_simple and not seal.eventful
+        return map(self._plain, seal.tapes) if plain else self._eventful(seal.tapes)
+
+    def _plain(self, tape: list[Any]) -> Take:
+        self.recent[len(tape) % _SHAPES] = self._given, tape
+        self._given += 1
+        return iter(tape).__next__
+
+    def _eventful(self, tapes: list[Any]) -> Iterator[Take]:
+        for tape in tapes:
+            self._begin(tape if type(tape) is Record else Record(tape))
+            yield self._take
+            self._finish()
+
+    def _begin(self, record: Record) -> None:
+        index, deep = self._given, self._program.deep
+        for peek in record.peeks:
+            if not peek.holds(self._namespace):
+                problem = f"it reads an element of `{peek.name}` that an earlier iteration sets"
+                raise Obstacle(peek.name, problem)
+        if not all(object_state.fits(patch) for _, patch in record.patches):
+            raise Obstacle("", "it changes the shape or type of its item")
+        self._items.confirm(index, used=index in self._used, writing=deep or self.patched >= 0)
+        self._used.discard(index)
+        self._given, self._tape, self._at = index + 1, record.entries, 0
+        self.recent[len(self._tape) % _SHAPES] = index, self._tape
+        self._patches, self._exposed = record.patches[::-1], []
+        if record.patches:
+            self._save_items()
+            self.patched = index
+        if deep and record.exposed:
+            self._last_value = max(at for at, e in enumerate(self._tape) if type(e) is not Event)
+            self._exposed = [
+                (Watch().add("", self._tape[at]), line) for at, line in record.exposed.items()
+            ]
+
+    def _patch(self) -> None:
+        while self._patches and self._patches[-1][0] <= self._at:
+            object_state.apply(self._patches.pop()[1])
+
+    def _take(self) -> Any:
+        while True:
+            if self._patches:
+                self._patch()
+            entry = self._tape[self._at]
+            self._at += 1
+            if type(entry) is not Event:
+                if self._exposed and self._at > self._last_value:
+                    self._check_exposed()
+                return entry
+            self._play(entry)
+
+    def _check_exposed(self) -> None:
+        for watch, line in self._exposed:
+            if watch.changes():
+                raise Conflict(
+                    "the notebook changes a value from this line, while the worker goes on with "
+                    "its own copy",
+                    "Finish changing the value before storing it.",
+                    line,
+                )
+
+    def _finish(self) -> None:
+        if self._program.last_line in self._program.later:
+            self._check_exposed()
+        while self._at < len(self._tape):
+            self._patch()
+            self._at += 1
+            # Values are left over after a `continue` that the notebook decided on.
+            if type(entry := self._tape[self._at - 1]) is Event:
+                self._play(entry)
+        self._patch()
+
+    def _play(self, event: Event) -> None:
+        if event.kind == "raise":
+            self._check_exposed()  # The stale copy may be what failed.
+            self.raised = event.body
+            raise event.body
+        if event.kind == "lend":
+            self._namespace.update(event.body)
+        elif event.kind != "mark":
+            output.play(event)
+
+    # What the generated code calls.
+
+    def breaking(self, line: int, by_worker: bool) -> None:
+        """Called before each statement that may leave the loop."""
+        self.break_line, self._worker_broke = line, by_worker
+
+    def handling(self, line: int) -> None:
+        error = sys.exc_info()[1]
+        if error is not None and error is not self.raised:
+            raise _out_of_step(error, "except", line)
+
+    def seek(self, mark: str) -> None:
+        """A `finally` block runs even if the notebook left the `try` before the worker did."""
+        for at in range(self._at, len(self._tape)):
+            if self._is_mark(at, mark):
+                self._at = at + 1
+                return
+
+    def _is_mark(self, at: int, mark: str) -> bool:
+        entry = self._tape[at] if at < len(self._tape) else None
+        return type(entry) is Event and entry.kind == "mark" and entry.body == mark
+
+    @contextlib.contextmanager
+    def context(self, line: int) -> Iterator[None]:
+        """Swallows what the worker's manager swallowed. One that is not known has a ``line``."""
+        try:
+            yield
+        except BaseException as error:
+            if error is not self.raised:
+                if line:
+                    raise _out_of_step(error, "with", line)  # noqa: B904
+                raise
+            at = self._at
+            while at < len(self._tape) and getattr(self._tape[at], "kind", "") in output.KINDS:
+                at += 1
+            if not self._is_mark(at, "swallowed"):
+                raise
+
+    def after_break(self) -> None:
+        """What a worker did on its way out of the loop, such as leaving a `with` block."""
+        if self._worker_broke:
+            self._finish()
+
+
+def _out_of_step(error: BaseException, keyword: str, line: int) -> BaseException:
+    if isinstance(error, (Conflict, KeyboardInterrupt)):
+        return error
+    conflict = Conflict(
+        f"this `{keyword}` cannot handle the {type(error).__name__} above, which the notebook "
+        "raised after the worker had gone on",
+        "Move the statement that raised it out of the block.",
+        line,
+    )
+    conflict.__cause__ = error
+    return conflict

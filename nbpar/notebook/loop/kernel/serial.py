@@ -1,0 +1,43 @@
+"""A loop in the notebook's own process: for `--workers 0`, and for what cannot be split."""
+
+from __future__ import annotations
+
+import ast
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbpar.notebook.loop.analysis import syntax
+from nbpar.notebook.loop.compile.programs import function_code
+from nbpar.notebook.source import Source
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.common.tasks import Cell, Task
+from nbpar.runtime.run.inline import Inline
+from nbpar.transfer.code.code_names import names_in
+
+
+def run(
+    source: Source,
+    loop: ast.For,
+    items: Iterable[Any],
+    namespace: dict[str, Any],
+    options: Options,
+    start: int = 0,
+    bar: Any = None,
+) -> bool:
+    """Returns whether it ran to its end. ``start`` is the first item's index, for its seed."""
+    form = "for TARGET in __items:\n BODY\nelse:\n return True"
+    body = syntax.template(form, loop, TARGET=loop.target, BODY=loop.body)
+    code = function_code(source, loop, "__items", syntax.binds(loop.target, *loop.body), body)
+    reach = Cell(code, None, list(names_in(code).reads), set(), {})
+    inline = Inline(Task(reach, namespace), options, ranked=False)
+
+    def seeded() -> Iterator[Any]:
+        for index, item in enumerate(items, start):
+            inline.seed(index)
+            yield item
+            if bar is not None:
+                bar.update()
+
+    with inline.surroundings():
+        return bool(types.FunctionType(code, namespace)(seeded()))

@@ -1,0 +1,265 @@
+"""What an object holds, found without running any of the user's code."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import gc
+import itertools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from nbpar.transfer.code.code_names import users_file
+from nbpar.transfer.code.definitions import CACHE
+from nbpar.transfer.reducers import rng
+
+T = TypeVar("T")
+
+ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), range, type(...)})
+
+#: How a type is looked into. FIXED never changes, or is meant to differ in each process.
+#: OPAQUE keeps its state in C, where only pickling can see it.
+FIXED, CONTAINER, PLAIN, CODE, OPAQUE = range(5)
+
+#: In `type.__flags__`: the class was made at run time, and so can be freed.
+_HEAP_TYPE = 1 << 9
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_BUILT_IN = frozenset(_CONTAINERS)
+#: The types that hold most data, and that `members_of` takes in bulk.
+COMMON = frozenset({dict, list, tuple})
+_CODE = (type, types.FunctionType, types.MethodType, types.BuiltinMethodType, CACHE)
+_WRAPPERS = (functools.partial, staticmethod, classmethod, property, functools.cached_property)
+_FIXED = (
+    ("builtins", "str bytes int float slice"),
+    ("types", "ModuleType CodeType GetSetDescriptorType MemberDescriptorType"),
+    ("datetime", "date time timedelta tzinfo"),
+    ("decimal", "Decimal"),
+    ("enum", "Enum"),
+    ("fractions", "Fraction"),
+    ("logging", "Logger"),
+    ("pathlib", "PurePath"),
+    ("re", "Pattern"),
+    ("numpy", "number bool_ datetime64 dtype ufunc"),
+    ("torch", "dtype device Size"),
+)
+
+
+def loaded(module: str, names: str) -> tuple[type, ...]:
+    """Those of a module's classes that exist, if it has been imported."""
+    if (library := sys.modules.get(module)) is None:
+        return ()
+    found = (getattr(library, name, None) for name in names.split())
+    return tuple(kind for kind in found if isinstance(kind, type))
+
+
+def is_a(obj: object, module: str, names: str) -> bool:
+    return module in sys.modules and issubclass(type(obj), loaded(module, names))
+
+
+def is_users(definition: Any) -> bool:
+    module = getattr(definition, "__module__", None)
+    return module == "__main__" or bool(users_file(sys.modules.get(str(module))))
+
+
+def _nature(kind: Any) -> int:
+    fixed = tuple(k for module, names in _FIXED for k in loaded(module, names))
+    if kind in ATOMS or issubclass(kind, fixed) or rng.is_generator(kind):
+        return FIXED
+    if kind is object or str(kind.__module__).startswith(("nbpar.", "typing", "_abc", "IPython")):
+        return FIXED
+    if issubclass(kind, _CONTAINERS):
+        return CONTAINER
+    if issubclass(kind, _CODE + _WRAPPERS):
+        return CODE
+    if issubclass(kind, (BaseException, types.SimpleNamespace)):
+        return PLAIN
+    if issubclass(kind, loaded("torch", "Tensor") + loaded("pandas.core.generic", "NDFrame")):
+        return OPAQUE
+    for base in kind.__mro__[:-1]:
+        members = vars(base)
+        reduces = "__reduce__" in members or "__reduce_ex__" in members
+        if isinstance(members.get("__new__"), types.BuiltinFunctionType) or (
+            reduces and not is_users(base)
+        ):
+            return OPAQUE
+    return PLAIN if kind.__dictoffset__ or hasattr(kind, "__slots__") else OPAQUE
+
+
+def _find_slots(kind: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+class _ByType(dict[type, T]):
+    def __init__(self, work_out: Callable[[type], T]) -> None:
+        self._work_out = work_out
+
+    def __missing__(self, kind: type) -> T:
+        return self.setdefault(kind, self._work_out(kind))
+
+
+_NATURES, _SLOTS = _ByType(_nature), _ByType(_find_slots)
+nature = _NATURES.__getitem__
+
+
+def forget_types() -> None:
+    """After each loop: the tables would keep the notebook's classes alive."""
+    for table in (_NATURES, _SLOTS):
+        for kind in [kind for kind in table if kind.__flags__ & _HEAP_TYPE]:
+            del table[kind]
+
+
+def is_simple(values: Sequence[Any]) -> bool:
+    """Whether none of the values can change or needs to keep its identity."""
+    if ATOMS.issuperset(map(type, values)):
+        return True
+    for value in values:
+        kind = type(value)
+        if kind not in ATOMS and not (is_simple(value) if kind is tuple else nature(kind) == FIXED):
+            return False
+    return True
+
+
+def contents(obj: Any) -> list[Any]:
+    """A container's members; for a dict, its keys and then its values."""
+    kind = type(obj)
+    if kind is dict:
+        return [*obj, *obj.values()]
+    if kind is list or kind is tuple:
+        return [*obj]
+    if issubclass(kind, dict):
+        base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+        return [*base.keys(obj), *base.values(obj)]
+    for base in _CONTAINERS:
+        if issubclass(kind, base):
+            return list(base.__iter__(obj))
+    return []
+
+
+def members_of(containers: list[Any]) -> list[Any]:
+    """All that some `COMMON` containers hold, in no order, with no Python code run for each."""
+    # The collector is shown every member, except for keys that are all strings.
+    return gc.get_referents(*containers)
+
+
+def without_atoms(values: list[Any]) -> list[Any]:
+    if ATOMS.issuperset(map(type, values)):
+        return []
+    return list(
+        itertools.compress(values, map(operator.not_, map(ATOMS.__contains__, map(type, values))))
+    )
+
+
+def attributes(obj: Any) -> dict[str, Any]:
+    kind = type(obj)
+    if kind in _BUILT_IN:
+        return {}
+    if nature(kind) == CODE:
+        return _parts_of_code(obj)
+    found: dict[str, Any] = {}
+    if kind.__dictoffset__:
+        with contextlib.suppress(AttributeError):  # Some C types do not show theirs.
+            found.update(object.__getattribute__(obj, "__dict__"))
+    for name, slot in _SLOTS[kind].items():
+        with contextlib.suppress(AttributeError):
+            found[name] = slot.__get__(obj)
+    return found
+
+
+def _parts_of_code(obj: Any) -> dict[str, Any]:
+    if isinstance(obj, type):
+        if not is_users(obj):
+            return {}
+        members = {k: v for k, v in vars(obj).items() if k[:2] != "__" or callable(v)}
+        return members | {"__bases__": obj.__bases__}
+    if isinstance(obj, types.FunctionType):
+        found = {"__wrapped__": vars(obj).get("__wrapped__")}
+        if is_users(obj):
+            found |= vars(obj) | {"__defaults__": obj.__defaults__}
+            found["__kwdefaults__"] = obj.__kwdefaults__
+            for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):
+                    found[name] = cell.cell_contents
+        return found
+    names = "__self__", "__func__", "__wrapped__", "func", "args", "keywords", "fget", "fset"
+    return {name: getattr(obj, name) for name in names if hasattr(obj, name)}
+
+
+def held(obj: Any) -> list[Any]:
+    """The objects one step in. An iterator shows what it iterates over."""
+    kind = type(obj)
+    found = contents(obj)
+    if kind not in _BUILT_IN:
+        found += attributes(obj).values()
+        if is_users(kind):
+            found.append(kind)
+        if nature(kind) == OPAQUE and (hasattr(kind, "__next__") or kind.__module__ == "builtins"):
+            # Before Python 3.11 a generator's variables are behind its frame.
+            frame = obj.gi_frame if kind is types.GeneratorType else None
+            inside = frame.f_locals.values() if frame else gc.get_referents(obj)
+            found += [part for part in inside if type(part) is not types.FrameType]
+        elif is_a(obj, "numpy", "ndarray") and obj.dtype == object:
+            found += obj.flat
+    return found
+
+
+def walk(
+    roots: Iterable[Any],
+    depth: float = float("inf"),
+    stop: Callable[[Any], bool] | None = None,
+    passed: Iterable[int] = (),
+) -> Iterator[Any]:
+    """Each object within ``depth`` steps that is not FIXED, without entering those that ``stop``.
+
+    Those whose id is in ``passed`` are left out.
+    """
+    seen: dict[int, Any] = dict.fromkeys(passed)
+    level = list(roots)
+    while level and depth >= 0:
+        below: list[Any] = []
+        common: list[Any] = []
+        for obj in level:
+            kind, key = type(obj), id(obj)
+            if key in seen or (kind not in COMMON and nature(kind) == FIXED):
+                continue
+            seen[key] = obj
+            yield obj
+            if depth and not (stop and stop(obj)):
+                if kind in COMMON:
+                    common.append(obj)
+                else:
+                    below += held(obj)
+        below = without_atoms(below + members_of(common) if below else members_of(common))
+        level, depth = below, depth - 1
+
+
+def dense_bytes(obj: Any) -> int:
+    """About the size of an array, tensor or frame; 0 for anything else."""
+    if nature(type(obj)) != OPAQUE:
+        return 0
+    if is_a(obj, "pandas", "DataFrame Series"):
+        return int(8 * obj.size)
+    if is_a(obj, "torch", "Tensor"):
+        return int(obj.itemsize * obj.numel())
+    return int(obj.nbytes) if is_a(obj, "numpy", "ndarray") else 0
+
+
+def is_data(obj: Any) -> bool:
+    """Whether the object itself can be changed, as the user's data is."""
+    return nature(type(obj)) != CODE and type(obj) not in (tuple, frozenset)
+
+
+def is_sealed(obj: Any) -> bool:
+    """For a walk through data alone."""
+    if type(obj) in (types.MethodType, functools.partial):
+        return False
+    return nature(type(obj)) in (CODE, OPAQUE) or issubclass(type(obj), BaseException)

@@ -1,0 +1,247 @@
+"""Notices any change to a set of objects, and tells a cache from state."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import operator
+import re
+import types
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nbpar.transfer import mutations
+from nbpar.transfer.code.definitions import CACHE
+
+from . import objects
+from .objects import ATOMS, CODE, COMMON, FIXED, OPAQUE
+
+if TYPE_CHECKING:
+    from nbpar.transfer.payload import Mapped
+
+CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
+_MISSING = object()
+#: How many cached containers to watch. They stay alive even if their cache lets them go.
+_RESULTS = 64
+#: From this many members on, a container's own containers are watched as a `_Crowd`.
+_MANY = 32
+#: Up to this many objects and members, looking takes a few microseconds.
+_SMALL = 100
+
+
+class Change(NamedTuple):
+    label: str
+    obj: Any
+    #: Whether it only gained entries or filled blanks, as a cache does.
+    grew: bool
+
+
+def names_a_cache(label: str) -> bool:
+    return bool(CACHE_NAME.search(label.rpartition(".")[2]))
+
+
+def same(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if type(old) is tuple:
+        return _all_same(old, new)
+    return objects.nature(type(old)) == FIXED and bool(old == new)
+
+
+def _all_same(old: Sequence[Any], new: Sequence[Any]) -> bool:
+    return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
+
+
+class _Crowd:
+    """Many lists or many dicts, such as a table's records, which are compared all at once."""
+
+    def __init__(self, label: str, containers: list[Any]) -> None:
+        self._label, self._containers = label, containers
+        self._sizes = list(map(len, containers))
+        self._parts = [list(part) for part in self._read()]
+
+    def _read(self) -> list[Iterable[Any]]:
+        """The members end to end: for dicts the keys, and then the values."""
+        containers, flat = self._containers, itertools.chain.from_iterable
+        if type(containers[0]) is list:
+            return [flat(containers)]
+        return [flat(containers), flat(map(dict.values, containers))]
+
+    def changes(self) -> list[Change]:
+        pairs = zip(self._parts, self._read(), strict=True)
+        if self._sizes == list(map(len, self._containers)) and all(
+            all(map(operator.is_, old, new)) for old, new in pairs
+        ):
+            return []
+        found, start = [], 0
+        for obj, size in zip(self._containers, self._sizes, strict=True):
+            old = [member for part in self._parts for member in part[start : start + size]]
+            found += _changed_members(self._label, obj, old)
+            start += size
+        return found
+
+
+class Watch:
+    """Objects as they were when added. Those whose id is in ``exempt`` are not entered."""
+
+    def __init__(self, exempt: Container[int] = (), mapped: Sequence[Mapped] = ()) -> None:
+        self._exempt, self._mapped = exempt, mapped
+        self.seen: set[int] = set()
+        self._open: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
+        self._opaque: list[tuple[str, Any, object]] = []
+        self._crowds: list[_Crowd] = []
+        self._size = 0
+        #: Whether it holds all there is: nothing exempt, no code, and no array that may be a view.
+        self.is_whole = True
+        self._memoized: list[tuple[str, Any]] = []
+        self._room = _RESULTS
+        #: Whether any of the user's functions here calls `len`.
+        self._counts = False
+        #: The labels of the caches that have been filled.
+        self.caches: set[str] = set()
+
+    @property
+    def is_small(self) -> bool:
+        return self._size <= _SMALL and not self._opaque and not self._crowds
+
+    def add(self, label: str, root: Any, *, code: bool = False) -> Watch:
+        """With ``code``, also what functions and classes hold: closures, defaults, attributes."""
+        stack = [(label, root)]
+        while stack:
+            label, obj = stack.pop()
+            nature = objects.nature(type(obj))
+            if nature == FIXED or id(obj) in self.seen:
+                continue
+            exempt = id(obj) in self._exempt
+            if exempt or nature in (CODE, OPAQUE):
+                self.is_whole = False
+            if exempt or (nature == CODE and not code):
+                continue
+            self.seen.add(id(obj))
+            if type(obj) is CACHE and objects.is_users(obj):
+                self._memoized.append((label, obj))
+            if type(obj) is types.FunctionType and objects.is_users(obj):
+                self._counts |= "len" in obj.__code__.co_names
+            if nature == OPAQUE:
+                self._opaque.append((label, obj, mutations.state_of(obj, self._mapped)))
+                continue
+            members, named = objects.contents(obj), objects.attributes(obj)
+            if type(obj) is dict or self._can_change(obj):
+                self._open.append((label, obj, members, named))
+                self._size += 1 + len(members) + len(named)
+            if members := objects.without_atoms(members):
+                stack += [(label, member) for member in self._take_crowds(label, members)]
+            if named:
+                ours = nature == CODE or objects.is_users(type(obj))
+                stack += [
+                    (label if name[:2] == "__" else f"{label}.{name}", value)
+                    for name, value in named.items()
+                    if type(value) not in ATOMS and (ours or not names_a_cache(name))
+                ]
+            if code and nature != CODE and type(obj).__module__ == "__main__":
+                stack.append((type(obj).__name__, type(obj)))
+        return self
+
+    def _take_crowds(self, label: str, members: list[Any]) -> list[Any]:
+        """Watches the plain containers among many members. Returns what is left to look into."""
+        others: list[Any] = []
+        while len(members) >= _MANY:
+            fresh = dict(zip(map(id, members), members, strict=True))
+            if not COMMON.issuperset(map(type, members)):
+                others += [member for member in members if type(member) not in COMMON]
+                fresh = {key: obj for key, obj in fresh.items() if type(obj) in COMMON}
+            known = self.seen.intersection(fresh)
+            known.update(filter(self._exempt.__contains__, fresh if self._exempt else ()))
+            others += map(fresh.pop, known)
+            common = list(fresh.values())
+            self.seen.update(fresh)
+            for kind in (dict, list):
+                if alike := [obj for obj in common if type(obj) is kind]:
+                    self._crowds.append(_Crowd(label, alike))
+            members = objects.without_atoms(objects.members_of(common))
+        return others + members
+
+    @staticmethod
+    def _can_change(obj: Any) -> bool:
+        if objects.nature(type(obj)) == CODE:
+            return objects.is_users(obj)
+        return type(obj) not in (tuple, frozenset)
+
+    def _add_results(self, found: list[Change]) -> None:
+        """A cache is harmless only while nobody changes what it hands out."""
+        held = [(label, _results_of(function)) for label, function in self._memoized if self._room]
+        held += [(c.label, objects.contents(c.obj)) for c in found if c.label in self.caches]
+        for label, results in held:
+            for result in results:
+                if self._room and type(result) in (list, dict, set) and id(result) not in self.seen:
+                    self._room -= 1
+                    self.add(f"{label}.results", result)
+
+    def changes(self, *, caches: bool = False) -> list[Change]:
+        """With ``caches``, what the user's code names a cache may grow."""
+        found = [
+            Change(label, obj, False)
+            for label, obj, state in self._opaque
+            if mutations.state_of(obj, self._mapped) != state
+        ]
+        for crowd in self._crowds:
+            found += crowd.changes()
+        for label, obj, members, named in self._open:
+            found += _changed_members(label, obj, members)
+            if type(obj) is not dict and type(obj) is not list:
+                found += _changed_attributes(label, obj, named)
+        if caches:
+            grown = [c for c in found if c.grew and names_a_cache(c.label)]
+            self.caches |= {c.label for c in grown}
+            self.caches -= {c.label for c in grown if self._counts and _is_numbering(c.obj)}
+            self._add_results(found)
+            return [c for c in found if not (c.grew and c.label in self.caches)]
+        return found
+
+
+def _is_numbering(obj: Any) -> bool:
+    """As `ids.setdefault(word, len(ids))` makes: its values depend on the order of the calls."""
+    if not isinstance(obj, dict) or type(last := next(reversed(obj.values()), None)) is not int:
+        return False
+    pairs = zip(reversed(obj.values()), itertools.count(last, -1))
+    return -1 <= last - len(obj) <= 1 and all(type(v) is int and v == n for v, n in pairs)
+
+
+def _results_of(function: Any) -> list[Any]:
+    """What a `functools.lru_cache` holds. Only the garbage collector is shown it."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
+    if function.cache_parameters()["maxsize"] is None:
+        return [value for part in parts if type(part) is dict for value in part.values()]
+    table = [p for p in parts if type(p) is dict][-1:]  # It comes after the results.
+    return [part for part in parts if not any(part is p for p in table)]
+
+
+def _changed_members(label: str, obj: Any, before: list[Any]) -> list[Change]:
+    if _all_same(before, now := objects.contents(obj)):
+        return []
+    return [Change(label, obj, isinstance(obj, dict) and _gained(before, now))]
+
+
+def _gained(old: list[Any], new: list[Any]) -> bool:
+    before, after = len(old) // 2, len(new) // 2
+    return after > before and _all_same(old, new[:before] + new[after : after + before])
+
+
+def _changed_attributes(label: str, obj: Any, before: dict[str, Any]) -> list[Change]:
+    after, found = objects.attributes(obj), []
+    get: Callable[[str, Any], Any] = before.get
+    for name in before.keys() | after.keys():
+        old = get(name, _MISSING)
+        if same(old, after.get(name, _MISSING)):
+            continue
+        if isinstance(getattr(type(obj), name, None), functools.cached_property):
+            continue
+        library = objects.nature(type(obj)) != CODE and not objects.is_users(type(obj))
+        blank = old is _MISSING or old is None
+        if library and (names_a_cache(name) or (old is _MISSING and name[0] == "_")):
+            continue
+        found.append(Change(f"{label}.{name}", obj, blank and (name[0] == "_" or not library)))
+    return found

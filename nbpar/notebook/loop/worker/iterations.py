@@ -1,0 +1,215 @@
+"""The workers' side: runs a chunk of iterations, and seals what they recorded.
+
+A chunk's iterations follow one another as in a serial loop. If the notebook's objects are as they
+arrived both before and after the chunk, it has therefore done what the serial loop would have.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nbpar.notebook.loop import output
+from nbpar.notebook.loop.iteration_log import Obstacle, Record, Seal
+from nbpar.notebook.loop.messages import Answer, Program, Question
+from nbpar.notebook.loop.tracking import files, object_refs, objects
+from nbpar.notebook.loop.tracking.object_refs import MEMBERS, Atlas
+from nbpar.notebook.loop.tracking.objects import ATOMS, is_simple
+from nbpar.runtime.common import current_rank
+from nbpar.runtime.common.hooks import Hooked
+from nbpar.runtime.common.status_page import ITEM
+from nbpar.runtime.worker import forwarding
+from nbpar.transfer import Origin, Replica, gc_pause
+from nbpar.transfer.code.code_names import names_in
+from nbpar.transfer.code.variables import Variable
+
+from .guard import Guard
+from .last_values import Blank, History, Stretch
+from .recorder import Recorder
+from .sending import Sender
+
+#: Bytes of temporaries that a worker holds for the iterations that ran ahead.
+_HISTORY, _HISTORY_WITH_BREAK = 64 << 20, 512 << 20
+#: Temporaries up to this size go with each chunk, which saves asking for them at the end.
+_SLIGHT = 1024
+
+
+@dataclass
+class Iterations(Hooked):
+    loses_writes, isolated = False, True
+
+    program: Program
+    #: Objects in the notebook's sets. A set gives them no address, so this list does.
+    members: list[Any]
+    #: Set if the items are indices into this.
+    dataset: Any = None
+
+    @property
+    def toll(self) -> float:
+        runner = getattr(self, "_runner", None)
+        return runner.guard.seconds if runner else 0.0
+
+    def variables(self, origin: Origin) -> list[Variable]:
+        code = self.program.code
+        origin.provided.update(self.program.absent)
+        origin.files.add(code.co_filename)
+        origin.modules.add_names(names_in(code).mentioned, direct=True)
+        private = self.program.private
+        return origin.variables(sorted(self.program.sent, key=lambda name: name not in private))
+
+    @gc_pause.paused
+    def arrive(self, replica: Replica, cleanup: contextlib.ExitStack) -> None:
+        runner = self._runner = _Runner(self.program, self.members, self.dataset, replica)
+        for holder in (runner, runner.io):
+            cleanup.callback(vars(holder).clear)  # Its cycles would hold the data.
+        cleanup.enter_context(output.taped(runner.io.emit))
+        cleanup.enter_context(files.noting(replica.namespace, self._opening))
+        opened: dict[int, Any] = {}
+        roots = {**replica.namespace, MEMBERS: self.members}
+        object_refs.finders[replica] = lambda route: object_refs.follow(
+            roots[route[0]], route[1:], opened
+        )
+        cleanup.callback(object_refs.finders.pop, replica, None)
+        cleanup.callback(objects.forget_types)
+
+    def _opening(self, path: str, use: int) -> None:
+        if self._runner.io.running:
+            self._runner.opened[path, use] = self.fields[ITEM]
+
+    def __call__(self, item: Any) -> Any:
+        return self.begin(0)(item)
+
+    def begin(self, start: int) -> Callable[[Any], Any]:
+        return self._runner.begin(start) if start >= 0 else self._runner.answer
+
+    def seal(self, results: list[Any]) -> None:
+        if results and self._runner.io.running:
+            # As a plain tuple, it takes the pickler's quick way.
+            results[:] = [tuple(self._runner.seal(results))] + [None] * (len(results) - 1)
+
+
+class _Runner:
+    def __init__(
+        self, program: Program, members: list[Any], dataset: Any, replica: Replica
+    ) -> None:
+        self._program, self._dataset, self._namespace = program, dataset, replica.namespace
+        self._body = types.FunctionType(program.code, replica.namespace)
+        self.guard = Guard(replica, program, dataset)
+        self.guard.shared.add(MEMBERS, members)
+        self.io = Recorder(program, replica.namespace, self.guard)
+        self._sender = Sender(program, replica, self.guard)
+        budget = _HISTORY_WITH_BREAK if program.breaks else _HISTORY
+        self._history = History(program.temporaries, budget)
+        self._stretch = Stretch(0)
+        #: The iteration that ended the loop, if this worker has seen one.
+        self._end = sys.maxsize
+        #: By path and use, the last of the chunk's iterations to open a file.
+        self.opened: dict[tuple[str, int], int] = {}
+
+    def begin(self, start: int) -> Callable[[Any], Any]:
+        """What it returns gives for each item a `Record`, or only where on the tape it ended."""
+        self.guard.adopt()
+        self._stretch, io, body = Stretch(start), self.io, self._body
+        tape, self.opened = io.begin(), {}
+        record, keep, pop = tape.append, self._stretch.values.extend, self._namespace.pop
+        names, chores = self._program.temporaries, forwarding.after_item
+        blanks, finish = [Blank.UNSET] * len(names), self._finish
+        opened = None if self._program.simple else self._open
+        passing = bool(self._program.passing)
+        over = start > self._end or io.obstacle is not None
+
+        def iterate(item: Any) -> Record | int | None:
+            nonlocal over
+            if over:
+                return None
+            try:
+                body(opened(item) if opened else item, record, io)
+            except BaseException:
+                io.raised()
+                io.ends()
+            if names:
+                keep(map(pop, names, blanks))
+            if io.record is None and not chores and not passing:  # A new figure makes a chore.
+                return len(tape)
+            result = finish()
+            over = result.last or io.obstacle is not None
+            return result
+
+        return iterate
+
+    def _open(self, item: Any) -> Any:
+        stretch = self._stretch
+        at, stretch.count = stretch.count, stretch.count + 1
+        if self._dataset is not None:
+            return self._dataset[item]
+        if type(item) not in ATOMS and not is_simple((item,)):
+            atlas = Atlas().add(("item", stretch.start + at), item, skip=self.guard.shared)
+            stretch.items[at] = atlas
+            self.io.watch_item(item, atlas)
+        return item
+
+    def _finish(self) -> Record:
+        names, values, deleted = self._program.temporaries, self._stretch.values, self.io.gone
+        for at, name in enumerate(names if deleted else (), -len(names)):
+            if name in deleted and values[at] is Blank.UNSET:
+                values[at] = Blank.DELETED
+        return self.io.finish()
+
+    def seal(self, results: list[Any]) -> Seal:
+        io, stretch = self.io, self._stretch
+        io.running = False
+        count = stretch.count = len(results) if results[-1] is not None else results.index(None)
+        last = results[count - 1]
+        if ends := type(last) is Record and last.last:
+            self._end = min(self._end, stretch.start + count - 1)
+        values: list[Any] = []
+        tapes: list[Any] | None = None
+        try:
+            if count:
+                self.guard.check()
+            plain = self._program.simple and not self._program.skips and not io.eventful
+            if plain and is_simple(io.tape):
+                values = io.tape
+            elif not io.obstacle:
+                tapes = _cut(io.tape, results[:count])
+                stretch.tapes = [t.entries if type(t) is Record else t for t in tapes]
+                self._sender.detach(tapes, stretch.items, io.lines)
+        except Obstacle as obstacle:
+            io.stop(obstacle)
+        except Exception as error:
+            io.stop(Obstacle("", f"a value that it needs cannot leave the worker ({error})"))
+        self._history.add(stretch)
+        if io.obstacle:
+            return Seal(current_rank.own_key(), self.guard.caches, io.obstacle)
+        opened = [(*how, at) for how, at in self.opened.items()]
+        said = count, values, tapes, io.eventful, ends, self._slight_temporaries(), opened
+        return Seal(current_rank.own_key(), self.guard.caches, None, *said)
+
+    def _slight_temporaries(self) -> dict[str, Any]:
+        names = self._program.temporaries
+        last = zip(names, self._stretch.values[-len(names) :], strict=False)
+        return {n: v for n, v in last if type(v) in ATOMS and sys.getsizeof(v) < _SLIGHT}
+
+    def answer(self, question: Question) -> Answer:
+        lasts = {name: self._history.last(name, limit) for name, limit in question.limits.items()}
+        due = {name: last for name, last in lasts.items() if last.at == question.limits[name]}
+        indices = {name: last.at for name, last in lasts.items()}
+        return Answer(current_rank.own_key(), indices, self._sender.temporaries(due, question))
+
+
+def _cut(tape: list[Any], results: list[Record | int]) -> list[Any]:
+    """Each iteration's part of the chunk's tape."""
+    parts: list[Any] = []
+    start = 0
+    for result in results:
+        if isinstance(result, int):
+            parts.append(tape[start:result])
+            start = result
+        else:
+            parts.append(result.cut(tape, start))
+            start = result.end
+    return parts

@@ -1,0 +1,101 @@
+"""A worker's recent temporaries. Only those of the loop's last iteration are ever sent."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import sys
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nbpar.notebook.loop.tracking import objects
+from nbpar.notebook.loop.tracking.object_refs import Atlas
+
+_CHUNKS = 24
+
+
+class Blank(enum.Enum):
+    UNSET = enum.auto()
+    DELETED = enum.auto()
+    #: The iteration set it, but the value is no longer held or cannot travel.
+    LOST = enum.auto()
+
+
+@dataclass
+class Stretch:
+    """One chunk's iterations."""
+
+    start: int
+    count: int = 0
+    #: Each iteration's temporaries, end to end.
+    values: list[Any] = field(default_factory=list)
+    #: By offset: the items that are objects, and the tapes if any of them holds one.
+    items: dict[int, Atlas] = field(default_factory=dict)
+    tapes: list[list[Any]] = field(default_factory=list)
+    nbytes: int = 0
+
+
+class Last(NamedTuple):
+    """The last iteration that set a name, or -1, and the value."""
+
+    at: int
+    value: Any
+    stretch: Stretch | None = None
+
+
+def _size(values: list[Any]) -> int:
+    found = itertools.chain(values, itertools.islice(objects.walk(values, 6), 2000))
+    return sum(
+        sys.getsizeof(obj) if type(obj).__module__ == "builtins" else objects.dense_bytes(obj)
+        for obj in found
+    )
+
+
+class History:
+    """The loop may end before the iterations that ran ahead, so the last few chunks are held."""
+
+    def __init__(self, names: tuple[str, ...], budget: int) -> None:
+        self._names, self._budget = names, budget
+        self._stretches: deque[Stretch] = deque()
+        #: From the chunks that were let go: each name's last index and value.
+        self._older: dict[str, tuple[int, Any]] = {}
+        #: And the iterations that they covered.
+        self._dropped: list[range] = []
+
+    def add(self, stretch: Stretch) -> None:
+        if not stretch.count or not self._names:
+            return
+        sample = stretch.values[-len(self._names) :] + stretch.tapes[-1:]
+        stretch.nbytes = stretch.count * _size(sample)
+        held = self._stretches
+        held.append(stretch)
+        while len(held) > 1 and (len(held) > _CHUNKS or sum(s.nbytes for s in held) > self._budget):
+            old = held.popleft()
+            self._dropped.append(range(old.start, old.start + old.count))
+            for name in self._names:
+                found = self._last_in(old, name, sys.maxsize)
+                if found[0] > self._older.get(name, (-1,))[0]:
+                    self._older[name] = found
+
+    def _last_in(self, stretch: Stretch, name: str, limit: int) -> tuple[int, Any]:
+        at, width = self._names.index(name), len(self._names)
+        for offset in range(min(stretch.count - 1, limit - stretch.start), -1, -1):
+            if (value := stretch.values[offset * width + at]) is not Blank.UNSET:
+                return stretch.start + offset, value
+        return -1, Blank.UNSET
+
+    def last(self, name: str, limit: int) -> Last:
+        """Among this worker's iterations up to ``limit``."""
+        best = Last(-1, Blank.UNSET)
+        if name in self._older:
+            best = Last(*self._older[name])
+            if best.at > limit:
+                ran = [min(limit, r[-1]) for r in self._dropped if r.start <= limit]
+                best = Last(max(ran, default=-1), Blank.LOST)
+        for stretch in reversed(self._stretches):
+            if stretch.start + stretch.count > best.at:
+                index, value = self._last_in(stretch, name, limit)
+                if index > best.at:
+                    best = Last(index, value, stretch)
+        return best

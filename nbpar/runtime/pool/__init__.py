@@ -1,0 +1,1 @@
+"""The kernel's worker processes, and the interface that a cluster also implements."""

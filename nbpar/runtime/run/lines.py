@@ -1,0 +1,69 @@
+"""Turns the bytes that a worker writes into whole, labelled lines."""
+
+from __future__ import annotations
+
+import codecs
+import re
+
+from nbpar.runtime.common.status_page import Line
+
+_LONGEST = 1 << 16
+_OVERWRITTEN = re.compile(r"^.*\r(?=[^\r\n])", re.MULTILINE)
+_CURSOR = re.compile(r"\x1b\[\d*[A-HJK]")
+_CRASH = re.compile(r"^(Fatal Python error|Windows fatal exception): ", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+class Lines:
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._partial = ""
+        self._crash = ""
+
+    @property
+    def unfinished(self) -> str:
+        """The line still being written, such as a progress bar."""
+        return _CURSOR.sub("", self._partial.rstrip("\r").rpartition("\r")[2])
+
+    def feed(self, data: bytes) -> str:
+        whole, newline, self._partial = (self._partial + self._decode(data)).rpartition("\n")
+        whole += newline
+        if "\r" in self._partial:
+            self._partial = "\r" + _OVERWRITTEN.sub("", self._partial)
+        if len(self._partial) > _LONGEST:
+            whole, self._partial = f"{whole}{self._partial}\n", ""
+        # faulthandler's dump is held back: the error gives the user's line from it.
+        if self._crash:
+            self._crash, whole = self._crash + whole, ""
+            if len(self._crash) > _LONGEST:
+                self._crash, whole = "", self._crash
+        elif ("Fatal" in whole or "fatal" in whole) and (match := _CRASH.search(whole)):
+            whole, self._crash = whole[: match.start()], whole[match.start() :]
+        return self._labelled(whole)
+
+    def finish(self) -> str:
+        rest = self._crash + (f"{self.unfinished}\n" if self.unfinished.strip() else "")
+        self._crash = self._partial = ""
+        return self._labelled(rest)
+
+    def take_crash_stack(self) -> list[Line]:
+        """The crashed thread's frames, innermost first."""
+        dump, self._crash = self._crash, ""
+        dump = dump.partition("Current thread")[2] or dump
+        found = _FRAME.findall(dump.replace("\r", "").partition("\nThread ")[0])
+        # faulthandler escapes what is not ASCII.
+        escape = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}")
+        return [
+            (escape.sub(lambda m: chr(int(m[0][2:], 16)), file), int(line), function)
+            for file, line, function in found
+        ]
+
+    def _labelled(self, text: str) -> str:
+        if "\r" in text or "\x1b" in text:
+            # Nested progress bars move the cursor with newlines, which are not lines.
+            redrawn = "\x1b[A" in text
+            text = _OVERWRITTEN.sub("", _CURSOR.sub("", text)).replace("\r", "")
+            if redrawn:
+                text = "".join(line for line in text.splitlines(True) if line.strip())
+        return self._label + text[:-1].replace("\n", f"\n{self._label}") + "\n" if text else ""

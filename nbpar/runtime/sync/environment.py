@@ -1,0 +1,57 @@
+"""The environment variables that a worker gets, and those whose change needs new workers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_THREADS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+_BACKEND = "module://nbpar.runtime.worker.figures"
+
+#: Variables that libraries read once, when they are imported or first used.
+_IMPORT_TIME = (
+    *("PYTHON", "LD_", "DYLD_", "LC_", "LANG", "TZ", "MALLOC_", "OMP_", "GOMP_", "KMP_", "MKL_"),
+    *("OPENBLAS_", "NPY_", "NUMPY_", "NUMBA_", "SCIPY_", "PANDAS_", "POLARS_", "ARROW_"),
+    *("SKLEARN_", "CUDA_", "CUBLAS_", "HIP_", "ROCR_", "NCCL_", "TORCH", "PYTORCH_", "ATEN_"),
+    *("TF_", "JAX_", "XLA_", "KERAS_", "HF_", "TRANSFORMERS_", "TOKENIZERS_", "NBPAR_"),
+)
+#: Importing scikit-learn or torch sets these, and nbpar sets the thread counts for each run.
+_HARMLESS = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR", "_NUM_THREADS")
+
+
+class Snapshot(NamedTuple):
+    encoded: dict[Any, Any]
+    variables: dict[str, str]
+    import_time: dict[str, str]
+
+
+_latest = [Snapshot({}, {}, {})]
+
+
+def current() -> Snapshot:
+    """Not to be changed. Decoding `os.environ` takes longer than a small run, so it is reused."""
+    encoded = getattr(os.environ, "_data", os.environ)
+    if (latest := _latest[0]).encoded != encoded:
+        encoded, variables = dict(encoded), dict(os.environ)
+        names = (n for n in variables if n.startswith(_IMPORT_TIME) and not n.endswith(_HARMLESS))
+        latest = _latest[0] = Snapshot(encoded, variables, {n: variables[n] for n in names})
+    return latest
+
+
+def for_worker(variables: Mapping[str, str], threads: int) -> dict[str, str]:
+    return {**variables, **dict.fromkeys(_THREADS, str(threads)), "MPLBACKEND": _BACKEND}
+
+
+def adopt(wanted: dict[str, str]) -> None:
+    if (now := current().variables) != wanted:
+        for name in now.keys() - wanted.keys():
+            del os.environ[name]
+        os.environ.update({name: v for name, v in wanted.items() if now.get(name) != v})

@@ -1,0 +1,75 @@
+"""Gives each worker, or with a seed each item, random streams of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from nbpar.transfer.reducers import rng
+
+
+@functools.lru_cache(maxsize=1024)
+def _stream(seed: int, name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:8], "little")
+
+
+class Seeder:
+    """``captured`` is a growing list of the notebook's generators, with their labels."""
+
+    def __init__(self, seed: int | None, captured: list[tuple[str, Any]], *, split: bool) -> None:
+        """With ``split``, the captured generators get streams too. Ranks keep theirs as copied."""
+        self._seed = int.from_bytes(os.urandom(16), "little") if seed is None else seed
+        self._captured = captured
+        self._split = split
+        self._index = 0
+        self._names: list[str] = []
+        self._counts: Counter[str] = Counter()
+        self._states: list[Any] = []
+
+    def start(self, index: int) -> None:
+        """Begin the streams of one rank or item."""
+        self._index = index
+        for library in rng.LIBRARIES:
+            if library in sys.modules:
+                self.seed_library(library)
+        if self._split:
+            for name, (_, generator) in zip(self._names, self._captured, strict=False):
+                rng.reseed(generator, _stream(self._seed, name), index)
+
+    def seed_library(self, library: str) -> None:
+        stream = _stream(self._seed, library)
+        rng.reseed(rng.global_generator(library), stream, self._index)
+        torch = sys.modules[library]
+        if library == "torch" and (torch.version.cuda or torch.backends.mps.is_built()):
+            torch.manual_seed(torch.default_generator.initial_seed())  # the devices' too
+
+    def adopt_new(self) -> None:
+        """Take on the generators that have arrived since the last call."""
+        for label, generator in self._captured[len(self._names) :]:
+            self._counts[label] += 1
+            self._names.append(name := f"{label}#{self._counts[label]}")
+            if self._split:
+                rng.reseed(generator, _stream(self._seed, name), self._index)
+            self._states.append(rng.state_of(generator))
+
+    def drawn(self) -> set[str]:
+        pairs = zip(self._captured, self._states, strict=False)
+        return {label for (label, g), state in pairs if rng.state_of(g) != state}
+
+
+@contextlib.contextmanager
+def preserved(captured: list[tuple[str, Any]]) -> Iterator[None]:
+    """Leave the notebook's own generators as they were."""
+    loaded = [rng.global_generator(name) for name in rng.LIBRARIES if name in sys.modules]
+    states = [(g, rng.state_of(g)) for g in (*loaded, *(g for _, g in captured))]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            rng.restore(generator, state)

@@ -1,0 +1,130 @@
+"""Notices when warm workers no longer match the notebook's modules."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from nbpar.errors import warn
+from nbpar.transfer.code.code_names import nested, users_file
+
+#: Libraries that are slow to import and safe to fork after importing, in import order.
+PRELOADED = (
+    "numpy",
+    "numpy.random",
+    "pandas",
+    "scipy",
+    "sklearn",
+    "torch",
+    "torch._dynamo",
+    "nbpar.mp",
+)
+
+Stamp = tuple[int, int] | None
+
+
+def stamp(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def users_stamps() -> dict[str, Stamp]:
+    return {path: stamp(path) for m in list(sys.modules.values()) if (path := users_file(m))}
+
+
+class ModuleWatch:
+    """``importlib.reload`` gives a module a new ``__spec__``, which is how it is noticed."""
+
+    def __init__(self) -> None:
+        #: Where the user's top-level modules came from.
+        self.locations: dict[str, str] = {}
+        self._modules: dict[str, Any] = {}
+        self._order: list[Any] = []
+        self._last: tuple[dict[str, Any], Any] = {}, None
+        self._specs: dict[str, Any] = {}
+        #: How many calls of `reloaded` have found one.
+        self.reloads = 0
+        self._in_step: set[tuple[str, Stamp]] = set()
+
+    def _is_unchanged(self) -> bool:
+        """A reload moves a module to the end, so in the same order only the last can have had one."""
+        attributes, spec = self._last
+        return [*sys.modules.values()] == self._order and attributes.get("__spec__") is spec
+
+    def reloaded(self) -> tuple[bool, bool]:
+        """Whether one of the user's modules, and whether a library, was reloaded since last time."""
+        if self._is_unchanged():
+            return False, False
+        modules = sys.modules.copy()
+        attributes = {
+            name: object.__getattribute__(module, "__dict__")
+            for name, module in modules.items()
+            if issubclass(type(module), ModuleType) and name != "__main__"
+        }
+        specs = {name: held.get("__spec__") for name, held in attributes.items()}
+        changed = [n for n, spec in self._specs.items() if spec and specs.get(n) is not spec]
+        users = [name for name in changed if users_file(self._modules[name])]
+        library = any(specs.get(name) for name in changed if name not in users)
+        self._modules, self._specs = modules, specs
+        self._order, last = [*modules.values()], next(reversed(modules))
+        self._last = attributes.get(last, {}), specs.get(last)
+        self.locations = {n: f for n, m in modules.items() if "." not in n and (f := users_file(m))}
+        self.reloads += bool(users) or library
+        return bool(users), library
+
+    def warn_of_edits(self, names: Iterable[str]) -> None:
+        """Workers import a module's file, which may have been edited since the notebook did."""
+        for name in sorted(names):
+            module = sys.modules.get(name)
+            if not (path := users_file(module)) or (key := (path, stamp(path))) in self._in_step:
+                continue
+            if _matches_source(module, path):
+                self._in_step.add(key)
+            else:
+                warn(
+                    f"{os.path.basename(path)} was edited after the notebook imported it. Workers run "
+                    f"the new code, and the notebook the old: use importlib.reload({name})."
+                )
+
+
+def _gist(code: CodeType) -> tuple[Any, ...]:
+    """What a function does, apart from line numbers and how it was compiled."""
+    operators = ("BINARY", "INPLACE", "UNARY", "COMPARE")
+    steps = [
+        (i.opname, i.argrepr) for i in dis.get_instructions(code) if i.opname.startswith(operators)
+    ]
+    values = [i.argrepr for i in dis.get_instructions(code) if i.opname == "LOAD_SMALL_INT"]
+    values += [repr(c) for c in code.co_consts if isinstance(c, (int, float, bytes))]
+    values += [c for c in code.co_consts if isinstance(c, str) and "<locals>" not in c]
+    return code.co_name, code.co_names, tuple(steps), tuple(values)
+
+
+def _functions(holder: Any, module: str) -> Iterator[FunctionType]:
+    for value in list(vars(holder).values()):
+        if isinstance(value, FunctionType):
+            yield value
+        elif (
+            isinstance(value, type) and value.__module__ == module and not isinstance(holder, type)
+        ):
+            yield from _functions(value, module)
+
+
+def _matches_source(module: Any, path: str) -> bool:
+    if type(getattr(module, "__loader__", None)) is not SourceFileLoader:
+        return True  # An import hook may have rewritten the code.
+    on_disk = set()
+    with contextlib.suppress(OSError, SyntaxError, ValueError), open(path, "rb") as file:
+        on_disk = set(map(_gist, nested(compile(file.read(), path, "exec", dont_inherit=True))))
+    codes = [
+        f.__code__ for f in _functions(module, module.__name__) if f.__code__.co_filename == path
+    ]
+    return all(_gist(part) in on_disk for code in codes for part in nested(code))

@@ -1,0 +1,1 @@
+"""The code that runs only in a worker process."""

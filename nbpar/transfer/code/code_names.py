@@ -1,0 +1,82 @@
+"""What a piece of code can reach by name, and which modules are the user's own."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, ModuleType
+from typing import NamedTuple
+
+PACKAGE_FOLDER = os.path.abspath(sys.modules["nbpar"].__path__[0]) + os.sep
+
+_READS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
+#: Calls that look up variables which are named inside a string.
+_EVALUATORS = {"eval", "exec", "globals", "query"}
+
+
+class Names(NamedTuple):
+    reads: tuple[str, ...]  # globals
+    quoted: tuple[str, ...]  # words in strings that may be evaluated
+    mentioned: frozenset[str]  # any name: also attributes and imports
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    reads: dict[str, None] = {}
+    mentioned: set[str] = set()
+    strings: list[str] = []
+    for part in nested(code):
+        reads.update((i.argval, None) for i in dis.get_instructions(part) if i.opname in _READS)
+        mentioned.update(part.co_names)
+        strings += [constant for constant in part.co_consts if isinstance(constant, str)]
+    if "getattr" in mentioned:
+        mentioned.update(text for text in strings if text.isidentifier())
+    quoted: list[str] = []
+    if evaluators := mentioned & _EVALUATORS:
+        pattern = r"@(\w+)" if evaluators == {"query"} else r"\b[^\W\d]\w*"
+        quoted = [word for text in strings for word in re.findall(pattern, text)]
+    return Names(tuple(reads), tuple(quoted), frozenset(mentioned))
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders += [site.getusersitepackages(), os.path.join(sys.base_prefix, "DLLs"), PACKAGE_FOLDER]
+    return tuple(os.path.normcase(os.path.realpath(folder)) + os.sep for folder in folders)
+
+
+@functools.cache
+def is_users_file(path: str) -> bool:
+    """Whether code comes from outside Python, nbpar and the installed packages."""
+    if (
+        path.startswith(("<frozen", "<string>"))
+        or "site-packages" in path
+        or "dist-packages" in path
+    ):
+        return False
+    return not os.path.normcase(os.path.realpath(path)).startswith(_library_folders())
+
+
+def users_file(module: object) -> str | None:
+    """The source file of one of the user's own modules."""
+    if not issubclass(type(module), ModuleType):
+        return None
+    # Not getattr: that would make a lazy module import itself.
+    attributes = object.__getattribute__(module, "__dict__")
+    path = attributes.get("__file__")
+    if not isinstance(path, str) or attributes.get("__name__") == "__main__":
+        return None
+    return path if os.path.isabs(path) and is_users_file(path) else None

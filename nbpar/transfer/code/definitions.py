@@ -1,0 +1,148 @@
+"""Functions and classes that exist in no importable module, by value.
+
+cloudpickle's own function reducer copies the globals into each pickle. Ours binds them in the
+worker's one namespace, so that a global set by one function is seen by the others.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import enum
+import functools
+from collections.abc import Iterator
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from cloudpickle import cloudpickle
+
+from nbpar.transfer.payload import arriving
+
+from . import class_ids
+from .variables import Variable
+
+if TYPE_CHECKING:
+    from nbpar.transfer.pickler import Pickler
+
+CACHE = type(functools.cache(print))
+_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+)
+
+
+def is_importable(obj: Any) -> bool:
+    return bool(cloudpickle._should_pickle_by_reference(obj))
+
+
+def is_code(value: object) -> bool:
+    """Whether a value is a definition and not data."""
+    kinds = type, FunctionType, BuiltinFunctionType, ModuleType, CACHE
+    return issubclass(type(value), kinds)
+
+
+class _EmptyCell:
+    def __reduce__(self) -> Any:
+        return _make_cell, ()
+
+
+def _make_cell() -> CellType:
+    return CellType()
+
+
+def reduce_function(pickler: Pickler, function: FunctionType) -> Any:
+    code, cells = function.__code__, function.__closure__ or ()
+    home, variables = pickler.globals_of(code, function.__globals__)
+    # Functions that share a cell (`nonlocal`) share its stand-in too.
+    closure = tuple(pickler.notes.setdefault(("cell", id(cell)), _EmptyCell()) for cell in cells)
+    contents = {}
+    for at, (name, cell) in enumerate(zip(code.co_freevars, cells, strict=True)):
+        with contextlib.suppress(ValueError):  # an empty cell
+            value = cell.cell_contents
+            users = function.__globals__.get("__name__") == "__main__" and name != "__class__"
+            contents[at] = Variable(name, value) if users else value
+    attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
+    with contextlib.suppress(NameError):  # Python 3.14 evaluates them only now
+        attributes["__annotations__"] = function.__annotations__
+    state = variables, contents, attributes, vars(function)
+    return _make_function, (code, home, closure), state, None, None, _fill_function
+
+
+def _make_function(code: CodeType, home: dict[str, Any], closure: Any) -> FunctionType:
+    home.setdefault("__builtins__", builtins)
+    return FunctionType(code, home, closure=closure or None)
+
+
+def _fill_function(function: Any, state: Any) -> None:
+    _, contents, attributes, extras = state
+    for at, value in contents.items():
+        function.__closure__[at].cell_contents = value
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    vars(function).update(extras)
+
+
+def reduce_class(kind: type, *, fresh: bool) -> Any:
+    """Without ``fresh``, the receiver is this process's starter, and has the classes that it sent."""
+    name = class_ids.name_of(kind)
+    if not fresh and class_ids.is_copy(kind):
+        return class_ids.require, (name, kind.__qualname__)
+    make, args, state, *_ = cloudpickle._dynamic_class_reduce(kind)
+    # Not cloudpickle's tracking id: with it, a class that arrives overwrites the one that is there.
+    args = (*args[:-2], None, args[-1])
+    members = {}
+    if issubclass(kind, enum.Enum):
+        # cloudpickle drops aliases, and what an Enum's __init__ stored on its members.
+        for alias, member in kind.__members__.items():
+            state[0].pop(alias, None)
+            extras = {
+                k: v for k, v in vars(member).items() if not k.startswith("_") or k[-1] != "_"
+            }
+            members[alias] = member.name, extras
+    bases = type(kind), *kind.__bases__
+    return _make_class, (name, make, args, bases), (state, members), None, None, _fill_class
+
+
+def _make_class(name: str, make: Any, args: Any, parents: tuple[type, ...]) -> Any:
+    arrival = arriving.get()
+    if (kind := class_ids.find(name)) is not None:
+        if not arrival.receiver.updates_classes:
+            arrival.storages["complete", id(kind)] = True
+        return kind
+    meta, *bases = parents
+    hooks = [(k, name) for k in meta.__mro__ for name in ("__new__", "__init__")]
+    hooks += [(k, "__init_subclass__") for base in bases for k in base.__mro__]
+    with _without(hooks):
+        made = make(*args)
+    class_ids.adopt(name, made, copy=arrival.receiver.from_starter)
+    return made
+
+
+@contextlib.contextmanager
+def _without(hooks: list[tuple[type, str]]) -> Iterator[None]:
+    """The user's class-creation hooks have run once, and their effects travel as state."""
+    removed = {(k, n): vars(k)[n] for k, n in hooks if k.__module__ == "__main__" and n in vars(k)}
+    try:
+        for kind, name in removed:
+            type.__delattr__(kind, name)
+        yield
+    finally:
+        for (kind, name), hook in removed.items():
+            type.__setattr__(kind, name, hook)
+
+
+def _fill_class(kind: Any, both: Any) -> None:
+    if ("complete", id(kind)) in arriving.get().storages:
+        return
+    state, members = both
+    cloudpickle._class_setstate(kind, state)
+    for name, (canonical, extras) in members.items():
+        if (member := kind._member_map_.get(canonical)) is not None:
+            vars(member).update(extras)
+            if name not in kind._member_map_:
+                type.__setattr__(kind, name, member)
+                kind._member_map_[name] = member

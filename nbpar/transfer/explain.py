@@ -1,0 +1,136 @@
+"""Turns a pickling failure into the route to the object at fault, and a remedy."""
+
+from __future__ import annotations
+
+import functools
+import io
+import itertools
+import reprlib
+from collections import deque
+from collections.abc import Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from nbpar.errors import TransferError, add_note
+
+from .code.variables import ATOMS
+from .reducers.remote import Tied
+
+_SEARCH_LIMIT = 2_000_000
+
+
+def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
+    """What an object holds, without running any of its own code."""
+    kind = type(obj)
+    if issubclass(kind, dict):
+        for key, value in list(dict.items(obj)):
+            if type(value) not in ATOMS:
+                yield f"[{reprlib.repr(key)}]", value
+            yield " (a key)", key
+    elif kind in (list, tuple, deque, set, frozenset) or issubclass(kind, (list, tuple)):
+        yield from ((f"[{at}]", v) for at, v in enumerate(obj) if type(v) not in ATOMS)
+    elif kind is MethodType or kind is type(len):
+        yield ".__self__", obj.__self__
+    elif kind is functools.partial:
+        yield from ((".func", obj.func), (".args", obj.args), (".keywords", obj.keywords))
+    elif kind is FunctionType:
+        yield from ((".__defaults__", obj.__defaults__), (".__kwdefaults__", obj.__kwdefaults__))
+        for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
+            if cell != type(cell)():
+                yield f".<closure {name}>", cell.cell_contents
+    if issubclass(kind, ModuleType) or (issubclass(kind, type) and obj.__module__ != "__main__"):
+        return
+    slots = (n for k in kind.__mro__ for n in vars(k).get("__slots__", ()))
+    for name in itertools.chain(["__dict__"], slots):
+        try:
+            value = object.__getattribute__(obj, name)
+        except AttributeError:
+            continue
+        if name != "__dict__":
+            yield f".{name}", value
+            continue
+        for key, held in value.items():
+            if key in ("_modules", "_parameters", "_buffers") and isinstance(held, dict):
+                yield from ((f".{k}", v) for k, v in held.items())  # an nn.Module
+            yield f".{key}", held
+    yield "", kind
+
+
+def _route(label: str, root: object, culprit: object) -> str | None:
+    queue, seen = deque([(label, root)]), {id(root)}
+    while queue and len(seen) < _SEARCH_LIMIT:
+        route, obj = queue.popleft()
+        if obj is culprit:
+            return route
+        for step, part in _parts(obj):
+            if id(part) not in seen and type(part) not in ATOMS:
+                seen.add(id(part))
+                queue.append((route + step, part))
+    return None
+
+
+def _type_name(kind: type) -> str:
+    module = kind.__module__.lstrip("_")
+    return (
+        kind.__qualname__ if module in ("builtins", "main__") else f"{module}.{kind.__qualname__}"
+    )
+
+
+def _diagnosis(error: Exception, culprit: Any, route: str, returning: bool) -> tuple[str, str]:
+    kind = type(culprit)
+    if isinstance(error, Tied):
+        return error.args[0], error.args[1]
+    if isinstance(error, RecursionError):
+        return "is nested too deeply", "Flatten it, or raise the limit with sys.setrecursionlimit."
+    if kind.__name__ == "coroutine":
+        return "is a coroutine, which has not run", "Call it as asyncio.run(function(item))."
+    if kind.__name__ in ("generator", "async_generator"):
+        return f"is a {kind.__name__}, which cannot be copied", "Make it a list first: list(...)"
+    if route.startswith(("exit._ip", "quit._ip")):
+        return "is part of the notebook itself", "Use return or raise in place of exit()."
+    if kind.__module__.startswith(("IPython", "ipykernel")) or route.startswith("get_ipython"):
+        return "is part of the notebook itself", "Magics and `!` commands cannot run in workers."
+    reason = f"is a {_type_name(kind)}, which belongs to one process"
+    if not isinstance(error, TypeError) or "pickl" not in str(error):
+        reason = f"is a {_type_name(kind)}, and pickling it raised {type(error).__name__}: {error}"
+    if issubclass(kind, io.IOBase):
+        reason = "is an open file, which belongs to one process"
+    if "fork context" in str(error):
+        return (
+            "was made for forked processes",
+            "Make it with nbpar.get_context(), or after nbpar.install().",
+        )
+    if returning:
+        return reason, "Return plain data in its place."
+    if issubclass(kind, io.IOBase) and not culprit.closed and culprit.writable():
+        return reason, (
+            "Return the text and write it in the notebook, or give each worker a file of its own: "
+            'nbpar.per_worker(lambda: open(f"part-{os.getpid()}.txt", "a"))'
+        )
+    name = route if all(map(str.isidentifier, route.split("."))) else "handle"
+    opener = {"Connection": "sqlite3.connect(path)", "lock": "threading.Lock()"}
+    opener |= {"RLock": "threading.RLock()"}
+    call = "open(path)" if issubclass(kind, io.IOBase) else opener.get(kind.__name__, "...")
+    return reason, f"Make it in each worker: {name} = nbpar.per_worker(lambda: {call})"
+
+
+def explain(
+    error: Exception, culprit: object, roots: list[tuple[str, Any]], direction: str
+) -> TransferError:
+    """``roots`` are the named values that were being pickled, innermost first."""
+    label, root = roots[0]
+    named = " " not in label
+    start = label if named else "result" if "result" in label else "item"
+    route = None if isinstance(error, RecursionError) else _route(start, root, culprit)
+    reason, remedy = _diagnosis(error, culprit, route or "", direction.startswith("back"))
+    if type(root).__module__ == "distributed.client":
+        remedy = "Use the client in the notebook only, and pass it as on=client or --on client."
+    subject = route or (start if isinstance(error, RecursionError) else f"Something in {start}")
+    title = f"`{label}`" if named else label[:1].upper() + label[1:]
+    refusal = TransferError(
+        f"{title} cannot be sent {direction}.\n  {subject} {reason}.\n  {remedy}"
+    )
+    users = [name for name, _ in roots[1:] if name != label and name.isidentifier()]
+    if users:
+        add_note(refusal, f"It is needed by `{users[0]}`.")
+    return refusal

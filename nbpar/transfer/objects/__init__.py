@@ -1,0 +1,1 @@
+"""Questions about any object that can be answered without running the user's code."""

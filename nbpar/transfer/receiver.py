@@ -1,0 +1,112 @@
+"""A worker's end of one run's transfers."""
+
+from __future__ import annotations
+
+import io
+import linecache
+from typing import Any, NamedTuple
+
+from . import gc_pause
+from .code import class_ids
+from .packing import dump, pack_plain, parcel_of, warn_of
+from .payload import Arrival, Mapped, Parcel
+from .pickler import Pickler
+
+_MISSING = object()
+
+
+class Binding(NamedTuple):
+    label: str
+    value: Any
+    home: Any
+    name: str
+
+
+def note_sources(sources: dict[str, list[str]]) -> None:
+    for file, lines in sources.items():
+        linecache.cache[file] = sum(map(len, lines)), None, lines, file
+
+
+class Replica:
+    updates_classes = from_starter = True
+
+    def __init__(
+        self, namespace: dict[str, Any], *, far: bool = False, isolated: bool = False
+    ) -> None:
+        """If ``isolated``, writes to `nbpar.share`'s arrays stay here, as those to other data do."""
+        self.namespace, self._far = namespace, far
+        self._copies: dict[int, memoryview] | None = {} if isolated else None
+        self.known: list[Any] = []
+        self.tokens: dict[int, int] = {}
+        self.generators: list[tuple[str, Any]] = []
+        self.watched: list[Binding] = []
+        self.mapped: list[Mapped] = []
+        self.files: set[str] = set()
+        #: The globals and attributes that were set, as home, name and value.
+        self.bound: list[tuple[Any, str, Any]] = []
+        self._originals: dict[tuple[Any, str], Any] = {}
+        self._told: set[object] = set()
+
+    @gc_pause.paused
+    def define(self, parcel: Parcel) -> Any:
+        arrival = Arrival(parcel, self, self._copies)
+        obj, (defined, generators, sources) = arrival.load()
+        self.mapped += arrival.mapped()
+        for definition in defined:
+            self.tokens[id(definition)] = len(self.known)
+            self.known.append(definition)
+        self.generators += generators
+        note_sources(sources)
+        self.files.update(sources)
+        return obj
+
+    @gc_pause.paused
+    def unpack(self, parcel: Parcel) -> Any:
+        return Arrival(parcel, self, self._copies).load()
+
+    @gc_pause.paused
+    def pack(self, obj: object, what: str) -> Parcel:
+        if parcel := pack_plain(obj, what):
+            return parcel
+        pickler = Pickler(io.BytesIO(), self.tokens)
+        pickler.far = self._far
+        try:
+            dump(pickler, obj, what, "back from the worker")
+            warn_of(pickler, "a result", self._told)
+            return parcel_of(pickler, None, what)[0]
+        finally:
+            pickler.release()
+
+    def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
+        if home is self.namespace:
+            value = home.get(name, value)  # What this worker has set since comes first.
+        if home is not None:
+            self.assign(home, name, value)
+        if home is self.namespace or not isinstance(home, dict | None):
+            self.bound.append((home, name, value))
+        if watched:
+            self.watched.append(Binding(label, value, home, name))
+
+    def assign(self, home: Any, name: str, value: Any) -> None:
+        """A module's or class's attribute is put back when the run ends."""
+        if isinstance(home, dict):
+            home[name] = value
+            return
+        self._originals.setdefault((home, name), vars(home).get(name, _MISSING))
+        setattr(home, name, value)
+
+    def close(self) -> None:
+        """Drop everything that the run brought or made."""
+        while self._originals:
+            (home, name), original = self._originals.popitem()
+            if original is not _MISSING:
+                setattr(home, name, original)
+            elif name in vars(home):
+                delattr(home, name)
+        self.bound.clear()
+        self._copies = None
+        class_ids.forget_copies()
+        for file in self.files:
+            linecache.cache.pop(file, None)
+        for held in (self.namespace, self.known, self.generators, self.watched, self.mapped):
+            held.clear()

@@ -1,0 +1,158 @@
+"""numpy arrays as views of regions, and memory-mapped files as paths."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from nbpar.system.pages import maps_file
+from nbpar.transfer.memory.views import NUMPY, SMALL, View, bounds
+from nbpar.transfer.payload import arriving
+
+if TYPE_CHECKING:
+    from nbpar.transfer.pickler import Pickler
+
+# Each open map holds a descriptor, so all the arriving views of a file share one.
+_open_files: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+
+
+def _address(array: Any) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def _root(array: Any) -> Any:
+    """The array that all the others are views of."""
+    root, link = array, array.base
+    while link is not None:
+        if isinstance(link, sys.modules["numpy"].ndarray):
+            root = link
+        elif type(link).__name__ != "DummyArray":  # stands between as_strided and its source
+            break
+        link = link.base
+    return root
+
+
+def _view(array: Any) -> View:
+    root = owner = _root(array)
+    first = _address(array)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(root.base, torch.Tensor):
+        # Each tensor.numpy() makes a new root; the storage is what lasts.
+        owner = root.base.untyped_storage()
+        low, high = owner.data_ptr(), owner.data_ptr() + owner.nbytes()
+    else:
+        start = first if root is array else _address(root)
+        low, high = bounds(start, root.itemsize, root.shape, root.strides)
+    layout = array.itemsize, array.shape, array.strides
+    return View(NUMPY, array, owner, low, high - low, first, *layout, _gather)
+
+
+def _gather(view: View) -> View:
+    return _view(sys.modules["numpy"].array(view.keep, order="C", subok=False))
+
+
+def reduce_array(pickler: Pickler, array: Any) -> Any:
+    np = sys.modules["numpy"]
+    kind = type(array)
+    if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV":
+        return NotImplemented
+    if not array.nbytes:  # numpy's own pickle would change the byte order
+        return (np.empty, (array.shape, array.dtype)) if kind is np.ndarray else NotImplemented
+    layout = array.dtype, array.shape, array.strides, array.flags.writeable
+    if array.base is not None and (file := _mapped_file(array, np)):
+        return _rebuild_file_view, (*file, kind is np.memmap, *layout)
+    if array.base is not None and kind is np.ndarray:
+        source = _root(array).base
+        source = getattr(source, "obj", source)
+        if isinstance(source, ctypes.Array) and hasattr(source, "_wrapper") and pickler.departs:
+            # A view of a multiprocessing Array, which is there to be written to.
+            return _rebuild_over, (source, _address(array) - ctypes.addressof(source), *layout)
+        if (
+            isinstance(source, mmap.mmap)
+            and array.flags.writeable
+            and not isinstance(_root(array), np.memmap)
+        ):
+            pickler.caution(
+                "is a view of shared or mapped memory, but arrives as a copy. Use nbpar.share"
+            )
+    if kind in (np.ndarray, np.memmap):
+        return _rebuild, (pickler.add_view(_view(array)), *layout)
+    plain = np.ndarray.view(array, np.ndarray)
+    if kind.__name__ == "MaskedArray" and kind.__module__.startswith("numpy"):
+        return _rebuild_masked, (plain, array._mask, array._fill_value, array._hardmask)
+    if kind.__reduce__ is np.ndarray.__reduce__ and kind.__reduce_ex__ is np.ndarray.__reduce_ex__:
+        return _rebuild_subclass, (plain, kind, getattr(array, "__dict__", {}))
+    return NotImplemented
+
+
+def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, writeable: bool) -> Any:
+    import numpy as np
+
+    position, landing, memory = arriving.get().locate(view)
+    array = np.ndarray(
+        shape, dtype, memory, position.offset, None if position.gathered else strides
+    )
+    if landing.views == 1 and len(memory) <= SMALL and array.flags.c_contiguous:
+        owning = array.copy()
+        array = owning if owning.strides == array.strides and not dtype.fields else array
+    if not writeable:
+        array.flags.writeable = False
+    return array
+
+
+def _rebuild_over(
+    source: Any, offset: int, dtype: Any, shape: Any, strides: Any, writeable: bool
+) -> Any:
+    import numpy as np
+
+    array = np.ndarray(shape, dtype, source, offset, strides)
+    array.flags.writeable = writeable
+    return array
+
+
+def _rebuild_subclass(plain: Any, kind: type, attributes: dict[str, Any]) -> Any:
+    array = plain.view(kind)
+    if attributes:
+        vars(array).update(attributes)
+    return array
+
+
+def _rebuild_masked(plain: Any, mask: Any, fill_value: Any, hard: bool) -> Any:
+    import numpy.ma
+
+    return numpy.ma.MaskedArray(plain, mask, fill_value=fill_value, hard_mask=hard)
+
+
+def _mapped_file(array: Any, np: Any) -> tuple[Any, int] | None:
+    """The file behind a view of an ``np.memmap``, if the file holds what the view shows."""
+    root = _root(array)
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
+        return None
+    # In mode "c" the changes are in this process alone.
+    if root.mode == "c" or not maps_file(_address(root), path := os.fspath(root.filename)):
+        return None
+    file = path, "r" if root.mode == "r" else "r+", root.offset, root.nbytes, os.stat(path).st_ino
+    return file, _address(array) - _address(root)
+
+
+def _rebuild_file_view(
+    file: Any, offset: int, as_memmap: bool, dtype: Any, shape: Any, strides: Any, writeable: bool
+) -> Any:
+    import numpy as np
+
+    path, mode, start, size, _ = file
+    if (root := _open_files.get(file)) is None:
+        root = _open_files[file] = np.memmap(path, np.uint8, mode, start, (size,))
+    array = np.ndarray.__new__(
+        np.memmap if as_memmap else np.ndarray, shape, dtype, root, offset, strides
+    )
+    if as_memmap:
+        vars(array).update(vars(root))
+    if not writeable:
+        array.flags.writeable = False
+    return array

@@ -1,0 +1,56 @@
+"""Exceptions with their tracebacks and causes, whatever their constructor takes."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from .tracebacks import frames_of, traceback_of
+
+if TYPE_CHECKING:
+    from nbpar.transfer.pickler import Pickler
+
+
+def _is_builtin(kind: type) -> bool:
+    return kind.__module__ == "builtins"
+
+
+def reduce_exception(pickler: Pickler, error: BaseException) -> Any:
+    def safe(value: Any) -> Any:
+        return value if pickler.can_pickle(value) else f"<{type(value).__name__} that was not sent>"
+
+    kind = type(error)
+    reduction: Any = error.__reduce_ex__(5)
+    make, args, *rest = reduction
+    state = rest[0] if rest else None
+    if not any(isinstance(m, FunctionType) for m in (kind.__reduce__, kind.__reduce_ex__)):
+        # The stock way calls __init__ with `args`, which fails or garbles the message
+        # when __init__ takes something else.
+        make, args = _make, (kind, tuple(map(safe, args)))
+        if isinstance(error, (AttributeError, NameError)):
+            state = {**vars(error), "name": error.name}  # not `obj`, which may be anything
+    if isinstance(state, dict):
+        state = {name: safe(value) for name, value in state.items()}
+    chain = safe(error.__cause__), safe(error.__context__), error.__suppress_context__
+    return make, args, (state, chain, frames_of(error)), None, None, _fill
+
+
+def _make(kind: Any, args: tuple[Any, ...]) -> Any:
+    base: Any = next(filter(_is_builtin, kind.__mro__))
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _fill(error: BaseException, parts: Any) -> None:
+    state, (cause, context, suppress), frames = parts
+    if state and isinstance(type(error).__setstate__, FunctionType):
+        error.__setstate__(state)
+    elif state:
+        for name, value in state.items():
+            object.__setattr__(error, name, value)  # also for a frozen dataclass
+    for name, link in (("__cause__", cause), ("__context__", context)):
+        object.__setattr__(error, name, link if isinstance(link, BaseException) else None)
+    object.__setattr__(error, "__suppress_context__", suppress)
+    if frames:
+        error.with_traceback(traceback_of(frames))

@@ -1,0 +1,67 @@
+"""What cannot go to another machine: whatever is there for several processes to write to."""
+
+from __future__ import annotations
+
+import mmap
+from typing import TYPE_CHECKING, Any
+
+from nbpar.transfer.memory import shared_heap
+
+from . import arrays, tensors
+
+if TYPE_CHECKING:
+    from nbpar.transfer.pickler import Pickler, Reducer
+
+_PACKAGES = ("multiprocessing", "multiprocess", "nbpar.mp")
+_MODULES = ("synchronize", "locks", "queues", "connection", "connections", "shared_memory", "heap")
+_ONE_MACHINE = {f"{package}.{module}" for package in _PACKAGES for module in _MODULES}
+_SHARED = "is in shared memory, and writes to that cannot cross hosts"
+
+
+class Tied(Exception):
+    """Its arguments are what ties an object to its machine, and the remedy."""
+
+
+def guarded(reducer: Reducer, kind: type) -> Reducer:
+    """The reducer for a pickle that leaves this machine."""
+    if any(b.__module__ in _ONE_MACHINE or b.__name__ == "BaseProxy" for b in kind.__mro__):
+        return _refuse
+    if reducer is arrays.reduce_array:
+        return _reduce_array
+    return _reduce_tensor if reducer is tensors.reduce_tensor else reducer
+
+
+def _refuse(_: Pickler, obj: object) -> Any:
+    raise Tied(
+        f"is multiprocessing's {type(obj).__name__}, which cannot cross hosts",
+        "Return the values from the workers instead, or run on this machine.",
+    )
+
+
+def _reduce_array(pickler: Pickler, array: Any) -> Any:
+    if array.flags.writeable and array.nbytes:
+        if shared_heap.holds(array.__array_interface__["data"][0]):
+            raise Tied(_SHARED, "Send a .copy() of it: each host holds that once too.")
+        if _writes_to_file(array):
+            raise Tied(
+                "is a writable memory-mapped file, and writes to that cannot cross hosts",
+                'Open it with mode "r", and return the results or store them with to=.',
+            )
+    return arrays.reduce_array(pickler, array)
+
+
+def _writes_to_file(array: Any) -> bool:
+    while (base := getattr(array, "base", None)) is not None:
+        if isinstance(base, mmap.mmap):
+            return getattr(array, "mode", None) in ("r+", "w+")
+        array = base
+    return False
+
+
+def _reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
+    views = len(pickler.views)
+    reduction = tensors.reduce_tensor(pickler, tensor)
+    by_torch = reduction is not NotImplemented and reduction[0] is tensors._rebuild_shared
+    if by_torch or any(shared_heap.holds(view.low) for view in pickler.views[views:]):
+        raise Tied(_SHARED, "Send a .clone() of it: each host holds that once too.")
+    return reduction

@@ -1,0 +1,104 @@
+"""Random number generators: finding them in a pickle, and giving each its own stream."""
+
+from __future__ import annotations
+
+import pickle
+import random
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbpar.errors import warn
+
+if TYPE_CHECKING:
+    from nbpar.transfer.pickler import Pickler
+
+_KINDS = (("numpy.random", "Generator"), ("numpy.random", "RandomState"), ("torch", "Generator"))
+
+
+def is_generator(kind: type) -> bool:
+    loaded = (getattr(sys.modules.get(module), name, None) for module, name in _KINDS)
+    return issubclass(kind, (random.Random, *filter(None, loaded)))
+
+
+def global_generator(library: str) -> Any:
+    __import__(library)
+    if library == "random":
+        return vars(random)["_inst"]
+    if library == "torch":
+        return sys.modules["torch"].default_generator
+    return sys.modules["numpy.random"].mtrand._rand
+
+
+LIBRARIES = ("random", "numpy.random", "torch")
+
+
+def reduce_generator(pickler: Pickler, generator: Any) -> Any:
+    # `from random import random` holds the global generator, which a copy would cut off.
+    for library in LIBRARIES:
+        if library in sys.modules and generator is global_generator(library):
+            return global_generator, (library,)
+    if isinstance(generator, random.SystemRandom):
+        return type(generator), ()
+    pickler.generators.append((pickler.label, generator))
+    return NotImplemented
+
+
+def reseed(generator: Any, stream: int, index: int) -> None:
+    """Start stream number ``index`` of the family ``stream``; both are below 2**64."""
+    if isinstance(generator, random.Random):
+        generator.seed(stream << 64 | index)
+    elif hasattr(generator, "manual_seed"):
+        # Only the low 32 bits count, so add: a hash would collide within 100,000 items.
+        generator.manual_seed((stream + index) % (1 << 63))
+    else:
+        words = [*divmod(stream, 1 << 32), *divmod(index, 1 << 32)]
+        bits = getattr(generator, "bit_generator", None) or generator._bit_generator
+        if hasattr(generator, "seed") and type(bits).__name__ == "MT19937":
+            generator.seed(words)
+        else:
+            bits.__init__(words)  # also renews what `spawn` draws on
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if hasattr(generator, "manual_seed"):
+        return bytes(generator.get_state().tolist())
+    if hasattr(generator, "bit_generator"):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps(generator.get_state(legacy=False))
+
+
+def restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "manual_seed"):
+        torch = sys.modules["torch"]
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = pickle.loads(state)
+    else:
+        generator.set_state(pickle.loads(state))
+
+
+class Repeats:
+    """Warns when separate items or calls bring one generator, since each then gets a copy of it."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Any, range]] = {}
+        self._warned = False
+
+    def note(self, found: Sequence[tuple[str, Any]], items: range) -> None:
+        for label, generator in () if self._warned else found:
+            _, earlier = self._seen.get(id(generator), (None, items))
+            if earlier.stop <= items.start or items.stop <= earlier.start:
+                self._warned = True
+                name = f"`{label}`" if label.isidentifier() else "A random generator"
+                warn(
+                    f"{name} is copied for several items or calls, so they can draw the same numbers. "
+                    "Give each its own, as with rng.spawn(n), or a seed."
+                )
+                return
+            if len(self._seen) < 1000:
+                self._seen[id(generator)] = generator, earlier

@@ -1,0 +1,210 @@
+"""torch tensors as views of regions, or of the memory that torch itself has shared."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from nbpar import system
+from nbpar.system.address import address_of
+from nbpar.transfer.code.variables import same
+from nbpar.transfer.memory import shared_heap
+from nbpar.transfer.memory.views import LENT, SMALL, TORCH, View
+from nbpar.transfer.payload import arriving
+
+from . import storages
+
+if TYPE_CHECKING:
+    from nbpar.transfer.pickler import Pickler
+
+
+class _Borrowed(system.Handle):
+    """A descriptor that belongs to a torch storage."""
+
+    __slots__ = ("storage",)
+    storage: object
+
+    def __del__(self, *_: object) -> None:
+        pass
+
+
+def _view(tensor: Any, storage: Any) -> View:
+    item, base = tensor.element_size(), storage.data_ptr()
+    first = base + tensor.storage_offset() * item
+    strides = [stride * item for stride in tensor.stride()]
+    gather = None if tensor.is_conj() or tensor.is_neg() else _gather
+    return View(
+        TORCH, tensor, storage, base, storage.nbytes(), first, item, tensor.shape, strides, gather
+    )
+
+
+def _gather(view: View) -> View:
+    tensor: Any = view.keep
+    dense = tensor.detach().contiguous()
+    return _view(dense, dense.untyped_storage())
+
+
+def reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    kind = type(tensor)
+    if kind is not torch.Tensor and not _is_simple_subclass(kind, torch):
+        return NotImplemented
+    if tensor.requires_grad:
+        if tensor.grad_fn is not None:
+            pickler.caution("has a grad_fn, so it arrives detached: gradients cannot flow back")
+            return same, (tensor.detach(),)
+        if tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None):
+            pickler.caution("has hooks, which cannot travel, so it arrives detached")
+            return _dress, (tensor.detach(), kind, False, None, vars(tensor))
+    if (
+        not tensor.is_cpu
+        or tensor.layout is not torch.strided
+        or tensor.is_quantized
+        or tensor.is_nested
+    ):
+        if tensor.grad is None:
+            return NotImplemented
+        return _dress, (tensor.detach(), kind, tensor.requires_grad, tensor.grad, vars(tensor))
+    if kind is not torch.Tensor or tensor.requires_grad or tensor.grad is not None or vars(tensor):
+        plain = torch.Tensor.detach(tensor).as_subclass(torch.Tensor)
+        return _dress, (plain, kind, tensor.requires_grad, tensor.grad, vars(tensor))
+
+    bits = tensor.is_conj() + 2 * tensor.is_neg()
+    layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), bits
+    storage = tensor.untyped_storage()
+    if not tensor.numel():
+        return _rebuild_empty, layout
+    by_torch = storage.is_shared() and not shared_heap.holds(storage.data_ptr())
+    if by_torch and (shared := _shared_by_torch(pickler, storage)):
+        return _rebuild_shared, (shared, tensor.storage_offset(), *layout)
+    return _rebuild, (pickler.add_view(_view(tensor, storage)), *layout)
+
+
+def reduce_for_changes(pickler: Pickler, tensor: Any) -> Any:
+    """Writes to a shared tensor are not lost, and its gradient is only a step towards them."""
+    if tensor.requires_grad and tensor.layout is sys.modules["torch"].strided:
+        with contextlib.suppress(RuntimeError, ValueError):  # It has no storage.
+            if shared_heap.holds(address := tensor.data_ptr()) or _writes_through(tensor):
+                return int, (address,)
+    return reduce_tensor(pickler, tensor)
+
+
+def _writes_through(tensor: Any) -> bool:
+    """Here, in a worker, only what torch shared in the notebook has arrived as shared."""
+    return bool(tensor.is_cpu and tensor.is_shared())
+
+
+def _is_simple_subclass(kind: Any, torch: Any) -> bool:
+    return bool(
+        kind.__reduce_ex__ in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not hasattr(kind, "__slots__")
+        and getattr(kind, "__getstate__", None) is getattr(torch.Tensor, "__getstate__", None)
+    )
+
+
+def _dress(plain: Any, kind: Any, requires_grad: bool, grad: Any, attributes: Any) -> Any:
+    import torch
+
+    if kind is torch.Tensor:
+        tensor = plain.requires_grad_(requires_grad)
+    else:
+        tensor = torch.Tensor._make_subclass(kind, plain, requires_grad)
+    if grad is not None:
+        tensor.grad = grad
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _on(storage: Any, offset: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
+    torch = sys.modules["torch"]
+    tensor = torch.empty(0, dtype=dtype, device="cpu")
+    tensor.set_(storage, offset, shape, *(() if strides is None else (strides,)))
+    if bits & 1:
+        tensor = tensor.conj()
+    return tensor._neg_view() if bits & 2 else tensor
+
+
+def _rebuild_empty(dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
+    return sys.modules["torch"].empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
+    torch = sys.modules["torch"]  # imported for `dtype`
+    arrival = arriving.get()
+    position, landing, memory = arrival.locate(view)
+    # An offset counts whole elements, and a region shared with numpy can start anywhere.
+    offset, skew = divmod(position.offset, dtype.itemsize)
+    if (storage := arrival.storages.get((position.region, skew))) is None:
+        if landing.kinds & LENT:
+            storage = storages.attached(memory[skew:])
+        elif len(memory) <= SMALL and landing.kinds == TORCH and not skew:
+            storage = torch.UntypedStorage(len(memory), device="cpu")
+            ctypes.memmove(storage.data_ptr(), address_of(memory), len(memory))
+        elif strides == (1,) and not bits and shape[0] * dtype.itemsize == len(memory):
+            tensor = torch.frombuffer(memory, dtype=dtype)  # It is the whole region as it is.
+            arrival.storages[position.region, skew] = tensor.untyped_storage()
+            return tensor
+        else:
+            storage = torch.frombuffer(memory, dtype=torch.uint8, offset=skew).untyped_storage()
+        arrival.storages[position.region, skew] = storage
+    return _on(storage, offset, dtype, shape, None if position.gathered else strides, bits)
+
+
+def _shared_by_torch(pickler: Pickler, storage: Any) -> tuple[Any, ...] | None:
+    """How another process attaches to a storage. ``is_shared()`` is also true for private files."""
+    if (key := ("storage", storage._cdata)) not in pickler.notes:
+        pickler.keep.append(storage)
+        pickler.notes[key] = _describe_shared(pickler, storage)
+    shared: tuple[Any, ...] | None = pickler.notes[key]
+    return shared
+
+
+def _describe_shared(pickler: Pickler, storage: Any) -> tuple[Any, ...] | None:
+    from torch.multiprocessing import reductions
+
+    try:
+        fd = storage._get_shared_fd()
+    except RuntimeError:
+        # The "file_system" strategy, where this call only reads the name.
+        manager, name, size = storage._share_filename_cpu_()
+        reductions.shared_cache[name] = reductions.StorageWeakRef(storage)
+        return "name", name, size, manager
+    if fd < 0:
+        path = getattr(storage, "filename", None)
+        return ("file", os.path.abspath(path), storage.nbytes()) if path else None
+    reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
+    handle = _Borrowed(fd)
+    handle.storage = storage
+    pickler.handles.append(handle)
+    return "fd", len(pickler.handles) - 1, storage.nbytes()
+
+
+def _rebuild_shared(shared: tuple[Any, ...], offset: int, *layout: Any) -> Any:
+    arrival = arriving.get()
+    if shared not in arrival.storages:
+        arrival.storages[shared] = _attach(arrival.handles, *shared)
+    return _on(arrival.storages[shared], offset, *layout)
+
+
+def _attach(
+    handles: list[system.Handle], how: str, what: Any, size: int, manager: Any = None
+) -> Any:
+    import torch
+    from torch.multiprocessing import reductions
+
+    kind = torch.UntypedStorage
+    if how == "file":
+        return kind.from_file(what, True, size)
+    key = reductions.fd_id(handles[what].value) if how == "fd" else what
+    storage = reductions.storage_from_cache(kind, key)
+    if storage is None:
+        if how == "fd":
+            storage = kind._new_shared_fd_cpu(handles[what].value, size)
+        else:
+            storage = kind._new_shared_filename_cpu(manager, what, size)
+        reductions.shared_cache[key] = reductions.StorageWeakRef(storage)
+    return storage

@@ -1,0 +1,96 @@
+"""Tracebacks as plain data, and back.
+
+tblib does this too, but its frames have no first line or columns: IPython then shows the wrong
+lines of a cell, and Python underlines the wrong part of a line.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from types import TracebackType
+from typing import Any, NamedTuple
+
+from nbpar.transfer.code.code_names import PACKAGE_FOLDER
+
+_DEEPEST = 200
+
+
+class Frame(NamedTuple):
+    file: str
+    function: str
+    module: str
+    first_line: int
+    #: Line, last line, column and last column of what was running.
+    span: tuple[int, int, int, int]
+
+
+def frames_of(error: BaseException) -> list[Frame]:
+    """The traceback without nbpar's frames."""
+    links, link = [], error.__traceback__
+    while link:
+        if not link.tb_frame.f_code.co_filename.startswith((PACKAGE_FOLDER, "<frozen importlib")):
+            links.append(link)
+        link = link.tb_next
+    del links[_DEEPEST // 2 : -_DEEPEST // 2]
+    return [_describe(link) for link in links]
+
+
+def line_of(link: TracebackType) -> int:
+    """Some instructions have no line, such as the jump that ends a loop's body, and an interrupt
+    can land on one. The last line before it stands in."""
+    if (link.tb_lineno or 0) > 0:
+        return link.tb_lineno
+    code = link.tb_frame.f_code
+    earlier = [line for start, _, line in code.co_lines() if line and start <= link.tb_lasti]
+    return earlier[-1] if earlier else code.co_firstlineno
+
+
+def relink(link: TracebackType, rest: TracebackType | None) -> TracebackType:
+    """A copy that goes on with ``rest``. IPython cannot show a frame that stopped on no line, so
+    such a one gets a stand-in."""
+    if line_of(link) != link.tb_lineno:
+        link = _raise_at(_describe(link))
+    return TracebackType(rest, link.tb_frame, link.tb_lasti, link.tb_lineno)
+
+
+def _describe(link: TracebackType) -> Frame:
+    code, line = link.tb_frame.f_code, line_of(link)
+    positions: Any = getattr(code, "co_positions", tuple)()  # from Python 3.11
+    span: Any = next(itertools.islice(positions, max(0, link.tb_lasti) // 2, None), (None,))
+    if None in span or span[0] != line:
+        span = line, line, 0, 0
+    module = str(link.tb_frame.f_globals.get("__name__", ""))
+    return Frame(code.co_filename, code.co_name, module, code.co_firstlineno, span)
+
+
+def traceback_of(frames: list[Frame]) -> TracebackType | None:
+    chain = None
+    for frame in reversed(frames):
+        chain = relink(_raise_at(frame), chain)
+    return chain
+
+
+def _raise_at(frame: Frame) -> TracebackType:
+    """A real frame can only be had by running code, so run a `raise` placed at the same spot."""
+    line, last_line, column, last_column = frame.span
+    in_function = frame.function != "<module>"
+    tree = ast.parse("def stub():\n raise LookupError" if in_function else "raise LookupError")
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.stmt, ast.expr)):
+            node.lineno, node.end_lineno = line, last_line
+            node.col_offset, node.end_col_offset = column, last_column
+    tree.body[0].lineno = min(frame.first_line, line) if in_function else line
+    code = compile(tree, frame.file, "exec", dont_inherit=True)
+    if in_function:
+        code = next(c for c in code.co_consts if isinstance(c, type(code)))
+    names: Any = {
+        name: frame.function for name in ("co_name", "co_qualname") if hasattr(code, name)
+    }
+    try:
+        exec(code.replace(**names), {"__name__": frame.module})
+    except LookupError as error:
+        link = error.__traceback__
+    assert link
+    assert link.tb_next
+    return link.tb_next

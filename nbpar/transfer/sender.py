@@ -1,0 +1,241 @@
+"""The notebook's end of one run's transfers.
+
+A function or class crosses once, from the `Origin` to each `Replica`. From then on both ends
+refer to it by a token, so a result that comes back cannot alter the original.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import linecache
+from collections import Counter
+from collections.abc import Iterable
+from types import BuiltinMethodType, MethodType, ModuleType
+from typing import Any
+
+from nbpar import units
+from nbpar.errors import MemoryLimitError, TransferError, add_note
+
+from . import gc_pause
+from .code import definitions
+from .code.modules import ModuleReach
+from .code.variables import NOTEBOOK, Variable
+from .costs import FRAMES, Sent, small_size
+from .explain import explain
+from .memory.segment_cache import Place, Stash
+from .memory.views import SMALL, Region
+from .packing import dump, pack_plain, parcel_of, warn_of
+from .payload import Arrival, Keeper, Parcel
+from .pickler import Discard, Pickler
+from .reducers.rng import Repeats
+from .sender_picklers import DefiningPickler, ItemPickler, Tail
+
+#: An item's array is worth keeping a segment for from this size on.
+_KEEP_ITEMS = 1 << 20
+
+
+class Origin:
+    updates_classes = from_starter = False
+
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        stash: Stash | None,
+        limit: int | None = None,
+        *,
+        letter: bool = False,
+    ) -> None:
+        """With no ``stash``, nothing is copied: the pickling only finds what is in reach."""
+        self.namespace = namespace
+        self.known: list[Any] = []
+        self.tokens: dict[int, int] = {}
+        #: Every worker opens these, in order, before any later item.
+        self.definitions: list[Parcel] = []
+        self.generators: list[tuple[str, Any]] = []
+        self.modules = ModuleReach()
+        self.files: set[str] = set()
+        #: Names that the worker defines itself, and names that it may not need.
+        self.provided: set[str] = set()
+        self.optional: set[str] = set()
+        #: Why each optional variable that was left out could not be sent.
+        self.refused: dict[str, TransferError] = {}
+        #: Whether the items cannot change during the run, which saves comparing them again.
+        self.frozen = False
+        #: Whether the workers are on other machines.
+        self.far = False
+        self._stash = stash
+        self._limit = limit
+        self._final: list[Sent] | None = None
+        self._repeats = Repeats()
+        self.letter = letter
+        #: Whether the data was passed to a process or a queue, which may be meant to get a socket.
+        self.sockets = letter
+        self.read_by_functions: set[str] = set()
+        self._bound: dict[tuple[int, str], Variable] = {}
+        self._skipped: set[tuple[int, str]] = set()
+        self._shared: Counter[str] = Counter()
+        self._copied: Counter[str] = Counter()
+        self._sources_sent: set[str] = set()
+        self._told: set[object] = set()
+        self._epoch = object()
+
+    def variables(self, reads: Iterable[str], maybe: Iterable[str] = ()) -> list[Variable]:
+        """The notebook's variables of these names that the workers do not have yet."""
+        wanted = dict.fromkeys(maybe, True) | {name: name in self.optional for name in reads}
+        return [
+            Variable(name, self.namespace[name], NOTEBOOK, name, optional)
+            for name, optional in wanted.items()
+            if name in self.namespace
+            and name not in self.provided
+            and name not in ("__builtins__", "__name__", "__spec__", "__loader__")
+            and (key := (id(NOTEBOOK), name)) not in self._bound
+            and key not in self._skipped
+        ]
+
+    def forget_values(self) -> None:
+        """Once the only worker has them. What they cost is remembered."""
+        self._final = self.sent(exact=True)
+        self.definitions, self._bound, self.generators = [], {}, []
+
+    def names_sent(self) -> set[str]:
+        return {name for home, name in self._bound if home == id(NOTEBOOK)}
+
+    def labelled(self, value: Any, fallback: str) -> list[Variable]:
+        """An argument, after the parts of it that have names of their own in the notebook."""
+        parts: list[Variable] = []
+        if isinstance(value, (MethodType, BuiltinMethodType)) and not isinstance(
+            value.__self__, ModuleType | None
+        ):
+            parts = self.labelled(value.__self__, fallback)
+        elif isinstance(value, functools.partial):
+            inside = {f"{fallback}.args[{at}]": arg for at, arg in enumerate(value.args)}
+            inside |= {fallback: value.func, **value.keywords}
+            parts = [v for label, arg in inside.items() for v in self.labelled(arg, label)]
+        names = (n for n, v in list(self.namespace.items()) if v is value and n[:1] != "_")
+        label = next(names, getattr(value, "__name__", fallback) if callable(value) else fallback)
+        return [*parts, Variable(label, value, watched=not parts)]
+
+    @gc_pause.paused
+    def define(self, obj: Any) -> None:
+        """Add ``obj``, and everything that it can reach, to the definitions."""
+        while True:
+            pickler = DefiningPickler(self, io.BytesIO() if self._stash else Discard())
+            pickler.skipped = self._skipped
+            modules = self.modules.snapshot()
+            try:
+                try:
+                    pickler.dump((obj, Tail()))
+                except Exception as error:
+                    self._leave_out(pickler, obj, error)
+                    self.modules = modules
+                    continue
+                self._record(pickler)
+                return
+            finally:
+                pickler.release()
+
+    def _leave_out(self, pickler: Pickler, obj: Any, error: Exception) -> None:
+        roots = [(v.label, v.value) for v in reversed(pickler.open)] or [("an item", obj)]
+        refusal = explain(error, pickler.last, roots, "to the workers")
+        spare = next((v for v in reversed(pickler.open) if v.optional), None)
+        if spare is None and not self._stash and pickler.open:
+            spare = pickler.open[-1]
+        if spare is None or spare.key in self._skipped:
+            raise refusal from None
+        self._skipped.add(spare.key)
+        self.refused[spare.label] = refusal
+
+    def _record(self, pickler: Pickler) -> None:
+        if self._stash:
+            parcel, regions = parcel_of(
+                pickler, self._keeper(_KEEP_ITEMS * self.letter), "The data"
+            )
+            self.definitions.append(parcel)
+            self._copied.update(pickler.sizes)
+            for region in regions:
+                (self._shared if region.size > SMALL else self._copied)[region.view.label] += (
+                    region.size
+                )
+            warn_of(pickler, "the data", self._told)
+        for obj in pickler.defined:
+            self.tokens[id(obj)] = len(self.known)
+            self.known.append(obj)
+        self.generators += pickler.generators
+        self._bound.update(pickler.bound)
+        self._sources_sent |= self.files
+
+    @gc_pause.paused
+    def pack(self, obj: object, what: str, items: range = range(1)) -> Parcel:
+        """Pickle the items with these indices. This may add definitions."""
+        if parcel := pack_plain(obj, what):
+            return parcel
+        pickler = ItemPickler(self, io.BytesIO())
+        try:
+            dump(pickler, obj, what, "to the workers")
+            if more := self.modules.pending():
+                self.define(more)
+            warn_of(pickler, "the items", self._told)
+            self._repeats.note(pickler.generators, items)
+            return parcel_of(pickler, self._keeper(_KEEP_ITEMS), what)[0]
+        finally:
+            pickler.release()
+
+    @gc_pause.paused
+    def unpack(self, parcel: Parcel) -> Any:
+        return Arrival(parcel, self).load()
+
+    def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
+        if home is not None:
+            home[name] = value  # always a returned function's own globals
+
+    def sources(self) -> dict[str, list[str]]:
+        """The text of the cells whose code travels, for the workers' tracebacks."""
+        cached: Any = {
+            file: linecache.cache.get(file, ()) for file in self.files - self._sources_sent
+        }
+        return {file: e[2] for file, e in cached.items() if len(e) == 4 and e[1] is None}
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(list(self._shared.values()))
+
+    def sent(self, *, exact: bool = False) -> list[Sent]:
+        """The data that went to every worker, largest first.
+
+        Copied sizes are known to a 64 KiB frame; ``exact`` measures the small ones again.
+        """
+        if self._final is not None:
+            return self._final
+        values = {v.label: v.value for v in self._bound.values() if v.watched or v.optional}
+        rows = []
+        for label, value in values.items():
+            shared, copied = self._shared[label], self._copied[label]
+            if shared or copied > FRAMES or not definitions.is_code(value):
+                if exact and copied <= FRAMES:
+                    copied = small_size(value, self.tokens) or copied
+                rows.append(Sent(label, type(value).__name__, shared, copied))
+        return sorted(rows, key=lambda row: -row.shared - row.copied)
+
+    def _keeper(self, least: int) -> Keeper:
+        def keep(regions: list[Region]) -> dict[Region, Place]:
+            assert self._stash
+            worth = [region for region in regions if region.size >= least]
+            if not worth:
+                return {}
+            try:
+                if self._limit and (size := sum(region.size for region in worth)) > self._limit:
+                    raise MemoryLimitError(
+                        f"The data is {units.size(size)}, and the run may use {units.size(self._limit)}. "
+                        "Nothing was copied.\n  Raise --max-memory (max_memory=), or send a part at a time."
+                    )
+                places = self._stash.place(worth, self._epoch, frozen=self.frozen)
+            except MemoryLimitError as error:
+                if (largest := max(worth, key=lambda region: region.size)).view.label:
+                    add_note(
+                        error, f"{units.size(largest.size)} of it is in `{largest.view.label}`."
+                    )
+                raise
+            return dict(zip(worth, places, strict=True))
+
+        return keep

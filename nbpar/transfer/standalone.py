@@ -1,0 +1,184 @@
+"""Self-contained messages, for queues and executors, where the sender cannot know what the
+receiver already has.
+
+A letter carries the definitions and globals that it needs. The receiver decides what to do with
+them: a class that it has is left alone, and only its own starter's globals enter its namespace.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbpar import system
+from nbpar.system.address import Piece, address_of
+
+from .code.code_names import users_file
+from .code.definitions import is_code
+from .memory.segment_cache import Stash
+from .mutations import fingerprint
+from .payload import INLINE, Arrival, Parcel
+from .pickler import dump_plain
+from .receiver import Binding, Replica, note_sources
+from .reducers.process_objects import Carried
+from .sender import Origin
+
+#: No pickle starts with this, so plain data can travel as a plain pickle.
+_MARK = b"\0"
+
+
+class Household:
+    """A worker's namespace, as its starter's letters keep it up to date."""
+
+    def __init__(self, replica: Replica, starter: int) -> None:
+        self.replica, self.starter = replica, starter
+        #: By namespace and name: the value that the worker was given, and its fingerprint then.
+        self._given: dict[int, dict[str, tuple[Any, bytes | None]]] = {}
+
+    def remember(self) -> None:
+        """Note what the run began with, before the user's code can change any of it."""
+        for module in filter(users_file, list(sys.modules.values())):
+            self._given_to(module)
+        for home, name, value in self.replica.bound:
+            self._given_to(home)[name] = value, _print(value)
+
+    def _given_to(self, home: Any) -> dict[str, tuple[Any, bytes | None]]:
+        if id(home) not in self._given:
+            own = {} if isinstance(home, dict) else vars(home)
+            self._given[id(home)] = {name: (value, None) for name, value in own.items()}
+        return self._given[id(home)]
+
+    def refresh(self, home: Any, name: str, value: Any) -> Any:
+        """Take a value that the starter has changed, but keep what the worker set or filled.
+
+        Returns the worker's copy of the starter's value, or None if the worker has set its own.
+        """
+        given, current = self._given_to(home), home if isinstance(home, dict) else vars(home)
+        before, printed = given.get(name, (self, None))
+        if name in current and current[name] is not before:
+            return None
+        if (now := _print(value)) is None or now != printed:
+            given[name] = value, now
+            self.replica.assign(home, name, value)
+        return given[name][0]
+
+
+def _print(value: Any) -> bytes | None:
+    return None if is_code(value) else fingerprint(value)
+
+
+#: This process's, while it is a worker in a run.
+households: list[Household] = []
+
+
+class _Reader:
+    updates_classes = False
+
+    def __init__(self, sender: int) -> None:
+        self._home = next((home for home in households if home.starter == sender), None)
+        self.from_starter = self._home is not None
+        self.watched: list[Binding] = []
+        self.namespace = self._home.replica.namespace if self._home else {"__name__": "__main__"}
+
+    def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
+        if isinstance(home, dict) and not (self._home and home is self.namespace):
+            home[name] = value
+        elif self._home and home is not None:
+            value = self._home.refresh(home, name, value)
+        if watched and value is not None:
+            self.watched.append(Binding(label, value, home, name))
+
+
+@dataclass(eq=False)
+class Letter:
+    body: bytes | memoryview
+    handles: list[system.Handle]
+    #: What the sender must hold on to while the letter is on its way.
+    keep: object = None
+    generators: Sequence[tuple[str, Any]] = ()
+
+    @classmethod
+    def write(cls, obj: object, stash: Stash, named: Sequence[tuple[Any, str]] = ()) -> Letter:
+        """``named`` are parts of ``obj``, with what to call each in an error."""
+        if (plain := dump_plain(obj)) is not None:
+            return cls(plain, [])
+        origin = Origin(vars(sys.modules["__main__"]), stash, letter=True)
+        labels = [
+            v for value, name in named or [(obj, "item")] for v in origin.labelled(value, name)
+        ]
+        origin.define((labels, obj))
+        [parcel] = origin.definitions
+        body = _MARK + pickle.dumps((os.getpid(), parcel.wire(), {}), 5)
+        return cls(body, parcel.handles, (parcel.keep, origin.known), origin.generators)
+
+    @staticmethod
+    def handles_in(body: bytes) -> int:
+        """How many handles follow a body on the wire."""
+        if body[:1] != _MARK:
+            return 0
+        _, wire, flat = pickle.loads(memoryview(body)[1:])
+        return int(wire[3]) - len(flat)
+
+    def flattened(self, spare: Collection[int] = ()) -> Letter:
+        """The same letter with its segments' bytes inside, except those with a handle in ``spare``."""
+        if not self.handles:
+            return self
+        sender, wire, _ = pickle.loads(memoryview(self.body)[1:])
+        parcel = Parcel.from_wire(wire, list(self.handles))
+        flat = {
+            at: bytes(system.map_segment(self.handles[at], size, "read"))
+            for at, size in enumerate(parcel.segments, len(parcel.handles) - len(parcel.segments))
+            if self.handles[at].value not in spare
+        }
+        handles = [handle for at, handle in enumerate(self.handles) if at not in flat]
+        return Letter(_MARK + pickle.dumps((sender, wire, flat), 5), handles, self.keep)
+
+    def open(self, record: Replica | None = None) -> Any:
+        """``record`` is told what was brought, so that a `Baseline` can be taken of it."""
+        if self.body[:1] != _MARK:
+            return pickle.loads(self.body)
+        sender, wire, flat = pickle.loads(memoryview(self.body)[1:])
+        handles = list(self.handles)
+        for at, data in flat.items():
+            handles.insert(at, segment := system.create_segment(len(data)))
+            system.write_segment(segment, len(data), [Piece(0, address_of(data), len(data))])
+        arrival = Arrival(Parcel.from_wire(wire, handles), reader := _Reader(sender))
+        (_, obj), (_, _, sources) = arrival.load()
+        note_sources(sources)
+        if record:
+            record.watched += reader.watched
+            record.mapped += arrival.mapped()
+        return obj
+
+    def __reduce__(self) -> Any:
+        # Out of band, a large body is copied once on its way and not four times.
+        body = pickle.PickleBuffer(self.body) if len(self.body) > INLINE else bytes(self.body)
+        return Letter, (body, list(map(Carried, self.handles)))
+
+
+class Backlog:
+    """Bounds the descriptors that a sender's waiting letters hold."""
+
+    MOST = 32
+
+    def __init__(self) -> None:
+        self._letters: weakref.WeakSet[Letter] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def admit(self, letter: Letter) -> Letter:
+        if not letter.handles:
+            return letter
+        with self._lock:
+            held = {handle.value for waiting in self._letters for handle in waiting.handles}
+            if held.issuperset(handle.value for handle in letter.handles):
+                return letter
+            if len(held) < self.MOST:
+                self._letters.add(letter)
+                return letter
+        return letter.flattened(held)

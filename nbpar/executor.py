@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from .runtime.common.options import whole
 from .runtime.futures.calls import Future
-from .runtime.futures.dispatcher import Service
+from .runtime.futures.dispatcher import Dispatcher
 from .runtime.pool.local import POOL
 from .runtime.run.failures import hidden_frames
 from .runtime.worker.call_runner import call_each
@@ -51,7 +51,7 @@ class Executor(concurrent.futures.Executor):
             )
             options = POOL.options.with_(workers=count, timeout=timeout, seed=seed, threads=threads)
             options = options.with_(max_memory=max_memory, max_procs=max_procs, quiet=quiet)
-            self._service = Service(self, options, initializer, tuple(initargs))
+            self._service = Dispatcher(self, options, initializer, tuple(initargs))
         self._max_workers = count  # which libraries read from the standard executors
 
     def submit(

@@ -175,7 +175,7 @@ def _descriptors():
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             count += os.readlink(f"/proc/self/fd/{fd}").startswith(("pipe", "socket", "/memfd"))
-    return count - 3 * len(POOL.idle) - len(POOL.stash.sizes()) - 2 * POOL.is_running()
+    return count - 3 * len(POOL.idle) - len(POOL.segment_cache.sizes()) - 2 * POOL.is_running()
 
 
 def _residue(forgive):

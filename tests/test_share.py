@@ -261,7 +261,7 @@ def test_a_frame_with_strings_is_sent_without_a_copy(nb):
     reply = nb.run(
         """
         import numpy as np, pandas as pd
-        from nbpar.transfer import Origin, Stash
+        from nbpar.transfer import Sender, SegmentCache
         n = 50_000
         words = [f"word {i}" for i in range(n)]
         original = pd.DataFrame({
@@ -275,7 +275,7 @@ def test_a_frame_with_strings_is_sent_without_a_copy(nb):
             return frame.loc["word 7", "old"], frame
         word, back = nbpar.map(check, [0])[0]
         pd.testing.assert_frame_equal(back, expected)
-        word, original["old"].dtype == object, Origin({}, Stash()).pack(back.iloc[5:], "").nbytes < 8000
+        word, original["old"].dtype == object, Sender({}, SegmentCache()).pack(back.iloc[5:], "").nbytes < 8000
         """
     )
     assert (reply.result, reply.stderr) == (("word 7", True, True), "")

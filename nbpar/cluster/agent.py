@@ -21,15 +21,15 @@ from nbpar.runtime.common.status_page import CANCEL, SHOWN
 from nbpar.runtime.monitor import guards
 from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.local import POOL, Worker
-from nbpar.runtime.run.worker_handle import Seat
+from nbpar.runtime.run.worker_handle import WorkerHandle
 from nbpar.runtime.sync import environment
 
 from . import host_environment, host_protocol
-from .host_protocol import Lease, News
-from .worker_relay import Uplink, Ward
+from .host_protocol import LeaseRequest, WorkerUpdate
+from .worker_relay import Uplink, WorkerRelay
 
 #: Seconds between looks at the working workers' pages, and between samples for the dashboard.
-_LOOK, _SIGHT = 0.05, 0.3
+_LOOK, _STATS = 0.05, 0.3
 
 
 class _Data(NamedTuple):
@@ -42,8 +42,8 @@ class _Share:
 
     number: int
     options: Options
-    origin: _Data
-    seats: list[Seat] = field(default_factory=list)
+    sender: _Data
+    seats: list[WorkerHandle] = field(default_factory=list)
     held: int = 0
     peak_memory: int = 0
     stopped: bool = False
@@ -53,11 +53,11 @@ class _Agent:
     def __init__(self, channel: system.Channel) -> None:
         self._channel, self._uplink = channel, Uplink(channel)
         self._environment = dict(os.environ)
-        self._wards: dict[int, Ward] = {}
-        self._leases: dict[int, Lease] = {}
+        self._wards: dict[int, WorkerRelay] = {}
+        self._leases: dict[int, LeaseRequest] = {}
         self._shares: dict[int, _Share] = {}
         self._generation = 0
-        self._sight_due = 0.0
+        self._stats_due = 0.0
         self._missing: set[str] = set()
         self._reserved: socket.socket | None = None
         self._handles: list[system.Handle] = []
@@ -84,16 +84,18 @@ class _Agent:
         with self._uplink.lock:
             working = [ward for ward in list(self._wards.values()) if ward.is_working]
             if working:
-                self._uplink.send("news", [News(ward.token, ward.look()) for ward in working])
+                self._uplink.send(
+                    "news", [WorkerUpdate(ward.token, ward.look()) for ward in working]
+                )
 
-    def _report_sight(self) -> None:
+    def _report_stats(self) -> None:
         """In the monitor's thread, as is the next."""
-        if time.monotonic() >= self._sight_due and (sample := MONITOR.latest):
-            self._sight_due = time.monotonic() + _SIGHT
+        if time.monotonic() >= self._stats_due and (sample := MONITOR.latest):
+            self._stats_due = time.monotonic() + _STATS
             shares = list(self._shares.values())
             used = {share.number: guards.memory_of(share, sample) for share in shares}
-            shared = sum(share.origin.shared_bytes for share in shares)
-            self._uplink.send("sight", MONITOR.sight(shared), used)
+            shared = sum(share.sender.shared_bytes for share in shares)
+            self._uplink.send("stats", MONITOR.host_stats(shared), used)
 
     def _report_breach(self, share: Any, breach: guards.Breach) -> None:
         if share.seats and not share.stopped:
@@ -103,7 +105,7 @@ class _Agent:
                 self._uplink.send("breach", share.number, breach)
             POOL.strike([seat.worker for seat in share.seats])
 
-    def on_lease(self, lease: Lease) -> None:
+    def on_lease(self, lease: LeaseRequest) -> None:
         environment.adopt(host_environment.changed(self._environment, lease.environment))
         if lease.generation != self._generation:
             self._generation = lease.generation
@@ -113,17 +115,22 @@ class _Agent:
         try:
             POOL.lease(len(lease.tokens), lease.limits, workers)
         except NbparError as error:
-            self._uplink.send("news", [News(token, None, error=error) for token in lease.tokens])
+            self._uplink.send(
+                "news", [WorkerUpdate(token, None, error=error) for token in lease.tokens]
+            )
             return
         for token, worker in zip(lease.tokens, workers, strict=True):
-            self._wards[token], self._leases[token] = Ward(token, worker, self._uplink), lease
+            self._wards[token], self._leases[token] = (
+                WorkerRelay(token, worker, self._uplink),
+                lease,
+            )
 
     def on_message(self, token: int, wire: Any) -> None:
         if (ward := self._wards.get(token)) is None:
             return
         if self._error:
             add_note(self._error, "The data was on its way to a host of the cluster.")
-            self._uplink.send("news", [News(token, None, error=self._error)])
+            self._uplink.send("news", [WorkerUpdate(token, None, error=self._error)])
             return
         message = host_protocol.restore(wire, self._handles)
         ward.deliver(self._begin(message, token) if message.kind == Kind.BEGIN else message)
@@ -147,7 +154,7 @@ class _Agent:
 
     def on_fields(self, token: int, cancel: int, shown: int) -> None:
         if ward := self._wards.get(token):
-            ward.worker.slot.fields[CANCEL], ward.worker.slot.fields[SHOWN] = cancel, shown
+            ward.worker.status.fields[CANCEL], ward.worker.status.fields[SHOWN] = cancel, shown
 
     def on_read(self, token: int, size: int) -> None:
         if ward := self._wards.get(token):
@@ -158,11 +165,11 @@ class _Agent:
         share = self._shares.get(number) or _Share(number, limits, _Data(shared))
         seated = {seat.worker: seat for seat in share.seats}
         workers = [(self._wards[t].worker, rank) for t, rank in ranks.items() if t in self._wards]
-        share.seats = [seated.get(worker) or Seat(rank, worker) for worker, rank in workers]
-        share.origin = _Data(shared)
+        share.seats = [seated.get(worker) or WorkerHandle(rank, worker) for worker, rank in workers]
+        share.sender = _Data(shared)
         if number not in self._shares:
             self._shares[number] = share
-            MONITOR.viewers[:] = [self._report_sight]
+            MONITOR.viewers[:] = [self._report_stats]
             MONITOR.watch(share)
 
     def on_unwatch(self, number: int) -> None:
@@ -171,7 +178,7 @@ class _Agent:
         if not self._shares:
             MONITOR.viewers.clear()
 
-    def _take(self, tokens: list[int]) -> list[Ward]:
+    def _take(self, tokens: list[int]) -> list[WorkerRelay]:
         for token in tokens:
             self._leases.pop(token, None)
         return [self._wards.pop(token) for token in tokens if token in self._wards]

@@ -17,33 +17,33 @@ from nbpar import system, units
 from nbpar.errors import NbparError
 from nbpar.runtime.common import interrupts
 from nbpar.runtime.common.options import Options
-from nbpar.runtime.pool.backend import Host, Meeting, Site
+from nbpar.runtime.pool.backend import Backend, Host, Rendezvous
 from nbpar.runtime.pool.local import POOL, Worker
 from nbpar.runtime.run.run import Run
 from nbpar.runtime.sync import staleness
 
 from . import connected, host_environment
-from .dask_client import Access, patience
-from .dask_worker import Whereabouts
-from .host_protocol import Lease
-from .hosts import Connection
-from .placement import Roster
-from .remote_guards import Watching, limits_of
-from .remote_worker import Mirror, Source
+from .dask_client import DaskClient, patience
+from .dask_worker import HostIdentity
+from .host_protocol import LeaseRequest
+from .hosts import HostConnection
+from .placement import HostPlacer
+from .remote_guards import RemoteGuards, limits_of
+from .remote_worker import RemoteStream, RemoteWorker
 
 _TICK = 0.5
 #: How long to wait for word that killed workers are gone.
 _KILLING = 1.0
 
 
-class Cluster(Site):
+class Cluster(Backend):
     def __init__(self, on: Any) -> None:
         self.on = on
         self.leased = set()
-        self._access = Access(on)
-        self._roster = Roster(self._access)
-        self._hosts: dict[Whereabouts, Connection] = {}
-        self._watched: dict[Run, Watching] = {}
+        self._access = DaskClient(on)
+        self._roster = HostPlacer(self._access)
+        self._hosts: dict[HostIdentity, HostConnection] = {}
+        self._watched: dict[Run, RemoteGuards] = {}
         self._tokens = itertools.count()
         # Reentrant, because the collector may close an abandoned imap at any point.
         self._lock = threading.RLock()
@@ -74,18 +74,18 @@ class Cluster(Site):
     def _add(self, count: int, options: Options, into: list[Worker]) -> None:
         self._require_open()
         with interrupts.deferred(), self._lock:
-            taken = Counter(cast(Connection, worker.host).whereabouts for worker in into)
+            taken = Counter(cast(HostConnection, worker.host).whereabouts for worker in into)
             places = self._roster.place(count, taken, self._hosts)
             if places and any(POOL.modules.reloaded()):
                 POOL.outdate()  # It will not hear of that reload itself.
             for whereabouts, more in places.items():
                 host, tokens = self._host(whereabouts), list(itertools.islice(self._tokens, more))
                 for token in tokens:
-                    host.adopt(mirror := Mirror(host, token))
+                    host.adopt(mirror := RemoteWorker(host, token))
                     self.leased.add(mirror)
                     into.append(mirror)
                 host.warm = max(0, host.warm - more)
-                lease = Lease(
+                lease = LeaseRequest(
                     tokens,
                     limits_of(options),
                     self._roster.slots_of(whereabouts),
@@ -96,19 +96,19 @@ class Cluster(Site):
                 )
                 host.tell("lease", lease)
 
-    def _host(self, whereabouts: Whereabouts) -> Connection:
+    def _host(self, whereabouts: HostIdentity) -> HostConnection:
         host = self._hosts.get(whereabouts)
         if host is None or host.lost:
             name, gate = self._roster.name_of(whereabouts), self._roster.gate_of(whereabouts)
-            host = Connection(name, whereabouts, gate, self._loop, self._access.dial)
+            host = HostConnection(name, whereabouts, gate, self._loop, self._access.dial)
             self._hosts[whereabouts] = host
         return host
 
-    def _release(self, workers: Sequence[Worker]) -> dict[Connection, list[Mirror]]:
-        by_host: dict[Connection, list[Mirror]] = {}
+    def _release(self, workers: Sequence[Worker]) -> dict[HostConnection, list[RemoteWorker]]:
+        by_host: dict[HostConnection, list[RemoteWorker]] = {}
         with self._lock:
             self.used_at = time.monotonic()
-            for mirror in cast(Sequence[Mirror], workers):
+            for mirror in cast(Sequence[RemoteWorker], workers):
                 mirror.connection.mirrors.pop(mirror.token, None)
                 mirror.release()
                 if mirror in self.leased:
@@ -133,17 +133,17 @@ class Cluster(Site):
             answer(deadline - time.monotonic())
 
     def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]:
-        waited: list[Source] = list(sources)
-        mirrors, bell = {source.mirror for source in waited}, queue.SimpleQueue[None]()
+        waited: list[RemoteStream] = list(sources)
+        mirrors, wakeup = {source.mirror for source in waited}, queue.SimpleQueue[None]()
         runs = [w for w in list(self._watched.values()) if w.has_any(mirrors)]
         for watching in runs:
             watching.tell_hosts()
         for mirror in mirrors:
-            mirror.bell = bell
+            mirror.wakeup = wakeup
             mirror.catch_up()
         if timeout > 0 and not any(source.waiting for source in waited):
             with contextlib.suppress(queue.Empty):
-                bell.get(timeout=timeout)
+                wakeup.get(timeout=timeout)
         # In this order, so that a message or a death never comes with an older page.
         ready = [source for source in waited if source.waiting]
         breaches = [watching.breach() for watching in runs]
@@ -154,14 +154,14 @@ class Cluster(Site):
         return ready
 
     def watch(self, run: Run) -> None:
-        self._watched[run] = Watching(run)
+        self._watched[run] = RemoteGuards(run)
 
     def unwatch(self, run: Run) -> None:
         if watching := self._watched.pop(run, None):
             watching.end()
 
     def memory(self, host: Host) -> system.Memory:
-        memory: system.Memory = cast(Connection, host).ask("memory", patience=patience())
+        memory: system.Memory = cast(HostConnection, host).ask("memory", patience=patience())
         return memory
 
     def hosts_lacking(self, path: str, content: bytes) -> list[str]:
@@ -169,11 +169,11 @@ class Cluster(Site):
         gates = {self._roster.gate_of(w): self._roster.name_of(w) for w in self._roster.hosts}
         return sorted(gates[gate] for gate in self._access.lacking(list(gates), path, content))
 
-    def meeting(self, workers: Sequence[Worker]) -> Meeting:
-        hosts = [cast(Connection, worker.host) for worker in workers]
+    def meeting(self, workers: Sequence[Worker]) -> Rendezvous:
+        hosts = [cast(HostConnection, worker.host) for worker in workers]
         addresses = [h.whereabouts.address if len(set(hosts)) > 1 else "127.0.0.1" for h in hosts]
         port = hosts[0].ask("port", addresses[0], patience=patience())
-        return Meeting(port, addresses, [host.number for host in hosts])
+        return Rendezvous(port, addresses, [host.number for host in hosts])
 
     def worker_count(self) -> int:
         return len(self.leased) + sum(host.warm for host in self._live())
@@ -188,7 +188,7 @@ class Cluster(Site):
     def bytes_sent(self) -> int:
         return sum(host.link.sent for host in self._live())
 
-    def _live(self) -> list[Connection]:
+    def _live(self) -> list[HostConnection]:
         return [host for host in list(self._hosts.values()) if not host.lost]
 
     def _require_open(self) -> None:
@@ -237,7 +237,7 @@ class Cluster(Site):
                 if (idle or self._access.closed) and not self.leased and not self._roster.waiting:
                     self.close()
                     if not POOL.is_running() and not connected:
-                        POOL.stash.clear()
+                        POOL.segment_cache.clear()
 
     def _follow_dask(self) -> None:
         with self._lock:

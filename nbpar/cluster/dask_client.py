@@ -16,7 +16,7 @@ from distributed.comm import connect
 from nbpar.errors import NbparError
 
 from . import dask_worker
-from .dask_worker import Whereabouts
+from .dask_worker import HostIdentity
 
 _RELAY = "nbpar_relay"
 #: Sent as text, because another Python could crash on this one's compiled code.
@@ -38,7 +38,7 @@ def patience() -> float:
     return float(dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
 
 
-class Access:
+class DaskClient:
     def __init__(self, on: Any) -> None:
         """``on`` is a client, or what one can be made from."""
         self._owned = not isinstance(on, Client)
@@ -50,7 +50,7 @@ class Access:
             raise NbparError("nbpar needs a Dask client that was made without asynchronous=True.")
         self._require_open()
         self.name = str(self._client.scheduler.address)
-        self._known: dict[str, Whereabouts] = {}
+        self._known: dict[str, HostIdentity] = {}
         self._holds: dict[str, Any] = {}
 
     @property
@@ -82,7 +82,7 @@ class Access:
                 "  Check that the cluster is running, and the client's address and security."
             ) from None
 
-    def survey(self, *, strict: bool = True) -> dict[Whereabouts, dict[str, int]]:
+    def survey(self, *, strict: bool = True) -> dict[HostIdentity, dict[str, int]]:
         """By host, its Dask workers' threads. Unless ``strict``, an unfit one is only left out."""
         self._require_open()
         with self._reaching():
@@ -91,7 +91,7 @@ class Access:
             if new := sorted(threads.keys() - known.keys()):
                 known |= self._admit(new, strict=strict)
         self._known = known
-        hosts: dict[Whereabouts, dict[str, int]] = {}
+        hosts: dict[HostIdentity, dict[str, int]] = {}
         for address, whereabouts in sorted(known.items(), key=lambda pair: pair[::-1]):
             hosts.setdefault(whereabouts, {})[address] = threads[address]
         return hosts
@@ -104,7 +104,7 @@ class Access:
                 raise answer
         return {address: a for address, a in answers.items() if not isinstance(a, Exception)}
 
-    def _admit(self, addresses: list[str], *, strict: bool) -> dict[str, Whereabouts]:
+    def _admit(self, addresses: list[str], *, strict: bool) -> dict[str, HostIdentity]:
         found = self._on_each(addresses, eval, _ASK)
         faults = {address: fault for address in found if (fault := _fault(*found[address]))}
         if faults and strict:

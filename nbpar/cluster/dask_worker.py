@@ -23,7 +23,7 @@ from distributed.core import Status
 from nbpar import system
 from nbpar.errors import NbparError
 
-from .link import Link, Segment
+from .link import Link, LinkSegment
 
 #: The request that turns a comm to a Dask worker into a link.
 OPERATION = "nbpar_link"
@@ -34,7 +34,7 @@ _PARTING = 3.0
 _AGENT = f"{__package__}.agent:main"
 
 
-class Whereabouts(NamedTuple):
+class HostIdentity(NamedTuple):
     """Dask workers that agree on all of this are one host."""
 
     name: str
@@ -43,13 +43,13 @@ class Whereabouts(NamedTuple):
     allocation: str
 
 
-def open_gate(dask_worker: Any) -> Whereabouts:
+def open_gate(dask_worker: Any) -> HostIdentity:
     dask_worker.handlers[OPERATION] = _serve
     allocation = ""
     with contextlib.suppress(OSError):
         allocation = Path("/proc/self/cgroup").read_text("utf-8")
     name = os.environ.get("NBPAR_HOST") or socket.gethostname()
-    return Whereabouts(name, dask_worker.ip, allocation)
+    return HostIdentity(name, dask_worker.ip, allocation)
 
 
 async def sees(path: str, content: bytes) -> bool:
@@ -132,7 +132,7 @@ class _Agent:
     def _pass_one_out(self) -> None:
         frame, handles = self._child.channel.receive()
         data, sizes = pickle.loads(frame)
-        self.link.send(data, list(map(Segment, handles, sizes)))
+        self.link.send(data, list(map(LinkSegment, handles, sizes)))
 
 
 async def _serve(comm: Any) -> Any:

@@ -13,7 +13,7 @@ import psutil
 
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.sync import environment
-from nbpar.runtime.sync.process_state import Context
+from nbpar.runtime.sync.process_state import ProcessState
 from nbpar.transfer.code.code_names import is_users_file
 
 from . import ENVIRONMENT_AT_IMPORT
@@ -51,7 +51,7 @@ def changed(own: Mapping[str, str], by: Changes) -> dict[str, str]:
 
 def leaving(context: bytes) -> bytes:
     """In the notebook. In the path, None stands for the host's own."""
-    whole: Context = pickle.loads(context)
+    whole: ProcessState = pickle.loads(context)
     path: list[str | None] = []
     for entry in whole.path:
         if not entry or is_users_file(os.path.join(entry, "module.py")):

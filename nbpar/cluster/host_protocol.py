@@ -1,7 +1,7 @@
 """What the notebook and a host's agent say to each other: a kind, and its arguments.
 
     notebook  lease, message, fields, read, watch, unwatch, give_back, ask
-    agent     news, answer, sight, breach, hint, incident
+    agent     news, answer, stats, breach, hint, incident
     gate      end, to the agent; gone, to the notebook
 
 A worker is known by a token. Its own messages are those of `runtime.protocol`.
@@ -15,13 +15,13 @@ from nbpar import system
 from nbpar.errors import NbparError
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Message
-from nbpar.transfer import Parcel
+from nbpar.transfer import Payload
 
 #: How many bytes of a worker's output and messages may wait for the notebook to read them.
 UNREAD = 1 << 20
 
 
-class Lease(NamedTuple):
+class LeaseRequest(NamedTuple):
     tokens: list[int]
     limits: Options
     #: The host's slots, and how many of them the run will then have.
@@ -33,7 +33,7 @@ class Lease(NamedTuple):
     generation: int
 
 
-class Look(NamedTuple):
+class PageSnapshot(NamedTuple):
     """A worker's page, without its trailing zeros, and the seconds that it has had work to do."""
 
     page: bytes
@@ -41,23 +41,23 @@ class Look(NamedTuple):
     pid: int
 
 
-class Ending(NamedTuple):
+class WorkerExit(NamedTuple):
     code: int | None
     complaint: str = ""
     starved: system.Memory | None = None
 
 
-class News(NamedTuple):
+class WorkerUpdate(NamedTuple):
     """What has happened to a worker, in the order of the fields."""
 
     token: int
-    look: Look | None
+    look: PageSnapshot | None
     stdout: bytes = b""
     stderr: bytes = b""
     message: bytes | None = None
     #: It could not be started, or sent its data.
     error: NbparError | None = None
-    ending: Ending | None = None
+    ending: WorkerExit | None = None
 
     @property
     def size(self) -> int:
@@ -66,12 +66,12 @@ class News(NamedTuple):
 
 def flatten(message: Message) -> tuple[Any, list[system.Handle], list[int]]:
     """A message as plain data, and its segments with their sizes."""
-    handles = [handle for parcel in message.parcels for handle in parcel.handles]
-    sizes = [size for parcel in message.parcels for size in parcel.segments]
-    wire = int(message.kind), message.body, [parcel.wire() for parcel in message.parcels]
+    handles = [handle for payload in message.payloads for handle in payload.handles]
+    sizes = [size for payload in message.payloads for size in payload.segments]
+    wire = int(message.kind), message.body, [payload.wire() for payload in message.payloads]
     return wire, handles, sizes
 
 
 def restore(wire: Any, handles: list[system.Handle]) -> Message:
-    kind, body, parcels = wire
-    return Message(kind, body, [Parcel.from_wire(parcel, handles) for parcel in parcels])
+    kind, body, payloads = wire
+    return Message(kind, body, [Payload.from_wire(payload, handles) for payload in payloads])

@@ -15,24 +15,24 @@ from typing import Any
 from nbpar import system
 from nbpar.errors import NbparError, WorkerDied
 from nbpar.runtime.monitor import guards
-from nbpar.runtime.monitor.monitor import Sight
+from nbpar.runtime.monitor.monitor import HostStats
 from nbpar.runtime.pool.backend import Host
 
-from .dask_worker import Whereabouts
-from .host_protocol import Ending, News
-from .link import Link, Segment
-from .remote_worker import Mirror
+from .dask_worker import HostIdentity
+from .host_protocol import WorkerExit, WorkerUpdate
+from .link import Link, LinkSegment
+from .remote_worker import RemoteWorker
 
 _numbers = itertools.count(1)
 
 
-class Connection(Host):
+class HostConnection(Host):
     """Usable at once: what is sent waits until the comm is there, or the host is lost."""
 
     def __init__(
         self,
         name: str,
-        whereabouts: Whereabouts,
+        whereabouts: HostIdentity,
         gate: str,
         loop: asyncio.AbstractEventLoop,
         dial: Callable[[str], Awaitable[Any]],
@@ -42,7 +42,7 @@ class Connection(Host):
         #: The address of the Dask worker through which it is reached.
         self.gate = gate
         self.link = Link(loop, self._hear)
-        self.mirrors: dict[int, Mirror] = {}
+        self.mirrors: dict[int, RemoteWorker] = {}
         #: By run, the limit that it has passed there.
         self.breaches: dict[int, guards.Breach] = {}
         self.incidents: list[str] = []
@@ -54,7 +54,7 @@ class Connection(Host):
         self._comm: Any = None
         self._questions = itertools.count()
         self._answers: dict[int, queue.SimpleQueue[Any]] = {}
-        self._pickles: list[Segment] = []
+        self._pickles: list[LinkSegment] = []
         self._task = asyncio.run_coroutine_threadsafe(self._connect(dial), loop)
 
     async def _connect(self, dial: Callable[[str], Awaitable[Any]]) -> None:
@@ -81,7 +81,7 @@ class Connection(Host):
         self._task.cancel()
         self._pickles = []
         for mirror in list(self.mirrors.values()):
-            mirror.hear(News(mirror.token, None, ending=Ending(None, why)), [], None)
+            mirror.hear(WorkerUpdate(mirror.token, None, ending=WorkerExit(None, why)), [], None)
         for answers in list(self._answers.values()):
             answers.put(None)
 
@@ -90,7 +90,7 @@ class Connection(Host):
         with contextlib.suppress(AttributeError, OSError), open(os.devnull, "rb") as null:
             os.dup2(null.fileno(), self._comm.stream.socket.fileno(), inheritable=False)
 
-    def adopt(self, mirror: Mirror) -> None:
+    def adopt(self, mirror: RemoteWorker) -> None:
         self.mirrors[mirror.token] = mirror
         if self.lost:
             self.close(self.why_lost)
@@ -123,7 +123,7 @@ class Connection(Host):
             raise answer
         return answer
 
-    def in_succession(self, segment: Segment) -> Segment:
+    def in_succession(self, segment: LinkSegment) -> LinkSegment:
         """A run's pickle, which has the variables first, and so often starts as the last one did."""
         if not self._pickles or self._pickles[-1].handle is not segment.handle:
             self._pickles = [*self._pickles[-1:], segment]
@@ -148,8 +148,8 @@ class Connection(Host):
         if answers := self._answers.get(number):
             answers.put(answer)
 
-    def _on_sight(self, sight: Sight, used: dict[int, int]) -> None:
-        self.sight, self.used = sight, used
+    def _on_stats(self, host_stats: HostStats, used: dict[int, int]) -> None:
+        self.host_stats, self.used = host_stats, used
 
     def _on_breach(self, number: int, breach: guards.Breach) -> None:
         self.breaches[number] = breach

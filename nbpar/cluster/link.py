@@ -27,29 +27,29 @@ _WINDOW = 16 << 20
 _STEP = 64 << 10
 
 
-class Segment(NamedTuple):
+class LinkSegment(NamedTuple):
     handle: system.Handle
     size: int
     #: Where its data starts, and an earlier one whose data may start with the same bytes.
     #: Those need not cross again.
     start: int = 0
-    like: Segment | None = None
+    like: LinkSegment | None = None
 
 
 class _Note(NamedTuple):
     data: bytes
-    segments: Sequence[Segment]
+    segments: Sequence[LinkSegment]
     wanted: Callable[[], bool]
 
 
 #: Takes a note and its segments, or the reason why there was no room for them.
-Receiver = Callable[[bytes, list[system.Handle], NbparError | None], None]
+OnNote = Callable[[bytes, list[system.Handle], NbparError | None], None]
 
 
 class Link:
     """`send` and `close` are for any thread, and do not wait. The rest runs in ``loop``."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, receiver: Receiver) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, receiver: OnNote) -> None:
         self._loop, self._receiver = loop, receiver
         self._queue: deque[_Note] = deque()
         self._ahead: deque[tuple[Any, ...]] = deque()
@@ -67,7 +67,7 @@ class Link:
     def send(
         self,
         data: bytes,
-        segments: Sequence[Segment] = (),
+        segments: Sequence[LinkSegment] = (),
         wanted: Callable[[], bool] = lambda: True,
     ) -> None:
         """Notes arrive in order. One is dropped, even halfway, once it is no longer ``wanted``."""
@@ -128,7 +128,7 @@ class Link:
     def _take_ahead(self) -> list[tuple[Any, ...]]:
         return [self._ahead.popleft() for _ in range(len(self._ahead))]
 
-    def _missing(self, note: _Note) -> Segment | None:
+    def _missing(self, note: _Note) -> LinkSegment | None:
         lacking = (segment for segment in note.segments if segment.handle not in self._there)
         return next(lacking, None) if note.wanted() else None
 
@@ -148,7 +148,7 @@ class Link:
             self.sent += size
             await self._comm.write((size, steps))
 
-    async def _upload(self, segment: Segment, wanted: Callable[[], bool]) -> None:
+    async def _upload(self, segment: LinkSegment, wanted: Callable[[], bool]) -> None:
         number, view = next(self._numbers), _mapped(segment)
         steps: list[tuple[Any, ...]] = [("segment", number, segment.size)]
         done = segment.start
@@ -207,7 +207,7 @@ class Link:
         if isinstance(earlier := self._here[source], NbparError):
             self._fail(number, earlier)
         elif size:
-            self._on_piece(number, offset, _mapped(Segment(*earlier))[start : start + size])
+            self._on_piece(number, offset, _mapped(LinkSegment(*earlier))[start : start + size])
 
     def _on_piece(self, number: int, offset: int, data: memoryview) -> None:
         if not isinstance(segment := self._here[number], NbparError):
@@ -233,7 +233,7 @@ class Link:
         self._receiver(data, [entry[0] for entry in found if isinstance(entry, tuple)], error)
 
 
-def _mapped(segment: Segment) -> memoryview:
+def _mapped(segment: LinkSegment) -> memoryview:
     return system.map_segment(segment.handle, segment.size, "read")
 
 

@@ -9,21 +9,21 @@ from collections.abc import Mapping
 from nbpar import units
 from nbpar.errors import NbparError
 
-from .dask_client import Access, patience
-from .dask_worker import Whereabouts
-from .hosts import Connection
+from .dask_client import DaskClient, patience
+from .dask_worker import HostIdentity
+from .hosts import HostConnection
 
-Connections = Mapping[Whereabouts, Connection]
+Connections = Mapping[HostIdentity, HostConnection]
 
 #: Dask goes on listing a dead host's workers for a moment. A run passes over it for this long.
 _DOUBT = 2.0
 
 
-class Roster:
-    def __init__(self, access: Access) -> None:
+class HostPlacer:
+    def __init__(self, access: DaskClient) -> None:
         self._access = access
         #: By host, its Dask workers' threads.
-        self.hosts: dict[Whereabouts, dict[str, int]] = {}
+        self.hosts: dict[HostIdentity, dict[str, int]] = {}
         #: Whether a run is waiting for slots.
         self.waiting = False
         self._updated = 0.0
@@ -64,7 +64,7 @@ class Roster:
             remedy += "\n  An interrupt ends the workers of a LocalCluster that the notebook started: make it again."
         if slots:
             text = (
-                f"{least} ranks must start together, but the cluster has {units.count(slots, 'slot')} "
+                f"{least} ranks must start together, but the cluster has {units.count(slots, 'status')} "
                 f"(threads of Dask workers), after {waited:.0f} s of waiting. None was started."
             )
             remedy = f"Use --workers {slots} (workers={slots}), or add more with cluster.scale(n)."
@@ -73,19 +73,19 @@ class Roster:
         ]
         return NbparError(f"{text}{''.join(lost[-3:])}\n  {remedy}")
 
-    def slots_of(self, host: Whereabouts) -> int:
+    def slots_of(self, host: HostIdentity) -> int:
         return sum(self.hosts.get(host, {}).values())
 
-    def gate_of(self, host: Whereabouts) -> str:
+    def gate_of(self, host: HostIdentity) -> str:
         return min(self.hosts[host])
 
-    def name_of(self, host: Whereabouts) -> str:
+    def name_of(self, host: HostIdentity) -> str:
         namesakes = sum(other.name == host.name for other in self.hosts)
         return host.name if namesakes < 2 else f"{host.name} ({self.gate_of(host)})"
 
     def place(
-        self, count: int, taken: Counter[Whereabouts], connections: Connections
-    ) -> dict[Whereabouts, int]:
+        self, count: int, taken: Counter[HostIdentity], connections: Connections
+    ) -> dict[HostIdentity, int]:
         """By host, how many workers to add to a run that has ``taken`` some slots already.
 
         As few hosts as will do, since each needs the data; the least busy ones, and of those the

@@ -11,8 +11,8 @@ from nbpar.runtime.monitor import guards
 from nbpar.runtime.run.run import Run
 from nbpar.runtime.run.worker_handle import State
 
-from .hosts import Connection
-from .remote_worker import Mirror
+from .hosts import HostConnection
+from .remote_worker import RemoteWorker
 
 _numbers = itertools.count()
 
@@ -23,24 +23,24 @@ def limits_of(options: Options) -> Options:
     return Options(**{name: getattr(options, name) for name in names})
 
 
-class Watching:
+class RemoteGuards:
     """Used by the run's own thread, apart from `has_any`."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._number = run, next(_numbers)
-        self._told: dict[Connection, Any] = {}
+        self._told: dict[HostConnection, Any] = {}
 
-    def _mirrors(self) -> list[Mirror]:
-        return [cast(Mirror, s.worker) for s in self._run.seats if s.state is not State.GONE]
+    def _mirrors(self) -> list[RemoteWorker]:
+        return [cast(RemoteWorker, s.worker) for s in self._run.seats if s.state is not State.GONE]
 
-    def has_any(self, mirrors: set[Mirror]) -> bool:
+    def has_any(self, mirrors: set[RemoteWorker]) -> bool:
         return not mirrors.isdisjoint(self._mirrors())
 
     def tell_hosts(self) -> None:
-        ranks: dict[Connection, dict[int, int | None]] = {host: {} for host in self._told}
+        ranks: dict[HostConnection, dict[int, int | None]] = {host: {} for host in self._told}
         for mirror in self._mirrors():
             ranks.setdefault(mirror.connection, {})[mirror.token] = mirror.rank
-        shared = self._run.origin.shared_bytes
+        shared = self._run.sender.shared_bytes
         for host, seated in ranks.items():
             if self._told.get(host) != (shared, seated):
                 self._told[host] = shared, seated

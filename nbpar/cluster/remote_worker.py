@@ -1,6 +1,6 @@
 """In the notebook: a worker on a host, with the parts that a run knows from a local one.
 
-The link's thread only appends to what is here. The run's thread takes it in `Mirror.catch_up`.
+The link's thread only appends to what is here. The run's thread takes it in `RemoteWorker.catch_up`.
 """
 
 from __future__ import annotations
@@ -14,31 +14,31 @@ from typing import TYPE_CHECKING, Any, cast
 from nbpar import system
 from nbpar.errors import NbparError, TransferError
 from nbpar.runtime.common.protocol import Kind, Message
-from nbpar.runtime.common.status_page import CANCEL, SHOWN, Slot
+from nbpar.runtime.common.status_page import CANCEL, SHOWN, StatusPage
 from nbpar.runtime.pool.local import Worker
 
 from . import host_environment, host_protocol
-from .host_protocol import Ending, Look, News
-from .link import Segment
+from .host_protocol import PageSnapshot, WorkerExit, WorkerUpdate
+from .link import LinkSegment
 
 if TYPE_CHECKING:
-    from .hosts import Connection
+    from .hosts import HostConnection
 
 #: A round trip that took longer was spent on the data.
 _LONGEST_TRIP = 0.05
 
 
-class _Slot(Slot):
+class _RemotePage(StatusPage):
     clock = 0.0
 
     def now(self) -> float:
         return self.clock
 
 
-class Source:
+class RemoteStream:
     """What a run waits for: a worker's channel, or one of its streams."""
 
-    def __init__(self, mirror: Mirror) -> None:
+    def __init__(self, mirror: RemoteWorker) -> None:
         self.mirror = mirror
         self.waiting: deque[Any] = deque()
 
@@ -51,10 +51,14 @@ class Source:
 class _Process:
     """Stands for both the child and its launcher."""
 
-    def __init__(self, mirror: Mirror) -> None:
-        self.channel, self.stdout, self.stderr = Source(mirror), Source(mirror), Source(mirror)
+    def __init__(self, mirror: RemoteWorker) -> None:
+        self.channel, self.stdout, self.stderr = (
+            RemoteStream(mirror),
+            RemoteStream(mirror),
+            RemoteStream(mirror),
+        )
         self.pid = 0
-        self.ending: Ending | None = None
+        self.ending: WorkerExit | None = None
 
     def running(self) -> bool:
         return self.ending is None
@@ -66,18 +70,18 @@ class _Process:
         return self.ending.complaint if self.ending else ""
 
 
-class Mirror(Worker):
-    def __init__(self, host: Connection, token: int) -> None:
+class RemoteWorker(Worker):
+    def __init__(self, host: HostConnection, token: int) -> None:
         self._page = memoryview(bytearray(system.PAGE_SIZE))
-        self._process, self._slot = _Process(self), _Slot(self._page)
-        super().__init__(cast(Any, self._process), cast(Any, self._process), 0, self._slot)
+        self._process, self._status = _Process(self), _RemotePage(self._page)
+        super().__init__(cast(Any, self._process), cast(Any, self._process), 0, self._status)
         self.host = self.connection = host
         self.token = token
         #: Whoever is waiting for it is woken through this.
-        self.bell: queue.SimpleQueue[None] | None = None
+        self.wakeup: queue.SimpleQueue[None] | None = None
         self.hints: deque[str] = deque()
         self.released = False
-        self._look: Look | None = None
+        self._look: PageSnapshot | None = None
         self._fields = 0, 0
         self._sent_at = 0.0
         self._read = self._read_told = 0
@@ -87,7 +91,9 @@ class Mirror(Worker):
         """One that had crashed before its host was lost is still its item's doing."""
         return self.connection.lost and self._process.exit_code() is None
 
-    def hear(self, news: News, handles: list[system.Handle], error: NbparError | None) -> None:
+    def hear(
+        self, news: WorkerUpdate, handles: list[system.Handle], error: NbparError | None
+    ) -> None:
         """In the link's thread."""
         process = self._process
         if news.look:
@@ -109,19 +115,19 @@ class Mirror(Worker):
         self.ring()
 
     def ring(self) -> None:
-        if bell := self.bell:
-            bell.put(None)
+        if wakeup := self.wakeup:
+            wakeup.put(None)
 
     def catch_up(self) -> None:
         """Bring the slot up to date, in both directions."""
         self._send_fields()
         if look := self._look:
             self._page[:] = look.page.ljust(system.PAGE_SIZE, b"\0")
-            self.slot.fields[CANCEL], self.slot.fields[SHOWN] = self._fields
-            self._slot.clock = look.clock
+            self.status.fields[CANCEL], self.status.fields[SHOWN] = self._fields
+            self._status.clock = look.clock
 
     def _send_fields(self) -> None:
-        if (fields := (self.slot.fields[CANCEL], self.slot.fields[SHOWN])) != self._fields:
+        if (fields := (self.status.fields[CANCEL], self.status.fields[SHOWN])) != self._fields:
             self._fields = fields
             self.connection.tell("fields", self.token, *fields)
 
@@ -142,8 +148,8 @@ class Mirror(Worker):
                 "The data holds a pipe, a socket or shared memory, which cannot cross hosts.\n"
                 "  Send plain data, or run on this machine."
             )
-        segments = list(map(Segment, handles, sizes))
-        if message.kind == Kind.BEGIN and isinstance(stream := message.parcels[0].stream, tuple):
+        segments = list(map(LinkSegment, handles, sizes))
+        if message.kind == Kind.BEGIN and isinstance(stream := message.payloads[0].stream, tuple):
             at, start, _ = stream
             segments[at] = self.connection.in_succession(segments[at]._replace(start=start))
         self._send_fields()
@@ -160,13 +166,15 @@ class Mirror(Worker):
         message = host_protocol.restore(pickle.loads(data), handles)
         if message.kind != Kind.RESULTS:
             return message
-        # The network is a toll on each chunk, which the scheduler sizes chunks to dwarf.
+        # The network is a chunk overhead on each chunk, which the scheduler sizes chunks to dwarf.
         outcome, host = message.body, self.connection
         trip = host.round_trip = min(
             host.round_trip, max(0, when - self._sent_at - outcome.seconds)
         )
         trip = min(trip, _LONGEST_TRIP)
-        outcome = outcome._replace(seconds=outcome.seconds + trip, toll=outcome.toll + trip)
+        outcome = outcome._replace(
+            seconds=outcome.seconds + trip, chunk_overhead=outcome.chunk_overhead + trip
+        )
         return message._replace(body=outcome)
 
     def release(self) -> None:

@@ -18,7 +18,7 @@ from nbpar.runtime.pool.local import Worker
 from nbpar.system import cgroups, descriptors
 
 from . import host_protocol
-from .host_protocol import Ending, Look, News
+from .host_protocol import PageSnapshot, WorkerExit, WorkerUpdate
 
 _ASIDES = (Kind.DISPLAY, Kind.LOG, Kind.WARNING)
 #: A page and its clock must be read at one moment, or items could be handed out twice.
@@ -39,10 +39,10 @@ class Uplink:
             self._channel.send(pickle.dumps((pickle.dumps(note, 5), sizes), 5), handles)
 
 
-class Ward:
+class WorkerRelay:
     def __init__(self, token: int, worker: Worker, uplink: Uplink) -> None:
         self.token, self.worker, self._uplink = token, worker, uplink
-        self._bell = system.Bell()
+        self._wakeup = system.WakeupPipe()
         self._inbox: deque[Message] = deque()
         self._relayed = self._read = 0
         self._released = False
@@ -50,7 +50,7 @@ class Ward:
         #: Runs only while the worker owes an answer, so that time on the network is not its own.
         self._clock = 0.0
         self._since: float | None = time.monotonic()
-        worker.slot.fields[CANCEL] = worker.slot.fields[SHOWN] = 0
+        worker.status.fields[CANCEL] = worker.status.fields[SHOWN] = 0
         if worker.greeted:
             self._relay(Message(Kind.HELLO))
         self._thread = threading.Thread(target=self._serve, name="nbpar-ward", daemon=True)
@@ -62,34 +62,34 @@ class Ward:
 
     def deliver(self, message: Message) -> None:
         self._inbox.append(message)
-        self._bell.ring()
+        self._wakeup.ring()
 
     def note_read(self, size: int) -> None:
         self._read = size
-        self._bell.ring()
+        self._wakeup.ring()
 
     def release(self) -> None:
         self._released = True
-        self._bell.ring()
+        self._wakeup.ring()
         self._thread.join()
 
-    def look(self) -> Look:
+    def look(self) -> PageSnapshot:
         while True:
             began, since = time.monotonic(), self._since
             page = bytes(self.worker.child.page)
             if time.monotonic() - began < _MOMENT:
                 clock = self._clock + (0 if since is None else max(0, began - since))
-                return Look(page.rstrip(b"\0"), clock, self.worker.child.pid)
+                return PageSnapshot(page.rstrip(b"\0"), clock, self.worker.child.pid)
 
     def _serve(self) -> None:
         child = self.worker.child
         while not self._released:
-            sources: list[Any] = [self._bell.output]
+            sources: list[Any] = [self._wakeup.output]
             if self._relayed - self._read < host_protocol.UNREAD:
                 sources += child.channel, child.stdout, child.stderr
             ready = system.wait(sources, 60)
-            if self._bell.output in ready:
-                self._bell.output.read()
+            if self._wakeup.output in ready:
+                self._wakeup.output.read()
             while self._inbox:
                 self._since = time.monotonic()
                 with contextlib.suppress(EOFError):  # The next round finds the channel closed.
@@ -119,11 +119,11 @@ class Ward:
             else:
                 self._tell(handles, sizes, message=pickle.dumps(wire, 5))
 
-    def _ending(self) -> Ending:
+    def _ending(self) -> WorkerExit:
         code = self.worker.child.exit_code()
         starved = code == -9 and cgroups.oom_kills() > self._oom_kills
         complaint = self.worker.launcher.complaint() if code is None else ""
-        return Ending(code, complaint, system.memory() if starved else None)
+        return WorkerExit(code, complaint, system.memory() if starved else None)
 
     def _tell(
         self, handles: Sequence[system.Handle] = (), sizes: Sequence[int] = (), **parts: Any
@@ -132,7 +132,7 @@ class Ward:
         child = self.worker.child
         printed = [_drain(stream) for stream in (child.stdout, child.stderr)]
         with self._uplink.lock:
-            news = News(self.token, self.look(), printed[0], printed[1], **parts)
+            news = WorkerUpdate(self.token, self.look(), printed[0], printed[1], **parts)
             self._relayed += news.size
             self._uplink.send("news", [news], handles=handles, sizes=sizes)
 

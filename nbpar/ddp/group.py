@@ -21,10 +21,10 @@ from nbpar.errors import NbparError
 from nbpar.runtime.common import current_rank
 from nbpar.runtime.common.hooks import Setup
 from nbpar.runtime.common.options import Options
-from nbpar.runtime.pool.backend import Meeting, Site
+from nbpar.runtime.pool.backend import Backend, Rendezvous
 from nbpar.runtime.pool.local import Worker
 
-from .stalls import Watch
+from .stalls import StallDetector
 
 _HOST = "127.0.0.1"
 
@@ -37,8 +37,8 @@ class Group(Setup):
     lasting: bool
     #: On this machine the notebook makes the socket. On a cluster, rank 0 does.
     listener: socket.socket | None = None
-    site: Site | None = None
-    meeting: Meeting | None = None
+    site: Backend | None = None
+    meeting: Rendezvous | None = None
 
     @classmethod
     def create(
@@ -65,7 +65,7 @@ class Group(Setup):
 
     def _join(self, rank: int, size: int) -> _Membership:
         if self.listener:
-            meeting = Meeting(self.listener.getsockname()[1], [_HOST] * size, [0] * size)
+            meeting = Rendezvous(self.listener.getsockname()[1], [_HOST] * size, [0] * size)
             return _Membership(meeting, self.listener, rank)
         assert self.meeting
         _require_torch()
@@ -100,7 +100,7 @@ _joined: list[_Membership] = []
 
 
 class _Membership:
-    def __init__(self, meeting: Meeting, listener: socket.socket | None, rank: int) -> None:
+    def __init__(self, meeting: Rendezvous, listener: socket.socket | None, rank: int) -> None:
         import torch
         import torch.distributed as dist
 
@@ -155,9 +155,9 @@ class _Membership:
         _swap(self.stock, init_process_group)
         cleanup.callback(_swap, init_process_group, self.stock)
 
-    def watch(self) -> Watch:
+    def watch(self) -> StallDetector:
         store = self.dist.PrefixStore(f"run{next(self.runs)}", self.store)
-        return Watch(self.dist, store, self.rank, self.size)
+        return StallDetector(self.dist, store, self.rank, self.size)
 
     def join(self) -> None:
         """Also after the user's code has destroyed the group."""

@@ -27,7 +27,7 @@ def _collectives(dist: Any) -> int:
     return 0
 
 
-class Watch:
+class StallDetector:
     """Each rank posts the number of the collective that it is stuck in; finished ranks read it."""
 
     def __init__(self, dist: Any, store: Any, rank: int, size: int) -> None:

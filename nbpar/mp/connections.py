@@ -9,14 +9,14 @@ from nbpar import system
 from nbpar.errors import TransferError
 from nbpar.runtime.common import background
 from nbpar.runtime.pool.local import POOL
-from nbpar.transfer.standalone import Letter
+from nbpar.transfer.standalone import StandaloneMessage
 
 _Stock: Any = getattr(connection, "PipeConnection", None) or vars(connection)["Connection"]
 
 
-def write(obj: object) -> Letter:
+def write(obj: object) -> StandaloneMessage:
     background.note_cell()
-    letter = Letter.write(obj, POOL.stash)
+    letter = StandaloneMessage.write(obj, POOL.segment_cache)
     if not system.PIPES_CARRY_HANDLES and (letter := letter.flattened()).handles:
         raise TransferError(
             "On this system a lock, queue, pipe or shared value cannot go through a queue or pipe.\n"
@@ -34,17 +34,17 @@ class Connection(_Stock):  # type: ignore[misc]
     def recv(self) -> Any:
         return self.receive_letter().open()
 
-    def send_letter(self, letter: Letter) -> None:
+    def send_letter(self, letter: StandaloneMessage) -> None:
         self.send_bytes(letter.body)
         if letter.handles:
             system.attach(self.fileno(), letter.handles)
 
-    def receive_letter(self) -> Letter:
+    def receive_letter(self) -> StandaloneMessage:
         if background.state.viewers:
             self.poll(None)
         body = self.recv_bytes()
-        count = Letter.handles_in(body)
-        return Letter(body, system.collect(self.fileno(), count) if count else [])
+        count = StandaloneMessage.handles_in(body)
+        return StandaloneMessage(body, system.collect(self.fileno(), count) if count else [])
 
     def poll(self, timeout: float | None = 0.0) -> bool:
         try:

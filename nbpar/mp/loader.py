@@ -6,13 +6,13 @@ import sys
 import weakref
 from typing import Any
 
-from nbpar.transfer import Origin
+from nbpar.transfer import Sender
 
 #: The arguments that are the same for all of a loader's workers, and may be large.
 COMMON = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
 
 #: By an epoch's result queue: the common arguments, pickled once.
-origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+senders: weakref.WeakKeyDictionary[Any, Sender] = weakref.WeakKeyDictionary()
 
 
 def arguments_of(process: Any) -> dict[str, Any] | None:

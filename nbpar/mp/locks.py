@@ -18,13 +18,13 @@ _RECURSIVE, _SEMAPHORE = 0, 1
 _LARGEST = vars(synchronize)["SEM_VALUE_MAX"]
 
 
-def own(holder: object, leftover: named_resources.Leftover) -> None:
+def own(holder: object, leftover: named_resources.NamedResource) -> None:
     """Remove a name when its holder is gone, or this process is."""
     POOL.note_leftover(leftover, exists=True)
     util.Finalize(holder, _remove, (leftover,), exitpriority=-10)
 
 
-def _remove(leftover: named_resources.Leftover) -> None:
+def _remove(leftover: named_resources.NamedResource) -> None:
     named_resources.remove(leftover)
     POOL.note_leftover(leftover, exists=False)
 

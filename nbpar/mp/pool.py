@@ -1,7 +1,7 @@
 """`multiprocessing.Pool` on the warm workers.
 
 The stock class still chunks the inputs and gathers the results. Its three threads and shared
-queues, which hang when a worker dies, are replaced by a `Service`.
+queues, which hang when a worker dies, are replaced by a `Dispatcher`.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from typing import Any
 from nbpar.errors import NbparError
 from nbpar.runtime.common import background, interrupts
 from nbpar.runtime.futures.calls import Batch, Future
-from nbpar.runtime.futures.dispatcher import Service
+from nbpar.runtime.futures.dispatcher import Dispatcher
 from nbpar.runtime.pool.local import POOL
-from nbpar.runtime.worker.call_runner import Shared, call_each, call_one
+from nbpar.runtime.worker.call_runner import SharedFunction, call_each, call_one
 
 from .context import get_context
 
@@ -59,7 +59,7 @@ def _deliver(
 class _Tasks:
     """Stands where the stock pool has the queue to its task thread."""
 
-    def __init__(self, service: Service, cache: dict[int, Any], stock: ModuleType) -> None:
+    def __init__(self, service: Dispatcher, cache: dict[int, Any], stock: ModuleType) -> None:
         self._service, self._cache, self._stock = service, cache, stock
         self.feeders: list[threading.Thread] = []
 
@@ -80,7 +80,7 @@ class _Tasks:
             self.feeders = [*(thread for thread in self.feeders if thread.is_alive()), feeder]
 
     def _submit_all(self, tasks: Iterable[_Task], batch: Batch | None) -> None:
-        shared: list[Shared] = []
+        shared: list[SharedFunction] = []
         for count, task in enumerate(tasks):
             if count == 0 and task[0] in self._cache:
                 self._cache[task[0]]._event = background.Event()
@@ -88,7 +88,7 @@ class _Tasks:
 
     def _feed(self, tasks: Iterable[_Task], result: Any, batch: Batch | None) -> None:
         service, count = self._service, 0
-        shared: list[Shared] = []
+        shared: list[SharedFunction] = []
         try:
             for task in tasks:
                 if service.closed or (batch and batch.interrupted):
@@ -103,7 +103,7 @@ class _Tasks:
         result._set_length(count)
 
     def _submit(
-        self, task: _Task, shared: list[Shared], batch: Batch | None, *, lazy: bool
+        self, task: _Task, shared: list[SharedFunction], batch: Batch | None, *, lazy: bool
     ) -> None:
         """``shared`` holds the job's function once it has been pickled."""
         (job, index, function, args, kwargs), stock = task, self._stock
@@ -185,7 +185,7 @@ class _Served(_Untyped):  # type: ignore[misc]
         ):
             raise ValueError("maxtasksperchild must be a positive int or None")
         options = POOL.options.with_(workers=processes or POOL.options.worker_count or 1)
-        self._service = Service(
+        self._service = Dispatcher(
             self, options, initializer, tuple(initargs), maxtasksperchild, finishes=False
         )
         self._ctx = get_context()
@@ -231,7 +231,7 @@ class _Served(_Untyped):  # type: ignore[misc]
         self._service.join()
 
 
-def _close_after(feeders: list[threading.Thread], service: Service) -> None:
+def _close_after(feeders: list[threading.Thread], service: Dispatcher) -> None:
     for feeder in feeders:
         feeder.join()
     service.close()

@@ -19,7 +19,7 @@ import psutil
 from nbpar import system
 from nbpar.errors import ForkBombError, MemoryLimitError, NbparError, warn
 from nbpar.runtime.common import background, current_rank
-from nbpar.runtime.common.hooks import Hooked
+from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.run import failures
@@ -28,19 +28,19 @@ from nbpar.runtime.run.failures import hidden_frames
 from nbpar.runtime.run.run import TICK, OwnProcess, Run
 from nbpar.runtime.run.worker_handle import State
 from nbpar.runtime.worker import forwarding
-from nbpar.transfer import Origin
+from nbpar.transfer import Sender
 from nbpar.transfer.standalone import households
 
 from . import loader, queues
 
 
 @dataclass
-class _Main(Hooked):
+class _Main(TaskHooks):
     """The task's function. A DataLoader's process comes as the item, with `common` left out."""
 
     process: Any
     common: dict[str, Any]
-    identity: current_rank.Identity
+    identity: current_rank.RankInfo
 
     loses_writes = False
 
@@ -87,16 +87,16 @@ def _given_tensors(arguments: list[Any]) -> list[Any]:
 def _plan(process: Any) -> tuple[Task, OwnProcess, Any, int]:
     """The task, its run, the item to send, and the threads to allow."""
     namespace, me = vars(sys.modules["__main__"]), current_rank.current()
-    origin = Origin(namespace, POOL.stash, POOL.options.max_memory)
-    origin.sockets = True
+    sender = Sender(namespace, POOL.segment_cache, POOL.options.max_memory)
+    sender.sockets = True
     twin = object.__new__(type(process))  # `start` deletes the original's target and arguments
     vars(twin).update(vars(process))
     if arguments := loader.arguments_of(process):
         common = {name: arguments.pop(name) for name in loader.COMMON}
         twin._args, twin._kwargs = (), arguments
         named = [(value, loader.COMMON[name]) for name, value in common.items()]
-        origin = loader.origins.setdefault(arguments["data_queue"], origin)
-        own = OwnProcess(f"loader {arguments['worker_id']}", origin)
+        sender = loader.senders.setdefault(arguments["data_queue"], sender)
+        own = OwnProcess(f"loader {arguments['worker_id']}", sender)
         return Task(_Main(None, common, me), namespace, named), own, twin, 1
     args = process._args
     if args:
@@ -105,7 +105,7 @@ def _plan(process: Any) -> tuple[Task, OwnProcess, Any, int]:
     task = Task(_Main(twin, {}, me), namespace, [*named, (twin, "process")])
     return (
         task,
-        OwnProcess(process.name, origin),
+        OwnProcess(process.name, sender),
         None,
         max(1, system.granted_cpus() // me.siblings),
     )
@@ -125,7 +125,7 @@ def _stop_endless_restarts() -> None:
         )
 
 
-def _attend(run: Run, chunk: Chunk, *, shares_origin: bool) -> NbparError:
+def _attend(run: Run, chunk: Chunk, *, shares_sender: bool) -> NbparError:
     """Start the process's work and relay its output. Returns how its worker ended."""
     [seat] = run.seats
     while seat.state is not State.IDLE:
@@ -134,13 +134,13 @@ def _attend(run: Run, chunk: Chunk, *, shares_origin: bool) -> NbparError:
     run.send(seat, chunk, keep_going=False)
     # Our copies of the child's descriptors must go, or its pipes would never close.
     chunk.snapshots.clear()
-    if not shares_origin:
-        run.origin.forget_values()
+    if not shares_sender:
+        run.sender.forget_values()
         run.task = Task(id, {})
     while not (events := run.pump(0.25)):
         pass
     if message := events[0].message:
-        raise failures.rebuild(message.body.failures[0], iter(message.parcels[1:]), run.origin)
+        raise failures.rebuild(message.body.failures[0], iter(message.payloads[1:]), run.sender)
     assert events[0].error
     return events[0].error
 
@@ -177,7 +177,7 @@ class Popen:
             )
             run.__enter__()
             try:
-                chunk = Chunk(0, [None], {0: run.origin.pack(item, "the process")})
+                chunk = Chunk(0, [None], {0: run.sender.pack(item, "the process")})
                 self._child = run.seats[0].worker.child
                 threading.Thread(
                     target=self._drive, args=(run, chunk, item), name="nbpar-process", daemon=True
@@ -191,7 +191,7 @@ class Popen:
         """``item`` is only held, so that its locks keep their names until the child has them."""
         failure: BaseException
         try:
-            failure, exited = _attend(run, chunk, shares_origin=item is not None), True
+            failure, exited = _attend(run, chunk, shares_sender=item is not None), True
         except BaseException as error:
             failure, exited = error, False
         died = run.seats[0].state is State.GONE or run.verdict

@@ -13,7 +13,7 @@ from multiprocessing import queues
 from typing import Any
 
 from nbpar.errors import NbparError
-from nbpar.transfer.standalone import Backlog, Letter
+from nbpar.transfer.standalone import Backlog, StandaloneMessage
 
 from .connections import Connection, pipe, write
 
@@ -21,11 +21,11 @@ _tickets = itertools.count()
 _Untyped: Any = object
 
 
-def _send(writer: Connection, letters: dict[int, Letter], ticket: bytes) -> None:
+def _send(writer: Connection, letters: dict[int, StandaloneMessage], ticket: bytes) -> None:
     writer.send_letter(letters.pop(pickle.loads(ticket)))
 
 
-def _receive(reader: Connection, letters: dict[int, Letter]) -> bytes:
+def _receive(reader: Connection, letters: dict[int, StandaloneMessage]) -> bytes:
     letters[ticket := next(_tickets)] = reader.receive_letter()
     return pickle.dumps(ticket)
 
@@ -44,7 +44,7 @@ class _Lettered(_Untyped):  # type: ignore[misc]
 
     def _reset(self, after_fork: bool = False) -> None:
         super()._reset(after_fork)
-        self._letters: dict[int, Letter] = {}
+        self._letters: dict[int, StandaloneMessage] = {}
         self._backlog = Backlog()
         # Not bound methods: the feeder thread would keep the queue alive.
         self._send_bytes = functools.partial(_send, self._writer, self._letters)

@@ -14,7 +14,7 @@ from nbpar.errors import NbparError
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.run import reporter
 from nbpar.runtime.run.kept import Keep, Team
-from nbpar.transfer import Origin
+from nbpar.transfer import Sender
 
 from . import name_usage
 from .source import Source
@@ -52,10 +52,10 @@ class Keeper:
     def _wanted(self, namespace: dict[str, Any], source: Source, outs: list[str]) -> set[str]:
         """The names that a cell reads before setting them, itself or through its functions."""
         reads = name_usage.analyse(source.tree.body, outs).reads
-        origin = Origin(namespace, None)
-        origin.provided |= self._bindings.keys()
-        origin.define(origin.variables(reads))
-        return self._bindings.keys() & (reads.keys() | origin.read_by_functions)
+        sender = Sender(namespace, None)
+        sender.provided |= self._bindings.keys()
+        sender.define(sender.variables(reads))
+        return self._bindings.keys() & (reads.keys() | sender.read_by_functions)
 
     @contextlib.contextmanager
     def arranged(

@@ -129,7 +129,7 @@ def line_magic(line: str) -> None:
 
 
 def _status() -> str:
-    idle, busy, segments = len(POOL.idle), len(POOL.leased), POOL.stash.sizes()
+    idle, busy, segments = len(POOL.idle), len(POOL.leased), POOL.segment_cache.sizes()
     workers = f"{idle} warm, {busy} busy" if idle or busy else "none running"
     if idle and (left := POOL.seconds_to_release()) is not None:
         workers += f"; released after {units.duration(left)} more without work"

@@ -11,7 +11,7 @@ from nbpar.errors import warn
 from nbpar.transfer.code.variables import known
 from nbpar.transfer.memory import shared_heap
 from nbpar.transfer.objects.type_checks import is_array, is_frame, is_tensor
-from nbpar.transfer.payload import Arrival, move
+from nbpar.transfer.payload import Unpacker, move
 from nbpar.transfer.pickler import Pickler
 
 
@@ -66,8 +66,8 @@ def shared_copies(values: list[Any], labels: list[str]) -> list[Any]:
     try:
         mover.dump([_movable(*pair) for pair in zip(values, labels, strict=True)])
         assert isinstance(mover.sink, io.BytesIO)
-        parcel = move(mover.sink.getbuffer(), mover.views, mover.buffers, mover.handles)
-        copies: list[Any] = Arrival(parcel, mover).load()
+        payload = move(mover.sink.getbuffer(), mover.views, mover.buffers, mover.handles)
+        copies: list[Any] = Unpacker(payload, mover).load()
         return copies
     finally:
         mover.release()

@@ -18,12 +18,12 @@ from nbpar.runtime.run.chunking import Chunk, Feed
 from nbpar.runtime.run.inline import Inline
 from nbpar.runtime.run.run import Run
 from nbpar.runtime.run.scheduler import Scheduler
-from nbpar.transfer import Origin
+from nbpar.transfer import Sender
 
 from .fingerprint import fingerprint
 from .folder import Folder
 from .results import Finished, Results, open_results
-from .resume import Ledger
+from .resume import ResumeState
 from .writer import Writer
 
 #: The index of this many items is read in a moment.
@@ -34,7 +34,7 @@ _USAGE = 'nbpar.map(process, items, to="features")'
 class _Remaining(Feed):
     """A feed that passes over the stored items. The others keep their indices."""
 
-    def __init__(self, feed: Feed, ledger: Ledger) -> None:
+    def __init__(self, feed: Feed, ledger: ResumeState) -> None:
         vars(self).update(vars(feed))
         self._ledger = ledger
         if not self.sliceable:
@@ -43,12 +43,12 @@ class _Remaining(Feed):
             self.length -= ledger.stored.count(1, 0, self.length)
             self.exhausted = self.sliceable and not self.length
 
-    def take(self, most: int, origin: Origin) -> Chunk | None:
+    def take(self, most: int, sender: Sender) -> Chunk | None:
         if not self.exhausted:
             self.skip()
         if (next_stored := self._ledger.stored.find(1, self.drawn, self.drawn + most)) >= 0:
             most = next_stored - self.drawn
-        chunk = super().take(most, origin)
+        chunk = super().take(most, sender)
         if chunk and not self.sliceable:
             self._ledger.save()
         return chunk
@@ -85,7 +85,13 @@ class _Remaining(Feed):
 
 class _Job:
     def __init__(
-        self, ledger: Ledger, task: Task, feed: Feed, options: Options, collect: bool, retries: int
+        self,
+        ledger: ResumeState,
+        task: Task,
+        feed: Feed,
+        options: Options,
+        collect: bool,
+        retries: int,
     ) -> None:
         manifest = ledger.manifest
         self._writer = Writer(task.function, ledger.folder, manifest.id, manifest.run)
@@ -161,7 +167,7 @@ def map_to(
             f"The items are the results in {folder.name!r}, which cannot also take the new ones.\n"
             "  Write to another folder."
         )
-    ledger = Ledger(folder, if_changed, voice)
+    ledger = ResumeState(folder, if_changed, voice)
     function = task.function.function if isinstance(task.function, Apply) else task.function
     with contextlib.ExitStack() as stack:
         try:
@@ -201,7 +207,7 @@ def _resuming(folder: Folder, stored: int, count: int | None) -> str:
     return f"{folder} already has {units.count(stored, 'result')}; computing {rest}."
 
 
-def _finish(ledger: Ledger, failures: dict[int, BaseException]) -> Results:
+def _finish(ledger: ResumeState, failures: dict[int, BaseException]) -> Results:
     folder = ledger.folder
     try:
         folder.flush(ledger.manifest.id)
@@ -217,7 +223,7 @@ def _finish(ledger: Ledger, failures: dict[int, BaseException]) -> Results:
     return results
 
 
-def _explain(error: BaseException, ledger: Ledger, item_failed: bool) -> None:
+def _explain(error: BaseException, ledger: ResumeState, item_failed: bool) -> None:
     if error is ledger.refused:
         return
     finished = None

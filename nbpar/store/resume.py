@@ -27,7 +27,7 @@ def _listed(names: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
-class Ledger:
+class ResumeState:
     """Each item's key is on disk before its result can be, so no result has an unknown item."""
 
     def __init__(self, folder: Folder, if_changed: str, reporter: Reporter) -> None:

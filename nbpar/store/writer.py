@@ -18,7 +18,7 @@ from typing import Any
 
 from nbpar.errors import TransferError
 from nbpar.runtime.common import current_rank
-from nbpar.runtime.common.hooks import Hooked
+from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.status_page import ITEM
 from nbpar.system.locks import Lock, try_lock
 
@@ -115,7 +115,7 @@ class _Names:
         return NotImplemented
 
 
-class Writer(Hooked):
+class Writer(TaskHooks):
     def __init__(
         self, function: Callable[[Any], Any], folder: Folder, store: str, run: int
     ) -> None:

@@ -97,7 +97,7 @@ def _sliced(pieces: Sequence[Piece]) -> Iterator[Piece]:
 def in_slices(work: Work, pieces: Sequence[Piece], second: Work | None = None) -> None:
     """Apply ``work``, which releases the GIL, to slices short enough to interrupt between.
 
-    Where it pays, another thread starts from the far end, and applies ``second`` if that is given.
+    Where it pays, another thread starts from the remote end, and applies ``second`` if that is given.
     """
     slices = deque(_sliced(pieces))
     total = sum(piece.size for piece in pieces)

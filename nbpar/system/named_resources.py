@@ -9,7 +9,7 @@ import shutil
 import tempfile
 
 #: "semaphore" or "folder", and its name.
-Leftover = tuple[str, str]
+NamedResource = tuple[str, str]
 
 
 def prefix(family: int) -> str:
@@ -17,7 +17,7 @@ def prefix(family: int) -> str:
     return f"nbpar-{family}-"
 
 
-def remove(leftover: Leftover) -> None:
+def remove(leftover: NamedResource) -> None:
     kind, name = leftover
     if kind == "folder":
         shutil.rmtree(name, ignore_errors=True)
@@ -28,7 +28,7 @@ def remove(leftover: Leftover) -> None:
             vars(_multiprocessing)["sem_unlink"](name)
 
 
-def find(family: int) -> set[Leftover]:
+def find(family: int) -> set[NamedResource]:
     """Those that can be listed, which covers the ones that workers made. macOS lists no semaphores."""
     pattern = f"{prefix(family)}*"
     folders = glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), pattern))

@@ -1,10 +1,10 @@
 """Objects to bytes plus shared segments, and back. Knows nothing of processes."""
 
-from .costs import Sent
-from .memory.segment_cache import Stash
+from .costs import VariableCost
+from .memory.segment_cache import SegmentCache
 from .mutations import Baseline
-from .payload import Parcel
-from .receiver import Replica
-from .sender import Origin
+from .payload import Payload
+from .receiver import Receiver
+from .sender import Sender
 
-__all__ = ["Baseline", "Origin", "Parcel", "Replica", "Sent", "Stash"]
+__all__ = ["Baseline", "Payload", "Receiver", "SegmentCache", "Sender", "VariableCost"]

@@ -14,7 +14,7 @@ from typing import Any
 from nbpar.errors import TransferError, add_note
 
 from .code.variables import ATOMS
-from .reducers.remote import Tied
+from .reducers.remote import HostBound
 
 _SEARCH_LIMIT = 2_000_000
 
@@ -78,7 +78,7 @@ def _type_name(kind: type) -> str:
 
 def _diagnosis(error: Exception, culprit: Any, route: str, returning: bool) -> tuple[str, str]:
     kind = type(culprit)
-    if isinstance(error, Tied):
+    if isinstance(error, HostBound):
         return error.args[0], error.args[1]
     if isinstance(error, RecursionError):
         return "is nested too deeply", "Flatten it, or raise the limit with sys.setrecursionlimit."

@@ -26,7 +26,7 @@ from .reducers import dataframes, rng, tensors
 
 if TYPE_CHECKING:
     from .payload import Mapped
-    from .receiver import Replica
+    from .receiver import Receiver
 
 #: Seconds that each worker may spend on the baseline. Comparing takes about as long again.
 BUDGET = 0.05
@@ -151,17 +151,17 @@ def _contents(value: Any, deadline: float) -> bytes | None:
 class Baseline:
     """The captured variables as they arrived."""
 
-    def __init__(self, replica: Replica, budget: float = BUDGET) -> None:
-        self._replica = replica
+    def __init__(self, receiver: Receiver, budget: float = BUDGET) -> None:
+        self._receiver = receiver
         self._budget = budget
         self._lengths: dict[int, int] = {}
         self._digests: dict[int, bytes | None] = {}
         deadline = time.perf_counter() + budget
         data = {
             at: value
-            for at, (_, value, *_) in enumerate(replica.watched)
+            for at, (_, value, *_) in enumerate(receiver.watched)
             if type(value) not in _INERT
-            and (not is_code(value) or (isinstance(value, type) and id(value) in replica.tokens))
+            and (not is_code(value) or (isinstance(value, type) and id(value) in receiver.tokens))
         }
         self._lengths = {at: len(value) for at, value in data.items() if isinstance(value, _SIZED)}
         # Short containers first: they are the likely accumulators.
@@ -173,7 +173,7 @@ class Baseline:
         """The labels of the objects that were changed, and of the names that were rebound."""
         mutated, rebound = set(), set()
         deadline = time.perf_counter() + 2 * self._budget
-        for at, (label, value, home, name) in enumerate(self._replica.watched):
+        for at, (label, value, home, name) in enumerate(self._receiver.watched):
             scope = (
                 home if isinstance(home, dict) else {name: value} if home is None else vars(home)
             )
@@ -187,9 +187,9 @@ class Baseline:
                 if after is not None and after != before:
                     mutated.add(label)
         deadline = time.perf_counter() + self._budget
-        for mapped in self._replica.mapped:
+        for mapped in self._receiver.mapped:
             mutated |= _written_regions(mapped, deadline)
-        return mutated & {binding.label for binding in self._replica.watched}, rebound
+        return mutated & {binding.label for binding in self._receiver.watched}, rebound
 
 
 def _written_regions(mapped: Mapped, deadline: float) -> set[str]:

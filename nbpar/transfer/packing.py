@@ -1,4 +1,4 @@
-"""From a pickler to a parcel, with errors and warnings in the user's terms."""
+"""From a pickler to a payload, with errors and warnings in the user's terms."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ from nbpar.system.descriptors import census
 
 from .explain import explain
 from .memory.views import Region
-from .payload import INLINE, Keeper, Parcel, wrap
+from .payload import INLINE, Keeper, Payload, wrap
 from .pickler import Pickler, dump_plain
 
 
-def parcel_of(pickler: Pickler, keeper: Keeper | None, what: str) -> tuple[Parcel, list[Region]]:
+def payload_of(pickler: Pickler, keeper: Keeper | None, what: str) -> tuple[Payload, list[Region]]:
     assert isinstance(pickler.sink, io.BytesIO)
     stream = pickler.sink.getbuffer()
-    parcel, regions = _fitted(what, stream, pickler.views, pickler.buffers, pickler.handles, keeper)
-    parcel.keep = pickler.keep
-    return parcel, regions
+    payload, regions = _fitted(
+        what, stream, pickler.views, pickler.buffers, pickler.handles, keeper
+    )
+    payload.keep = pickler.keep
+    return payload, regions
 
 
-def _fitted(what: str, *parts: Any) -> tuple[Parcel, list[Region]]:
+def _fitted(what: str, *parts: Any) -> tuple[Payload, list[Region]]:
     try:
         return wrap(*parts)
     except OSError as error:
@@ -33,11 +35,11 @@ def _fitted(what: str, *parts: Any) -> tuple[Parcel, list[Region]]:
         ) from None
 
 
-def pack_plain(obj: object, what: str) -> Parcel | None:
+def pack_plain(obj: object, what: str) -> Payload | None:
     if (stream := dump_plain(obj)) is None:
         return None
     if len(stream) <= INLINE:
-        return Parcel(bytes(stream), nbytes=len(stream))
+        return Payload(bytes(stream), nbytes=len(stream))
     return _fitted(what, stream, [], [], [], None)[0]
 
 

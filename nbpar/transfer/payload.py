@@ -22,14 +22,14 @@ INLINE = 128 << 10
 _MAPPINGS = 30_000
 
 #: Bytes; a segment's number with an offset and size in it; or memory that is shared for good.
-Block = bytes | bytearray | tuple[int, int, int] | shared_heap.Loan
+Block = bytes | bytearray | tuple[int, int, int] | shared_heap.SharedRef
 Keeper = Callable[[list[Region]], dict[Region, Place]]
 
 _mapped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass(slots=True)
-class Parcel:
+class Payload:
     stream: Block
     table: Block = b""
     #: The sizes of the segments, which are the last of the handles.
@@ -43,12 +43,12 @@ class Parcel:
         return self.stream, self.table, self.segments, len(self.handles), self.nbytes
 
     @classmethod
-    def from_wire(cls, wire: tuple[Any, ...], handles: list[system.Handle]) -> Parcel:
+    def from_wire(cls, wire: tuple[Any, ...], handles: list[system.Handle]) -> Payload:
         """Takes its own handles off the front of ``handles``."""
         stream, table, segments, count, nbytes = wire
-        parcel = cls(stream, table, segments, handles[:count], nbytes)
+        payload = cls(stream, table, segments, handles[:count], nbytes)
         del handles[:count]
-        return parcel
+        return payload
 
 
 class _Landing(NamedTuple):
@@ -66,8 +66,8 @@ def wrap(
     buffers: list[int],
     handles: list[system.Handle],
     keeper: Keeper | None,
-) -> tuple[Parcel, list[Region]]:
-    """Make a parcel. ``keeper`` places those regions that are worth reusing."""
+) -> tuple[Payload, list[Region]]:
+    """Make a payload. ``keeper`` places those regions that are worth reusing."""
     regions, positions = _plan(views)
     copied = [region for region in regions if not region.kinds & LENT]
     lent = [(region.address, region.size) for region in regions[len(copied) :]]
@@ -100,12 +100,12 @@ def wrap(
         (loan, r.kinds, r.views, r.view.label)
         for loan, r in zip(loans, regions[len(copied) :], strict=True)
     ]
-    parcel = Parcel(carried(stream), nbytes=len(stream) + sum(r.size for r in copied))
+    payload = Payload(carried(stream), nbytes=len(stream) + sum(r.size for r in copied))
     if rows:
-        parcel.table = carried(pickle.dumps((rows, positions, buffers), 5))
-    parcel.segments = [segment.size for segment in numbers]
-    parcel.handles = handles + leases + [segment.handle for segment in numbers]
-    return parcel, regions
+        payload.table = carried(pickle.dumps((rows, positions, buffers), 5))
+    payload.segments = [segment.size for segment in numbers]
+    payload.handles = handles + leases + [segment.handle for segment in numbers]
+    return payload, regions
 
 
 def _plan(views: list[View]) -> tuple[list[Region], list[tuple[int, int, bool]]]:
@@ -126,15 +126,15 @@ def _plan(views: list[View]) -> tuple[list[Region], list[tuple[int, int, bool]]]
 
 def move(
     stream: memoryview, views: list[View], buffers: list[int], handles: list[system.Handle]
-) -> Parcel:
-    """A parcel whose regions have all been put in memory that is shared for good."""
+) -> Payload:
+    """A payload whose regions have all been put in memory that is shared for good."""
     regions, positions = _plan(views)
     fresh = shared_heap.copy_in([(r.address, r.size) for r in regions if not r.kinds & LENT])
     spans = [(address_of(memory), len(memory)) for memory in fresh]
     spans += [(region.address, region.size) for region in regions[len(fresh) :]]
     loans, leases = shared_heap.lend(spans, len(handles))
     table = pickle.dumps(([(loan, LENT, 0, "") for loan in loans], positions, buffers), 5)
-    return Parcel(bytes(stream), table, handles=handles + leases, keep=fresh)
+    return Payload(bytes(stream), table, handles=handles + leases, keep=fresh)
 
 
 class Mapped(NamedTuple):
@@ -144,34 +144,34 @@ class Mapped(NamedTuple):
     regions: list[tuple[str, int, int]]
 
 
-class Arrival:
-    """One parcel being opened. The rebuild functions reach it through `arriving`."""
+class Unpacker:
+    """One payload being opened. The rebuild functions reach it through `current_unpacker`."""
 
     def __init__(
-        self, parcel: Parcel, receiver: Any, copies: dict[int, memoryview] | None = None
+        self, payload: Payload, receiver: Any, copies: dict[int, memoryview] | None = None
     ) -> None:
         """With ``copies``, shared arrays arrive copy-on-write, on these mappings of their blocks."""
         self.receiver, self._copies = receiver, copies
         self._isolated: dict[int, Mapped] = {}
-        self.handles = parcel.handles
-        self.segments = parcel.handles[len(parcel.handles) - len(parcel.segments) :]
-        self.mappings = [_map(h, n) for h, n in zip(self.segments, parcel.segments, strict=True)]
+        self.handles = payload.handles
+        self.segments = payload.handles[len(payload.handles) - len(payload.segments) :]
+        self.mappings = [_map(h, n) for h, n in zip(self.segments, payload.segments, strict=True)]
         self._crowded = len(_mapped) > _MAPPINGS
-        self._stream = parcel.stream
+        self._stream = payload.stream
         table: list[list[Any]] = [[], [], []]
-        if parcel.table:
-            table = pickle.loads(self._read(parcel.table))
+        if payload.table:
+            table = pickle.loads(self._read(payload.table))
         self._rows, self._positions, self._buffers = table
         self._memory: dict[int, memoryview | bytearray] = {}
         #: What was built on a region, for the next view of it.
         self.storages: dict[object, Any] = {}
 
     def load(self) -> Any:
-        reset = arriving.set(self)
+        reset = current_unpacker.set(self)
         try:
             return pickle.loads(self._read(self._stream), buffers=self._foreign_buffers())
         finally:
-            arriving.reset(reset)
+            current_unpacker.reset(reset)
 
     def locate(
         self, view: int, *, writable: bool = True
@@ -224,12 +224,12 @@ class Arrival:
         if isinstance(block, tuple):
             segment, offset, size = block
             return self.mappings[segment][offset : offset + size]
-        if isinstance(block, shared_heap.Loan):
+        if isinstance(block, shared_heap.SharedRef):
             return block.attach(self.handles[block.lease])
         return block
 
 
-arriving: ContextVar[Arrival] = ContextVar("arriving")
+current_unpacker: ContextVar[Unpacker] = ContextVar("arriving")
 
 
 def _map(handle: system.Handle, size: int) -> memoryview:

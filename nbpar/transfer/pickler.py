@@ -55,7 +55,7 @@ class Pickler(pickle.Pickler):
     #: Whether `multiprocessing`'s shared objects can be sent.
     departs = False
     #: Whether the receiver is on another machine.
-    far = False
+    remote = False
 
     def __init__(self, sink: Sink, tokens: dict[int, int] | None = None) -> None:
         self.dispatch_table = {}  # `choose` consults the tables once a type
@@ -103,7 +103,7 @@ class Pickler(pickle.Pickler):
         reducer = self._reducers.get(id(type(obj)))
         if reducer is None:
             reducer = self.choose(kind := type(obj))
-            reducer = remote.guarded(reducer, kind) if self.far else reducer
+            reducer = remote.guarded(reducer, kind) if self.remote else reducer
             self._reducers[id(kind)] = reducer
         return reducer(self, obj)
 
@@ -140,7 +140,7 @@ class Pickler(pickle.Pickler):
     # What the reducers ask for.
 
     def add_view(self, view: View) -> int:
-        view.label, view.far = self.label, self.far
+        view.label, view.remote = self.label, self.remote
         self.views.append(view)
         return len(self.views) - 1
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from . import gc_pause
 from .code import class_ids
-from .packing import dump, pack_plain, parcel_of, warn_of
-from .payload import Arrival, Mapped, Parcel
+from .packing import dump, pack_plain, payload_of, warn_of
+from .payload import Mapped, Payload, Unpacker
 from .pickler import Pickler
 
 _MISSING = object()
@@ -27,14 +27,14 @@ def note_sources(sources: dict[str, list[str]]) -> None:
         linecache.cache[file] = sum(map(len, lines)), None, lines, file
 
 
-class Replica:
+class Receiver:
     updates_classes = from_starter = True
 
     def __init__(
-        self, namespace: dict[str, Any], *, far: bool = False, isolated: bool = False
+        self, namespace: dict[str, Any], *, remote: bool = False, isolated: bool = False
     ) -> None:
         """If ``isolated``, writes to `nbpar.share`'s arrays stay here, as those to other data do."""
-        self.namespace, self._far = namespace, far
+        self.namespace, self._remote = namespace, remote
         self._copies: dict[int, memoryview] | None = {} if isolated else None
         self.known: list[Any] = []
         self.tokens: dict[int, int] = {}
@@ -48,10 +48,10 @@ class Replica:
         self._told: set[object] = set()
 
     @gc_pause.paused
-    def define(self, parcel: Parcel) -> Any:
-        arrival = Arrival(parcel, self, self._copies)
-        obj, (defined, generators, sources) = arrival.load()
-        self.mapped += arrival.mapped()
+    def define(self, payload: Payload) -> Any:
+        unpacker = Unpacker(payload, self, self._copies)
+        obj, (defined, generators, sources) = unpacker.load()
+        self.mapped += unpacker.mapped()
         for definition in defined:
             self.tokens[id(definition)] = len(self.known)
             self.known.append(definition)
@@ -61,19 +61,19 @@ class Replica:
         return obj
 
     @gc_pause.paused
-    def unpack(self, parcel: Parcel) -> Any:
-        return Arrival(parcel, self, self._copies).load()
+    def unpack(self, payload: Payload) -> Any:
+        return Unpacker(payload, self, self._copies).load()
 
     @gc_pause.paused
-    def pack(self, obj: object, what: str) -> Parcel:
-        if parcel := pack_plain(obj, what):
-            return parcel
+    def pack(self, obj: object, what: str) -> Payload:
+        if payload := pack_plain(obj, what):
+            return payload
         pickler = Pickler(io.BytesIO(), self.tokens)
-        pickler.far = self._far
+        pickler.remote = self._remote
         try:
             dump(pickler, obj, what, "back from the worker")
             warn_of(pickler, "a result", self._told)
-            return parcel_of(pickler, None, what)[0]
+            return payload_of(pickler, None, what)[0]
         finally:
             pickler.release()
 

@@ -1,6 +1,6 @@
 """The notebook's end of one run's transfers.
 
-A function or class crosses once, from the `Origin` to each `Replica`. From then on both ends
+A function or class crosses once, from the `Sender` to each `Receiver`. From then on both ends
 refer to it by a token, so a result that comes back cannot alter the original.
 """
 
@@ -21,12 +21,12 @@ from . import gc_pause
 from .code import definitions
 from .code.modules import ModuleReach
 from .code.variables import NOTEBOOK, Variable
-from .costs import FRAMES, Sent, small_size
+from .costs import FRAMES, VariableCost, small_size
 from .explain import explain
-from .memory.segment_cache import Place, Stash
+from .memory.segment_cache import Place, SegmentCache
 from .memory.views import SMALL, Region
-from .packing import dump, pack_plain, parcel_of, warn_of
-from .payload import Arrival, Keeper, Parcel
+from .packing import dump, pack_plain, payload_of, warn_of
+from .payload import Keeper, Payload, Unpacker
 from .pickler import Discard, Pickler
 from .reducers.rng import Repeats
 from .sender_picklers import DefiningPickler, ItemPickler, Tail
@@ -35,23 +35,23 @@ from .sender_picklers import DefiningPickler, ItemPickler, Tail
 _KEEP_ITEMS = 1 << 20
 
 
-class Origin:
+class Sender:
     updates_classes = from_starter = False
 
     def __init__(
         self,
         namespace: dict[str, Any],
-        stash: Stash | None,
+        segment_cache: SegmentCache | None,
         limit: int | None = None,
         *,
         letter: bool = False,
     ) -> None:
-        """With no ``stash``, nothing is copied: the pickling only finds what is in reach."""
+        """With no ``segment_cache``, nothing is copied: the pickling only finds what is in reach."""
         self.namespace = namespace
         self.known: list[Any] = []
         self.tokens: dict[int, int] = {}
         #: Every worker opens these, in order, before any later item.
-        self.definitions: list[Parcel] = []
+        self.definitions: list[Payload] = []
         self.generators: list[tuple[str, Any]] = []
         self.modules = ModuleReach()
         self.files: set[str] = set()
@@ -63,10 +63,10 @@ class Origin:
         #: Whether the items cannot change during the run, which saves comparing them again.
         self.frozen = False
         #: Whether the workers are on other machines.
-        self.far = False
-        self._stash = stash
+        self.remote = False
+        self._segment_cache = segment_cache
         self._limit = limit
-        self._final: list[Sent] | None = None
+        self._final: list[VariableCost] | None = None
         self._repeats = Repeats()
         self.letter = letter
         #: Whether the data was passed to a process or a queue, which may be meant to get a socket.
@@ -120,7 +120,7 @@ class Origin:
     def define(self, obj: Any) -> None:
         """Add ``obj``, and everything that it can reach, to the definitions."""
         while True:
-            pickler = DefiningPickler(self, io.BytesIO() if self._stash else Discard())
+            pickler = DefiningPickler(self, io.BytesIO() if self._segment_cache else Discard())
             pickler.skipped = self._skipped
             modules = self.modules.snapshot()
             try:
@@ -139,7 +139,7 @@ class Origin:
         roots = [(v.label, v.value) for v in reversed(pickler.open)] or [("an item", obj)]
         refusal = explain(error, pickler.last, roots, "to the workers")
         spare = next((v for v in reversed(pickler.open) if v.optional), None)
-        if spare is None and not self._stash and pickler.open:
+        if spare is None and not self._segment_cache and pickler.open:
             spare = pickler.open[-1]
         if spare is None or spare.key in self._skipped:
             raise refusal from None
@@ -147,11 +147,11 @@ class Origin:
         self.refused[spare.label] = refusal
 
     def _record(self, pickler: Pickler) -> None:
-        if self._stash:
-            parcel, regions = parcel_of(
+        if self._segment_cache:
+            payload, regions = payload_of(
                 pickler, self._keeper(_KEEP_ITEMS * self.letter), "The data"
             )
-            self.definitions.append(parcel)
+            self.definitions.append(payload)
             self._copied.update(pickler.sizes)
             for region in regions:
                 (self._shared if region.size > SMALL else self._copied)[region.view.label] += (
@@ -166,10 +166,10 @@ class Origin:
         self._sources_sent |= self.files
 
     @gc_pause.paused
-    def pack(self, obj: object, what: str, items: range = range(1)) -> Parcel:
+    def pack(self, obj: object, what: str, items: range = range(1)) -> Payload:
         """Pickle the items with these indices. This may add definitions."""
-        if parcel := pack_plain(obj, what):
-            return parcel
+        if payload := pack_plain(obj, what):
+            return payload
         pickler = ItemPickler(self, io.BytesIO())
         try:
             dump(pickler, obj, what, "to the workers")
@@ -177,13 +177,13 @@ class Origin:
                 self.define(more)
             warn_of(pickler, "the items", self._told)
             self._repeats.note(pickler.generators, items)
-            return parcel_of(pickler, self._keeper(_KEEP_ITEMS), what)[0]
+            return payload_of(pickler, self._keeper(_KEEP_ITEMS), what)[0]
         finally:
             pickler.release()
 
     @gc_pause.paused
-    def unpack(self, parcel: Parcel) -> Any:
-        return Arrival(parcel, self).load()
+    def unpack(self, payload: Payload) -> Any:
+        return Unpacker(payload, self).load()
 
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
         if home is not None:
@@ -200,7 +200,7 @@ class Origin:
     def shared_bytes(self) -> int:
         return sum(list(self._shared.values()))
 
-    def sent(self, *, exact: bool = False) -> list[Sent]:
+    def sent(self, *, exact: bool = False) -> list[VariableCost]:
         """The data that went to every worker, largest first.
 
         Copied sizes are known to a 64 KiB frame; ``exact`` measures the small ones again.
@@ -214,12 +214,12 @@ class Origin:
             if shared or copied > FRAMES or not definitions.is_code(value):
                 if exact and copied <= FRAMES:
                     copied = small_size(value, self.tokens) or copied
-                rows.append(Sent(label, type(value).__name__, shared, copied))
+                rows.append(VariableCost(label, type(value).__name__, shared, copied))
         return sorted(rows, key=lambda row: -row.shared - row.copied)
 
     def _keeper(self, least: int) -> Keeper:
         def keep(regions: list[Region]) -> dict[Region, Place]:
-            assert self._stash
+            assert self._segment_cache
             worth = [region for region in regions if region.size >= least]
             if not worth:
                 return {}
@@ -229,7 +229,7 @@ class Origin:
                         f"The data is {units.size(size)}, and the run may use {units.size(self._limit)}. "
                         "Nothing was copied.\n  Raise --max-memory (max_memory=), or send a part at a time."
                     )
-                places = self._stash.place(worth, self._epoch, frozen=self.frozen)
+                places = self._segment_cache.place(worth, self._epoch, frozen=self.frozen)
             except MemoryLimitError as error:
                 if (largest := max(worth, key=lambda region: region.size)).view.label:
                     add_note(

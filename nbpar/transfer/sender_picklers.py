@@ -16,7 +16,7 @@ from .pickler import Pickler
 from .reducers import process_objects
 
 if TYPE_CHECKING:
-    from .sender import Origin
+    from .sender import Sender
 
 
 def _is_slight(value: Any) -> bool:
@@ -26,12 +26,12 @@ def _is_slight(value: Any) -> bool:
     return type(value) in ATOMS and sys.getsizeof(value) < 4096
 
 
-class _OriginPickler(Pickler):
+class _SenderPickler(Pickler):
     departs = True
 
-    def __init__(self, origin: Origin, sink: Any) -> None:
-        super().__init__(sink, origin.tokens)
-        self.origin, self.far = origin, origin.far
+    def __init__(self, sender: Sender, sink: Any) -> None:
+        super().__init__(sink, sender.tokens)
+        self.sender, self.remote = sender, sender.remote
         #: The code of classes that came from this process's starter.
         self._inherited: set[int] = set()
 
@@ -39,17 +39,17 @@ class _OriginPickler(Pickler):
         process_objects.depart(self.handles, functools.partial(super().dump, obj))
 
     def choose(self, kind: type) -> Any:
-        reducer = process_objects.reducer_for(kind, sockets=self.origin.sockets)
+        reducer = process_objects.reducer_for(kind, sockets=self.sender.sockets)
         return (lambda _, obj: reducer(obj)) if reducer else super().choose(kind)
 
     def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
-        origin, names = self.origin, names_in(code)
-        origin.files.add(code.co_filename)
-        origin.modules.add_names(names.mentioned, direct=scope is origin.namespace)
-        if scope is not origin.namespace:
+        sender, names = self.sender, names_in(code)
+        sender.files.add(code.co_filename)
+        sender.modules.add_names(names.mentioned, direct=scope is sender.namespace)
+        if scope is not sender.namespace:
             return super().globals_of(code, scope)
-        origin.read_by_functions.update(names.reads)
-        variables = origin.variables(names.reads, names.quoted)
+        sender.read_by_functions.update(names.reads)
+        variables = sender.variables(names.reads, names.quoted)
         if id(code) in self._inherited:
             # Whoever reads this letter almost surely has the class. Its data would go with each.
             variables = [
@@ -66,10 +66,10 @@ class _OriginPickler(Pickler):
                 self._inherited.add(id(getattr(inspect.unwrap(member), "__code__", None)))
 
     def met_importable(self, obj: Any) -> None:
-        self.origin.modules.add_importable(obj)
+        self.sender.modules.add_importable(obj)
 
     def reduce_module(self, module: ModuleType) -> Any:
-        self.origin.modules.add_module(module)
+        self.sender.modules.add_module(module)
         return super().reduce_module(module)
 
 
@@ -77,12 +77,12 @@ class Tail:
     """Pickled last, when the rest has shown what else is in reach."""
 
 
-class DefiningPickler(_OriginPickler):
+class DefiningPickler(_SenderPickler):
     """Sends definitions and globals in full."""
 
     def define_class(self, kind: type) -> Any:
         self.defined.append(kind)
-        if self.origin.letter and class_ids.is_copy(kind):
+        if self.sender.letter and class_ids.is_copy(kind):
             self._note_inherited(vars(kind).values())
         return definitions.reduce_class(kind, fresh=True)
 
@@ -90,28 +90,28 @@ class DefiningPickler(_OriginPickler):
         return DefiningPickler._reduce_tail if kind is Tail else super().choose(kind)
 
     def _reduce_tail(self, _: Tail) -> Any:
-        origin = self.origin
+        sender = self.sender
         # Under its own name too, so that stock pickle (torch.save) can find it in the worker.
         names = [getattr(obj, "__name__", "") for obj in self.defined]
         named = [
-            n for n, obj in zip(names, self.defined, strict=True) if origin.namespace.get(n) is obj
+            n for n, obj in zip(names, self.defined, strict=True) if sender.namespace.get(n) is obj
         ]
-        more: list[Any] = [v for v in origin.variables(named) if v.key not in self.bound]
-        more += origin.modules.pending()
+        more: list[Any] = [v for v in sender.variables(named) if v.key not in self.bound]
+        more += sender.modules.pending()
         if more:
             return _last, (more, Tail())
-        return _last, ((list(self.defined), list(self.generators), origin.sources()),)
+        return _last, ((list(self.defined), list(self.generators), sender.sources()),)
 
 
 def _last(*values: Any) -> Any:
     return values[-1]
 
 
-class ItemPickler(_OriginPickler):
+class ItemPickler(_SenderPickler):
     """Hoists classes and globals into definitions, which each worker then receives once."""
 
     def define_class(self, kind: type) -> Any:
-        self.origin.define(kind)
+        self.sender.define(kind)
         return self.token(kind)
 
     def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
@@ -119,5 +119,5 @@ class ItemPickler(_OriginPickler):
         if home is not NOTEBOOK:
             return home, variables
         if variables:
-            self.origin.define(variables)
+            self.sender.define(variables)
         return home, []

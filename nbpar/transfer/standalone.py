@@ -21,23 +21,23 @@ from nbpar.system.address import Piece, address_of
 
 from .code.code_names import users_file
 from .code.definitions import is_code
-from .memory.segment_cache import Stash
+from .memory.segment_cache import SegmentCache
 from .mutations import fingerprint
-from .payload import INLINE, Arrival, Parcel
+from .payload import INLINE, Payload, Unpacker
 from .pickler import dump_plain
-from .receiver import Binding, Replica, note_sources
+from .receiver import Binding, Receiver, note_sources
 from .reducers.process_objects import Carried
-from .sender import Origin
+from .sender import Sender
 
 #: No pickle starts with this, so plain data can travel as a plain pickle.
 _MARK = b"\0"
 
 
-class Household:
+class WorkerGlobals:
     """A worker's namespace, as its starter's letters keep it up to date."""
 
-    def __init__(self, replica: Replica, starter: int) -> None:
-        self.replica, self.starter = replica, starter
+    def __init__(self, receiver: Receiver, starter: int) -> None:
+        self.receiver, self.starter = receiver, starter
         #: By namespace and name: the value that the worker was given, and its fingerprint then.
         self._given: dict[int, dict[str, tuple[Any, bytes | None]]] = {}
 
@@ -45,7 +45,7 @@ class Household:
         """Note what the run began with, before the user's code can change any of it."""
         for module in filter(users_file, list(sys.modules.values())):
             self._given_to(module)
-        for home, name, value in self.replica.bound:
+        for home, name, value in self.receiver.bound:
             self._given_to(home)[name] = value, _print(value)
 
     def _given_to(self, home: Any) -> dict[str, tuple[Any, bytes | None]]:
@@ -65,7 +65,7 @@ class Household:
             return None
         if (now := _print(value)) is None or now != printed:
             given[name] = value, now
-            self.replica.assign(home, name, value)
+            self.receiver.assign(home, name, value)
         return given[name][0]
 
 
@@ -74,17 +74,17 @@ def _print(value: Any) -> bytes | None:
 
 
 #: This process's, while it is a worker in a run.
-households: list[Household] = []
+households: list[WorkerGlobals] = []
 
 
 class _Reader:
     updates_classes = False
 
-    def __init__(self, sender: int) -> None:
-        self._home = next((home for home in households if home.starter == sender), None)
+    def __init__(self, sender_pid: int) -> None:
+        self._home = next((home for home in households if home.starter == sender_pid), None)
         self.from_starter = self._home is not None
         self.watched: list[Binding] = []
-        self.namespace = self._home.replica.namespace if self._home else {"__name__": "__main__"}
+        self.namespace = self._home.receiver.namespace if self._home else {"__name__": "__main__"}
 
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
         if isinstance(home, dict) and not (self._home and home is self.namespace):
@@ -96,7 +96,7 @@ class _Reader:
 
 
 @dataclass(eq=False)
-class Letter:
+class StandaloneMessage:
     body: bytes | memoryview
     handles: list[system.Handle]
     #: What the sender must hold on to while the letter is on its way.
@@ -104,18 +104,20 @@ class Letter:
     generators: Sequence[tuple[str, Any]] = ()
 
     @classmethod
-    def write(cls, obj: object, stash: Stash, named: Sequence[tuple[Any, str]] = ()) -> Letter:
+    def write(
+        cls, obj: object, segment_cache: SegmentCache, named: Sequence[tuple[Any, str]] = ()
+    ) -> StandaloneMessage:
         """``named`` are parts of ``obj``, with what to call each in an error."""
         if (plain := dump_plain(obj)) is not None:
             return cls(plain, [])
-        origin = Origin(vars(sys.modules["__main__"]), stash, letter=True)
+        sender = Sender(vars(sys.modules["__main__"]), segment_cache, letter=True)
         labels = [
-            v for value, name in named or [(obj, "item")] for v in origin.labelled(value, name)
+            v for value, name in named or [(obj, "item")] for v in sender.labelled(value, name)
         ]
-        origin.define((labels, obj))
-        [parcel] = origin.definitions
-        body = _MARK + pickle.dumps((os.getpid(), parcel.wire(), {}), 5)
-        return cls(body, parcel.handles, (parcel.keep, origin.known), origin.generators)
+        sender.define((labels, obj))
+        [payload] = sender.definitions
+        body = _MARK + pickle.dumps((os.getpid(), payload.wire(), {}), 5)
+        return cls(body, payload.handles, (payload.keep, sender.known), sender.generators)
 
     @staticmethod
     def handles_in(body: bytes) -> int:
@@ -125,41 +127,45 @@ class Letter:
         _, wire, flat = pickle.loads(memoryview(body)[1:])
         return int(wire[3]) - len(flat)
 
-    def flattened(self, spare: Collection[int] = ()) -> Letter:
+    def flattened(self, spare: Collection[int] = ()) -> StandaloneMessage:
         """The same letter with its segments' bytes inside, except those with a handle in ``spare``."""
         if not self.handles:
             return self
-        sender, wire, _ = pickle.loads(memoryview(self.body)[1:])
-        parcel = Parcel.from_wire(wire, list(self.handles))
+        sender_pid, wire, _ = pickle.loads(memoryview(self.body)[1:])
+        payload = Payload.from_wire(wire, list(self.handles))
         flat = {
             at: bytes(system.map_segment(self.handles[at], size, "read"))
-            for at, size in enumerate(parcel.segments, len(parcel.handles) - len(parcel.segments))
+            for at, size in enumerate(
+                payload.segments, len(payload.handles) - len(payload.segments)
+            )
             if self.handles[at].value not in spare
         }
         handles = [handle for at, handle in enumerate(self.handles) if at not in flat]
-        return Letter(_MARK + pickle.dumps((sender, wire, flat), 5), handles, self.keep)
+        return StandaloneMessage(
+            _MARK + pickle.dumps((sender_pid, wire, flat), 5), handles, self.keep
+        )
 
-    def open(self, record: Replica | None = None) -> Any:
+    def open(self, record: Receiver | None = None) -> Any:
         """``record`` is told what was brought, so that a `Baseline` can be taken of it."""
         if self.body[:1] != _MARK:
             return pickle.loads(self.body)
-        sender, wire, flat = pickle.loads(memoryview(self.body)[1:])
+        sender_pid, wire, flat = pickle.loads(memoryview(self.body)[1:])
         handles = list(self.handles)
         for at, data in flat.items():
             handles.insert(at, segment := system.create_segment(len(data)))
             system.write_segment(segment, len(data), [Piece(0, address_of(data), len(data))])
-        arrival = Arrival(Parcel.from_wire(wire, handles), reader := _Reader(sender))
-        (_, obj), (_, _, sources) = arrival.load()
+        unpacker = Unpacker(Payload.from_wire(wire, handles), reader := _Reader(sender_pid))
+        (_, obj), (_, _, sources) = unpacker.load()
         note_sources(sources)
         if record:
             record.watched += reader.watched
-            record.mapped += arrival.mapped()
+            record.mapped += unpacker.mapped()
         return obj
 
     def __reduce__(self) -> Any:
         # Out of band, a large body is copied once on its way and not four times.
         body = pickle.PickleBuffer(self.body) if len(self.body) > INLINE else bytes(self.body)
-        return Letter, (body, list(map(Carried, self.handles)))
+        return StandaloneMessage, (body, list(map(Carried, self.handles)))
 
 
 class Backlog:
@@ -168,10 +174,10 @@ class Backlog:
     MOST = 32
 
     def __init__(self) -> None:
-        self._letters: weakref.WeakSet[Letter] = weakref.WeakSet()
+        self._letters: weakref.WeakSet[StandaloneMessage] = weakref.WeakSet()
         self._lock = threading.Lock()
 
-    def admit(self, letter: Letter) -> Letter:
+    def admit(self, letter: StandaloneMessage) -> StandaloneMessage:
         if not letter.handles:
             return letter
         with self._lock:

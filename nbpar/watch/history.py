@@ -22,7 +22,7 @@ _BREAK = 10.0
 _LINGER = 4.0
 
 
-class History:
+class SampleHistory:
     """Time stands still between runs, so that growth from one epoch to the next adds up."""
 
     def __init__(self) -> None:

@@ -13,10 +13,10 @@ from nbpar.runtime.pool.local import Worker
 from nbpar.runtime.run import reporter
 
 from .dashboard import Dashboard
-from .view import Viewer
+from .view import ViewBuilder
 
 
-class Board:
+class BackgroundDashboard:
     def __init__(self, shell: Any) -> None:
         self._reset()
         shell.events.register("post_run_cell", self._after_cell)
@@ -24,7 +24,7 @@ class Board:
 
     def _reset(self) -> None:
         self._dashboard: Dashboard | None = None
-        self._viewer = Viewer()
+        self._viewer = ViewBuilder()
         self._began = self._due = 0.0
         self._seen: weakref.WeakSet[Worker] = weakref.WeakSet()
         self._count = 0

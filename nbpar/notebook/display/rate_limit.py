@@ -32,7 +32,7 @@ class Allowance:
         self._left -= amount
 
 
-class Flood:
+class OutputLimiter:
     def __init__(self) -> None:
         self._allowance = Allowance(2000, 20)
         self._dropped = 0

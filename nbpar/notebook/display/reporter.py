@@ -17,10 +17,10 @@ from nbpar.runtime.common import background
 from nbpar.runtime.run.reporter import Reporter
 from nbpar.runtime.run.run import Run
 
-from .background_dashboard import Board
+from .background_dashboard import BackgroundDashboard
 from .dashboard import Dashboard, remark
-from .rate_limit import Allowance, Flood
-from .view import Viewer, summary
+from .rate_limit import Allowance, OutputLimiter
+from .view import ViewBuilder, summary
 
 _MANY_ITEMS = 20
 
@@ -38,11 +38,11 @@ class ShellReporter(Reporter):
 class KernelReporter(ShellReporter):
     def __init__(self, shell: Any, *, quiet: bool) -> None:
         super().__init__(shell, quiet=quiet)
-        self._flood = Flood()
+        self._flood = OutputLimiter()
         self._displays = Allowance(200, 2)
         self._hidden_displays = 0
         self._dashboard: Dashboard | None = None
-        self._view = Viewer()
+        self._view = ViewBuilder()
         self._warnings: list[str] = []
 
     def write(self, stream: str, text: str) -> None:
@@ -96,7 +96,7 @@ class KernelReporter(ShellReporter):
 
 
 class BackgroundReporter(KernelReporter):
-    """Writes from a run's own thread, to the cell that last used it. `Board` shows its progress."""
+    """Writes from a run's own thread, to the cell that last used it. `BackgroundDashboard` shows its progress."""
 
     def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         self._in_cell(super().display, label, data, metadata)
@@ -118,7 +118,7 @@ class ThreadReporter(KernelReporter):
         self._emit(self._flood.filter("stdout", ""))
 
 
-_board = functools.cache(Board)
+_board = functools.cache(BackgroundDashboard)
 
 
 def offer(quiet: bool, in_background: bool) -> Reporter | None:

@@ -8,13 +8,13 @@ from typing import Any
 
 from nbpar import units
 from nbpar.runtime.monitor import guards
-from nbpar.runtime.monitor.monitor import MONITOR, Sight
+from nbpar.runtime.monitor.monitor import MONITOR, HostStats
 from nbpar.runtime.pool.backend import Host
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.run.run import Run
 from nbpar.runtime.run.worker_handle import State
 from nbpar.system import usage
-from nbpar.transfer import Sent
+from nbpar.transfer import VariableCost
 from nbpar.watch.sampler import ProcessStats
 from nbpar.watch.stats import Stats
 
@@ -79,13 +79,13 @@ def _memory_on(host: Host, stats: Stats, run: Run) -> tuple[int, int]:
 
 def _resources_of(hosts: Sequence[Host], run: Run) -> list[View]:
     """The limits hold for each host, so each gauge shows the host that is nearest its own."""
-    seen = {host: host.sight.stats for host in hosts if host.sight and not host.lost}
+    seen = {host: host.host_stats.stats for host in hosts if host.host_stats and not host.lost}
     if not seen:
         return []
     memory = {host: _memory_on(host, stats, run) for host, stats in seen.items()}
     fullest = max(memory, key=lambda host: memory[host][0] / memory[host][1])
     busiest = max(seen, key=lambda host: seen[host].procs / seen[host].max_procs)
-    (used, limit), shared = memory[fullest], run.origin.shared_bytes
+    (used, limit), shared = memory[fullest], run.sender.shared_bytes
     most = ", the fullest host" * (len(seen) > 1)
     return [
         _gauge(
@@ -146,9 +146,11 @@ def _row(
 class _Rows:
     """The processes of one machine."""
 
-    def __init__(self, sight: Sight | None, runs: Sequence[Run], host: Host | None = None) -> None:
-        processes = sight.stats.processes if sight else []
-        self.trends = sight.trends if sight else {}
+    def __init__(
+        self, host_stats: HostStats | None, runs: Sequence[Run], host: Host | None = None
+    ) -> None:
+        processes = host_stats.stats.processes if host_stats else []
+        self.trends = host_stats.trends if host_stats else {}
         self.by_pid = {process.pid: process for process in processes}
         self.children: dict[int, list[ProcessStats]] = {}
         for process in processes:
@@ -164,7 +166,7 @@ class _Rows:
             if seat.state is not State.GONE:
                 item = run.subject(seat)
                 if run.ranked and item:
-                    line = seat.worker.slot.line()
+                    line = seat.worker.status.line()
                     item = f"{run.reporter.place(line[0])}, line {line[1]}" if line else ""
                 self.roles[seat.worker.child.pid] = seat.title, seat.state.value, item
         self.roles.pop(0, None)
@@ -193,13 +195,13 @@ def _hosts_of(runs: Sequence[Run]) -> list[Host]:
 def _rows_by_host(runs: Sequence[Run]) -> Iterator[View]:
     """A heading for each host, and its workers below it."""
     for host in _hosts_of(runs):
-        sight = None if host.lost else host.sight
-        rows = _Rows(sight, runs, host)
+        host_stats = None if host.lost else host.host_stats
+        rows = _Rows(host_stats, runs, host)
         about = ["lost" if host.lost else units.count(len(rows.seats), "worker")]
-        if sight:
-            used, limit = _memory_on(host, sight.stats, rows.seats[0][0])
+        if host_stats:
+            used, limit = _memory_on(host, host_stats.stats, rows.seats[0][0])
             about.append(f"memory {units.size(used)} of {units.size(limit)}")
-            about.append(f"{sight.stats.procs} of {sight.stats.max_procs} processes")
+            about.append(f"{host_stats.stats.procs} of {host_stats.stats.max_procs} processes")
         yield _row(None, host.name, 0, item=" · ".join(about)) | {"heading": True}
         yield from rows.of_seats(1)
 
@@ -216,7 +218,7 @@ def _view(title: str, status: str, gauges: list[View], rows: list[View], stats: 
     return view | {"live": [], "sent": [], "sent_summary": ""}
 
 
-def _sent(sent: list[Sent]) -> View:
+def _sent(sent: list[VariableCost]) -> View:
     shared, copied = sum(row.shared for row in sent), sum(row.copied for row in sent)
     rows = [
         {
@@ -234,12 +236,12 @@ def _sent(sent: list[Sent]) -> View:
     return {"sent": rows, "sent_summary": summary}
 
 
-class Viewer:
+class ViewBuilder:
     def __init__(self) -> None:
         self._sent: tuple[object, View] = None, {}
 
     def of_runs(self, runs: Sequence[Run]) -> View:
-        sight, first, hosts = MONITOR.sight(), runs[0], _hosts_of(runs)
+        host_stats, first, hosts = MONITOR.host_stats(), runs[0], _hosts_of(runs)
         gauges = (
             [_progress(first)] if len(runs) == 1 and not (first.background and first.ranked) else []
         )
@@ -247,27 +249,29 @@ class Viewer:
         if hosts:
             workers += f" on {units.count(sum(not host.lost for host in hosts), 'host')}"
         status = f"{workers}, {units.duration(max(run.elapsed for run in runs))}"
-        rows = [*_Rows(sight, runs).of_seats(), *_rows_by_host(runs)]
-        gauges += _resources_of(hosts, first) if hosts else _resources(sight.stats, runs)
-        warnings = sight.stats.warnings + [
+        rows = [*_Rows(host_stats, runs).of_seats(), *_rows_by_host(runs)]
+        gauges += _resources_of(hosts, first) if hosts else _resources(host_stats.stats, runs)
+        warnings = host_stats.stats.warnings + [
             f"On {host.name}: {text}"
             for host in hosts
-            for text in (host.sight.stats.warnings if host.sight and not host.lost else ())
+            for text in (
+                host.host_stats.stats.warnings if host.host_stats and not host.lost else ()
+            )
         ]
-        if self._sent[0] != (key := (id(first.origin), len(first.origin.definitions))):
-            self._sent = key, _sent(first.origin.sent(exact=True))
+        if self._sent[0] != (key := (id(first.sender), len(first.sender.definitions))):
+            self._sent = key, _sent(first.sender.sent(exact=True))
         live = [line for run in runs for line in run.unfinished_lines()]
         return (
-            _view("nbpar", status, gauges, rows, sight.stats)
+            _view("nbpar", status, gauges, rows, host_stats.stats)
             | self._sent[1]
             | {"live": live, "warnings": warnings}
         )
 
 
 def of_everything() -> View:
-    stats, trends = (sight := MONITOR.sight()).stats, sight.trends
+    stats, trends = (host_stats := MONITOR.host_stats()).stats, host_stats.trends
     rows = [_row(stats.kernel, "notebook", 0, "", f"pid {os.getpid()}", trends[stats.kernel.pid])]
-    rows += _capped(list(_Rows(sight, MONITOR.runs).below(os.getpid(), 1)), 300)
+    rows += _capped(list(_Rows(host_stats, MONITOR.runs).below(os.getpid(), 1)), 300)
     rows += _rows_by_host(MONITOR.runs)
     status = f"the kernel and {units.count(len(stats.processes), 'descendant')}"
     return _view("nbpar top", status, _resources(stats, ()), rows, stats) | {"standing": True}

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .tracking.early_reads import Peek
+from .tracking.early_reads import EarlyRead
 from .tracking.object_state import Patch
 
 
-class Obstacle(Exception):
+class CannotSplit(Exception):
     """Found at run time: a reason why the iterations from here on cannot be split."""
 
     def __init__(
@@ -30,28 +30,28 @@ class Conflict(Exception):
 
 
 @dataclass(slots=True)
-class Event:
+class LogEvent:
     """``kind`` is "stdout", "stderr", "display", "log", "raise", "lend" or "mark"."""
 
     kind: str
     body: Any
 
     def __reduce__(self) -> Any:
-        return Event, (self.kind, self.body)
+        return LogEvent, (self.kind, self.body)
 
 
 def bodies(tape: list[Any]) -> list[Any]:
-    return [entry.body if type(entry) is Event else entry for entry in tape]
+    return [entry.body if type(entry) is LogEvent else entry for entry in tape]
 
 
 @dataclass(slots=True)
-class Record:
+class IterationLog:
     """An iteration with more to tell than values. The others are plain lists."""
 
     entries: list[Any] = field(default_factory=list)
     #: Changes to the item, each with the position from which it applies.
     patches: list[tuple[int, Patch]] = field(default_factory=list)
-    peeks: list[Peek] = field(default_factory=list)
+    peeks: list[EarlyRead] = field(default_factory=list)
     #: The position and line of each entry that the worker went on using.
     exposed: dict[int, int] = field(default_factory=dict)
     #: In the worker: whether it ended the loop, by `break` or an exception, and where it ended.
@@ -59,24 +59,24 @@ class Record:
     end: int = 0
 
     def __reduce__(self) -> Any:
-        return Record, (self.entries, self.patches, self.peeks, self.exposed)
+        return IterationLog, (self.entries, self.patches, self.peeks, self.exposed)
 
-    def cut(self, tape: list[Any], start: int) -> Record | list[Any]:
+    def cut(self, tape: list[Any], start: int) -> IterationLog | list[Any]:
         """Its part of the chunk's tape, with the positions counted from ``start``."""
         entries = tape[start : self.end]
         if not (self.patches or self.peeks or self.exposed):
             return entries
         patches = [(at - start, patch) for at, patch in self.patches]
         exposed = {at - start: line for at, line in self.exposed.items()}
-        return Record(entries, patches, self.peeks, exposed)
+        return IterationLog(entries, patches, self.peeks, exposed)
 
 
-class Seal(NamedTuple):
+class ChunkResult(NamedTuple):
     """A chunk's results, which travel in the place of its first."""
 
     worker: int
     caches: set[str]
-    obstacle: Obstacle | None
+    obstacle: CannotSplit | None
     done: int = 0
     #: All the iterations' values end to end, if that is all there is. Or else a tape for each.
     values: Sequence[Any] = ()

@@ -36,7 +36,7 @@ class Program(NamedTuple):
     simple: bool = False
 
 
-class Question(NamedTuple):
+class LastValuesQuery(NamedTuple):
     """Asked in place of an item when the loop is over."""
 
     #: For each temporary, the last iteration that counts.
@@ -46,7 +46,7 @@ class Question(NamedTuple):
     tapes: frozenset[int]
 
 
-class Answer(NamedTuple):
+class LastValuesReply(NamedTuple):
     worker: int
     #: The iteration that last set each name here, or -1; and the value, if that is the limit.
     indices: dict[str, int]

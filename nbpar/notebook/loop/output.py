@@ -13,17 +13,17 @@ from typing import Any
 from nbpar.runtime.common.protocol import Kind
 from nbpar.runtime.worker import forwarding
 
-from .iteration_log import Event
+from .iteration_log import LogEvent
 
 KINDS = ("stdout", "stderr", "display", "log")
 
 
 class _Stream(io.TextIOBase):
-    def __init__(self, name: str, emit: Callable[[Event], bool]) -> None:
+    def __init__(self, name: str, emit: Callable[[LogEvent], bool]) -> None:
         self._name, self._emit, self._real = name, emit, getattr(sys, name)
 
     def write(self, text: str) -> int:
-        if not isinstance(text, str) or not self._emit(Event(self._name, text)):
+        if not isinstance(text, str) or not self._emit(LogEvent(self._name, text)):
             self._real.write(text)
         return len(text)
 
@@ -43,16 +43,16 @@ class _Stream(io.TextIOBase):
 
 
 @contextlib.contextmanager
-def taped(record: Callable[[Event], bool]) -> Iterator[None]:
+def taped(record: Callable[[LogEvent], bool]) -> Iterator[None]:
     """What ``record`` declines, and what other threads write, goes the usual way."""
     recorders = {threading.get_ident(): record}
 
-    def emit(event: Event) -> bool:
+    def emit(event: LogEvent) -> bool:
         recorder = recorders.get(threading.get_ident())
         return recorder is not None and recorder(event)
 
     def outlet(kind: Kind, body: Any) -> bool:
-        return kind in (Kind.DISPLAY, Kind.LOG) and emit(Event(kind.name.lower(), body))
+        return kind in (Kind.DISPLAY, Kind.LOG) and emit(LogEvent(kind.name.lower(), body))
 
     streams = sys.stdout, sys.stderr
     sys.stdout, sys.stderr = _Stream("stdout", emit), _Stream("stderr", emit)
@@ -64,7 +64,7 @@ def taped(record: Callable[[Event], bool]) -> Iterator[None]:
         recorders.clear()  # A logging handler may keep a stream.
 
 
-def play(event: Event) -> None:
+def play(event: LogEvent) -> None:
     if event.kind == "display":
         data, metadata = event.body
         sys.modules["IPython.display"].display(data, metadata=metadata, raw=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 
-class Identity(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int = 0
     world_size: int = 1
     #: Workers in the run. A mapped function has siblings, but is a world of one.
@@ -17,10 +17,10 @@ class Identity(NamedTuple):
 
 
 # Not a ContextVar: threads that the user's code starts are the same rank.
-_stack = [Identity()]
+_stack = [RankInfo()]
 
 
-def current() -> Identity:
+def current() -> RankInfo:
     return _stack[-1]
 
 
@@ -34,7 +34,7 @@ def own_key() -> int:
 
 
 @contextlib.contextmanager
-def acting_as(identity: Identity) -> Iterator[None]:
+def acting_as(identity: RankInfo) -> Iterator[None]:
     _stack.append(identity)
     try:
         yield

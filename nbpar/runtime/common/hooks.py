@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nbpar.runtime.pool.local import Worker
-    from nbpar.transfer import Origin, Replica
+    from nbpar.transfer import Receiver, Sender
     from nbpar.transfer.code.variables import Variable
 
 #: By module: what every worker does as soon as that module is imported.
 ON_IMPORT: dict[str, Callable[[Any], object]] = {}
 
 
-class Hooked:
+class TaskHooks:
     """A task's function that takes part in more than its calls. The defaults do nothing."""
 
     #: Whether a change to the notebook's variables is a lost write, to be warned of. It is not
@@ -28,15 +28,15 @@ class Hooked:
     fields: Any
 
     @property
-    def toll(self) -> float:
+    def chunk_overhead(self) -> float:
         """The seconds that `seal` takes for a chunk of any length. Chunks are sized to dwarf it."""
         return 0.0
 
-    def variables(self, origin: Origin) -> list[Variable]:
+    def variables(self, sender: Sender) -> list[Variable]:
         """In the notebook: what must travel with it."""
         return []
 
-    def arrive(self, replica: Replica, cleanup: contextlib.ExitStack) -> None:
+    def arrive(self, receiver: Receiver, cleanup: contextlib.ExitStack) -> None:
         """In a worker, before any item. ``cleanup`` unwinds when the run ends."""
 
     def begin(self, start: int) -> Callable[[Any], Any] | None:
@@ -47,8 +47,8 @@ class Hooked:
         """A chunk is over. Its results may still be changed."""
 
 
-def hooks_of(function: object) -> Hooked:
-    return function if isinstance(function, Hooked) else Hooked()
+def hooks_of(function: object) -> TaskHooks:
+    return function if isinstance(function, TaskHooks) else TaskHooks()
 
 
 class Setup(abc.ABC):

@@ -19,7 +19,7 @@ from nbpar.watch import budget
 from . import current_rank
 
 if TYPE_CHECKING:
-    from nbpar.runtime.pool.backend import Site
+    from nbpar.runtime.pool.backend import Backend
     from nbpar.runtime.run.kept import Team
 
 
@@ -127,7 +127,7 @@ class Options:
     #: Not an option of the user's: what `--ddp` and `--keep` ask of the workers.
     team: Team | None = None
     #: Nor is this: what ``on`` names. Pools, executors and processes never have one.
-    site: Site | None = None
+    site: Backend | None = None
 
     def public(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _CHECKS}

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nbpar import system
-from nbpar.transfer import Parcel
+from nbpar.transfer import Payload
 from nbpar.transfer.reducers.tracebacks import Frame
 from nbpar.watch.budget import Budget
 
@@ -49,7 +49,7 @@ class Stage(enum.IntEnum):
 class Message(NamedTuple):
     kind: int
     body: Any = None
-    parcels: Sequence[Parcel] = ()
+    payloads: Sequence[Payload] = ()
 
 
 class Begin(NamedTuple):
@@ -67,8 +67,8 @@ class Begin(NamedTuple):
 
 class Order(NamedTuple):
     start: int
-    definitions: int  # how many of the parcels are definitions
-    snapshots: list[int]  # which items travel in parcels of their own, after the list
+    definitions: int  # how many of the payloads are definitions
+    snapshots: list[int]  # which items travel in payloads of their own, after the list
     keep_going: bool
     budget: float  # seconds, after which no further item starts
 
@@ -81,14 +81,14 @@ class Failure(NamedTuple):
     name: str
     text: str
     frames: list[Frame]
-    sent: bool  # whether the exception itself is among the parcels
+    sent: bool  # whether the exception itself is among the payloads
 
 
 class Outcome(NamedTuple):
     done: int
     seconds: float
     failures: list[Failure]
-    toll: float  # the part of the seconds that a chunk of any length takes
+    chunk_overhead: float  # the part of the seconds that a chunk of any length takes
 
 
 class Report(NamedTuple):
@@ -101,11 +101,13 @@ class Report(NamedTuple):
 
 
 def send(channel: system.Channel, message: Message) -> None:
-    wire = int(message.kind), message.body, [parcel.wire() for parcel in message.parcels]
-    channel.send(pickle.dumps(wire, 5), [h for parcel in message.parcels for h in parcel.handles])
+    wire = int(message.kind), message.body, [payload.wire() for payload in message.payloads]
+    channel.send(
+        pickle.dumps(wire, 5), [h for payload in message.payloads for h in payload.handles]
+    )
 
 
 def receive(channel: system.Channel) -> Message:
     data, handles = channel.receive()
     kind, body, wires = pickle.loads(data)
-    return Message(kind, body, [Parcel.from_wire(wire, handles) for wire in wires])
+    return Message(kind, body, [Payload.from_wire(wire, handles) for wire in wires])

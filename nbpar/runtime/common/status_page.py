@@ -41,7 +41,7 @@ class _Note:
         return parts[0], int(parts[1]), parts[2]
 
 
-class Slot:
+class StatusPage:
     def __init__(self, page: memoryview) -> None:
         end, middle = system.PAGE_RESERVED + 8 * _FIELDS, len(page) // 2
         self.fields = page[system.PAGE_RESERVED : end].cast("q")

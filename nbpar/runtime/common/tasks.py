@@ -10,13 +10,13 @@ from types import CodeType
 from typing import Any
 
 from nbpar.errors import warn
-from nbpar.transfer import Origin
+from nbpar.transfer import Sender
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.code.variables import NOTEBOOK, Variable
 from nbpar.transfer.pickler import Discard, Pickler
 
 from . import current_rank
-from .hooks import Hooked, hooks_of
+from .hooks import TaskHooks, hooks_of
 
 
 @dataclass
@@ -31,9 +31,9 @@ class Task:
     returned: frozenset[str] = frozenset()
     assigned: frozenset[str] = frozenset()
 
-    def define(self, origin: Origin) -> None:
-        variables = [v for value, name in self.arguments for v in origin.labelled(value, name)]
-        origin.define((variables + hooks_of(self.function).variables(origin), self.function))
+    def define(self, sender: Sender) -> None:
+        variables = [v for value, name in self.arguments for v in sender.labelled(value, name)]
+        sender.define((variables + hooks_of(self.function).variables(sender), self.function))
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Spawned:
 
 
 @dataclass
-class Cell(Hooked):
+class Cell(TaskHooks):
     """Runs a cell. Returns its last expression's value and the names that were asked for."""
 
     PROVIDED = ("rank", "world_size", "nbpar")
@@ -77,15 +77,15 @@ class Cell(Hooked):
     outs: dict[str, int | None]
     scope: Any = NOTEBOOK
 
-    def variables(self, origin: Origin) -> list[Variable]:
-        origin.provided.update(self.PROVIDED)
-        origin.optional |= self.optional
+    def variables(self, sender: Sender) -> list[Variable]:
+        sender.provided.update(self.PROVIDED)
+        sender.optional |= self.optional
         quoted: list[str] = []
         for code in filter(None, (self.body, self.last)):
-            origin.files.add(code.co_filename)
-            origin.modules.add_names(names_in(code).mentioned, direct=True)
+            sender.files.add(code.co_filename)
+            sender.modules.add_names(names_in(code).mentioned, direct=True)
             quoted += names_in(code).quoted
-        return origin.variables(self.reads, quoted)
+        return sender.variables(self.reads, quoted)
 
     def __call__(self, rank: int) -> Any:
         value, outs = self.execute(rank, self.scope, self.scope)

@@ -15,7 +15,7 @@ from nbpar.runtime.common import background, interrupts
 from nbpar.runtime.run import failures
 from nbpar.runtime.run.chunking import Chunk, Feed
 from nbpar.runtime.worker.call_runner import Request
-from nbpar.transfer import Origin
+from nbpar.transfer import Sender
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 70
@@ -102,7 +102,7 @@ class Calls(Feed):
         self.waiting: deque[Call] = deque()
         self.running: dict[int, Call] = {}
 
-    def take(self, most: int, origin: Origin) -> Chunk | None:
+    def take(self, most: int, sender: Sender) -> Chunk | None:
         if (call := self._next()) is None:
             return None
         self.running[self.drawn] = call

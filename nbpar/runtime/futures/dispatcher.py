@@ -21,10 +21,10 @@ from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.run.run import TICK, Run
 from nbpar.runtime.run.scheduler import Scheduler
 from nbpar.runtime.run.worker_handle import State
-from nbpar.runtime.worker.call_runner import Request, Server, Shared, call_each
+from nbpar.runtime.worker.call_runner import CallRunner, Request, SharedFunction, call_each
 from nbpar.system import descriptors
 from nbpar.transfer.reducers.rng import Repeats
-from nbpar.transfer.standalone import Backlog, Letter
+from nbpar.transfer.standalone import Backlog, StandaloneMessage
 
 from .calls import Batch, Call, Calls, Future, describe
 
@@ -33,16 +33,16 @@ def _name(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _bell() -> system.Bell:
+def _wakeup() -> system.WakeupPipe:
     try:
-        return system.Bell()
+        return system.WakeupPipe()
     except OSError as error:
         raise NbparError(
             f"The workers could not be set up: {error.strerror}.\n  {descriptors.census()}"
         ) from None
 
 
-class Service:
+class Dispatcher:
     def __init__(
         self,
         owner: object,
@@ -58,7 +58,7 @@ class Service:
             raise TypeError("initializer must be a callable")
         options.require_room(options.worker_count)
         self.options = options
-        self._server = Server(initializer, tuple(initargs))
+        self._server = CallRunner(initializer, tuple(initargs))
         self._most_calls = most_calls
         self._calls = Calls()
         self._backlog = Backlog()
@@ -76,9 +76,9 @@ class Service:
         self._owner = weakref.ref(owner, lambda _: (method := wake()) and method())
         _services.add(self)
 
-    def share(self, function: Any) -> Shared:
-        letter = Letter.write(function, POOL.stash, [(function, "function")])
-        return Shared(next(self._numbers), _name(function), letter)
+    def share(self, function: Any) -> SharedFunction:
+        letter = StandaloneMessage.write(function, POOL.segment_cache, [(function, "function")])
+        return SharedFunction(next(self._numbers), _name(function), letter)
 
     def batch(self) -> Batch | None:
         """The running cell's, if this is its thread."""
@@ -94,7 +94,7 @@ class Service:
         function: Any,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        shared: Shared | None = None,
+        shared: SharedFunction | None = None,
         batch: Batch | None = None,
     ) -> Future:
         """The call is pickled now. With ``shared``, that is the function's first argument."""
@@ -107,7 +107,7 @@ class Service:
                 *((arg, f"args[{at}]") for at, arg in enumerate(args[:9])),
             ]
             named += [(value, key) for key, value in kwargs.items()]
-            letter = Letter.write((function, args, kwargs), POOL.stash, named)
+            letter = StandaloneMessage.write((function, args, kwargs), POOL.segment_cache, named)
         except NbparError as error:
             future.set_exception(error.with_traceback(None))
             return future
@@ -125,8 +125,8 @@ class Service:
         return future
 
     def _wake(self) -> None:
-        if bell := (run := self.run) and run.bell:
-            bell.ring()
+        if wakeup := (run := self.run) and run.wakeup:
+            wakeup.ring()
 
     def _require_open(self) -> None:
         if self.closed:
@@ -155,7 +155,7 @@ class Service:
                 name=self._calls.name,
                 background=True,
             )
-            run.origin.sockets = True
+            run.sender.sockets = True
             ended = background.Event()
             thread = threading.Thread(
                 target=self._drive, args=(run, ended), name="nbpar-service", daemon=True
@@ -163,7 +163,7 @@ class Service:
             try:
                 run.__enter__()
                 with interrupts.deferred():
-                    run.bell = _bell()
+                    run.wakeup = _wakeup()
                     thread.start()
                     self.run, self._driver = run, (thread, ended)
             except BaseException:
@@ -187,7 +187,7 @@ class Service:
             with contextlib.suppress(NbparError):
                 run.__exit__(None, failure, None)
         finally:
-            run.bell = None
+            run.wakeup = None
             for future in lost:
                 future.settle(failure)
             ended.set()
@@ -250,7 +250,7 @@ class Service:
             raise
 
 
-_services: weakref.WeakSet[Service] = weakref.WeakSet()
+_services: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 @atexit.register

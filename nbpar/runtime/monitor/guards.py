@@ -12,9 +12,9 @@ from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.status_page import ALARM, TOO_DEEP
 from nbpar.runtime.pool.local import POOL, Worker
 from nbpar.runtime.run import failures
-from nbpar.runtime.run.worker_handle import Seat, State
+from nbpar.runtime.run.worker_handle import State, WorkerHandle
 from nbpar.system.tree import Tree
-from nbpar.transfer import Sent
+from nbpar.transfer import VariableCost
 from nbpar.watch import budget, tree_text
 from nbpar.watch.sampler import Sample
 
@@ -36,12 +36,12 @@ class Guarded(Protocol):
     """A run, or on a host of a cluster, that host's part of one."""
 
     options: Options
-    seats: list[Seat]
+    seats: list[WorkerHandle]
     held: int
     peak_memory: int
 
     @property
-    def origin(self) -> _Data: ...
+    def sender(self) -> _Data: ...
 
 
 class Bomb(NamedTuple):
@@ -65,7 +65,7 @@ class Overuse(NamedTuple):
 Breach = Bomb | Overuse
 
 
-def seats_here(run: Guarded) -> list[Seat]:
+def seats_here(run: Guarded) -> list[WorkerHandle]:
     return [seat for seat in run.seats if seat.worker.host is None]
 
 
@@ -87,23 +87,23 @@ def budgeted(tree: Tree) -> list[int]:
     return [pid for pid in family if pid not in idle]
 
 
-def alarmed(run: Guarded) -> Seat | None:
-    return next((seat for seat in seats_here(run) if seat.worker.slot.fields[ALARM]), None)
+def alarmed(run: Guarded) -> WorkerHandle | None:
+    return next((seat for seat in seats_here(run) if seat.worker.status.fields[ALARM]), None)
 
 
 def bomb(run: Guarded, tree: Tree, most: int) -> Bomb:
     seat = alarmed(run) or max(run.seats, key=lambda seat: len(tree.below([seat.worker.child.pid])))
     families = {s.title: tree.children.get(s.worker.child.pid, []) for s in run.seats}
     drawing = tree_text.draw(tree, {**families, "detached from their parents": strays(tree)})
-    return Bomb(seat.rank, most, seat.worker.slot.fields[ALARM] == TOO_DEEP, drawing)
+    return Bomb(seat.rank, most, seat.worker.status.fields[ALARM] == TOO_DEEP, drawing)
 
 
 def memory_of(run: Guarded, sample: Sample) -> int:
     """Its workers and their descendants, the data sent to them, and the results so far."""
-    return sample.memory(sample.tree.below(pids_of(run)), run.origin.shared_bytes) + run.held
+    return sample.memory(sample.tree.below(pids_of(run)), run.sender.shared_bytes) + run.held
 
 
-def _private(seat: Seat, sample: Sample) -> int:
+def _private(seat: WorkerHandle, sample: Sample) -> int:
     family = sample.tree.below([seat.worker.child.pid])
     return sum(sample.processes[pid].private_bytes for pid in family if pid in sample.processes)
 
@@ -138,7 +138,7 @@ def verdict(run: Run, breach: Breach) -> NbparError:
     return _fork_bomb(run, breach) if isinstance(breach, Bomb) else _memory_limit(run, breach)
 
 
-def _activity(run: Run, seat: Seat) -> str:
+def _activity(run: Run, seat: WorkerHandle) -> str:
     subject = "" if run.ranked else run.subject(seat)
     subject = subject or "your code" * (seat.state is State.BUSY)
     return f"{seat.title} was {seat.state.value} {subject}".strip()
@@ -180,7 +180,7 @@ def _memory_limit(run: Run, breach: Overuse) -> MemoryLimitError:
         opening = f"The {memory.source} was about to run out of memory ({units.size(memory.used)} of {units.size(memory.limit)}{where})"
     sent = (
         f"\n  The data sent to the workers is {units.size(shared)}."
-        if (shared := run.origin.shared_bytes) > _INNOCENT
+        if (shared := run.sender.shared_bytes) > _INNOCENT
         else ""
     )
     return MemoryLimitError(
@@ -188,7 +188,9 @@ def _memory_limit(run: Run, breach: Overuse) -> MemoryLimitError:
     )
 
 
-def require_room_for_copies(sent: list[Sent], workers: Sequence[Worker], options: Options) -> None:
+def require_room_for_copies(
+    sent: list[VariableCost], workers: Sequence[Worker], options: Options
+) -> None:
     """A variable is at least as large in each worker as its pickle."""
     each = sum(row.copied for row in sent)
     if each * len(workers) <= _INNOCENT:

@@ -22,7 +22,7 @@ from nbpar.runtime.pool.local import POOL
 from nbpar.system import usage
 from nbpar.system.tree import Tree
 from nbpar.watch import budget
-from nbpar.watch.history import History, Topic
+from nbpar.watch.history import SampleHistory, Topic
 from nbpar.watch.sampler import Sample, Sampler
 from nbpar.watch.stats import Stats
 
@@ -36,7 +36,7 @@ _SAMPLING_SHARE = 0.006
 
 
 @dataclass(frozen=True)
-class Sight:
+class HostStats:
     """What the dashboard shows of one machine."""
 
     stats: Stats
@@ -46,7 +46,7 @@ class Sight:
 
 class Monitor:
     def __init__(self) -> None:
-        self.history = History()
+        self.history = SampleHistory()
         self.warnings: dict[Topic, str] = {}
         #: Each is called in the monitor's thread after every sample.
         self.viewers: list[Callable[[], None]] = []
@@ -103,7 +103,10 @@ class Monitor:
         ranks = {worker.child.pid: worker.rank for worker in POOL.workers()}
         found = (sample.processes.get(pid) for pid in sample.tree.below([sample.tree.root]))
         kernel, *others = (dataclasses.replace(p, rank=ranks.get(p.pid)) for p in found if p)
-        segments, memory = POOL.stash.sizes(), (None if exact else self._memory) or system.memory()
+        segments, memory = (
+            POOL.segment_cache.sizes(),
+            (None if exact else self._memory) or system.memory(),
+        )
         total = sample.memory([kernel.pid], 0) + sample.memory(
             [p.pid for p in others], sum(segments) + received
         )
@@ -128,10 +131,10 @@ class Monitor:
             list(self.warnings.values()),
         )
 
-    def sight(self, received: int = 0) -> Sight:
+    def host_stats(self, received: int = 0) -> HostStats:
         stats = self.stats(received=received)
         pids = [process.pid for process in (stats.kernel, *stats.processes)]
-        return Sight(stats, {pid: self.history.sparkline(pid) for pid in pids})
+        return HostStats(stats, {pid: self.history.sparkline(pid) for pid in pids})
 
     def _sample(self, tree: Tree, *, exact: bool = False) -> Sample:
         with self._sampling:
@@ -231,7 +234,7 @@ class Monitor:
             for seat in guards.seats_here(run)
             if seat.worker.greeted
         }
-        loading = [w.child.pid for w in POOL.workers() if w.slot.fields[STAGE] == Stage.LOADING]
+        loading = [w.child.pid for w in POOL.workers() if w.status.fields[STAGE] == Stage.LOADING]
         self.history.add(sample, loading)
         if time.monotonic() < self._warn_after:
             return

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from nbpar import system
     from nbpar.runtime.common.options import Options
-    from nbpar.runtime.monitor.monitor import Sight
+    from nbpar.runtime.monitor.monitor import HostStats
 
     from .local import Worker
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """Where the ranks of a run find each other."""
 
     port: int
@@ -32,14 +32,14 @@ class Host:
         self.number = number
         self.lost = False
         #: What its monitor saw last.
-        self.sight: Sight | None = None
+        self.host_stats: HostStats | None = None
         #: By run, the memory that it uses there.
         self.used: dict[int, int] = {}
         #: By worker, the memory that had run out when the system killed it.
         self.starved: dict[int, system.Memory] = {}
 
 
-class Site(abc.ABC):
+class Backend(abc.ABC):
     """Stands in for the pool, whose methods the first four are."""
 
     leased: set[Worker]
@@ -78,5 +78,5 @@ class Site(abc.ABC):
         """The names of the hosts that do not see this file."""
 
     @abc.abstractmethod
-    def meeting(self, workers: Sequence[Worker]) -> Meeting:
+    def meeting(self, workers: Sequence[Worker]) -> Rendezvous:
         """Reserve a port on the first worker's host."""

@@ -15,10 +15,10 @@ from nbpar import system
 from nbpar.errors import NbparError
 from nbpar.runtime.common import current_rank, interrupts, protocol
 from nbpar.runtime.common.options import Options
-from nbpar.runtime.common.status_page import Slot
+from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.sync import environment, staleness
 from nbpar.system import descriptors, named_resources
-from nbpar.transfer import Stash
+from nbpar.transfer import SegmentCache
 from nbpar.watch import budget
 
 from .backend import Host
@@ -38,7 +38,7 @@ class Worker:
     child: system.Child
     launcher: system.Launcher
     generation: int
-    slot: Slot
+    status: StatusPage
     greeted: bool = False
     rank: int | None = None  # in its latest run
     stamps: dict[str, staleness.Stamp] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.options = Options()
-        self.stash = Stash()
+        self.segment_cache = SegmentCache()
         self.modules = staleness.ModuleWatch()
         self.idle: list[Worker] = []
         self.leased: set[Worker] = set()
@@ -78,7 +78,7 @@ class Pool:
         self._launcher: system.Launcher | None = None
         self._environment: dict[str, str] | None = None
         self._generation = 0
-        self._leftovers: set[named_resources.Leftover] = set()
+        self._leftovers: set[named_resources.NamedResource] = set()
         self._last_used = time.monotonic()
         # Workers must agree on the order of a set of strings, or their shards would overlap.
         self.hash_seed = str(secrets.randbelow(2**32 - 1) + 1)
@@ -120,7 +120,7 @@ class Pool:
                     f"  Use fewer workers. {descriptors.census()}"
                 ) from None
             del self.idle[: len(taken)]
-            taken += [Worker(c, launcher, self._generation, Slot(c.page)) for c in started]
+            taken += [Worker(c, launcher, self._generation, StatusPage(c.page)) for c in started]
             self.leased.update(taken)
             into += taken
 
@@ -165,7 +165,7 @@ class Pool:
                 named_resources.remove(self._leftovers.pop())
             if self._leftovers and not budget.current():
                 self._ensure_launcher()  # only a supervisor, for the locks that are still in use
-        self.stash.clear()
+        self.segment_cache.clear()
 
     def is_running(self) -> bool:
         return self._launcher is not None
@@ -204,7 +204,7 @@ class Pool:
         with self._lock:
             return self._ensure_launcher().helpers()[0]
 
-    def note_leftover(self, leftover: named_resources.Leftover, *, exists: bool) -> None:
+    def note_leftover(self, leftover: named_resources.NamedResource, *, exists: bool) -> None:
         with self._lock:
             (self._leftovers.add if exists else self._leftovers.discard)(leftover)
             if self._launcher:

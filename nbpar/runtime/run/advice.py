@@ -8,7 +8,7 @@ from nbpar import units
 from nbpar.errors import warn
 from nbpar.runtime.common.protocol import Report
 from nbpar.runtime.common.tasks import Cell, Task
-from nbpar.transfer import Sent
+from nbpar.transfer import VariableCost
 
 from .reporter import Reporter
 
@@ -28,7 +28,7 @@ def lost_writes(
     return f"The workers changed their copies of {_names(labels)}; the notebook's did not change. {remedy}"
 
 
-def on_copy(sent: Sent) -> str | None:
+def on_copy(sent: VariableCost) -> str | None:
     if sent.copied < LARGE_COPY:
         return None
     return (

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbpar.errors import TransferError
-from nbpar.transfer import Origin, Parcel
+from nbpar.transfer import Payload, Sender
 from nbpar.transfer.code.variables import ATOMS
 
 _SLICEABLE = (list, tuple, range)
@@ -49,7 +49,7 @@ class Chunk:
     start: int
     items: Sequence[Any]
     #: Items that were pickled as they were drawn, or the reason why they could not be.
-    snapshots: dict[int, Parcel | TransferError] = field(default_factory=dict)
+    snapshots: dict[int, Payload | TransferError] = field(default_factory=dict)
 
     @property
     def end(self) -> int:
@@ -59,7 +59,7 @@ class Chunk:
         snapshots = {i: s for i, s in self.snapshots.items() if start <= i < end}
         return Chunk(start, self.items[start - self.start : end - self.start], snapshots)
 
-    def pack(self, origin: Origin) -> list[Parcel]:
+    def pack(self, sender: Sender) -> list[Payload]:
         """The items, with None in the place of each snapshot, and then the snapshots."""
         items, snapshots = self.items, []
         if self.snapshots:
@@ -68,7 +68,7 @@ class Chunk:
                 if isinstance(snapshot, TransferError):
                     raise snapshot
                 snapshots.append(snapshot)
-        return [origin.pack(items, "the item", range(self.start, self.end)), *snapshots]
+        return [sender.pack(items, "the item", range(self.start, self.end)), *snapshots]
 
 
 def _brief(item: Any) -> str:
@@ -103,10 +103,10 @@ class Feed:
         """A fresh pass over the items of a sliceable feed."""
         return zip(*self._columns, strict=False) if self.star else iter(self._columns[0])
 
-    def take(self, most: int, origin: Origin) -> Chunk | None:
+    def take(self, most: int, sender: Sender) -> Chunk | None:
         if self.exhausted:
             return None
-        chunk = self._slice(most) if self.sliceable else self._draw(most, origin)
+        chunk = self._slice(most) if self.sliceable else self._draw(most, sender)
         self.drawn = chunk.end
         return chunk if chunk.items else None
 
@@ -116,7 +116,7 @@ class Feed:
         self.exhausted = chunk.end >= min(map(len, self._columns))
         return chunk
 
-    def _draw(self, most: int, origin: Origin) -> Chunk:
+    def _draw(self, most: int, sender: Sender) -> Chunk:
         """An iterator may refill one object for every item, so each is pickled as it comes."""
         items: list[Any] = []
         chunk = Chunk(self.drawn, items)
@@ -131,10 +131,10 @@ class Feed:
                 ):
                     index = self.drawn + len(items)
                     try:
-                        parcel = chunk.snapshots[index] = origin.pack(
+                        payload = chunk.snapshots[index] = sender.pack(
                             item, "the item", range(index, index + 1)
                         )
-                        nbytes, handles = nbytes + parcel.nbytes, handles + len(parcel.handles)
+                        nbytes, handles = nbytes + payload.nbytes, handles + len(payload.handles)
                     except TransferError as error:
                         chunk.snapshots[index] = error
                 items.append(item)

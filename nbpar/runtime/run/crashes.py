@@ -12,7 +12,7 @@ from nbpar.watch.budget import MAX_RESTARTS
 
 from . import failures
 from .reporter import Reporter
-from .worker_handle import Seat
+from .worker_handle import WorkerHandle
 
 #: Deaths before a worker is ready that one seat may have.
 _START_TRIES = 3
@@ -24,7 +24,7 @@ def _oom_kills_at(_second: int) -> int:
     return cgroups.oom_kills()
 
 
-class Deaths:
+class CrashTracker:
     def __init__(self, workers: int, reporter: Reporter) -> None:
         self._reporter = reporter
         self._most_in_a_row = max(MAX_RESTARTS, 3 * workers)
@@ -34,7 +34,7 @@ class Deaths:
         self.early: defaultdict[int, list[NbparError]] = defaultdict(list)
         self._oom_kills = _oom_kills_at(int(time.monotonic()))
 
-    def explain(self, seat: Seat, subject: str) -> NbparError:
+    def explain(self, seat: WorkerHandle, subject: str) -> NbparError:
         if seat.worker.host:
             describe = failures.died_on_host
         elif seat.worker.child.exit_code() == -9 and cgroups.oom_kills() > self._oom_kills:

@@ -24,20 +24,20 @@ from nbpar.runtime.common.protocol import Failure, Stage
 from nbpar.runtime.common.status_page import STAGE
 from nbpar.runtime.pool.backend import Host
 from nbpar.runtime.worker.line_tracker import best_line
-from nbpar.transfer import Origin, Parcel
+from nbpar.transfer import Payload, Sender
 from nbpar.transfer.code.code_names import PACKAGE_FOLDER
 from nbpar.transfer.reducers.tracebacks import line_of, relink, traceback_of
 
 from .reporter import Reporter
-from .worker_handle import Seat, State
+from .worker_handle import State, WorkerHandle
 
 
-def rebuild(failure: Failure, parcels: Iterator[Parcel], origin: Origin) -> BaseException:
+def rebuild(failure: Failure, payloads: Iterator[Payload], sender: Sender) -> BaseException:
     """The worker's exception, or a stand-in with its name, message and traceback."""
     error = None
     if failure.sent:
         with contextlib.suppress(Exception):
-            error = origin.unpack(next(parcels))
+            error = sender.unpack(next(payloads))
     if not isinstance(error, BaseException):
         error = type(failure.name, (Exception,), {"__module__": "builtins"})(failure.text)
         error.with_traceback(traceback_of(failure.frames))
@@ -52,7 +52,7 @@ def rebuild(failure: Failure, parcels: Iterator[Parcel], origin: Origin) -> Base
             action if failure.stage == Stage.LOADING else "The result could not be sent back", error
         )
     if isinstance(error, NameError) and (name := getattr(error, "name", None)):
-        _explain_missing(error, name, origin)
+        _explain_missing(error, name, sender)
     if isinstance(error, AttributeError):
         _explain_added_attribute(error)
     return error
@@ -77,17 +77,17 @@ def _explain_added_attribute(error: AttributeError) -> None:
         )
 
 
-def _explain_missing(error: NameError, name: str, origin: Origin) -> None:
-    if name in origin.refused:
-        add_note(error, str(origin.refused[name]))
-    elif name in origin.namespace and name not in origin.names_sent():
+def _explain_missing(error: NameError, name: str, sender: Sender) -> None:
+    if name in sender.refused:
+        add_note(error, str(sender.refused[name]))
+    elif name in sender.namespace and name not in sender.names_sent():
         add_note(
             error, f"The notebook has `{name}`, but only variables that the code names are sent."
         )
 
 
-def doing(seat: Seat, subject: str) -> str:
-    stage = seat.worker.slot.fields[STAGE]
+def doing(seat: WorkerHandle, subject: str) -> str:
+    stage = seat.worker.status.fields[STAGE]
     if seat.state is State.STARTING:
         return "while starting"
     if seat.state is State.LOADING:
@@ -99,14 +99,14 @@ def doing(seat: Seat, subject: str) -> str:
     return f"on {subject}" if stage == Stage.RUNNING else f"while receiving {subject}"
 
 
-def last_line(seat: Seat, reporter: Reporter) -> str:
+def last_line(seat: WorkerHandle, reporter: Reporter) -> str:
     """And on a cluster, the host."""
     host = f"\n  Host: {seat.worker.host.name}" if seat.worker.host else ""
     return _last_line(seat, reporter) + host
 
 
-def _last_line(seat: Seat, reporter: Reporter) -> str:
-    line = best_line(seat.streams[1][2].take_crash_stack()) or seat.worker.slot.line()
+def _last_line(seat: WorkerHandle, reporter: Reporter) -> str:
+    line = best_line(seat.streams[1][2].take_crash_stack()) or seat.worker.status.line()
     if line is None:
         return ""
     file, number, function = line
@@ -117,7 +117,7 @@ def _last_line(seat: Seat, reporter: Reporter) -> str:
     )
 
 
-def died(seat: Seat, subject: str, reporter: Reporter) -> WorkerDied:
+def died(seat: WorkerHandle, subject: str, reporter: Reporter) -> WorkerDied:
     worker = seat.worker
     code = worker.child.exit_code()
     how = "was stopped" if code is None else system.describe_exit(code)
@@ -140,7 +140,7 @@ def on(host: Host | None) -> str:
     return f" on {host.name}" if host else ""
 
 
-def died_on_host(seat: Seat, subject: str, reporter: Reporter) -> NbparError:
+def died_on_host(seat: WorkerHandle, subject: str, reporter: Reporter) -> NbparError:
     host = seat.worker.host
     assert host
     if seat.worker.lost:
@@ -154,7 +154,7 @@ def died_on_host(seat: Seat, subject: str, reporter: Reporter) -> NbparError:
 
 
 def out_of_memory(
-    seat: Seat, subject: str, reporter: Reporter, memory: system.Memory | None = None
+    seat: WorkerHandle, subject: str, reporter: Reporter, memory: system.Memory | None = None
 ) -> MemoryLimitError:
     memory = memory or system.memory()
     return MemoryLimitError(
@@ -164,7 +164,7 @@ def out_of_memory(
     )
 
 
-def timed_out(seat: Seat, subject: str, limit: float, reporter: Reporter) -> TaskTimeout:
+def timed_out(seat: WorkerHandle, subject: str, limit: float, reporter: Reporter) -> TaskTimeout:
     return TaskTimeout(
         f"{seat.title} took more than {limit:g} s {doing(seat, subject)}, and was stopped."
         f"{last_line(seat, reporter)}\n  Raise the timeout if it only needs more time."

@@ -13,7 +13,7 @@ from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Cell, Task
 from nbpar.runtime.sync import seeds
 from nbpar.runtime.sync.process_state import limited_threads
-from nbpar.transfer import Origin
+from nbpar.transfer import Sender
 from nbpar.transfer.reducers import rng
 
 from . import reporter
@@ -58,12 +58,12 @@ def _run_cell(cell: Cell, namespace: dict[str, Any]) -> Any:
 class Inline:
     def __init__(self, task: Task, options: Options, *, ranked: bool) -> None:
         self._task, self._options = task, options
-        self._origin = Origin(task.namespace, None)
+        self._sender = Sender(task.namespace, None)
         self._seeder = None
         if options.seed is not None:
             if not ranked:
-                task.define(self._origin)  # finds the generators that workers would reseed
-            self._seeder = seeds.Seeder(options.seed, self._origin.generators, split=not ranked)
+                task.define(self._sender)  # finds the generators that workers would reseed
+            self._seeder = seeds.Seeder(options.seed, self._sender.generators, split=not ranked)
         if options.timeout:
             reporter.choose(quiet=options.quiet).hint("with 0 workers, the timeout does not apply.")
 
@@ -78,7 +78,7 @@ class Inline:
             if options.threads or self._seeder:
                 stack.enter_context(limited_threads(options.thread_count))
             if self._seeder:
-                stack.enter_context(seeds.preserved(self._origin.generators))
+                stack.enter_context(seeds.preserved(self._sender.generators))
                 stack.callback(ImportHook(rng.LIBRARIES, self._seeder.seed_library).remove)
                 self._seeder.adopt_new()
             yield

@@ -112,4 +112,4 @@ def on_every_rank(task: Task, options: Options) -> tuple[list[Any], frozenset[st
     size = options.worker_count
     run = Run(task, size, options, ranked=True, name=lambda rank, _: f"rank {rank}")
     results = _gather(run, Scheduler(run, Feed([list(range(size))])), "")
-    return results, frozenset(run.origin.modules.mentioned)
+    return results, frozenset(run.sender.modules.mentioned)

@@ -13,9 +13,9 @@ from typing import Any
 
 from nbpar.errors import warn
 from nbpar.runtime.common.hooks import Setup
-from nbpar.runtime.pool.backend import Site
+from nbpar.runtime.pool.backend import Backend
 from nbpar.runtime.pool.local import POOL, Worker
-from nbpar.transfer import Origin
+from nbpar.transfer import Sender
 from nbpar.transfer.code import class_ids
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.standalone import households
@@ -30,7 +30,7 @@ class Team:
     held: set[str] = field(default_factory=set)
     workers: list[Worker] = field(default_factory=list)
     #: The cluster that they are on.
-    site: Site | None = None
+    site: Backend | None = None
     #: Whether this run's workers were the team's already.
     resumed: bool = False
     _sent: set[str] = field(default_factory=set)
@@ -40,24 +40,24 @@ class Team:
         workers, self.workers, self.resumed = self.workers, [], bool(self.workers)
         return workers
 
-    def prepare(self, origin: Origin) -> None:
-        origin.provided |= self.held
+    def prepare(self, sender: Sender) -> None:
+        sender.provided |= self.held
 
-    def define(self, origin: Origin, workers: Sequence[Worker]) -> None:
+    def define(self, sender: Sender, workers: Sequence[Worker]) -> None:
         # The code of kept objects reads globals that this cell may not mention.
-        if variables := origin.variables((), self._sent):
-            origin.define(variables)
-        origin.sockets = True
+        if variables := sender.variables((), self._sent):
+            sender.define(variables)
+        sender.sockets = True
         for setup in self.setups:
-            origin.define(setup.among(workers))
+            sender.define(setup.among(workers))
 
-    def holds(self, workers: list[Worker], origin: Origin, *, failed: bool) -> bool:
+    def holds(self, workers: list[Worker], sender: Sender, *, failed: bool) -> bool:
         """At the end of a run: whether its workers are the team's, to be kept or else killed."""
         if self.names and not failed:
             self.workers = workers
-            self._sent |= origin.names_sent()
+            self._sent |= sender.names_sent()
             self._classes += [
-                k for k in origin.known if isinstance(k, type) and k not in self._classes
+                k for k in sender.known if isinstance(k, type) and k not in self._classes
             ]
         return bool(self.names)
 
@@ -104,7 +104,7 @@ def _warn_of_orphaned_optimizers() -> None:
         return
     models = [value for value in _kept.values() if isinstance(value, torch.nn.Module)]
     kept = {id(parameter) for model in models for parameter in model.parameters()}
-    for name, value, *_ in households[-1].replica.watched:
+    for name, value, *_ in households[-1].receiver.watched:
         groups = value.param_groups if isinstance(value, torch.optim.Optimizer) else ()
         if name not in _kept and any(id(p) in kept for group in groups for p in group["params"]):
             warn(

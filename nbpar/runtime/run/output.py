@@ -11,15 +11,15 @@ from nbpar.runtime.common.protocol import Kind, Message
 from nbpar.runtime.common.status_page import SHOWN
 
 from .reporter import Reporter
-from .worker_handle import Seat
+from .worker_handle import WorkerHandle
 
 
-class Relay:
+class OutputRelay:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._warned: set[tuple[Any, ...]] = set()
 
-    def drain(self, seat: Seat) -> None:
+    def drain(self, seat: WorkerHandle) -> None:
         for name, output, lines in seat.streams:
             # Bounded, so that a worker which never stops printing cannot hold the notebook here.
             for _ in range(16):
@@ -30,15 +30,15 @@ class Relay:
                 if text := lines.feed(data):
                     self._reporter.write(name, text)
 
-    def finish(self, seat: Seat) -> None:
+    def finish(self, seat: WorkerHandle) -> None:
         for name, _, lines in seat.streams:
             if text := lines.finish():
                 self._reporter.write(name, text)
 
-    def pass_on(self, seat: Seat, message: Message) -> None:
+    def pass_on(self, seat: WorkerHandle, message: Message) -> None:
         if message.kind == Kind.DISPLAY:
             self._reporter.display(seat.label, *message.body)
-            seat.worker.slot.fields[SHOWN] += 1
+            seat.worker.status.fields[SHOWN] += 1
         elif message.kind == Kind.LOG:
             record = logging.makeLogRecord(message.body)
             record.msg = f"{seat.label}{record.msg}"

@@ -24,13 +24,13 @@ from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.local import POOL, Worker
 from nbpar.runtime.sync import process_state
 from nbpar.system import descriptors
-from nbpar.transfer import Origin
+from nbpar.transfer import Sender
 
 from . import advice, failures, reporter
 from .chunking import Chunk
-from .crashes import Deaths
-from .output import Relay
-from .worker_handle import Seat, State
+from .crashes import CrashTracker
+from .output import OutputRelay
+from .worker_handle import State, WorkerHandle
 
 TICK = 0.05
 #: Seconds that starting a worker may take.
@@ -41,10 +41,10 @@ _PARTING = 0.5
 _END_TIME = 30.0
 
 
-class Event(NamedTuple):
+class ChunkEvent(NamedTuple):
     """A chunk is over: ``message`` has its results, or ``error`` says how its worker was lost."""
 
-    seat: Seat
+    seat: WorkerHandle
     chunk: Chunk
     message: Message | None = None
     error: NbparError | None = None
@@ -56,7 +56,7 @@ class OwnProcess(NamedTuple):
     """A run of one new worker, which stands for a process and so is never reused or replaced."""
 
     title: str
-    origin: Origin
+    sender: Sender
 
 
 class Run:
@@ -76,13 +76,15 @@ class Run:
         self.task, self.size, self.options = task, size, options
         self.ranked, self.name = ranked, name
         options.require_room(1 if own else options.worker_count)
-        self.origin = own.origin if own else Origin(task.namespace, POOL.stash, options.max_memory)
-        self.origin.far = bool(options.site)
+        self.sender = (
+            own.sender if own else Sender(task.namespace, POOL.segment_cache, options.max_memory)
+        )
+        self.sender.remote = bool(options.site)
         self.reporter = reporter.choose(quiet=options.quiet, background=background)
         self.background, self._own = background, own
         #: Ends a `pump` early.
-        self.bell: system.Bell | None = None
-        self.seats: list[Seat] = []
+        self.wakeup: system.WakeupPipe | None = None
+        self.seats: list[WorkerHandle] = []
         self.done = 0
         self.total: int | None = size if ranked else None
         #: Seconds that the workers have spent on finished chunks.
@@ -94,11 +96,11 @@ class Run:
         self.chunk_budget = CHUNK_BUDGET
         #: Set by the monitor's thread, which has then killed the workers.
         self.verdict: NbparError | None = None
-        self._deaths = Deaths(size, self.reporter)
+        self._deaths = CrashTracker(size, self.reporter)
         self._threads = options.thread_count
         self._began = time.monotonic()
         self._first_sent: float | None = None
-        self._relay = Relay(self.reporter)
+        self._relay = OutputRelay(self.reporter)
         self._workers: list[Worker] = []
         self._context = b""
         self._reports: list[Report] = []
@@ -124,7 +126,7 @@ class Run:
         partial = ((seat, lines.unfinished) for seat in self.seats for _, _, lines in seat.streams)
         return [seat.label + text[-200:] for seat, text in partial if text.strip()]
 
-    def having(self, *states: State) -> list[Seat]:
+    def having(self, *states: State) -> list[WorkerHandle]:
         return [seat for seat in self.seats if seat.state in states]
 
     def __enter__(self) -> None:
@@ -135,20 +137,22 @@ class Run:
             if not self._workers:
                 self.pool.lease(self.size, self.options, self._workers, fresh=bool(self._own))
             title = self._own.title if self._own else None
-            self.seats = [Seat(rank, worker, title) for rank, worker in enumerate(self._workers)]
+            self.seats = [
+                WorkerHandle(rank, worker, title) for rank, worker in enumerate(self._workers)
+            ]
             self._budget = POOL.budget_for(self.options)
             MONITOR.watch(self)
             if team:
-                team.prepare(self.origin)
+                team.prepare(self.sender)
                 self.task.returned |= team.names
-            if not self.origin.definitions:
-                self.task.define(self.origin)
+            if not self.sender.definitions:
+                self.task.define(self.sender)
             if team:
-                team.define(self.origin, self._workers)
-            sent = self.origin.sent()
+                team.define(self.sender, self._workers)
+            sent = self.sender.sent()
             guards.require_room_for_copies(sent, self._workers, self.options)
             self._context = process_state.capture(POOL.modules.locations)
-            POOL.modules.warn_of_edits(self.origin.modules.users)
+            POOL.modules.warn_of_edits(self.sender.modules.users)
             for seat in self.seats:
                 if seat.worker.greeted:
                     self._begin(seat)
@@ -196,7 +200,7 @@ class Run:
             self._relay.drain(seat)
         clean = [seat.worker for seat in self.having(State.DONE, State.STARTING)]
         workers, self._workers = self._workers, []
-        if self.options.team and self.options.team.holds(clean, self.origin, failed=failed):
+        if self.options.team and self.options.team.holds(clean, self.sender, failed=failed):
             workers, clean = [worker for worker in workers if failed or worker not in clean], []
         clean = [] if self._own else clean
         self.pool.give_back(clean)
@@ -205,34 +209,36 @@ class Run:
             self._relay.finish(seat)
         self.reporter.finish(self, failed=failed)
 
-    def send(self, seat: Seat, chunk: Chunk, *, keep_going: bool) -> int:
+    def send(self, seat: WorkerHandle, chunk: Chunk, *, keep_going: bool) -> int:
         """Give an idle seat a chunk. Returns its size in bytes; may raise `TransferError`."""
-        parcels = chunk.pack(self.origin)
-        definitions = self.origin.definitions[seat.defined :]
+        payloads = chunk.pack(self.sender)
+        definitions = self.sender.definitions[seat.defined :]
         seat.defined += len(definitions)
         places = [index - chunk.start for index in chunk.snapshots]
         order = Order(chunk.start, len(definitions), places, keep_going, self.chunk_budget)
-        seat.chunk, seat.sent_at, seat.keep = chunk, time.monotonic(), parcels[0].keep
-        seat.worker.slot.fields[ITEM] = chunk.start
+        seat.chunk, seat.sent_at, seat.keep = chunk, time.monotonic(), payloads[0].keep
+        seat.worker.status.fields[ITEM] = chunk.start
         self._first_sent = self._first_sent or seat.sent_at
-        self._send(seat, State.BUSY, Message(Kind.CHUNK, order, definitions + parcels))
-        return sum(parcel.nbytes for parcel in parcels)
+        self._send(seat, State.BUSY, Message(Kind.CHUNK, order, definitions + payloads))
+        return sum(payload.nbytes for payload in payloads)
 
-    def pump(self, timeout: float) -> list[Event]:
+    def pump(self, timeout: float) -> list[ChunkEvent]:
         """Wait for the workers for at most ``timeout`` seconds, and handle what they say."""
         self.reporter.tick(self)  # Now, and not after: each worker has just been given work.
         began = time.monotonic()
         live = [seat for seat in self.seats if seat.state not in (State.DONE, State.GONE)]
-        sources: dict[system.Channel | system.Output, Seat] = {}
+        sources: dict[system.Channel | system.Output, WorkerHandle] = {}
         for seat in live:
             child = seat.worker.child
             sources[child.channel] = sources[child.stdout] = sources[child.stderr] = seat
-        ready = set(self.pool.wait([*sources, *([self.bell.output] if self.bell else [])], timeout))
-        if self.bell and self.bell.output in ready:
-            self.bell.output.read()
+        ready = set(
+            self.pool.wait([*sources, *([self.wakeup.output] if self.wakeup else [])], timeout)
+        )
+        if self.wakeup and self.wakeup.output in ready:
+            self.wakeup.output.read()
         if self.verdict:
             raise self.verdict
-        events: list[Event | None] = []
+        events: list[ChunkEvent | None] = []
         for seat in live:
             child = seat.worker.child
             if child.stdout in ready or child.stderr in ready:
@@ -245,7 +251,7 @@ class Run:
                 events.append(self._check_clock(seat))
         return [event for event in events if event]
 
-    def _begin(self, seat: Seat) -> None:
+    def _begin(self, seat: WorkerHandle) -> None:
         begin = Begin(
             self._context,
             seat.rank,
@@ -258,16 +264,16 @@ class Run:
             hooks_of(self.task.function).isolated,
         )
         seat.defined = 1
-        self._send(seat, State.LOADING, Message(Kind.BEGIN, begin, self.origin.definitions[:1]))
+        self._send(seat, State.LOADING, Message(Kind.BEGIN, begin, self.sender.definitions[:1]))
 
-    def _send(self, seat: Seat, state: State, message: Message) -> None:
+    def _send(self, seat: WorkerHandle, state: State, message: Message) -> None:
         seat.enter(state)
         try:
             seat.worker.send(message)
         except EOFError:
             return  # The next pump finds the channel closed.
 
-    def _hear(self, seat: Seat) -> Event | None:
+    def _hear(self, seat: WorkerHandle) -> ChunkEvent | None:
         state = seat.state
         seat.state = State.BUSY  # If this is cut short, the channel is unusable: kill the worker.
         try:
@@ -287,7 +293,7 @@ class Run:
         seat.state = state
         kind = message.kind
         if kind == Kind.RESULTS:
-            if seat.worker.slot.fields[ALARM]:
+            if seat.worker.status.fields[ALARM]:
                 MONITOR.check_now(self)
                 if self.verdict:
                     raise self.verdict
@@ -297,7 +303,7 @@ class Run:
             self.busy += message.body.seconds
             self._deaths.in_a_row = 0
             seat.chunks_done += 1
-            return Event(seat, chunk, message)
+            return ChunkEvent(seat, chunk, message)
         if kind == Kind.HELLO:
             seat.worker.greeted = True
             if not self._ending:
@@ -305,7 +311,7 @@ class Run:
         elif kind in (Kind.READY, Kind.REFUSED):
             seat.enter(State.IDLE)
             if kind == Kind.REFUSED and not self._ending:
-                raise failures.rebuild(message.body, iter(message.parcels), self.origin)
+                raise failures.rebuild(message.body, iter(message.payloads), self.sender)
         elif kind == Kind.ENDED:
             self._reports.append(report := message.body)
             seat.worker.stamps = {**(report.stamps or {}), **seat.worker.stamps}
@@ -314,7 +320,7 @@ class Run:
             self._relay.pass_on(seat, message)
         return None
 
-    def _check_clock(self, seat: Seat) -> Event | None:
+    def _check_clock(self, seat: WorkerHandle) -> ChunkEvent | None:
         limits = {State.STARTING: _START_TIME, State.ENDING: _END_TIME, State.IDLE: None}
         limit = limits.get(seat.state, self.options.timeout)
         if limit is None or seat.clock <= limit:
@@ -325,19 +331,24 @@ class Run:
             raise error
         return self._lose(seat, error)
 
-    def subject(self, seat: Seat) -> str:
+    def subject(self, seat: WorkerHandle) -> str:
         """What a seat is working on. The monitor's thread asks too."""
         if (chunk := seat.chunk) is None or chunk.start < 0:  # a question about a finished loop
             return ""
         index = seat.item(chunk)
         return self.name(index, chunk.items[index - chunk.start])
 
-    def _lose(self, seat: Seat, error: NbparError) -> Event | None:
+    def _lose(self, seat: WorkerHandle, error: NbparError) -> ChunkEvent | None:
         """Take a dead or overdue worker out of its seat."""
         event = None
         if seat.chunk:
-            event = Event(
-                seat, seat.chunk, None, error, seat.worker.slot.fields[STAGE], seat.item(seat.chunk)
+            event = ChunkEvent(
+                seat,
+                seat.chunk,
+                None,
+                error,
+                seat.worker.status.fields[STAGE],
+                seat.item(seat.chunk),
             )
         stopped = seat.worker not in self.pool.leased
         self.dismiss(seat)
@@ -355,7 +366,7 @@ class Run:
             self._deaths.early.pop(seat.rank, None)
         return event
 
-    def dismiss(self, seat: Seat) -> None:
+    def dismiss(self, seat: WorkerHandle) -> None:
         """End a seat's worker, and leave the seat empty."""
         self._relay.drain(seat)
         with interrupts.deferred():
@@ -364,12 +375,12 @@ class Run:
             self.pool.kill([seat.worker])
         self._relay.finish(seat)
 
-    def refill(self, seats: Sequence[Seat]) -> None:
+    def refill(self, seats: Sequence[WorkerHandle]) -> None:
         """Put new workers in seats that have lost theirs."""
         had = len(self._workers)
         self.pool.lease(len(seats), self.options, self._workers)
         # A cluster that has lost a host may have room for only some.
         for old, worker in zip(seats, self._workers[had:], strict=False):
-            seat = self.seats[old.rank] = Seat(old.rank, worker)
+            seat = self.seats[old.rank] = WorkerHandle(old.rank, worker)
             if worker.greeted:
                 self._begin(seat)

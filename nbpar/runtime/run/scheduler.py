@@ -15,13 +15,13 @@ from nbpar.runtime.common.status_page import CANCEL, ITEM, STAGE
 
 from . import failures
 from .chunking import CHUNK_BYTES, Chunk, Feed
-from .run import TICK, Event, Run
-from .worker_handle import Seat, State
+from .run import TICK, ChunkEvent, Run
+from .worker_handle import State, WorkerHandle
 
 #: Seconds of work in a chunk: long against a round trip, short against a person's patience.
 _CHUNK_TIME = 0.02
 _GROWTH = 8
-#: A chunk's work as a multiple of its toll: as a rule, and at least.
+#: A chunk's work as a multiple of its chunk overhead: as a rule, and at least.
 _TOLLS, _LEAST_TOLLS = 20, 4
 #: After a failure, how long the other workers get to finish their items or fail too.
 GRACE = 1.0
@@ -50,7 +50,7 @@ class Scheduler:
         self._size = self._least = 1
         self._item_bytes = 0.0
         run.total = feed.length
-        run.origin.frozen = feed.sliceable and not lazy
+        run.sender.frozen = feed.sliceable and not lazy
 
     def blocks(self) -> Iterator[list[Any]]:
         """The results in order, a stretch at a time. Ends early if `raise_failure` has something to raise."""
@@ -122,7 +122,7 @@ class Scheduler:
         if wanted and (gone := run.having(State.GONE)):
             run.refill(gone)
 
-    def _give(self, seat: Seat) -> None:
+    def _give(self, seat: WorkerHandle) -> None:
         while chunk := self._next_chunk():
             try:
                 nbytes = self._run.send(seat, chunk, keep_going=self._collect or self._retries > 0)
@@ -151,7 +151,7 @@ class Scheduler:
             # The read-ahead starts small, and grows only with what the reader has taken.
             window = max(4 * run.size, min(self._cursor, 4 * run.size * size))
             size = min(size, window // run.size, self._cursor + window - feed.drawn)
-        return feed.take(size, run.origin) if size > 0 and not self._errors else None
+        return feed.take(size, run.sender) if size > 0 and not self._errors else None
 
     def _put_back(self, chunk: Chunk, most: float = math.inf) -> None:
         if chunk.items:
@@ -160,17 +160,17 @@ class Scheduler:
     def _relieve(self) -> None:
         """Take back the items that wait behind a slow one. The worker's loop says why it is safe."""
         for seat in self._run.having(State.BUSY):
-            chunk, fields, now = seat.chunk, seat.worker.slot.fields, seat.worker.slot.now()
+            chunk, fields, now = seat.chunk, seat.worker.status.fields, seat.worker.status.now()
             if chunk is None or len(chunk.items) == 1 or fields[STAGE] != Stage.RUNNING:
                 continue
-            seat.running_at = seat.running_at or seat.worker.slot.now()
+            seat.running_at = seat.running_at or seat.worker.status.now()
             overdue = now - seat.running_at > 1.5 * self._run.chunk_budget
             if overdue and (cut := fields[ITEM] + 1) < chunk.end:
                 seat.chunk = chunk.part(chunk.start, cut)
                 self._put_back(chunk.part(cut, chunk.end))
                 self._size = 1
 
-    def _handle(self, events: list[Event]) -> None:
+    def _handle(self, events: list[ChunkEvent]) -> None:
         for event in events:
             if event.error is None:
                 self._take_results(event)
@@ -184,32 +184,32 @@ class Scheduler:
             else:
                 self._put_back(event.chunk, 1)  # One at a time will show which item it was.
 
-    def _is_blameless(self, event: Event) -> bool:
+    def _is_blameless(self, event: ChunkEvent) -> bool:
         self._orphaned[event.item] += 1
         return self._orphaned[event.item] < _HOSTS_LOST
 
-    def _take_results(self, event: Event) -> None:
+    def _take_results(self, event: ChunkEvent) -> None:
         assert event.message
-        chunk, origin = event.chunk, self._run.origin
+        chunk, sender = event.chunk, self._run.sender
         outcome: Outcome = event.message.body
-        parcels = iter(event.message.parcels)
-        parcel = next(parcels)
+        payloads = iter(event.message.payloads)
+        payload = next(payloads)
         errors: dict[int, BaseException] = {}
         try:
-            results = origin.unpack(parcel)
+            results = sender.unpack(payload)
         except Exception as error:
             results = []
             errors[chunk.start] = failures.undeliverable(
                 "The result could not be rebuilt in the notebook", error
             )
-        errors |= {f.item: failures.rebuild(f, parcels, origin) for f in outcome.failures}
+        errors |= {f.item: failures.rebuild(f, payloads, sender) for f in outcome.failures}
         if not results:
             if len(chunk.items) > 1:
                 self._put_back(chunk, 1)
             else:
                 self._fail(chunk, chunk.start, errors[chunk.start], event.seat)
             return
-        self._run.held += 0 if self._lazy else parcel.nbytes
+        self._run.held += 0 if self._lazy else payload.nbytes
         self._put_back(chunk.part(chunk.start + outcome.done, chunk.end))
         start = chunk.start
         for index in [*sorted(errors), chunk.start + outcome.done]:
@@ -219,18 +219,22 @@ class Scheduler:
                 self._fail(chunk, index, errors[index], event.seat)
             start = index + 1
         if not self._run.ranked:
-            rate = outcome.done / max(outcome.seconds - outcome.toll, 1e-6)
-            fits = int(rate * max(_CHUNK_TIME, _TOLLS * outcome.toll))
-            self._least = int(rate * _LEAST_TOLLS * outcome.toll)
-            self._run.chunk_budget = max(self._run.chunk_budget, 2 * _TOLLS * outcome.toll)
+            rate = outcome.done / max(outcome.seconds - outcome.chunk_overhead, 1e-6)
+            fits = int(rate * max(_CHUNK_TIME, _TOLLS * outcome.chunk_overhead))
+            self._least = int(rate * _LEAST_TOLLS * outcome.chunk_overhead)
+            self._run.chunk_budget = max(
+                self._run.chunk_budget, 2 * _TOLLS * outcome.chunk_overhead
+            )
             self._size = max(1, min(fits, max(self._size, _GROWTH * outcome.done)))
-            self._item_bytes = max(self._item_bytes, parcel.nbytes / outcome.done)
+            self._item_bytes = max(self._item_bytes, payload.nbytes / outcome.done)
 
     def _finish(self, start: int, results: list[Any]) -> None:
         self._blocks[start] = results
         self._run.done += len(results)
 
-    def _fail(self, chunk: Chunk, index: int, error: BaseException, seat: Seat | None) -> None:
+    def _fail(
+        self, chunk: Chunk, index: int, error: BaseException, seat: WorkerHandle | None
+    ) -> None:
         """``seat`` is None when the error already names the worker and the item."""
         if isinstance(error, ForkBombError):
             raise error  # from a run inside a worker; neither to be retried nor collected
@@ -254,4 +258,4 @@ class Scheduler:
         self._deadline = min(self._deadline, time.monotonic() + GRACE)
         for busy in self._run.having(State.BUSY):
             if busy.chunk and busy.chunk.start > index:
-                busy.worker.slot.fields[CANCEL] = 1
+                busy.worker.status.fields[CANCEL] = 1

@@ -21,7 +21,7 @@ class State(enum.Enum):
     GONE = "gone"
 
 
-class Seat:
+class WorkerHandle:
     def __init__(self, rank: int, worker: Worker, title: str | None = None) -> None:
         self.rank = rank
         self.label = f"[{title or f'rank {rank}'}] "
@@ -48,22 +48,22 @@ class Seat:
         self.sent_at = 0.0
         self.running_at: float | None = None
         self._mark = (0, 0)
-        self._marked_at = worker.slot.now()
-        worker.slot.fields[CANCEL] = 0
+        self._marked_at = worker.status.now()
+        worker.status.fields[CANCEL] = 0
 
     def enter(self, state: State) -> None:
         self.state, self.clock, self.running_at = state, 0.0, None
-        self._marked_at = self.worker.slot.now()
+        self._marked_at = self.worker.status.now()
 
     def item(self, chunk: Chunk) -> int:
-        return min(max(self.worker.slot.fields[ITEM], chunk.start), chunk.end - 1)
+        return min(max(self.worker.status.fields[ITEM], chunk.start), chunk.end - 1)
 
     def observe(self, seconds: float) -> None:
         """Count time that the notebook spent waiting.
 
         Imports on loading do not count, nor time that did not pass for the worker: a network's.
         """
-        fields, now = self.worker.slot.fields, self.worker.slot.now()
+        fields, now = self.worker.status.fields, self.worker.status.now()
         if (mark := (fields[STAGE], fields[ITEM])) != self._mark:
             self._mark, self._marked_at, self.clock = mark, now, 0.0
         elif not (self.state is State.LOADING and fields[IMPORTING]):

@@ -16,7 +16,7 @@ from nbpar.runtime import handles
 from . import environment, library_settings
 
 
-class Context(NamedTuple):
+class ProcessState(NamedTuple):
     cwd: str | None
     path: list[str]
     argv: list[str]
@@ -53,7 +53,7 @@ def capture(locations: dict[str, str]) -> bytes:
         cwd = os.getcwd()
     except OSError:
         cwd = None
-    context = Context(
+    context = ProcessState(
         cwd,
         [entry for entry in sys.path if isinstance(entry, str)],
         list(map(str, sys.argv)),
@@ -82,7 +82,7 @@ class _NamedCategory(type):
         return any((base.__module__, base.__qualname__) == name for base in other.__mro__)
 
 
-class Adopter:
+class ProcessStateApplier:
     """Applies contexts in a worker, undoing whatever the last run changed."""
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class Adopter:
         self._categories: dict[tuple[str, str], type] = {}
         self._levels: dict[str, int] = {}
 
-    def apply(self, context: Context, threads: int) -> None:
+    def apply(self, context: ProcessState, threads: int) -> None:
         if context.cwd and os.path.isdir(context.cwd):
             os.chdir(context.cwd)
         sys.path[:], sys.argv[:] = context.path, context.argv
@@ -120,7 +120,7 @@ class Adopter:
         if library == "torch" and sys.modules["torch"].get_num_threads() != self.threads:
             sys.modules["torch"].set_num_threads(self.threads)
 
-    def _apply_logging(self, context: Context) -> None:
+    def _apply_logging(self, context: ProcessState) -> None:
         for name in {"root", *self._levels, *context.log_levels}:
             logger, level = logging.getLogger(name), context.log_levels.get(name, logging.NOTSET)
             if logger.level != level:

@@ -8,32 +8,32 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbpar.errors import NbparError, warn
-from nbpar.runtime.common.hooks import Hooked
+from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.protocol import Stage
 from nbpar.runtime.common.status_page import STAGE
 from nbpar.runtime.run import advice, failures
-from nbpar.transfer import Baseline, Replica
-from nbpar.transfer.standalone import Letter, households
+from nbpar.transfer import Baseline, Receiver
+from nbpar.transfer.standalone import StandaloneMessage, households
 
 #: Looking for lost writes may take this share of a worker's time, and this many seconds at once.
 _SHARE = 0.02
 _BURST = 0.03
 
 
-class Shared(NamedTuple):
+class SharedFunction(NamedTuple):
     """A function that many calls use. Each worker opens it once."""
 
     number: int
     name: str
-    letter: Letter
+    letter: StandaloneMessage
 
 
 class Request(NamedTuple):
     """One call. With ``shared``, that is the first argument of the function in the letter."""
 
     name: str
-    letter: Letter
-    shared: Shared | None
+    letter: StandaloneMessage
+    shared: SharedFunction | None
 
 
 def call_each(function: Any, chunk: Sequence[Any], star: bool) -> list[Any]:
@@ -49,14 +49,14 @@ class _Lookout:
 
     def __init__(self) -> None:
         #: What the initializer uses is meant to be the worker's own.
-        self._told = {binding.label for binding in households[-1].replica.watched}
+        self._told = {binding.label for binding in households[-1].receiver.watched}
         self._seen: set[str] = set()
         self._due = 0.0
 
     def is_due(self, name: str) -> bool:
         return name not in self._seen or time.monotonic() >= self._due
 
-    def call(self, name: str, brought: Replica, function: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, name: str, brought: Receiver, function: Any, args: Any, kwargs: Any) -> Any:
         self._seen.add(name)
         began = time.monotonic()
         baseline = Baseline(brought, _BURST)
@@ -80,12 +80,12 @@ class _Lookout:
 
 
 @dataclass
-class Server(Hooked):
+class CallRunner(TaskHooks):
     """The task's function."""
 
     initializer: Callable[..., object] | None
     initargs: tuple[Any, ...]
-    _opened: dict[int, tuple[Any, Replica]] = field(default_factory=dict)
+    _opened: dict[int, tuple[Any, Receiver]] = field(default_factory=dict)
 
     loses_writes = False
 
@@ -102,7 +102,7 @@ class Server(Hooked):
 
     def __call__(self, request: Request) -> tuple[Any]:
         """The result is wrapped, to tell it from an exception that was raised."""
-        brought = Replica({}) if self._lookout.is_due(request.name) else None
+        brought = Receiver({}) if self._lookout.is_due(request.name) else None
         self.fields[STAGE] = Stage.LOADING
         try:
             function, args, kwargs = request.letter.open(brought)
@@ -117,9 +117,9 @@ class Server(Hooked):
             return (self._lookout.call(request.name, brought, function, args, kwargs),)
         return (function(*args, **kwargs),)
 
-    def _open(self, shared: Shared, brought: Replica | None) -> Any:
+    def _open(self, shared: SharedFunction, brought: Receiver | None) -> Any:
         if shared.number not in self._opened:
-            record = Replica({})
+            record = Receiver({})
             self._opened = {shared.number: (shared.letter.open(record), record)}
         function, record = self._opened[shared.number]
         if brought:

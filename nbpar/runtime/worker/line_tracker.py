@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from nbpar.runtime.common import status_page as slots
-from nbpar.runtime.common.status_page import Line, Slot
+from nbpar.runtime.common.status_page import Line, StatusPage
 from nbpar.transfer.code.code_names import PACKAGE_FOLDER, is_users_file
 
 _INTERVAL = 0.1
@@ -34,9 +34,9 @@ def stack_of(frame: FrameType | None) -> list[Line]:
     return stack
 
 
-class Whereabouts:
-    def __init__(self, slot: Slot) -> None:
-        self._slot = slot
+class LineTracker:
+    def __init__(self, status: StatusPage) -> None:
+        self._status = status
         self._pid = os.getpid()
         self._thread = threading.get_ident()
         self._exiting = False
@@ -59,20 +59,20 @@ class Whereabouts:
     def _note(self, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:
             return  # a forked child of the worker
-        item, stack = self._slot.fields[slots.ITEM], stack_of(frame)
-        self._slot.fields[slots.IMPORTING] = any(
+        item, stack = self._status.fields[slots.ITEM], stack_of(frame)
+        self._status.fields[slots.IMPORTING] = any(
             f[0].startswith("<frozen importlib") for f in stack
         )
-        self._slot.seen.write(item, best_line(stack))
+        self._status.seen.write(item, best_line(stack))
 
     def note_here(self) -> None:
         self._note(sys._getframe())
 
     def raise_alarm(self, too_deep: bool) -> None:
         """Have the notebook stop the tree. Waiting for that keeps the tree whole for its report."""
-        fields = self._slot.fields
+        fields = self._status.fields
         if not fields[slots.ALARM]:
-            self._slot.refused.write(fields[slots.ITEM], best_line(stack_of(sys._getframe())))
+            self._status.refused.write(fields[slots.ITEM], best_line(stack_of(sys._getframe())))
             fields[slots.ALARM] = slots.TOO_DEEP if too_deep else slots.TOO_MANY
         time.sleep(_ALARM_WAIT)
 

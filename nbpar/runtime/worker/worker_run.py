@@ -13,12 +13,12 @@ from typing import Any
 
 from nbpar.errors import add_note
 from nbpar.runtime.common import current_rank
-from nbpar.runtime.common.hooks import Hooked, Setup, hooks_of
+from nbpar.runtime.common.hooks import Setup, TaskHooks, hooks_of
 from nbpar.runtime.common.protocol import Begin, Failure, Kind, Message, Order, Outcome, Stage
-from nbpar.runtime.common.status_page import CANCEL, ITEM, STAGE, Slot
+from nbpar.runtime.common.status_page import CANCEL, ITEM, STAGE, StatusPage
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
-from nbpar.transfer import Baseline, Parcel, Replica, standalone
+from nbpar.transfer import Baseline, Payload, Receiver, standalone
 from nbpar.transfer.code.variables import ATOMS
 from nbpar.transfer.mutations import fingerprint
 from nbpar.transfer.reducers.tracebacks import frames_of
@@ -35,44 +35,44 @@ def _text_of(error: BaseException) -> str:
         return "<the exception's __str__ failed>"
 
 
-class Stint:
-    def __init__(self, begin: Begin, namespace: dict[str, Any], slot: Slot) -> None:
+class WorkerRun:
+    def __init__(self, begin: Begin, namespace: dict[str, Any], status: StatusPage) -> None:
         self.begin = begin
-        self.fields = slot.fields
-        self.replica = Replica(namespace, far=bool(begin.host), isolated=begin.isolated)
-        self.seeder = Seeder(begin.seed, self.replica.generators, split=not begin.ranked)
+        self.fields = status.fields
+        self.receiver = Receiver(namespace, remote=bool(begin.host), isolated=begin.isolated)
+        self.seeder = Seeder(begin.seed, self.receiver.generators, split=not begin.ranked)
         self.seed_items = begin.seed is not None and not begin.ranked
         self.function: Any = None
-        self.hooks = Hooked()
+        self.hooks = TaskHooks()
         self.baseline: Baseline | None = None
         self.items_changed: bool | None = False if begin.ranked else None
         self.cleanup = contextlib.ExitStack()
-        self.cleanup.callback(self.replica.close)
-        standalone.households.append(standalone.Household(self.replica, begin.starter))
+        self.cleanup.callback(self.receiver.close)
+        standalone.households.append(standalone.WorkerGlobals(self.receiver, begin.starter))
         self.cleanup.callback(standalone.households.clear)
         world = (begin.rank, begin.size) if begin.ranked else (0, 1)
         self.cleanup.enter_context(
-            current_rank.acting_as(current_rank.Identity(*world, begin.size, begin.host))
+            current_rank.acting_as(current_rank.RankInfo(*world, begin.size, begin.host))
         )
 
-    def load(self, parcel: Parcel) -> None:
-        _, self.function = self.replica.define(parcel)
+    def load(self, payload: Payload) -> None:
+        _, self.function = self.receiver.define(payload)
         self.hooks = hooks_of(self.function)
         self.hooks.fields = self.fields
         if self.hooks is self.function:
             self.items_changed = False
         if self.hooks.loses_writes:
-            self.baseline = Baseline(self.replica)
+            self.baseline = Baseline(self.receiver)
         self.seeder.start(self.begin.rank)
         self.seeder.adopt_new()
-        self.hooks.arrive(self.replica, self.cleanup)
+        self.hooks.arrive(self.receiver, self.cleanup)
 
-    def run(self, order: Order, parcels: Sequence[Parcel]) -> Message:
+    def run(self, order: Order, payloads: Sequence[Payload]) -> Message:
         began = time.perf_counter()
         self.fields[ITEM] = order.start
         self.fields[STAGE] = Stage.LOADING
         try:
-            items = self._open(order, parcels)
+            items = self._open(order, payloads)
         except BaseException as error:
             return self._reply(0, 0.0, None, [(order.start, Stage.LOADING, error)])
         # A function that returns nothing may be meant to change its items. One tells.
@@ -86,15 +86,15 @@ class Stint:
         self.fields[ITEM] = order.start + max(0, len(results) - 1)
         self.fields[STAGE] = Stage.RETURNING
         self.hooks.seal(results)
-        parcel = self._pack_results(results, order.start, errors)
-        return self._reply(len(results), time.perf_counter() - began, parcel, errors)
+        payload = self._pack_results(results, order.start, errors)
+        return self._reply(len(results), time.perf_counter() - began, payload, errors)
 
-    def _open(self, order: Order, parcels: Sequence[Parcel]) -> Any:
-        for parcel in parcels[: order.definitions]:
-            if isinstance(setup := self.replica.define(parcel), Setup):
+    def _open(self, order: Order, payloads: Sequence[Payload]) -> Any:
+        for payload in payloads[: order.definitions]:
+            if isinstance(setup := self.receiver.define(payload), Setup):
                 self.function = functools.partial(setup.call, self.function, self.cleanup)
             self.seeder.adopt_new()
-        items, *snapshots = map(self.replica.unpack, parcels[order.definitions :])
+        items, *snapshots = map(self.receiver.unpack, payloads[order.definitions :])
         for at, item in zip(order.snapshots, snapshots, strict=True):
             items[at] = item
         return items
@@ -129,15 +129,15 @@ class Stint:
                 results.append(result)
         return results, errors
 
-    def _pack_results(self, results: list[Any], start: int, errors: _Errors) -> Parcel | None:
+    def _pack_results(self, results: list[Any], start: int, errors: _Errors) -> Payload | None:
         try:
-            return self.replica.pack(results, "the result")
+            return self.receiver.pack(results, "the result")
         except BaseException as error:
             together = error
         found = len(errors)
         for at, result in enumerate(results):
             try:
-                self.replica.pack([result], "the result")
+                self.receiver.pack([result], "the result")
             except BaseException as error:
                 errors.append((start + at, Stage.RETURNING, error))
                 results[at] = None
@@ -146,26 +146,30 @@ class Stint:
         errors[:] = [(start + at, Stage.RETURNING, together) for at in range(len(results))]
         return None
 
-    def _reply(self, done: int, seconds: float, results: Parcel | None, errors: _Errors) -> Message:
-        parcels = [results or self.replica.pack([None] * done, "")]
-        failures = [self.describe(*error, parcels) for error in errors]
+    def _reply(
+        self, done: int, seconds: float, results: Payload | None, errors: _Errors
+    ) -> Message:
+        payloads = [results or self.receiver.pack([None] * done, "")]
+        failures = [self.describe(*error, payloads) for error in errors]
         errors.clear()  # Their frames hold this list, and the data.
-        return Message(Kind.RESULTS, Outcome(done, seconds, failures, self.hooks.toll), parcels)
+        return Message(
+            Kind.RESULTS, Outcome(done, seconds, failures, self.hooks.chunk_overhead), payloads
+        )
 
     def describe(
-        self, item: int, stage: Stage, error: BaseException, parcels: list[Parcel]
+        self, item: int, stage: Stage, error: BaseException, payloads: list[Payload]
     ) -> Failure:
         text = _text_of(error)
         if getattr(error, "errno", None) == errno.EMFILE or "Too many open files" in text:
             add_note(error, descriptors.census())  # now, while the frames still hold the leak
-        before = len(parcels)
+        before = len(payloads)
         with contextlib.suppress(BaseException):
-            parcels.append(self.replica.pack(error, "the exception"))
-        name, sent = type(error).__name__, len(parcels) > before
+            payloads.append(self.receiver.pack(error, "the exception"))
+        name, sent = type(error).__name__, len(payloads) > before
         return Failure(item, int(stage), name, text, frames_of(error), sent)
 
     def close(self) -> None:
-        self.function, self.baseline, self.hooks = None, None, Hooked()
+        self.function, self.baseline, self.hooks = None, None, TaskHooks()
         self.cleanup.close()
 
     def findings(self) -> tuple[set[str], set[str], set[str]]:

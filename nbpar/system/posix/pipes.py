@@ -45,7 +45,7 @@ def collect(fd: int, count: int) -> list[Handle]:
         return receive_handles(end, count)
 
 
-class Bell:
+class WakeupPipe:
     """Wakes a `wait` on ``output`` from another thread."""
 
     def __init__(self) -> None:
@@ -61,6 +61,6 @@ class Sentinel:
     """``value`` is ready for `multiprocessing.connection.wait` once `set` has been called."""
 
     def __init__(self) -> None:
-        self._bell = Bell()
-        self.value = self._bell.output.fileno()
-        self.set = self._bell.ring
+        self._wakeup = WakeupPipe()
+        self.value = self._wakeup.output.fileno()
+        self.set = self._wakeup.ring

@@ -66,7 +66,7 @@ class _Supervisor:
         self.path: list[str] = []
         self.forking = False
         #: What the kernel made and has not yet removed, and whether it is still there to do so.
-        self.leftovers: set[named_resources.Leftover] = set()
+        self.leftovers: set[named_resources.NamedResource] = set()
         self.dismissed = False
         self.modules: list[str] = []
         self.template: Channel | None = None
@@ -77,9 +77,9 @@ class _Supervisor:
         self.wakeup = Output.pair()
 
     def serve(self, kernel: int) -> None:
-        alarm, bell = self.wakeup
-        os.set_blocking(bell.value, False)
-        signal.set_wakeup_fd(bell.value, warn_on_full_buffer=False)
+        alarm, wakeup = self.wakeup
+        os.set_blocking(wakeup.value, False)
+        signal.set_wakeup_fd(wakeup.value, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # The control socket alone cannot tell: a forked child of the kernel keeps it open.
         while os.getppid() == kernel:

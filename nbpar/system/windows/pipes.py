@@ -31,7 +31,7 @@ def collect(fd: int, count: int) -> list[Handle]:
     raise OSError("Windows pipes cannot carry handles")
 
 
-class Bell:
+class WakeupPipe:
     """Wakes a `wait` on ``output`` from another thread."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from cloudpickle import cloudpickle
 
-from nbpar.transfer.payload import arriving
+from nbpar.transfer.payload import current_unpacker
 
 from . import class_ids
 from .variables import Variable
@@ -108,17 +108,17 @@ def reduce_class(kind: type, *, fresh: bool) -> Any:
 
 
 def _make_class(name: str, make: Any, args: Any, parents: tuple[type, ...]) -> Any:
-    arrival = arriving.get()
+    unpacker = current_unpacker.get()
     if (kind := class_ids.find(name)) is not None:
-        if not arrival.receiver.updates_classes:
-            arrival.storages["complete", id(kind)] = True
+        if not unpacker.receiver.updates_classes:
+            unpacker.storages["complete", id(kind)] = True
         return kind
     meta, *bases = parents
     hooks = [(k, name) for k in meta.__mro__ for name in ("__new__", "__init__")]
     hooks += [(k, "__init_subclass__") for base in bases for k in base.__mro__]
     with _without(hooks):
         made = make(*args)
-    class_ids.adopt(name, made, copy=arrival.receiver.from_starter)
+    class_ids.adopt(name, made, copy=unpacker.receiver.from_starter)
     return made
 
 
@@ -136,7 +136,7 @@ def _without(hooks: list[tuple[type, str]]) -> Iterator[None]:
 
 
 def _fill_class(kind: Any, both: Any) -> None:
-    if ("complete", id(kind)) in arriving.get().storages:
+    if ("complete", id(kind)) in current_unpacker.get().storages:
         return
     state, members = both
     cloudpickle._class_setstate(kind, state)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbpar.transfer.payload import arriving
+from nbpar.transfer.payload import current_unpacker
 
 #: The types whose values cannot change and hold no other object.
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
@@ -22,7 +22,7 @@ NOTEBOOK = Notebook()
 
 
 def _notebook() -> Any:
-    return arriving.get().receiver.namespace
+    return current_unpacker.get().receiver.namespace
 
 
 @dataclass(slots=True, eq=False)
@@ -44,12 +44,12 @@ class Variable:
 
 
 def bind(home: Any, name: str, label: str, watched: bool, value: Any, _end: None) -> Any:
-    arriving.get().receiver.bind(home, name, label, watched, value)
+    current_unpacker.get().receiver.bind(home, name, label, watched, value)
     return value
 
 
 def known(token: int) -> Any:
-    return arriving.get().receiver.known[token]
+    return current_unpacker.get().receiver.known[token]
 
 
 def same(value: Any) -> Any:

@@ -86,7 +86,7 @@ def _key(region: Region) -> tuple[int, int, int]:
     return region.view.tag, region.address - region.view.base, region.size
 
 
-class Stash:
+class SegmentCache:
     """Identity only finds a candidate. A segment is reused after its bytes compare equal."""
 
     def __init__(self) -> None:

@@ -1,7 +1,7 @@
 """Memory that is shared for good: the registry behind `nbpar.share`.
 
 An *arena* is one segment, and so one descriptor. A *block* is a part of it that is mapped, and
-freed, as a whole. Anything whose address lies in a block travels as a `Loan`, never as bytes.
+freed, as a whole. Anything whose address lies in a block travels as a `SharedRef`, never as bytes.
 
 Where the OS can free part of a segment, a process has one arena that only grows. Elsewhere a few
 large blocks get an arena each, and the rest fill arenas that double in size.
@@ -159,7 +159,7 @@ def borrowed() -> int:
 
 def span_of(view: View) -> tuple[int, int] | None:
     """The address and size of a view's storage, if that is shared."""
-    if view.far or (block := _find(view.low)) is None:
+    if view.remote or (block := _find(view.low)) is None:
         return None
     low = max(block.address, min(view.base, view.low))
     high = min(block.address + block.size, max(view.base + view.extent, view.high))
@@ -242,8 +242,8 @@ def private_view(memory: memoryview) -> memoryview | None:
 
 
 @dataclass(slots=True)
-class Loan:
-    """Where some bytes are: in a block of the arena that a parcel's handle ``lease`` is open on."""
+class SharedRef:
+    """Where some bytes are: in a block of the arena that a payload's handle ``lease`` is open on."""
 
     lease: int
     token: bytes
@@ -254,7 +254,7 @@ class Loan:
 
     def __reduce__(self) -> Any:
         where = self.block_offset, self.block_size, self.offset, self.size
-        return Loan, (self.lease, self.token, *where)
+        return SharedRef, (self.lease, self.token, *where)
 
     def attach(self, lease: system.Handle) -> memoryview:
         key = self.token, self.block_offset
@@ -269,7 +269,9 @@ class Loan:
         return view[self.offset : self.offset + self.size]
 
 
-def lend(spans: Sequence[tuple[int, int]], first: int) -> tuple[list[Loan], list[system.Handle]]:
+def lend(
+    spans: Sequence[tuple[int, int]], first: int
+) -> tuple[list[SharedRef], list[system.Handle]]:
     """Loans of these addresses and sizes, and their leases, which are numbered from ``first``.
 
     A lease keeps its blocks on the way, even if the sender drops them or dies.
@@ -280,5 +282,5 @@ def lend(spans: Sequence[tuple[int, int]], first: int) -> tuple[list[Loan], list
         block = _block_at(address)
         number, leased = arenas.setdefault(block.arena, (first + len(arenas), set()))
         leased.add(part := (block.offset, block.size))
-        loans.append(Loan(number, block.arena.token, *part, address - block.address, size))
+        loans.append(SharedRef(number, block.arena.token, *part, address - block.address, size))
     return loans, [a.lease(sorted(leased)) for a, (_, leased) in arenas.items()]

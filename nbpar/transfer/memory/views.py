@@ -45,7 +45,7 @@ class View:
     label: str = ""
     low: int = 0
     high: int = 0
-    far: bool = False  # It goes to another machine, so as a copy even if it is shared.
+    remote: bool = False  # It goes to another machine, so as a copy even if it is shared.
 
     def __post_init__(self) -> None:
         self.low, self.high = bounds(self.first, self.itemsize, self.shape, self.strides)

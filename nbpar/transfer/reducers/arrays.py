@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbpar.system.pages import maps_file
 from nbpar.transfer.memory.views import NUMPY, SMALL, View, bounds
-from nbpar.transfer.payload import arriving
+from nbpar.transfer.payload import current_unpacker
 
 if TYPE_CHECKING:
     from nbpar.transfer.pickler import Pickler
@@ -93,7 +93,7 @@ def reduce_array(pickler: Pickler, array: Any) -> Any:
 def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, writeable: bool) -> Any:
     import numpy as np
 
-    position, landing, memory = arriving.get().locate(view)
+    position, landing, memory = current_unpacker.get().locate(view)
     array = np.ndarray(
         shape, dtype, memory, position.offset, None if position.gathered else strides
     )

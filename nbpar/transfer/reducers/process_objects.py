@@ -13,13 +13,13 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbpar import system
-from nbpar.transfer.payload import arriving
+from nbpar.transfer.payload import current_unpacker
 
 _PACKAGES = ("multiprocessing", "multiprocess")
 
 
 class Carried:
-    """A handle in the parcel's list."""
+    """A handle in the payload's list."""
 
     def __init__(self, handle: system.Handle) -> None:
         handles = _departing.get().handles
@@ -31,7 +31,7 @@ class Carried:
 
 
 def _arrived(index: int) -> system.Handle:
-    return arriving.get().handles[index]
+    return current_unpacker.get().handles[index]
 
 
 class _Number:

@@ -18,7 +18,7 @@ _ONE_MACHINE = {f"{package}.{module}" for package in _PACKAGES for module in _MO
 _SHARED = "is in shared memory, and writes to that cannot cross hosts"
 
 
-class Tied(Exception):
+class HostBound(Exception):
     """Its arguments are what ties an object to its machine, and the remedy."""
 
 
@@ -32,7 +32,7 @@ def guarded(reducer: Reducer, kind: type) -> Reducer:
 
 
 def _refuse(_: Pickler, obj: object) -> Any:
-    raise Tied(
+    raise HostBound(
         f"is multiprocessing's {type(obj).__name__}, which cannot cross hosts",
         "Return the values from the workers instead, or run on this machine.",
     )
@@ -41,9 +41,9 @@ def _refuse(_: Pickler, obj: object) -> Any:
 def _reduce_array(pickler: Pickler, array: Any) -> Any:
     if array.flags.writeable and array.nbytes:
         if shared_heap.holds(array.__array_interface__["data"][0]):
-            raise Tied(_SHARED, "Send a .copy() of it: each host holds that once too.")
+            raise HostBound(_SHARED, "Send a .copy() of it: each host holds that once too.")
         if _writes_to_file(array):
-            raise Tied(
+            raise HostBound(
                 "is a writable memory-mapped file, and writes to that cannot cross hosts",
                 'Open it with mode "r", and return the results or store them with to=.',
             )
@@ -63,5 +63,5 @@ def _reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
     reduction = tensors.reduce_tensor(pickler, tensor)
     by_torch = reduction is not NotImplemented and reduction[0] is tensors._rebuild_shared
     if by_torch or any(shared_heap.holds(view.low) for view in pickler.views[views:]):
-        raise Tied(_SHARED, "Send a .clone() of it: each host holds that once too.")
+        raise HostBound(_SHARED, "Send a .clone() of it: each host holds that once too.")
     return reduction

@@ -46,5 +46,5 @@ def _teach_queues() -> None:
     ForkingPickler.register(torch.UntypedStorage, reduce)
 
 
-def _rebuild(loan: shared_heap.Loan, exported: Any) -> Any:
+def _rebuild(loan: shared_heap.SharedRef, exported: Any) -> Any:
     return attached(loan.attach(system.Handle(exported.detach())))

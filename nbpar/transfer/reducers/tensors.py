@@ -13,7 +13,7 @@ from nbpar.system.address import address_of
 from nbpar.transfer.code.variables import same
 from nbpar.transfer.memory import shared_heap
 from nbpar.transfer.memory.views import LENT, SMALL, TORCH, View
-from nbpar.transfer.payload import arriving
+from nbpar.transfer.payload import current_unpacker
 
 from . import storages
 
@@ -134,11 +134,11 @@ def _rebuild_empty(dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
 
 def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
     torch = sys.modules["torch"]  # imported for `dtype`
-    arrival = arriving.get()
-    position, landing, memory = arrival.locate(view)
+    unpacker = current_unpacker.get()
+    position, landing, memory = unpacker.locate(view)
     # An offset counts whole elements, and a region shared with numpy can start anywhere.
     offset, skew = divmod(position.offset, dtype.itemsize)
-    if (storage := arrival.storages.get((position.region, skew))) is None:
+    if (storage := unpacker.storages.get((position.region, skew))) is None:
         if landing.kinds & LENT:
             storage = storages.attached(memory[skew:])
         elif len(memory) <= SMALL and landing.kinds == TORCH and not skew:
@@ -146,11 +146,11 @@ def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
             ctypes.memmove(storage.data_ptr(), address_of(memory), len(memory))
         elif strides == (1,) and not bits and shape[0] * dtype.itemsize == len(memory):
             tensor = torch.frombuffer(memory, dtype=dtype)  # It is the whole region as it is.
-            arrival.storages[position.region, skew] = tensor.untyped_storage()
+            unpacker.storages[position.region, skew] = tensor.untyped_storage()
             return tensor
         else:
             storage = torch.frombuffer(memory, dtype=torch.uint8, offset=skew).untyped_storage()
-        arrival.storages[position.region, skew] = storage
+        unpacker.storages[position.region, skew] = storage
     return _on(storage, offset, dtype, shape, None if position.gathered else strides, bits)
 
 
@@ -184,10 +184,10 @@ def _describe_shared(pickler: Pickler, storage: Any) -> tuple[Any, ...] | None:
 
 
 def _rebuild_shared(shared: tuple[Any, ...], offset: int, *layout: Any) -> Any:
-    arrival = arriving.get()
-    if shared not in arrival.storages:
-        arrival.storages[shared] = _attach(arrival.handles, *shared)
-    return _on(arrival.storages[shared], offset, *layout)
+    unpacker = current_unpacker.get()
+    if shared not in unpacker.storages:
+        unpacker.storages[shared] = _attach(unpacker.handles, *shared)
+    return _on(unpacker.storages[shared], offset, *layout)
 
 
 def _attach(

@@ -91,7 +91,7 @@ def module_state(obj: Any) -> list[Any]:
     return []
 
 
-class Territory:
+class MutatedObjects:
     """Objects that are changed, and their memory."""
 
     def __init__(self, found: Iterable[Any]) -> None:
@@ -148,7 +148,7 @@ class Roles:
         self.doubtful: set[str] = set()
         self.carried: dict[str, str] = {}
         #: What the notebook's part of the loop changes, by name.
-        self.territories: dict[str, Territory] = {}
+        self.territories: dict[str, MutatedObjects] = {}
         self._unaliased: set[str] = set()
         self.used = self.through(outline.reads)
         self._find_rebound(hopeful)
@@ -211,7 +211,7 @@ class Roles:
     def _find_changed(self) -> None:
         depths: dict[str, float] = {}
         for write in self.outline.writes:
-            for name, depth in self._origins(write):
+            for name, depth in self._senders(write):
                 depths[name] = max(depth, depths.get(name, 0))
                 self._carry(name, f"line {write.node.lineno} changes")
         for name in sorted(self.outline.reads - self.bound):
@@ -233,9 +233,9 @@ class Roles:
             else:
                 within = objects.walk([value], depths[name], stop=lambda o: o is self.namespace)
                 found = [o for o in within if o is value or objects.is_data(o)]
-            self.territories[name] = Territory(found)
+            self.territories[name] = MutatedObjects(found)
 
-    def _origins(self, write: Write, hops: int = 0) -> list[tuple[str, float]]:
+    def _senders(self, write: Write, hops: int = 0) -> list[tuple[str, float]]:
         """The notebook's names that a write goes to, through temporaries such as ``row = table[k]``."""
         name, depth, node, method = write
         if name in self.bound and name not in self.carried:
@@ -245,7 +245,7 @@ class Roles:
                 found
                 for root, steps in self._sources(name)
                 if root != name and objects.nature(type(self.namespace.get(root))) != objects.OPAQUE
-                for found in self._origins(Write(root, depth + steps, node, method), hops + 1)
+                for found in self._senders(Write(root, depth + steps, node, method), hops + 1)
             ]
         value = self.namespace.get(name)
         if name not in self.bound and objects.nature(type(value)) == objects.FIXED:

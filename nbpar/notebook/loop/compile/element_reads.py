@@ -41,7 +41,7 @@ def _written(statement: ast.stmt, write: syntax.Write) -> _Element | None:
     return next((element for element in found if element and element.name == write.name), None)
 
 
-class Elements:
+class ElementReads:
     def __init__(self, loop: ast.For, facts: Facts) -> None:
         self._facts, self._body = facts, loop.body
         #: For each name, the first statement that writes to it, and the first index of its writes.

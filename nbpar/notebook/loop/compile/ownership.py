@@ -8,16 +8,16 @@ from collections.abc import Iterable
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.facts import Facts
 
-from .element_reads import Elements
+from .element_reads import ElementReads
 
 #: What is said to keep a statement in the notebook, when no variable does.
 IMPLICIT = {"plt": "draws on the notebook's figure", "open": "is for a file that iterations share"}
 
 
-class Custody:
+class Ownership:
     def __init__(self, loop: ast.For, facts: Facts) -> None:
         self._facts, self._count = facts, len(loop.body)
-        self.elements = Elements(loop, facts)
+        self.elements = ElementReads(loop, facts)
         #: The top-level statement that is being written.
         self.at = 0
         #: Temporaries that pass to the notebook: before which top-level statement, and why.

@@ -29,13 +29,13 @@ class Plan:
         self.source, self.outline, self.loop, self.hidden = source, outline, outline.loop, hidden
         self.roles = Roles(outline, namespace, private)
         self.programs = programs.of(source, outline, self.roles.facts())
-        if (stranded := self.programs.accounts.stranded) and self.roles.doubtful:
+        if (stranded := self.programs.split_result.stranded) and self.roles.doubtful:
             # `loss`, set in an inner loop and read after it, is seldom an earlier iteration's.
             roles = Roles(outline, namespace, private, hopeful=True, like=self.roles)
             hopeful = programs.of(source, outline, roles.facts())
-            if len(hopeful.accounts.stranded) < len(stranded):
+            if len(hopeful.split_result.stranded) < len(stranded):
                 self.roles, self.programs = roles, hopeful
-        self.accounts = self.programs.accounts
+        self.split_result = self.programs.split_result
 
     def carried_in(self, nodes: Iterable[ast.stmt]) -> set[str]:
         names = {name for node in nodes for name in syntax.reads(node) | syntax.binds(node)}
@@ -43,7 +43,7 @@ class Plan:
 
     def carried_on(self, line: int) -> str:
         """What to call the state that a line updates."""
-        names = self.carried_in(node for node in self.accounts.kept if node.lineno == line)
+        names = self.carried_in(node for node in self.split_result.kept if node.lineno == line)
         return f"`{min(names)}`" if names else "the notebook"
 
     def line_of(self, name: str) -> int:
@@ -54,7 +54,7 @@ class Plan:
 
     def start_of(self, line: int) -> int:
         """The first line of the notebook's statement that includes this one."""
-        kept = self.accounts.kept
+        kept = self.split_result.kept
         return next((n.lineno for n in kept if n.lineno <= line <= (n.end_lineno or 0)), line)
 
     def binding_lines(self, name: str) -> list[int]:

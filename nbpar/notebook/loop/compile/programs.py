@@ -91,7 +91,7 @@ def function_code(
 class Programs:
     def __init__(self, source: Source, loop: ast.For, facts: Facts) -> None:
         split = Split(loop, facts)
-        self.facts, self.custody, self.accounts = facts, split.custody, split.accounts
+        self.facts, self.ownership, self.split_result = facts, split.ownership, split.split_result
         self.notebook = split.halves.notebook
         #: The names that the notebook's program can use.
         self.used_here = facts.through(
@@ -100,7 +100,7 @@ class Programs:
         #: The loop variables that are the item's own parts from start to end.
         starred = (node for node in ast.walk(loop.target) if isinstance(node, ast.Starred))
         others = syntax.binds(*loop.body, *starred) | {*facts.carried, *facts.private}
-        self.steady = syntax.binds(loop.target) - others - split.custody.passes.keys()
+        self.steady = syntax.binds(loop.target) - others - split.ownership.passes.keys()
         form = "for __take in __iterations:\n BODY\nelse:\n return True"
         body = template(form, loop, BODY=self.notebook)
         self.replay = function_code(source, loop, "__iterations, __put, __run", facts.bound, body)
@@ -109,15 +109,15 @@ class Programs:
         self.workers = self._for_workers(source, loop, split.halves.workers)
 
     def _for_workers(self, source: Source, loop: ast.For, half: Block) -> Program:
-        facts, accounts, passes = self.facts, self.accounts, self.custody.passes
-        read = facts.through(name for node in accounts.sent for name in syntax.reads(node))
-        absent = (facts.bound | facts.carried.keys()) - facts.private - accounts.peeked
+        facts, split_result, passes = self.facts, self.split_result, self.ownership.passes
+        read = facts.through(name for node in split_result.sent for name in syntax.reads(node))
+        absent = (facts.bound | facts.carried.keys()) - facts.private - split_result.peeked
         sent = (read | facts.private) - absent
-        common = self.used_here & sent - accounts.peeked
-        later = accounts.used_after()
-        last_line = accounts.kept[-1].lineno if accounts.kept else loop.lineno
-        lines = {node.lineno for node in accounts.kept}
-        stops = lines if common & facts.mutable else later.keys() | accounts.breaks
+        common = self.used_here & sent - split_result.peeked
+        later = split_result.used_after()
+        last_line = split_result.kept[-1].lineno if split_result.kept else loop.lineno
+        lines = {node.lineno for node in split_result.kept}
+        stops = lines if common & facts.mutable else later.keys() | split_result.breaks
         form = "for __once in (0,):\n TARGET = __item\n BODY"
         if not syntax.jumps(half):
             form = "TARGET = __item\nBODY"
@@ -134,13 +134,13 @@ class Programs:
             passing=tuple(sorted(passes)),
             doubtful=frozenset(facts.doubtful - facts.carried.keys()),
             later=later,
-            changed_later=accounts.used_after(changed=True),
-            late=frozenset(accounts.late),
-            repeated=frozenset(accounts.repeated),
-            breaks=frozenset(accounts.breaks),
+            changed_later=split_result.used_after(changed=True),
+            late=frozenset(split_result.late),
+            repeated=frozenset(split_result.repeated),
+            breaks=frozenset(split_result.breaks),
             last_line=last_line,
-            deep=accounts.deep,
-            skips=bool(accounts.skipping),
+            deep=split_result.deep,
+            skips=bool(split_result.skipping),
         )
 
 

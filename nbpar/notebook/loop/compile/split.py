@@ -21,8 +21,8 @@ from nbpar.notebook.loop.analysis.syntax import Block, template
 
 from . import with_blocks
 from .operands import Operands
-from .ownership import Custody
-from .split_result import Accounts, Mark
+from .ownership import Ownership
+from .split_result import Mark, SplitResult
 
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -43,20 +43,20 @@ class Halves:
 class Split:
     def __init__(self, loop: ast.For, facts: Facts) -> None:
         self._loop, self._facts = loop, facts
-        custody = self.custody = Custody(loop, facts)
+        ownership = self.ownership = Ownership(loop, facts)
         before = None
         # A statement can show that the notebook needed a name earlier on.
-        while before != (now := (dict(custody.passes), set(custody.captured))):
+        while before != (now := (dict(ownership.passes), set(ownership.captured))):
             before = now
-            self.halves, self.accounts = Halves(), Accounts(loop, facts, custody)
-            for custody.at, statement in enumerate(loop.body):
+            self.halves, self.split_result = Halves(), SplitResult(loop, facts, ownership)
+            for ownership.at, statement in enumerate(loop.body):
                 self._hand_over(statement)
                 self.halves.add(self._statement(statement))
 
     def _hand_over(self, statement: ast.stmt) -> None:
-        custody, body, at = self.custody, self._loop.body, self.custody.at
+        ownership, body, at = self.ownership, self._loop.body, self.ownership.at
         earlier = syntax.binds(self._loop.target, *body[:at])
-        names = sorted(n for n in earlier if custody.passes.get(n, (-1,))[0] == at)
+        names = sorted(n for n in earlier if ownership.passes.get(n, (-1,))[0] == at)
         if isinstance(statement, ast.With):  # A second `with open(...) as f` needs no first file.
             anew = syntax.binds(*statement.items) - syntax.reads(
                 ast.Tuple([i.context_expr for i in statement.items])
@@ -68,15 +68,15 @@ class Split:
             depths = dict.fromkeys(names, -1.0)
             for write in (w for s in body[at:] for w in syntax.writes(s) if w.name in depths):
                 depths[write.name] = max(depths[write.name], min(write.depth, 1e9))
-            others = custody.temporaries(name for s in body[at:] for name in syntax.reads(s))
+            others = ownership.temporaries(name for s in body[at:] for name in syntax.reads(s))
             call = f"__io.hand_over({depths!r}, {others!r}, {statement.lineno})"
             self.halves.workers += template(f"__record({call})", statement)
             self.halves.notebook += template("__put(__take())", statement)
 
     def _for_workers(self, node: Node) -> Node:
-        self.accounts.send(node)
+        self.split_result.send(node)
         node = copy.deepcopy(node)
-        self.accounts.peeked |= self.custody.elements.divert(node, self.custody.at)
+        self.split_result.peeked |= self.ownership.elements.divert(node, self.ownership.at)
         return node
 
     def _block(self, statements: Sequence[ast.stmt]) -> Halves:
@@ -86,22 +86,22 @@ class Split:
         return halves
 
     def _statement(self, node: ast.stmt) -> Halves:
-        accounts, needs = self.accounts, self.custody.needs
+        split_result, needs = self.split_result, self.ownership.needs
         if isinstance(node, (ast.Pass, ast.Global)):
             return Halves()
-        if accounts.skipping:
-            return self._keep(node, accounts.skipping, operands=False)
+        if split_result.skipping:
+            return self._keep(node, split_result.skipping, operands=False)
         if isinstance(node, (ast.Break, ast.Continue)):
             halves = _in_step(node)
-            if isinstance(node, ast.Break) and not accounts.inner:
+            if isinstance(node, ast.Break) and not split_result.inner:
                 halves.workers += template("__io.ends()", node)
                 halves.notebook += template(f"__run.breaking({node.lineno}, True)", node)
             halves.add(Halves([node], [node]))
             return halves
-        name = needs(node) or accounts.changes_escaped(node) or ""
+        name = needs(node) or split_result.changes_escaped(node) or ""
         if not name and not syntax.jumps([node]):
             return Halves([self._for_workers(node)], [])
-        mark, divided = accounts.mark(), None
+        mark, divided = split_result.mark(), None
         match node:
             case ast.If() | ast.While() if not needs(node.test):
                 divided = self._branch(node, mark)
@@ -114,24 +114,24 @@ class Split:
             case ast.With([item]) if with_blocks.name_of(item) == "open":
                 divided = self._with_file(node, name)
         if divided is None:
-            accounts.rewind(mark)
+            split_result.rewind(mark)
         return divided or self._keep(node, name)
 
     # Compound statements. None means that the notebook must run the whole of one.
 
     def _branch(self, node: ast.If | ast.While | ast.For, mark: Mark) -> Halves | None:
-        accounts = self.accounts
+        split_result = self.split_result
         head = self._for_workers(node.iter if isinstance(node, ast.For) else node.test)
         if looping := isinstance(node, syntax.LOOPS):
-            accounts.inner.append((node, mark.sent))
+            split_result.inner.append((node, mark.sent))
         body = self._block(node.body)
         if looping:
-            accounts.inner.pop()
-            if syntax.jumps(accounts.kept[mark.kept :]):
+            split_result.inner.pop()
+            if syntax.jumps(split_result.kept[mark.kept :]):
                 return None  # The notebook decides how long this loop goes on.
-        skipping, accounts.skipping = accounts.skipping, ""
+        skipping, split_result.skipping = split_result.skipping, ""
         other = self._block(node.orelse)
-        accounts.skipping = accounts.skipping or skipping
+        split_result.skipping = split_result.skipping or skipping
         worker = copy.copy(node)
         setattr(worker, "iter" if isinstance(node, ast.For) else "test", head)
         worker.body = template("__record(True)", node) + body.workers
@@ -140,7 +140,7 @@ class Split:
         return Halves([worker], template(form, node, BODY=body.notebook, OTHER=other.notebook))
 
     def _handles_lookups(self, node: ast.Try) -> bool:
-        needs, reason = self.custody.needs, self.custody.reason
+        needs, reason = self.ownership.needs, self.ownership.reason
         kinds = [handler.type for handler in node.handlers if handler.type]
         if any(map(needs, kinds)) or any(reason(h.name or "") for h in node.handlers):
             return True
@@ -161,11 +161,15 @@ class Split:
         return Halves(template(form, at, BODY=inner.workers), inner.notebook)
 
     def _try(self, node: ast.Try, mark: Mark) -> Halves | None:
-        accounts, body = self.accounts, self._guarded(node.body, node)
+        split_result, body = self.split_result, self._guarded(node.body, node)
         # A worker cannot follow the notebook into a handler.
-        kept = (part for statement in accounts.kept[mark.kept :] for part in ast.walk(statement))
+        kept = (
+            part for statement in split_result.kept[mark.kept :] for part in ast.walk(statement)
+        )
         raises = any(isinstance(part, (ast.Raise, ast.Assert)) for part in kept)
-        if accounts.skipping or (node.handlers and (raises or accounts.stranded[mark.stranded :])):
+        if split_result.skipping or (
+            node.handlers and (raises or split_result.stranded[mark.stranded :])
+        ):
             return None
         worker, notebook = copy.copy(node), copy.copy(node)
         worker.body, notebook.body = body.workers, body.notebook
@@ -182,7 +186,7 @@ class Split:
             halves = self._guarded(node.orelse, node)
             worker.orelse, notebook.orelse = halves.workers, halves.notebook
         if node.finalbody:
-            if accounts.skipping:
+            if split_result.skipping:
                 return None
             halves, label = self._guarded(node.finalbody, node), f"finally {node.lineno}"
             worker.finalbody = template(f"__io.mark({label!r})", node) + halves.workers
@@ -201,11 +205,11 @@ class Split:
         body = self._guarded(node.body, node)
         worker.body = body.workers
         unknown = [item for item in node.items if not with_blocks.is_known(item, bound)]
-        if unknown and self.accounts.stranded[mark.stranded :]:
+        if unknown and self.split_result.stranded[mark.stranded :]:
             return None
         for item in unknown:  # Leaving it is work too, which may change what it was given or gave.
             names = sorted(syntax.reads(item) | syntax.binds(item))
-            self.accounts.send(syntax.expression(f"leave({', '.join(names)})", node))
+            self.split_result.send(syntax.expression(f"leave({', '.join(names)})", node))
         workers = [worker, *template("__io.left_context()", node)]
         if unknown and not with_blocks.only_stores(body.notebook):
             workers[:0] = template("__io.entering()", node)
@@ -230,12 +234,12 @@ class Split:
 
     def _keep(self, node: ast.stmt, name: str, *, operands: bool = True) -> Halves:
         """A statement of the notebook's. Without ``operands``, nothing of it runs in a worker."""
-        accounts, custody, line = self.accounts, self.custody, node.lineno
-        before = len(accounts.sent)
-        lifter = Operands(self._facts, line, custody.needs, self._for_workers)
+        split_result, ownership, line = self.split_result, self.ownership, node.lineno
+        before = len(split_result.sent)
+        lifter = Operands(self._facts, line, ownership.needs, self._for_workers)
         here = lifter.rewrite(copy.deepcopy(node)) if operands else copy.deepcopy(node)
         walruses = syntax.binds(*lifter.records)
-        lent = custody.temporaries(syntax.reads(here) | custody.captured)
+        lent = ownership.temporaries(syntax.reads(here) | ownership.captured)
         first = [n for n in lent if n not in walruses or n in self._bound_before(node)]
         halves = Halves()
         if first:
@@ -243,12 +247,12 @@ class Split:
             halves.notebook = template("__put(__take())", node)
         elif not lifter.records or not _starts_with_take(here):
             halves = _in_step(node)
-        if syntax.breaks([node]) and not accounts.inner:
+        if syntax.breaks([node]) and not split_result.inner:
             halves.notebook += template(f"__run.breaking({node.end_lineno}, False)", node)
         halves.add(Halves(lifter.records + template(f"__io.reached({line})", node), [here]))
         # One operand may also change another, as in rows.append((row, finish(row))).
         several = len(lifter.records) + bool(first) > 1
-        accounts.keep(node, here, name, before if several else len(accounts.sent))
+        split_result.keep(node, here, name, before if several else len(split_result.sent))
         return halves
 
     def _bound_before(self, node: ast.stmt) -> set[str]:

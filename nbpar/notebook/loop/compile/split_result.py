@@ -8,12 +8,12 @@ from typing import NamedTuple
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.facts import Facts
 
-from .ownership import IMPLICIT, Custody
+from .ownership import IMPLICIT, Ownership
 
 _HEAVY = (*syntax.LOOPS, *syntax.COMPREHENSIONS, ast.MatMult, ast.Pow)
 
 
-class Stranded(NamedTuple):
+class SerialCall(NamedTuple):
     """A call that could be slow and has to run in the notebook, because of ``name``."""
 
     call: ast.Call
@@ -28,13 +28,13 @@ class Mark(NamedTuple):
     skipping: str
 
 
-class Accounts:
-    def __init__(self, loop: ast.For, facts: Facts, custody: Custody) -> None:
-        self._loop, self._facts, self._custody = loop, facts, custody
+class SplitResult:
+    def __init__(self, loop: ast.For, facts: Facts, ownership: Ownership) -> None:
+        self._loop, self._facts, self._ownership = loop, facts, ownership
         #: The notebook's statements, and the parts of the body that the workers run.
         self.kept: list[ast.stmt] = []
         self.sent: list[ast.AST] = []
-        self.stranded: list[Stranded] = []
+        self.stranded: list[SerialCall] = []
         self.peeked: set[str] = set()
         #: Whether the notebook's part may change an object that it got from the tape.
         self.deep = False
@@ -74,7 +74,9 @@ class Accounts:
         """
         reads = [
             self._facts.through(syntax.reads(node)) & self._facts.bound
-            if not changed or syntax.writes(node) or any(map(self._custody.is_work, ast.walk(node)))
+            if not changed
+            or syntax.writes(node)
+            or any(map(self._ownership.is_work, ast.walk(node)))
             else set()
             for node in self.sent
         ]
@@ -88,7 +90,7 @@ class Accounts:
     def has_work(self) -> bool:
         """Whether the workers have anything to do that could be slow."""
         parts = (part for node in self.sent for part in ast.walk(node))
-        return any(self._custody.is_work(part) or isinstance(part, _HEAVY) for part in parts)
+        return any(self._ownership.is_work(part) or isinstance(part, _HEAVY) for part in parts)
 
     def send(self, node: ast.AST) -> None:
         self.sent.append(node)
@@ -96,7 +98,7 @@ class Accounts:
             self.late |= self._written
 
     def _give(self, names: set[str], reason: str) -> None:
-        self._custody.give(names, reason, self._skips_at if self.skipping else self._custody.at)
+        self._ownership.give(names, reason, self._skips_at if self.skipping else self._ownership.at)
 
     def changes_escaped(self, node: ast.stmt) -> str | None:
         """A temporary that the notebook already holds must be changed where it is held."""
@@ -113,41 +115,41 @@ class Accounts:
 
     def keep(self, node: ast.stmt, here: ast.stmt, name: str, follows: int) -> None:
         """``here`` is the statement as the notebook runs it. Later work starts at ``follows``."""
-        custody, facts = self._custody, self._facts
+        ownership, facts = self._ownership, self._facts
         self.kept.append(node)
         self._follows.setdefault(node.lineno, self.inner[0][1] if self.inner else follows)
         if self.inner:
             self.repeated[node.lineno] = syntax.binds(self.inner[0][0])
-        root = custody.reason(name)
+        root = ownership.reason(name)
         why = f"line {node.lineno} computes from `{name}`" + (f", which {root}" if root else "")
         changed = syntax.writes(node)
         self._give(syntax.binds(here), why)
         self._give({w.name for w in changed if w.depth != syntax.ANY_DEPTH}, why)
         value = getattr(node, "value", None)
         if (isinstance(value, ast.Call) and name in {"plt", *facts.canvases}) or (
-            isinstance(value, ast.Subscript) and custody.is_fixture(name)
+            isinstance(value, ast.Subscript) and ownership.is_fixture(name)
         ):
-            custody.fixtures |= syntax.binds(here)
+            ownership.fixtures |= syntax.binds(here)
         if changed or self.stranded:
             self._written |= facts.through(syntax.reads(node)) & facts.changed
         if self.inner:
             self.late |= self._written
-        self._escaped.update(custody.temporaries(_stored(node)))
+        self._escaped.update(ownership.temporaries(_stored(node)))
         for part in ast.walk(here):
             if isinstance(part, (*syntax.DEFERRED, ast.GeneratorExp)):
-                custody.captured |= syntax.reads(part) & facts.bound
-            if isinstance(part, ast.Call) and custody.is_work(part):
+                ownership.captured |= syntax.reads(part) & facts.bound
+            if isinstance(part, ast.Call) and ownership.is_work(part):
                 self.deep = True
-                needs = custody.needs(part) or name
-                reason = custody.reason(needs) or IMPLICIT.get(needs, "is in the notebook")
-                self.stranded.append(Stranded(part, needs, reason))
+                needs = ownership.needs(part) or name
+                reason = ownership.reason(needs) or IMPLICIT.get(needs, "is in the notebook")
+                self.stranded.append(SerialCall(part, needs, reason))
         self.deep |= any(
-            w.depth or w.name in self._replaced or w.name in custody.passes for w in changed
+            w.depth or w.name in self._replaced or w.name in ownership.passes for w in changed
         )
         self._note_jumps(node, name)
 
     def _note_jumps(self, node: ast.stmt, name: str) -> None:
-        jumps, at, body = syntax.jumps([node]), self._custody.at, self._loop.body
+        jumps, at, body = syntax.jumps([node]), self._ownership.at, self._loop.body
         if not self.skipping and any(isinstance(jump, ast.Continue) for jump in jumps):
             self.skipping, self._skips_at = name or "continue", at
         if syntax.breaks(jumps) and not self.inner:

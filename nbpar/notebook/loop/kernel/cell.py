@@ -12,13 +12,13 @@ from nbpar.notebook import flags
 from nbpar.notebook.loop.analysis import normalize, outline, syntax
 from nbpar.notebook.loop.compile import programs
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.iteration_log import Obstacle
+from nbpar.notebook.loop.iteration_log import CannotSplit
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.source import Source
 from nbpar.runtime.common.options import Options
 
 from . import refusals, serial, summary
-from .loop_runner import Driver
+from .loop_runner import LoopRunner
 
 _HOOK = "__nbpar_comprehension"
 _MISSING = object()
@@ -115,10 +115,10 @@ class _Cell:
             plan = Plan(source, text, namespace, self.private, hidden | added)
             try:
                 refusals.check(plan)
-            except Obstacle as found:
+            except CannotSplit as found:
                 summary.warn_of_serial(found.line, found.problem, found.remedy)
             else:
-                return Driver(plan, value, namespace, options).execute()
+                return LoopRunner(plan, value, namespace, options).execute()
             return serial.run(source, loop, value, namespace, options)
         finally:
             for name in added:

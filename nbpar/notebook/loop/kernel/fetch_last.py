@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from nbpar.notebook.loop.messages import Answer, Question
+from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply
 from nbpar.notebook.loop.worker.last_values import Blank
 from nbpar.runtime.common.status_page import CANCEL
 from nbpar.runtime.run.chunking import Chunk
@@ -16,7 +16,7 @@ from nbpar.runtime.run.worker_handle import State
 _PATIENCE = 2.0
 
 
-class Crew:
+class LastValueFetcher:
     def __init__(self, run: Run) -> None:
         self._run = run
         #: The workers whose results have been received, by process.
@@ -30,13 +30,13 @@ class Crew:
         while not self._waited and time.monotonic() < deadline:
             busy = run.having(State.BUSY)
             for seat in busy:
-                seat.worker.slot.fields[CANCEL] = 1
+                seat.worker.status.fields[CANCEL] = 1
             if not any(seat.worker.key in self.heard for seat in busy):
                 break
             run.pump(TICK)
         self._waited = True
 
-    def _ask(self, questions: dict[int, Question]) -> dict[int, Answer]:
+    def _ask(self, questions: dict[int, LastValuesQuery]) -> dict[int, LastValuesReply]:
         """The answers of the workers that can still give one."""
         self._wait()
         run, answers = self._run, {}
@@ -47,14 +47,14 @@ class Crew:
             for event in run.pump(TICK):
                 if event.message and event.chunk.start < 0:
                     try:
-                        (answer,) = run.origin.unpack(event.message.parcels[0])
+                        (answer,) = run.sender.unpack(event.message.payloads[0])
                     except Exception:
                         continue  # Its values count as lost.
                     if answer:
                         answers[answer.worker] = answer
         return answers
 
-    def temporaries(self, question: Question) -> dict[str, Any]:
+    def temporaries(self, question: LastValuesQuery) -> dict[str, Any]:
         """The value that each name had after its limit. Those never set are left out."""
         answers = self._ask(dict.fromkeys(self.heard, question))
         everyone = answers.keys() >= self.heard

@@ -13,13 +13,13 @@ from typing import Any
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.carried_state import Reach
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.iteration_log import Conflict, Obstacle
+from nbpar.notebook.loop.iteration_log import CannotSplit, Conflict
 from nbpar.notebook.loop.tracking import early_reads, object_refs, objects
-from nbpar.notebook.loop.tracking.object_refs import Atlas
-from nbpar.notebook.loop.tracking.snapshot import Watch, same
+from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
+from nbpar.notebook.loop.tracking.snapshot import Snapshot, same
 from nbpar.notebook.source import Source
 from nbpar.runtime.run.chunking import Chunk, Feed, is_dataset
-from nbpar.transfer import Origin
+from nbpar.transfer import Sender
 
 from .refusals import refusal
 
@@ -87,9 +87,9 @@ class _LoopFeed(Feed):
         super().__init__([items])
         self._drawn_items, self._inert = drawn, inert
 
-    def take(self, most: int, origin: Origin) -> Chunk | None:
+    def take(self, most: int, sender: Sender) -> Chunk | None:
         if self.sliceable or self.exhausted or not self._inert:
-            return super().take(most, origin)
+            return super().take(most, sender)
         items: list[Any] = []  # Drawing one does not refill another, so they are pickled together.
         try:
             items.extend(itertools.islice(self.items, most))
@@ -116,8 +116,8 @@ class Items:
         self.dataset: Any = None
         self._sequence: Sequence[Any] | None = None
         self._drawn: dict[int, Any] = {}
-        self._watches: dict[int, Watch] = {}
-        self._shared: Atlas | None = None
+        self._watches: dict[int, Snapshot] = {}
+        self._shared: ObjectPaths | None = None
         self._count = 0
         self._failure: Exception | None = None
         simple = _is_simple_sequence(value)
@@ -205,7 +205,9 @@ class Items:
         written = [n for n, land in roles.territories.items() if land.meets(self._reach.objects)]
         if not written and self.inert:
             # A function that runs in the notebook may write to whatever it can reach.
-            reached = roles.through(n for s in plan.accounts.stranded for n in syntax.reads(s.call))
+            reached = roles.through(
+                n for s in plan.split_result.stranded for n in syntax.reads(s.call)
+            )
             held = {id(obj) for obj in self._reach.objects if objects.is_data(obj)}
             written = [n for n in sorted(reached) if id(self._namespace.get(n)) in held]
             written = [n for n in written if n not in roles.bound]
@@ -219,7 +221,7 @@ class Items:
             raise self._refuse(
                 f"its items come from `{written[0]}`, which the loop changes", listed
             )
-        for name in plan.accounts.late.intersection(written):
+        for name in plan.split_result.late.intersection(written):
             parts = objects.walk(ahead, stop=objects.is_sealed)
             if roles.territories[name].meets([p for p in parts if early_reads.can_go_stale(p)]):
                 problem = f"the item is part of `{name}`, and is used again after the loop writes to `{name}`"
@@ -227,9 +229,9 @@ class Items:
         self.witness, self._written, self.inert = iter(value), written[0], True
         return ahead
 
-    def _watch_source(self) -> Watch:
+    def _watch_source(self) -> Snapshot:
         """What a generator could change that the workers read, or that a `break` should spare."""
-        watch, roles = Watch(), self._plan.roles
+        watch, roles = Snapshot(), self._plan.roles
         self._set_by_source: dict[str, Any] = {}
         if self.inert or self.dataset is not None:
             return watch
@@ -254,9 +256,9 @@ class Items:
             raise Conflict(problem, "Put the items in a list before the loop, or drop --loop.")
 
     @property
-    def shared(self) -> Atlas:
+    def shared(self) -> ObjectPaths:
         if self._shared is None:
-            self._shared = Atlas()
+            self._shared = ObjectPaths()
             for name in self.program.sent:
                 if name not in self.program.private:
                     self._shared.add(name, self._namespace[name])
@@ -282,8 +284,8 @@ class Items:
             self._drawn[index] = item
             if not objects.is_simple((item,)):
                 if any(objects.is_a(part, "matplotlib.artist", "Artist") for part in parts):
-                    raise Obstacle("", "its items are parts of a figure")
-                watch = self._watches[index] = Watch(self.shared).add("the item", item)
+                    raise CannotSplit("", "its items are parts of a figure")
+                watch = self._watches[index] = Snapshot(self.shared).add("the item", item)
                 if not watch.is_whole:
                     item = object_refs.detach([item], [self.shared])[0]
             yield item
@@ -305,7 +307,7 @@ class Items:
         watch = self._watches.get(index)
         if watch and watch.changes():
             if self.inert:
-                raise Obstacle("", "an earlier iteration changes this iteration's item")
+                raise CannotSplit("", "an earlier iteration changes this iteration's item")
             if used or writing:
                 raise _refilled()
         if self.witness is not None:
@@ -313,11 +315,11 @@ class Items:
                 item = next(self.witness, _END)
             except Exception as error:
                 self.witness = _failing(error)
-                raise Obstacle("", "it changes what it iterates over") from None
+                raise CannotSplit("", "it changes what it iterates over") from None
             if not _alike(self[index], item):
                 self.witness = itertools.chain([] if item is _END else [item], self.witness)
                 problem = f"an earlier iteration changes an item of `{self._written}`"
-                raise Obstacle(self._written, problem)
+                raise CannotSplit(self._written, problem)
         self._watches.pop(index, None)
 
     def rest(self, start: int) -> Iterator[Any]:

@@ -21,8 +21,8 @@ from typing import Any
 from nbpar import units
 from nbpar.errors import LoopError, TransferError, add_note
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.iteration_log import Conflict, Obstacle, Seal
-from nbpar.notebook.loop.messages import Question
+from nbpar.notebook.loop.iteration_log import CannotSplit, ChunkResult, Conflict
+from nbpar.notebook.loop.messages import LastValuesQuery
 from nbpar.notebook.loop.tracking import files, object_refs
 from nbpar.notebook.loop.worker.iterations import Iterations
 from nbpar.notebook.loop.worker.last_values import Blank
@@ -34,7 +34,7 @@ from nbpar.transfer import gc_pause
 from nbpar.transfer.reducers.tracebacks import line_of
 
 from . import serial, summary, temporaries
-from .fetch_last import Crew
+from .fetch_last import LastValueFetcher
 from .items import Items
 from .refusals import refusal
 from .replay import Replay, Take
@@ -45,7 +45,7 @@ _HOLD = 1.0
 _CHECK_SHARE = 0.05
 
 
-class Driver:
+class LoopRunner:
     @gc_pause.paused
     def __init__(self, plan: Plan, value: Any, namespace: dict[str, Any], options: Options) -> None:
         self.plan, self.namespace, self.options = plan, namespace, options
@@ -55,9 +55,9 @@ class Driver:
         task = Task(Iterations(items.program, items.members, items.dataset), namespace, arguments)
         size = min(workers := options.worker_count, items.feed.length or workers)
         self.run = Run(task, size, options, ranked=False, name=items.feed.name)
-        self.crew = Crew(self.run)
-        self._files = files.Register(map(namespace.get, plan.programs.used_here))
-        self._pending: deque[Seal] = deque()
+        self.fetcher = LastValueFetcher(self.run)
+        self._files = files.FileRegister(map(namespace.get, plan.programs.used_here))
+        self._pending: deque[ChunkResult] = deque()
         self._caches: set[str] = set()
         #: The last iteration of the latest chunk, and the temporaries that came with it.
         self._slight: tuple[int, dict[str, Any]] = -1, {}
@@ -78,27 +78,27 @@ class Driver:
             raise self._take_back(conflict) from conflict.__cause__
         finally:
             self.run.abandon()
-            object_refs.finders.pop(self.run.origin, None)
+            object_refs.finders.pop(self.run.sender, None)
             self._files.close()
             self.items.close()
         if self.replay.begun and not self.options.quiet:
             busy = self._seconds_here > max(0.5, self.run.elapsed / 2)
-            counts = self.replay.begun, len(self.crew.heard)
+            counts = self.replay.begun, len(self.fetcher.heard)
             asides = summary.asides(self._caches, self._files.shuffled, self._lost)
             summary.show(self.plan, *counts, self._seconds_here * busy, asides)
         return completed
 
-    def _in_parallel(self) -> tuple[bool, Obstacle | None]:
+    def _in_parallel(self) -> tuple[bool, CannotSplit | None]:
         if self.items.feed.exhausted:
             return True, None
-        object_refs.finders[self.run.origin] = self.replay.find
+        object_refs.finders[self.run.sender] = self.replay.find
         lazy = self.plan.outline.breaks or not (self.items.inert or self.items.feed.sliceable)
         scheduler = Scheduler(self.run, self.items.feed, lazy=lazy)
         completed, obstacle = False, None
         with self.run, contextlib.closing(self._chunks(scheduler)) as chunks:
             try:
                 completed = self._replay(itertools.chain.from_iterable(chunks))
-            except Obstacle as found:
+            except CannotSplit as found:
                 obstacle = found
             except Conflict:
                 raise
@@ -133,8 +133,8 @@ class Driver:
         hold = 0 if self.items.program.breaks else _HOLD
         obstacle = None
         for results in scheduler.blocks():
-            seal = Seal(*results[0])
-            self.crew.heard.add(seal.worker)
+            seal = ChunkResult(*results[0])
+            self.fetcher.heard.add(seal.worker)
             self._caches |= seal.caches
             if obstacle := seal.obstacle:
                 break
@@ -156,7 +156,7 @@ class Driver:
             what = str(error).partition("\n")[0].rstrip(".")
             detail = "".join(str(error).splitlines()[1:2]).strip()
             detail = re.sub(r"^result\S* is", "It holds", detail)  # a route into the seal
-            raise Obstacle("", f"{what[0].lower()}{what[1:]}", detail) from None
+            raise CannotSplit("", f"{what[0].lower()}{what[1:]}", detail) from None
 
     def _release(self) -> Iterator[Iterator[Take]]:
         began = time.monotonic()
@@ -198,7 +198,7 @@ class Driver:
         if rest := {name: limit for name, limit in limits.items() if name not in values}:
             tapes = frozenset(index for index, _ in self.replay.recent.values())
             first = self.items.first_kept(self.replay.begun - 1)
-            values |= self.crew.temporaries(Question(rest, first, tapes))
+            values |= self.fetcher.temporaries(LastValuesQuery(rest, first, tapes))
         return values
 
     def _line_of_own(self, error: BaseException) -> int:
@@ -239,7 +239,7 @@ class Driver:
         done = f"The loop's first {units.count(count, 'iteration')} took effect. {more}"
         add_note(error, done.strip() if count else "None of the loop's iterations took effect.")
 
-    def _finish_here(self, obstacle: Obstacle) -> bool:
+    def _finish_here(self, obstacle: CannotSplit) -> bool:
         plan, begun = self.plan, self.replay.begun
         line = obstacle.line or plan.line_of(obstacle.name)
         problem = obstacle.problem.replace("{carried}", plan.carried_on(line))

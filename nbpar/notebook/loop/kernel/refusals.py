@@ -11,8 +11,8 @@ from nbpar.errors import LoopError
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.outline import Outline
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.compile.split_result import Stranded
-from nbpar.notebook.loop.iteration_log import Obstacle
+from nbpar.notebook.loop.compile.split_result import SerialCall
+from nbpar.notebook.loop.iteration_log import CannotSplit
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.source import Source
 from nbpar.transfer.code.code_names import names_in
@@ -48,7 +48,7 @@ def check_readable(source: Source, outline: Outline) -> None:
 
 
 def check(plan: Plan) -> None:
-    """Raises `LoopError`, or `Obstacle` for a loop that had better run in the notebook."""
+    """Raises `LoopError`, or `CannotSplit` for a loop that had better run in the notebook."""
     _check_work(plan)
     if plan.roles.private:
         _check_private(plan)
@@ -57,18 +57,18 @@ def check(plan: Plan) -> None:
 
 
 def _check_work(plan: Plan) -> None:
-    stranded = plan.accounts.stranded
-    if not stranded or plan.accounts.has_work:
+    stranded = plan.split_result.stranded
+    if not stranded or plan.split_result.has_work:
         return
-    dependent = [each for each in stranded if not plan.programs.custody.is_fixture(each.name)]
+    dependent = [each for each in stranded if not plan.programs.ownership.is_fixture(each.name)]
     call, name, reason = first = (dependent or stranded)[0]
     problem = f"`{plan.source.brief(call)}` depends on `{name}`, which {reason}"
     if not dependent:
-        raise Obstacle(name, f"`{plan.source.brief(call)}` needs `{name}`", line=call.lineno)
+        raise CannotSplit(name, f"`{plan.source.brief(call)}` needs `{name}`", line=call.lineno)
     raise refusal(plan.source, call.lineno, problem, _way_forward(plan, first))
 
 
-def _way_forward(plan: Plan, stranded: Stranded) -> str:
+def _way_forward(plan: Plan, stranded: SerialCall) -> str:
     roles, (call, name, _) = plan.roles, stranded
     if _optimizers(plan, roles.territories.keys() - roles.bound):
         return (

@@ -13,9 +13,16 @@ from nbpar.notebook.loop import output
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.carried_state import lives_here
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.iteration_log import Conflict, Event, Obstacle, Record, Seal, bodies
+from nbpar.notebook.loop.iteration_log import (
+    CannotSplit,
+    ChunkResult,
+    Conflict,
+    IterationLog,
+    LogEvent,
+    bodies,
+)
 from nbpar.notebook.loop.tracking import object_refs, object_state
-from nbpar.notebook.loop.tracking.snapshot import Watch, same
+from nbpar.notebook.loop.tracking.snapshot import Snapshot, same
 
 from .items import Items
 from .undo import Undo
@@ -59,7 +66,7 @@ class Replay:
         self._tape: list[Any] = []
         self._at = self._last_value = 0
         self._patches: list[tuple[int, object_state.Patch]] = []
-        self._exposed: list[tuple[Watch, int]] = []
+        self._exposed: list[tuple[Snapshot, int]] = []
         self._worker_broke = self._items_saved = False
         self._used: set[int] = set()
         self._roots = {
@@ -70,7 +77,7 @@ class Replay:
         self._members: dict[int, Any] = {}
         self._undo = _undo_for(plan, namespace)
         #: The objects that the workers read, and that the notebook's part could get at.
-        self._shared = Watch()
+        self._shared = Snapshot()
         self._fixed = {n: namespace[n] for n in program.common if program.deep and n in namespace}
         for name, value in self._fixed.items():
             self._shared.add(name, value, code=True)
@@ -83,7 +90,7 @@ class Replay:
     def take_back(self) -> set[str]:
         """Undoes the iterations. Returns the names of what could not be put back."""
         self._undo.restore()
-        opens = {"open"} & {n for node in self._plan.accounts.kept for n in syntax.reads(node)}
+        opens = {"open"} & {n for node in self._plan.split_result.kept for n in syntax.reads(node)}
         return (self._undo.lasting | opens) - self._plan.hidden
 
     def find(self, route: object_refs.Route) -> Any:
@@ -97,7 +104,7 @@ class Replay:
                 self._save_items()
         else:
             root = self._roots[key]
-        steady = isinstance(key, str) and key not in self._plan.accounts.peeked
+        steady = isinstance(key, str) and key not in self._plan.split_result.peeked
         found = object_refs.follow(root, route[1:], self._members if steady else {})
         if steady and deep and id(found) not in self._shared.seen:
             self._shared.add(key, found)
@@ -119,7 +126,7 @@ class Replay:
                 self._plan.line_of(names[0].partition(".")[0]),
             )
 
-    def takes(self, seal: Seal) -> Iterator[Take]:
+    def takes(self, seal: ChunkResult) -> Iterator[Take]:
         """A function for each of the chunk's iterations."""
         if seal.tapes is None:
             self._given += seal.done
@@ -135,18 +142,18 @@ class Replay:
 
     def _eventful(self, tapes: list[Any]) -> Iterator[Take]:
         for tape in tapes:
-            self._begin(tape if type(tape) is Record else Record(tape))
+            self._begin(tape if type(tape) is IterationLog else IterationLog(tape))
             yield self._take
             self._finish()
 
-    def _begin(self, record: Record) -> None:
+    def _begin(self, record: IterationLog) -> None:
         index, deep = self._given, self._program.deep
         for peek in record.peeks:
             if not peek.holds(self._namespace):
                 problem = f"it reads an element of `{peek.name}` that an earlier iteration sets"
-                raise Obstacle(peek.name, problem)
+                raise CannotSplit(peek.name, problem)
         if not all(object_state.fits(patch) for _, patch in record.patches):
-            raise Obstacle("", "it changes the shape or type of its item")
+            raise CannotSplit("", "it changes the shape or type of its item")
         self._items.confirm(index, used=index in self._used, writing=deep or self.patched >= 0)
         self._used.discard(index)
         self._given, self._tape, self._at = index + 1, record.entries, 0
@@ -156,9 +163,9 @@ class Replay:
             self._save_items()
             self.patched = index
         if deep and record.exposed:
-            self._last_value = max(at for at, e in enumerate(self._tape) if type(e) is not Event)
+            self._last_value = max(at for at, e in enumerate(self._tape) if type(e) is not LogEvent)
             self._exposed = [
-                (Watch().add("", self._tape[at]), line) for at, line in record.exposed.items()
+                (Snapshot().add("", self._tape[at]), line) for at, line in record.exposed.items()
             ]
 
     def _patch(self) -> None:
@@ -171,7 +178,7 @@ class Replay:
                 self._patch()
             entry = self._tape[self._at]
             self._at += 1
-            if type(entry) is not Event:
+            if type(entry) is not LogEvent:
                 if self._exposed and self._at > self._last_value:
                     self._check_exposed()
                 return entry
@@ -194,11 +201,11 @@ class Replay:
             self._patch()
             self._at += 1
             # Values are left over after a `continue` that the notebook decided on.
-            if type(entry := self._tape[self._at - 1]) is Event:
+            if type(entry := self._tape[self._at - 1]) is LogEvent:
                 self._play(entry)
         self._patch()
 
-    def _play(self, event: Event) -> None:
+    def _play(self, event: LogEvent) -> None:
         if event.kind == "raise":
             self._check_exposed()  # The stale copy may be what failed.
             self.raised = event.body
@@ -228,7 +235,7 @@ class Replay:
 
     def _is_mark(self, at: int, mark: str) -> bool:
         entry = self._tape[at] if at < len(self._tape) else None
-        return type(entry) is Event and entry.kind == "mark" and entry.body == mark
+        return type(entry) is LogEvent and entry.kind == "mark" and entry.body == mark
 
     @contextlib.contextmanager
     def context(self, line: int) -> Iterator[None]:

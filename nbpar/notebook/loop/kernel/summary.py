@@ -38,7 +38,7 @@ def asides(caches: set[str], shuffled: set[str], lost: list[str]) -> list[str]:
 def show(plan: Plan, count: int, workers: int, seconds: float, more: list[str]) -> None:
     """``seconds`` is the notebook's share of the time, if that is worth telling."""
     parts = [f"{units.count(count, 'iteration')} ran in {units.count(workers, 'worker')}"]
-    kept, stranded = plan.accounts.kept, plan.accounts.stranded
+    kept, stranded = plan.split_result.kept, plan.split_result.stranded
     if kept and RESULT not in plan.hidden:
         lines = {at for node in kept for at in range(node.lineno, (node.end_lineno or 0) + 1)}
         carried = listed(plan.carried_in(kept))
@@ -47,7 +47,7 @@ def show(plan: Plan, count: int, workers: int, seconds: float, more: list[str]) 
             f"{units.numbered('line', lines)} took effect in order in the notebook"
             f"{carried and f' ({carried})'}{took}"
         )
-    if kept and not plan.accounts.sent:
+    if kept and not plan.split_result.sent:
         parts.append("that left nothing for the workers, so it was not parallel")
     if private := listed(plan.roles.private):
         parts.append(f"the notebook's {private} stayed unchanged (--private)")

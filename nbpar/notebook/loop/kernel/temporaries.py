@@ -20,10 +20,10 @@ def last_values(
     plan: Plan, items: Items, fetch: Fetch, last: int, line: int, *, failed: bool
 ) -> dict[str, Any]:
     """Iteration ``last`` stopped at ``line`` of the notebook's part, or else ran to its end."""
-    program, passes = items.program, plan.programs.custody.passes
+    program, passes = items.program, plan.programs.ownership.passes
     start = plan.start_of(line)
     # When the notebook's line failed, the worker had gone past it.
-    overrun = plan.accounts.repeated.get(start, ()) if failed else ()
+    overrun = plan.split_result.repeated.get(start, ()) if failed else ()
     limits, values = {}, dict[str, Any]()
     for name in program.temporaries + program.passing:
         if name in passes and plan.loop.body[passes[name][0]].lineno <= line:

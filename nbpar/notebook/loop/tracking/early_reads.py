@@ -57,7 +57,7 @@ def can_go_stale(value: Any) -> bool:
     )
 
 
-class Peek(NamedTuple):
+class EarlyRead(NamedTuple):
     name: str
     indexer: str
     key: Any

@@ -82,7 +82,7 @@ def _brief(path: str) -> str:
     return path.removeprefix(os.path.normcase(os.path.join(os.getcwd(), "")))
 
 
-class Register:
+class FileRegister:
     """In the notebook: who has opened which file. One process keeps its own uses in order."""
 
     def __init__(self, held: Iterable[Any]) -> None:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
-from nbpar.transfer.payload import arriving
+from nbpar.transfer.payload import current_unpacker
 
 from . import objects
 from .objects import ATOMS, COMMON, FIXED, OPAQUE
@@ -22,11 +22,11 @@ Route = tuple[Any, ...]
 #: The keys of the roots that are not variables.
 DATASET, MEMBERS = "the dataset", "a member of a set"
 
-#: By `Origin` or `Replica`: how that side finds the object at the end of a route.
+#: By `Sender` or `Receiver`: how that side finds the object at the end of a route.
 finders: weakref.WeakKeyDictionary[Any, Callable[[Route], Any]] = weakref.WeakKeyDictionary()
 
 
-class Atlas:
+class ObjectPaths:
     """The route to each object that some roots hold."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Atlas:
 
     def add(
         self, key: Hashable, root: Any, *, depth: float = float("inf"), skip: Container[int] = ()
-    ) -> Atlas:
+    ) -> ObjectPaths:
         places = self._places
         level: list[tuple[Any, int | None, Any]] = [(root, None, key)]
         while level and depth >= 0:
@@ -62,11 +62,11 @@ class Atlas:
         return self
 
     @classmethod
-    def of_all(cls, atlases: Iterable[Atlas]) -> Atlas:
+    def of_all(cls, atlases: Iterable[ObjectPaths]) -> ObjectPaths:
         """An object that several have gets its route in the first."""
         merged = cls()
-        for atlas in reversed(list(atlases)):
-            merged._places |= atlas._places
+        for paths in reversed(list(atlases)):
+            merged._places |= paths._places
         return merged
 
     def route(self, obj: Any) -> Route:
@@ -114,7 +114,7 @@ class _Call:
 
 
 def _find(route: Route) -> Any:
-    return finders[arriving.get().receiver](route)
+    return finders[current_unpacker.get().receiver](route)
 
 
 def base_of(obj: Any) -> Any:
@@ -160,7 +160,7 @@ def _array_view(
 
 def _function(code: types.CodeType, cells: list[Any], settings: dict[str, Any]) -> Any:
     closure = tuple(map(types.CellType, cells))
-    function = types.FunctionType(code, arriving.get().receiver.namespace, closure=closure)
+    function = types.FunctionType(code, current_unpacker.get().receiver.namespace, closure=closure)
     for name, value in settings.items():
         setattr(function, name, value)
     return function
@@ -179,7 +179,7 @@ def _as_notebooks(function: types.FunctionType, prepare: Callable[[Any], Any]) -
 
 def detach(
     value: Any,
-    atlases: Sequence[Atlas],
+    atlases: Sequence[ObjectPaths],
     inspect: Callable[[Any], Any] | None = None,
     home: dict[str, Any] | None = None,
 ) -> Any:
@@ -191,9 +191,9 @@ def detach(
     swaps: dict[int, Any] = {}
 
     def twin(obj: Any) -> _Call | None:
-        for atlas in atlases:
-            if id(obj) in atlas:
-                return _Call(_find, atlas.route(obj))
+        for paths in atlases:
+            if id(obj) in paths:
+                return _Call(_find, paths.route(obj))
         return None
 
     kept: dict[int, Any] = {}

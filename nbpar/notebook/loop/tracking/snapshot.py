@@ -84,7 +84,7 @@ class _Crowd:
         return found
 
 
-class Watch:
+class Snapshot:
     """Objects as they were when added. Those whose id is in ``exempt`` are not entered."""
 
     def __init__(self, exempt: Container[int] = (), mapped: Sequence[Mapped] = ()) -> None:
@@ -107,7 +107,7 @@ class Watch:
     def is_small(self) -> bool:
         return self._size <= _SMALL and not self._opaque and not self._crowds
 
-    def add(self, label: str, root: Any, *, code: bool = False) -> Watch:
+    def add(self, label: str, root: Any, *, code: bool = False) -> Snapshot:
         """With ``code``, also what functions and classes hold: closures, defaults, attributes."""
         stack = [(label, root)]
         while stack:

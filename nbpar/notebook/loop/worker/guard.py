@@ -8,12 +8,12 @@ import time
 from types import FunctionType
 from typing import Any
 
-from nbpar.notebook.loop.iteration_log import Obstacle
+from nbpar.notebook.loop.iteration_log import CannotSplit
 from nbpar.notebook.loop.messages import Program
 from nbpar.notebook.loop.tracking import objects
-from nbpar.notebook.loop.tracking.object_refs import DATASET, Atlas
-from nbpar.notebook.loop.tracking.snapshot import Change, Watch, names_a_cache, same
-from nbpar.transfer import Replica, mutations
+from nbpar.notebook.loop.tracking.object_refs import DATASET, ObjectPaths
+from nbpar.notebook.loop.tracking.snapshot import Change, Snapshot, names_a_cache, same
+from nbpar.transfer import Receiver, mutations
 from nbpar.transfer.code.code_names import users_file
 from nbpar.transfer.payload import Mapped
 
@@ -22,15 +22,15 @@ _CREDIT, _SHARE = 0.05, 0.2
 _MISSING = object()
 
 
-class Guard:
-    def __init__(self, replica: Replica, program: Program, dataset: Any) -> None:
+class WriteGuard:
+    def __init__(self, receiver: Receiver, program: Program, dataset: Any) -> None:
         private = self._private = program.private
-        self._replica, self._own = replica, program.own | private
-        namespace = replica.namespace
-        self.shared, self.scratch = Atlas(), Atlas()
+        self._receiver, self._own = receiver, program.own | private
+        namespace = receiver.namespace
+        self.shared, self.scratch = ObjectPaths(), ObjectPaths()
         for name in sorted(private & namespace.keys()):
             self.scratch.add(name, namespace[name])
-        self._watch = Watch(self.scratch, replica.mapped)
+        self._watch = Snapshot(self.scratch, receiver.mapped)
         self._globals: dict[str, Any] = {}
         self._bindings, self._folder = 0, os.getcwd()
         self._caches: set[str] = set()
@@ -38,18 +38,18 @@ class Guard:
         self.seconds = 0.0
         self._began, self._glanced = time.perf_counter(), 0.0
         self.adopt(first=True)
-        self._modules = Watch(self._watch.seen, replica.mapped)
+        self._modules = Snapshot(self._watch.seen, receiver.mapped)
         self._module_globals: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._watch_modules()
         self.shared.add(DATASET, dataset)
         self._watch.add("dataset", dataset, code=True)
-        self._common = Watch(self.scratch, replica.mapped)
+        self._common = Snapshot(self.scratch, receiver.mapped)
         self._common_names = [name for name in program.common if name in namespace]
         for name in self._common_names:
             self._common.add(name, namespace[name], code=True)
         self._common_data = [
             mapped
-            for mapped in replica.mapped
+            for mapped in receiver.mapped
             if any(label in program.common for label, _, _ in mapped.regions)
         ]
 
@@ -59,7 +59,7 @@ class Guard:
 
     def _watch_modules(self) -> None:
         """State in the user's own modules stays in the workers. That is told, but is no obstacle."""
-        values = self._replica.namespace.values()
+        values = self._receiver.namespace.values()
         homes: list[Any] = [
             sys.modules.get(v.__module__) for v in values if isinstance(v, (type, FunctionType))
         ]
@@ -78,28 +78,28 @@ class Guard:
 
     def adopt(self, *, first: bool = False) -> None:
         """Take on what has arrived. An item can bring globals for its own code."""
-        replica = self._replica
-        if not first and len(replica.watched) == self._bindings:
+        receiver = self._receiver
+        if not first and len(receiver.watched) == self._bindings:
             return
-        for name, value in list(replica.namespace.items()):
+        for name, value in list(receiver.namespace.items()):
             if name not in self._globals and name not in self._own and name[:2] != "__":
                 self._globals[name] = value
                 self._watch.add(name, value, code=True)
                 if first:
                     self.shared.add(name, value)
-        for label, value, home, _ in replica.watched[self._bindings :]:
-            if home is not replica.namespace and home is not None:
+        for label, value, home, _ in receiver.watched[self._bindings :]:
+            if home is not receiver.namespace and home is not None:
                 self._watch.add(label, value, code=True)
-        self._bindings = len(replica.watched)
+        self._bindings = len(receiver.watched)
 
     def check(self) -> None:
-        """Raises `Obstacle` if anything is not as it arrived."""
+        """Raises `CannotSplit` if anything is not as it arrived."""
         began = time.perf_counter()
         check_figures()
         if os.getcwd() != self._folder:
-            raise Obstacle("os", "it changes the working folder", "Use whole paths instead.")
+            raise CannotSplit("os", "it changes the working folder", "Use whole paths instead.")
         self._note_module_changes()
-        self._judge(self._rebound() + self._watch.changes(caches=True), self._replica.mapped)
+        self._judge(self._rebound() + self._watch.changes(caches=True), self._receiver.mapped)
         took = time.perf_counter() - began
         self.seconds = min(self.seconds or took, took)
 
@@ -115,7 +115,7 @@ class Guard:
         if everything and spare:
             self.check()
         elif spare or self._common.is_small:
-            now = self._replica.namespace.get
+            now = self._receiver.namespace.get
             found = [
                 Change(name, None, False)
                 for name in self._common_names
@@ -143,29 +143,29 @@ class Guard:
         )
 
     def _rebound(self) -> list[Change]:
-        replica, found = self._replica, []
-        for name in (replica.namespace.keys() | self._globals.keys()) - self._own:
-            old, new = self._globals.get(name, _MISSING), replica.namespace.get(name, _MISSING)
+        receiver, found = self._receiver, []
+        for name in (receiver.namespace.keys() | self._globals.keys()) - self._own:
+            old, new = self._globals.get(name, _MISSING), receiver.namespace.get(name, _MISSING)
             if name[:2] != "__" and not same(old, new):
                 if old is None and names_a_cache(name):
                     self._caches.add(name)
                 else:
                     found.append(Change(name, None, old is None))
-        for label, value, home, name in replica.watched:
+        for label, value, home, name in receiver.watched:
             on_module = home is not None and not isinstance(home, dict)
             if on_module and not same(value, vars(home).get(name, _MISSING)):
                 found.append(Change(label, None, value is None))
         return found
 
 
-def changed(change: Change) -> Obstacle:
+def changed(change: Change) -> CannotSplit:
     name = change.label.partition(".")[0]
     problem = f"it changes `{change.label}` out of sight, through a function, a method or an alias"
     if change.grew:
-        return Obstacle(name, problem, f"If that is only a cache, add --private {name}.")
+        return CannotSplit(name, problem, f"If that is only a cache, add --private {name}.")
     if change.label.endswith(".training"):
         problem = f"it switches `{name}` between training and evaluation"
-        return Obstacle(
+        return CannotSplit(
             name, problem, f"Call {name}.eval() or {name}.train() before the loop.", True
         )
     if (
@@ -177,12 +177,12 @@ def changed(change: Change) -> Obstacle:
             f"If only the input's gradient is wanted, add --private {name}. "
             "To train a model, use %%nbpar --ddp."
         )
-        return Obstacle(name, f"backward() leaves gradients in `{name}`", remedy, True)
+        return CannotSplit(name, f"backward() leaves gradients in `{name}`", remedy, True)
     remedy = (
         "Return the value and store it in the loop's own body; "
         f"or, if `{name}` is scratch that each iteration resets, add --private {name}."
     )
-    return Obstacle(name, problem, remedy, True)
+    return CannotSplit(name, problem, remedy, True)
 
 
 def check_figures() -> None:
@@ -192,4 +192,4 @@ def check_figures() -> None:
         helpers.Gcf.destroy_all()
         problem = "it draws on a figure of `plt` out of sight"
         remedy = "Call `plt` in the loop's own body, or close the figure in the function."
-        raise Obstacle("plt", problem, remedy)
+        raise CannotSplit("plt", problem, remedy)

@@ -14,23 +14,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbpar.notebook.loop import output
-from nbpar.notebook.loop.iteration_log import Obstacle, Record, Seal
-from nbpar.notebook.loop.messages import Answer, Program, Question
+from nbpar.notebook.loop.iteration_log import CannotSplit, ChunkResult, IterationLog
+from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply, Program
 from nbpar.notebook.loop.tracking import files, object_refs, objects
-from nbpar.notebook.loop.tracking.object_refs import MEMBERS, Atlas
+from nbpar.notebook.loop.tracking.object_refs import MEMBERS, ObjectPaths
 from nbpar.notebook.loop.tracking.objects import ATOMS, is_simple
 from nbpar.runtime.common import current_rank
-from nbpar.runtime.common.hooks import Hooked
+from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.status_page import ITEM
 from nbpar.runtime.worker import forwarding
-from nbpar.transfer import Origin, Replica, gc_pause
+from nbpar.transfer import Receiver, Sender, gc_pause
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.code.variables import Variable
 
-from .guard import Guard
-from .last_values import Blank, History, Stretch
+from .guard import WriteGuard
+from .last_values import Blank, ChunkValues, LastValues
 from .recorder import Recorder
-from .sending import Sender
+from .sending import ValuePacker
 
 #: Bytes of temporaries that a worker holds for the iterations that ran ahead.
 _HISTORY, _HISTORY_WITH_BREAK = 64 << 20, 512 << 20
@@ -39,7 +39,7 @@ _SLIGHT = 1024
 
 
 @dataclass
-class Iterations(Hooked):
+class Iterations(TaskHooks):
     loses_writes, isolated = False, True
 
     program: Program
@@ -49,31 +49,31 @@ class Iterations(Hooked):
     dataset: Any = None
 
     @property
-    def toll(self) -> float:
+    def chunk_overhead(self) -> float:
         runner = getattr(self, "_runner", None)
         return runner.guard.seconds if runner else 0.0
 
-    def variables(self, origin: Origin) -> list[Variable]:
+    def variables(self, sender: Sender) -> list[Variable]:
         code = self.program.code
-        origin.provided.update(self.program.absent)
-        origin.files.add(code.co_filename)
-        origin.modules.add_names(names_in(code).mentioned, direct=True)
+        sender.provided.update(self.program.absent)
+        sender.files.add(code.co_filename)
+        sender.modules.add_names(names_in(code).mentioned, direct=True)
         private = self.program.private
-        return origin.variables(sorted(self.program.sent, key=lambda name: name not in private))
+        return sender.variables(sorted(self.program.sent, key=lambda name: name not in private))
 
     @gc_pause.paused
-    def arrive(self, replica: Replica, cleanup: contextlib.ExitStack) -> None:
-        runner = self._runner = _Runner(self.program, self.members, self.dataset, replica)
+    def arrive(self, receiver: Receiver, cleanup: contextlib.ExitStack) -> None:
+        runner = self._runner = _Runner(self.program, self.members, self.dataset, receiver)
         for holder in (runner, runner.io):
             cleanup.callback(vars(holder).clear)  # Its cycles would hold the data.
         cleanup.enter_context(output.taped(runner.io.emit))
-        cleanup.enter_context(files.noting(replica.namespace, self._opening))
+        cleanup.enter_context(files.noting(receiver.namespace, self._opening))
         opened: dict[int, Any] = {}
-        roots = {**replica.namespace, MEMBERS: self.members}
-        object_refs.finders[replica] = lambda route: object_refs.follow(
+        roots = {**receiver.namespace, MEMBERS: self.members}
+        object_refs.finders[receiver] = lambda route: object_refs.follow(
             roots[route[0]], route[1:], opened
         )
-        cleanup.callback(object_refs.finders.pop, replica, None)
+        cleanup.callback(object_refs.finders.pop, receiver, None)
         cleanup.callback(objects.forget_types)
 
     def _opening(self, path: str, use: int) -> None:
@@ -94,26 +94,26 @@ class Iterations(Hooked):
 
 class _Runner:
     def __init__(
-        self, program: Program, members: list[Any], dataset: Any, replica: Replica
+        self, program: Program, members: list[Any], dataset: Any, receiver: Receiver
     ) -> None:
-        self._program, self._dataset, self._namespace = program, dataset, replica.namespace
-        self._body = types.FunctionType(program.code, replica.namespace)
-        self.guard = Guard(replica, program, dataset)
+        self._program, self._dataset, self._namespace = program, dataset, receiver.namespace
+        self._body = types.FunctionType(program.code, receiver.namespace)
+        self.guard = WriteGuard(receiver, program, dataset)
         self.guard.shared.add(MEMBERS, members)
-        self.io = Recorder(program, replica.namespace, self.guard)
-        self._sender = Sender(program, replica, self.guard)
+        self.io = Recorder(program, receiver.namespace, self.guard)
+        self._packer = ValuePacker(program, receiver, self.guard)
         budget = _HISTORY_WITH_BREAK if program.breaks else _HISTORY
-        self._history = History(program.temporaries, budget)
-        self._stretch = Stretch(0)
+        self._history = LastValues(program.temporaries, budget)
+        self._stretch = ChunkValues(0)
         #: The iteration that ended the loop, if this worker has seen one.
         self._end = sys.maxsize
         #: By path and use, the last of the chunk's iterations to open a file.
         self.opened: dict[tuple[str, int], int] = {}
 
     def begin(self, start: int) -> Callable[[Any], Any]:
-        """What it returns gives for each item a `Record`, or only where on the tape it ended."""
+        """What it returns gives for each item a `IterationLog`, or only where on the tape it ended."""
         self.guard.adopt()
-        self._stretch, io, body = Stretch(start), self.io, self._body
+        self._stretch, io, body = ChunkValues(start), self.io, self._body
         tape, self.opened = io.begin(), {}
         record, keep, pop = tape.append, self._stretch.values.extend, self._namespace.pop
         names, chores = self._program.temporaries, forwarding.after_item
@@ -122,7 +122,7 @@ class _Runner:
         passing = bool(self._program.passing)
         over = start > self._end or io.obstacle is not None
 
-        def iterate(item: Any) -> Record | int | None:
+        def iterate(item: Any) -> IterationLog | int | None:
             nonlocal over
             if over:
                 return None
@@ -147,24 +147,24 @@ class _Runner:
         if self._dataset is not None:
             return self._dataset[item]
         if type(item) not in ATOMS and not is_simple((item,)):
-            atlas = Atlas().add(("item", stretch.start + at), item, skip=self.guard.shared)
-            stretch.items[at] = atlas
-            self.io.watch_item(item, atlas)
+            paths = ObjectPaths().add(("item", stretch.start + at), item, skip=self.guard.shared)
+            stretch.items[at] = paths
+            self.io.watch_item(item, paths)
         return item
 
-    def _finish(self) -> Record:
+    def _finish(self) -> IterationLog:
         names, values, deleted = self._program.temporaries, self._stretch.values, self.io.gone
         for at, name in enumerate(names if deleted else (), -len(names)):
             if name in deleted and values[at] is Blank.UNSET:
                 values[at] = Blank.DELETED
         return self.io.finish()
 
-    def seal(self, results: list[Any]) -> Seal:
+    def seal(self, results: list[Any]) -> ChunkResult:
         io, stretch = self.io, self._stretch
         io.running = False
         count = stretch.count = len(results) if results[-1] is not None else results.index(None)
         last = results[count - 1]
-        if ends := type(last) is Record and last.last:
+        if ends := type(last) is IterationLog and last.last:
             self._end = min(self._end, stretch.start + count - 1)
         values: list[Any] = []
         tapes: list[Any] | None = None
@@ -176,32 +176,34 @@ class _Runner:
                 values = io.tape
             elif not io.obstacle:
                 tapes = _cut(io.tape, results[:count])
-                stretch.tapes = [t.entries if type(t) is Record else t for t in tapes]
-                self._sender.detach(tapes, stretch.items, io.lines)
-        except Obstacle as obstacle:
+                stretch.tapes = [t.entries if type(t) is IterationLog else t for t in tapes]
+                self._packer.detach(tapes, stretch.items, io.lines)
+        except CannotSplit as obstacle:
             io.stop(obstacle)
         except Exception as error:
-            io.stop(Obstacle("", f"a value that it needs cannot leave the worker ({error})"))
+            io.stop(CannotSplit("", f"a value that it needs cannot leave the worker ({error})"))
         self._history.add(stretch)
         if io.obstacle:
-            return Seal(current_rank.own_key(), self.guard.caches, io.obstacle)
+            return ChunkResult(current_rank.own_key(), self.guard.caches, io.obstacle)
         opened = [(*how, at) for how, at in self.opened.items()]
         said = count, values, tapes, io.eventful, ends, self._slight_temporaries(), opened
-        return Seal(current_rank.own_key(), self.guard.caches, None, *said)
+        return ChunkResult(current_rank.own_key(), self.guard.caches, None, *said)
 
     def _slight_temporaries(self) -> dict[str, Any]:
         names = self._program.temporaries
         last = zip(names, self._stretch.values[-len(names) :], strict=False)
         return {n: v for n, v in last if type(v) in ATOMS and sys.getsizeof(v) < _SLIGHT}
 
-    def answer(self, question: Question) -> Answer:
+    def answer(self, question: LastValuesQuery) -> LastValuesReply:
         lasts = {name: self._history.last(name, limit) for name, limit in question.limits.items()}
         due = {name: last for name, last in lasts.items() if last.at == question.limits[name]}
         indices = {name: last.at for name, last in lasts.items()}
-        return Answer(current_rank.own_key(), indices, self._sender.temporaries(due, question))
+        return LastValuesReply(
+            current_rank.own_key(), indices, self._packer.temporaries(due, question)
+        )
 
 
-def _cut(tape: list[Any], results: list[Record | int]) -> list[Any]:
+def _cut(tape: list[Any], results: list[IterationLog | int]) -> list[Any]:
     """Each iteration's part of the chunk's tape."""
     parts: list[Any] = []
     start = 0

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbpar.notebook.loop.tracking import objects
-from nbpar.notebook.loop.tracking.object_refs import Atlas
+from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
 
 _CHUNKS = 24
 
@@ -23,7 +23,7 @@ class Blank(enum.Enum):
 
 
 @dataclass
-class Stretch:
+class ChunkValues:
     """One chunk's iterations."""
 
     start: int
@@ -31,7 +31,7 @@ class Stretch:
     #: Each iteration's temporaries, end to end.
     values: list[Any] = field(default_factory=list)
     #: By offset: the items that are objects, and the tapes if any of them holds one.
-    items: dict[int, Atlas] = field(default_factory=dict)
+    items: dict[int, ObjectPaths] = field(default_factory=dict)
     tapes: list[list[Any]] = field(default_factory=list)
     nbytes: int = 0
 
@@ -41,7 +41,7 @@ class Last(NamedTuple):
 
     at: int
     value: Any
-    stretch: Stretch | None = None
+    stretch: ChunkValues | None = None
 
 
 def _size(values: list[Any]) -> int:
@@ -52,18 +52,18 @@ def _size(values: list[Any]) -> int:
     )
 
 
-class History:
+class LastValues:
     """The loop may end before the iterations that ran ahead, so the last few chunks are held."""
 
     def __init__(self, names: tuple[str, ...], budget: int) -> None:
         self._names, self._budget = names, budget
-        self._stretches: deque[Stretch] = deque()
+        self._stretches: deque[ChunkValues] = deque()
         #: From the chunks that were let go: each name's last index and value.
         self._older: dict[str, tuple[int, Any]] = {}
         #: And the iterations that they covered.
         self._dropped: list[range] = []
 
-    def add(self, stretch: Stretch) -> None:
+    def add(self, stretch: ChunkValues) -> None:
         if not stretch.count or not self._names:
             return
         sample = stretch.values[-len(self._names) :] + stretch.tapes[-1:]
@@ -78,7 +78,7 @@ class History:
                 if found[0] > self._older.get(name, (-1,))[0]:
                     self._older[name] = found
 
-    def _last_in(self, stretch: Stretch, name: str, limit: int) -> tuple[int, Any]:
+    def _last_in(self, stretch: ChunkValues, name: str, limit: int) -> tuple[int, Any]:
         at, width = self._names.index(name), len(self._names)
         for offset in range(min(stretch.count - 1, limit - stretch.start), -1, -1):
             if (value := stretch.values[offset * width + at]) is not Blank.UNSET:

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbpar.notebook.loop.compile import with_blocks
-from nbpar.notebook.loop.iteration_log import Event, Obstacle, Record, drain
+from nbpar.notebook.loop.iteration_log import CannotSplit, IterationLog, LogEvent, drain
 from nbpar.notebook.loop.messages import Program
 from nbpar.notebook.loop.tracking import early_reads, object_refs, object_state, objects
-from nbpar.notebook.loop.tracking.object_refs import Atlas
+from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
 from nbpar.notebook.loop.tracking.objects import ATOMS, is_simple
-from nbpar.notebook.loop.tracking.snapshot import Change, Watch
+from nbpar.notebook.loop.tracking.snapshot import Change, Snapshot
 
 from . import guard
-from .guard import Guard
+from .guard import WriteGuard
 
 
 @dataclass
@@ -25,8 +25,8 @@ class _Item:
     """The current item, if it can change."""
 
     value: Any
-    atlas: Atlas
-    watch: Watch
+    paths: ObjectPaths
+    watch: Snapshot
     #: The ids of what it held at the start, and where on the tape the watch was made.
     original: set[int]
     since: int
@@ -35,20 +35,20 @@ class _Item:
 class Recorder:
     drain = staticmethod(drain)
 
-    def __init__(self, program: Program, namespace: dict[str, Any], guard: Guard) -> None:
+    def __init__(self, program: Program, namespace: dict[str, Any], guard: WriteGuard) -> None:
         self.program, self.namespace, self._guard = program, namespace, guard
-        self.obstacle: Obstacle | None = None
+        self.obstacle: CannotSplit | None = None
         self.running = False
         #: The chunk's tape, whether any of its iterations has a record, and the current one's.
         self.tape: list[Any] = []
         self.eventful = False
-        self.record: Record | None = None
+        self.record: IterationLog | None = None
         #: By id, the line that each of the chunk's operands is for.
         self.lines: dict[int, int] = {}
         #: The names that the iteration has deleted.
         self.gone: set[str] = set()
         #: What must stay as it is until the iteration ends, each with a line and what it does.
-        self._held: list[tuple[Watch, int, str]] = []
+        self._held: list[tuple[Snapshot, int, str]] = []
         self._item: _Item | None = None
         self._raised: BaseException | None = None
         self._settings: list[Any] = []
@@ -58,36 +58,36 @@ class Recorder:
         self.running, self.eventful = True, False
         return self.tape
 
-    def details(self) -> Record:
+    def details(self) -> IterationLog:
         if self.record is None:
-            self.record = Record()
+            self.record = IterationLog()
         return self.record
 
-    def stop(self, obstacle: Obstacle) -> None:
+    def stop(self, obstacle: CannotSplit) -> None:
         self.obstacle = self.obstacle or obstacle
         self.details()
 
-    def watch_item(self, item: Any, atlas: Atlas) -> None:
-        watch = Watch(self._guard.shared).add("the item", item)
-        self._item = _Item(item, atlas, watch, watch.seen, len(self.tape))
+    def watch_item(self, item: Any, paths: ObjectPaths) -> None:
+        watch = Snapshot(self._guard.shared).add("the item", item)
+        self._item = _Item(item, paths, watch, watch.seen, len(self.tape))
         self.details()
 
-    def finish(self) -> Record:
+    def finish(self) -> IterationLog:
         """Ends an iteration that has more to tell than values."""
         record, namespace = self.details(), self.namespace
         if left := {
             name: namespace.pop(name) for name in self.program.passing if name in namespace
         }:
-            self.tape.insert(len(self.tape) - self._has_just_raised(), Event("lend", left))
+            self.tape.insert(len(self.tape) - self._has_just_raised(), LogEvent("lend", left))
         try:
             guard.check_figures()
             for watch, line, does in self._held:
                 if found := watch.changes():
                     problem = f"the iteration changes {found[0].label} after this line {does}"
-                    raise Obstacle("", problem, "Change a copy of it instead.", line=line)
+                    raise CannotSplit("", problem, "Change a copy of it instead.", line=line)
             if self._item:
                 self._patch(self._item)
-        except Obstacle as obstacle:
+        except CannotSplit as obstacle:
             self.stop(obstacle)
         self._held.clear()
         self.gone.clear()
@@ -97,7 +97,7 @@ class Recorder:
 
     def _has_just_raised(self) -> bool:
         last = self.tape[-1] if self.tape else None
-        return type(last) is Event and last.kind == "raise"
+        return type(last) is LogEvent and last.kind == "raise"
 
     def _patch(self, item: _Item) -> bool:
         """Records what has been done to the item since its watch was made, if anything."""
@@ -105,13 +105,13 @@ class Recorder:
         # What the iteration itself put in the item travels whole.
         for key in (key for key in found if key in item.original):
             patch = object_state.describe(found[key])
-            if patch is None or key not in item.atlas:
+            if patch is None or key not in item.paths:
                 problem = f"it changes a {type(found[key]).__name__} inside the loop's item"
-                raise Obstacle("", problem, "Work on a copy of the item.")
+                raise CannotSplit("", problem, "Work on a copy of the item.")
             self.details().patches.append((item.since, patch))
         return bool(found)
 
-    def emit(self, event: Event) -> bool:
+    def emit(self, event: LogEvent) -> bool:
         if self.running:
             self.details()
             self.tape.append(event)
@@ -126,17 +126,17 @@ class Recorder:
             self._guard.glance(everything=line in program.breaks)
             if item and line in program.later and line not in program.repeated:
                 if self._patch(item):
-                    item.watch = Watch(self._guard.shared).add("the item", item.value)
+                    item.watch = Snapshot(self._guard.shared).add("the item", item.value)
                 item.since = len(self.tape)
-        except Obstacle as obstacle:
+        except CannotSplit as obstacle:
             self.stop(obstacle)
         for name in program.changed_later.get(line, ()) if line in program.breaks else ():
             value = self.namespace.get(name)
-            if not is_simple((value,)) and not (item and id(value) in item.atlas):
+            if not is_simple((value,)) and not (item and id(value) in item.paths):
                 self._hold(f"`{name}`", value, line, "may have left the loop")
 
-    def _hold(self, label: str, value: Any, line: int, does: str) -> Record:
-        self._held.append((Watch(self._guard.shared).add(label, value), line, does))
+    def _hold(self, label: str, value: Any, line: int, does: str) -> IterationLog:
+        self._held.append((Snapshot(self._guard.shared).add(label, value), line, does))
         return self.details()
 
     def operand(self, value: Any, line: int, name: str = "") -> Any:
@@ -188,7 +188,7 @@ class Recorder:
                 held = objects.walk([namespace.get(other)])
                 if any(id(obj) in ids or id(object_refs.base_of(obj)) in ids for obj in held):
                     problem = f"it changes `{name}`, which `{other}` also refers to"
-                    self.stop(Obstacle(name, problem, line=line))
+                    self.stop(CannotSplit(name, problem, line=line))
         return values
 
     def peek(self, name: str, indexer: str) -> _Peeking:
@@ -199,12 +199,12 @@ class Recorder:
         try:
             value = early_reads.element(self.namespace, name, indexer, key)
         except Exception:
-            self.stop(Obstacle(name, problem))
+            self.stop(CannotSplit(name, problem))
             raise
         if name in self.program.late and early_reads.can_go_stale(value):
-            self.stop(Obstacle(name, problem, f"Write to `{name}` at the end of the body."))
+            self.stop(CannotSplit(name, problem, f"Write to `{name}` at the end of the body."))
         self.details().peeks.append(
-            early_reads.Peek(name, indexer, key, early_reads.fingerprint(value))
+            early_reads.EarlyRead(name, indexer, key, early_reads.fingerprint(value))
         )
         return value
 
@@ -221,7 +221,7 @@ class Recorder:
             self.stop(_earlier_value(str(error.name), 0))
         elif isinstance(error, NameError) and _is_from_text(error):
             problem = f"`eval` looks for `{error.name}`, which the workers were not sent"
-            self.stop(Obstacle("eval", problem, "Keep the values in a dict."))
+            self.stop(CannotSplit("eval", problem, "Keep the values in a dict."))
         if name:
             self.deleted([name])
 
@@ -229,7 +229,7 @@ class Recorder:
         self.caught(None)
         if (error := sys.exc_info()[1]) is not self._raised:
             self._raised = error
-            self.emit(Event("raise", error))
+            self.emit(LogEvent("raise", error))
 
     def handling(self) -> None:
         self._raised = None
@@ -241,7 +241,7 @@ class Recorder:
         if not with_blocks.are_same(self._settings, with_blocks.settings()):
             problem = "its `with` changes a setting that the notebook's statements would not have"
             remedy = "Update the loop's results after the block."
-            self.stop(Obstacle("", problem, remedy, line=line))
+            self.stop(CannotSplit("", problem, remedy, line=line))
 
     def left_context(self) -> None:
         """If an exception is on the tape, the context manager has swallowed it."""
@@ -250,7 +250,7 @@ class Recorder:
             self.mark("swallowed")
 
     def mark(self, text: str) -> None:
-        self.emit(Event("mark", text))
+        self.emit(LogEvent("mark", text))
 
 
 class _Peeking:
@@ -270,6 +270,6 @@ def _is_from_text(error: BaseException) -> bool:
     return frame.f_code.co_filename == "<string>"
 
 
-def _earlier_value(name: str, line: int) -> Obstacle:
+def _earlier_value(name: str, line: int) -> CannotSplit:
     problem = f"it needs the value of `{name}` from an earlier iteration"
-    return Obstacle(name, problem, f"Set `{name}` in every iteration.", line=line)
+    return CannotSplit(name, problem, f"Set `{name}` in every iteration.", line=line)

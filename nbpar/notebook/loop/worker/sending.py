@@ -5,33 +5,36 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from nbpar.notebook.loop.iteration_log import Event, Obstacle, Record, bodies
-from nbpar.notebook.loop.messages import Program, Question
+from nbpar.notebook.loop.iteration_log import CannotSplit, IterationLog, LogEvent, bodies
+from nbpar.notebook.loop.messages import LastValuesQuery, Program
 from nbpar.notebook.loop.tracking import object_refs, objects
-from nbpar.notebook.loop.tracking.object_refs import Atlas
-from nbpar.transfer import Replica
+from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
+from nbpar.transfer import Receiver
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.pickler import Discard, Pickler
 
-from .guard import Guard
+from .guard import WriteGuard
 from .last_values import Blank, Last
 
 
-class Sender:
-    def __init__(self, program: Program, replica: Replica, guard: Guard) -> None:
-        self._program, self._replica, self._guard = program, replica, guard
+class ValuePacker:
+    def __init__(self, program: Program, receiver: Receiver, guard: WriteGuard) -> None:
+        self._program, self._receiver, self._guard = program, receiver, guard
 
-    def detach(self, tapes: list[Any], items: dict[int, Atlas], lines: dict[int, int]) -> None:
+    def detach(
+        self, tapes: list[Any], items: dict[int, ObjectPaths], lines: dict[int, int]
+    ) -> None:
         """Replaces the tapes by those to send. ``lines`` has the line of each operand, by id."""
-        atlases = [self._guard.shared, Atlas.of_all(items.values())]
-        loaded = [t for t in tapes if type(t) is Record or not objects.is_simple(bodies(t))]
+        atlases = [self._guard.shared, ObjectPaths.of_all(items.values())]
+        loaded = [t for t in tapes if type(t) is IterationLog or not objects.is_simple(bodies(t))]
         parts = [
-            (bodies(t.entries), t.patches) if type(t) is Record else (bodies(t), []) for t in loaded
+            (bodies(t.entries), t.patches) if type(t) is IterationLog else (bodies(t), [])
+            for t in loaded
         ]
         try:
             # In one piece, so that what is one object here is one object there.
             detached = self._detached(parts, atlases)
-        except Obstacle as found:
+        except CannotSplit as found:
             values = [value for entries, _ in parts for value in entries]
             found.line = found.line or self._blame(values, atlases, lines)
             raise
@@ -40,30 +43,30 @@ class Sender:
         new = dict(zip(map(id, loaded), detached, strict=True))
         for at, tape in enumerate(tapes):
             if id(tape) in new:
-                record = tape if type(tape) is Record else Record(tape)
+                record = tape if type(tape) is IterationLog else IterationLog(tape)
                 values, record.patches = new[id(tape)]
                 record.entries = [
-                    Event(entry.kind, value) if type(entry) is Event else value
+                    LogEvent(entry.kind, value) if type(entry) is LogEvent else value
                     for entry, value in zip(record.entries, values, strict=True)
                 ]
                 tapes[at] = record if record is tape else record.entries
 
-    def _detached(self, value: Any, atlases: list[Atlas]) -> Any:
+    def _detached(self, value: Any, atlases: list[ObjectPaths]) -> Any:
         scratch = self._guard.scratch
         for obj in objects.walk([value], stop=objects.is_sealed) if scratch else ():
             for part in (obj, object_refs.base_of(obj)):
                 if id(part) in scratch and objects.is_data(part):
                     name = scratch.route(part)[0]
                     problem = f"it keeps `{name}`, or a part of it, which is private to each worker"
-                    raise Obstacle(name, problem, "Keep a copy of it instead.", True)
-        return object_refs.detach(value, atlases, self._inspect, self._replica.namespace)
+                    raise CannotSplit(name, problem, "Keep a copy of it instead.", True)
+        return object_refs.detach(value, atlases, self._inspect, self._receiver.namespace)
 
-    def _blame(self, values: list[Any], atlases: list[Atlas], lines: dict[int, int]) -> int:
+    def _blame(self, values: list[Any], atlases: list[ObjectPaths], lines: dict[int, int]) -> int:
         """The line of the first value that cannot be sent."""
         for value in values:
             try:
                 self._detached(value, atlases)
-            except Obstacle:
+            except CannotSplit:
                 parts = [value, *(value.values() if type(value) is dict else ())]
                 return next(filter(None, map(lines.get, map(id, parts))), self._program.last_line)
         return 0
@@ -76,15 +79,15 @@ class Sender:
             remedy = (
                 "Use .item() or .detach() on the tensor, or put the loop under torch.no_grad()."
             )
-            raise Obstacle("", problem, remedy, True)
-        made_here = type(obj) is types.FunctionType and obj.__globals__ is self._replica.namespace
+            raise CannotSplit("", problem, remedy, True)
+        made_here = type(obj) is types.FunctionType and obj.__globals__ is self._receiver.namespace
         if made_here and (names := self._program.absent & {*names_in(obj.__code__).reads}):
             problem = f"it keeps a function that reads `{min(names)}` whenever it is called"
             remedy = f"Bind the value as a default: {min(names)}={min(names)}."
-            raise Obstacle(min(names), problem, remedy, line=obj.__code__.co_firstlineno)
+            raise CannotSplit(min(names), problem, remedy, line=obj.__code__.co_firstlineno)
         return obj
 
-    def temporaries(self, lasts: dict[str, Last], question: Question) -> dict[str, Any]:
+    def temporaries(self, lasts: dict[str, Last], question: LastValuesQuery) -> dict[str, Any]:
         shared = self._guard.shared
         atlases = [shared]
         for index, stretch in {last.at: last.stretch for last in lasts.values()}.items():
@@ -92,16 +95,16 @@ class Sender:
                 atlases += filter(None, [stretch.items.get(index - stretch.start)])
             if stretch and stretch.tapes and index in question.tapes:
                 tape = bodies(stretch.tapes[index - stretch.start])
-                atlases.append(Atlas().add(("tape", index), tape, depth=3, skip=shared))
+                atlases.append(ObjectPaths().add(("tape", index), tape, depth=3, skip=shared))
         values = {name: self._sendable(last.value, atlases) for name, last in lasts.items()}
-        return dict(object_refs.detach(values, atlases, _without_graph, self._replica.namespace))
+        return dict(object_refs.detach(values, atlases, _without_graph, self._receiver.namespace))
 
-    def _sendable(self, value: Any, atlases: list[Atlas]) -> Any:
+    def _sendable(self, value: Any, atlases: list[ObjectPaths]) -> Any:
         try:
-            trial = object_refs.detach([value], atlases, _without_graph, self._replica.namespace)
+            trial = object_refs.detach([value], atlases, _without_graph, self._receiver.namespace)
         except Exception:
             return Blank.LOST
-        return value if Pickler(Discard(), self._replica.tokens).can_pickle(trial) else Blank.LOST
+        return value if Pickler(Discard(), self._receiver.tokens).can_pickle(trial) else Blank.LOST
 
 
 def _has_graph(obj: Any) -> bool:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar, cast, overload
 
+from nbpar.transfer.objects.type_checks import is_dataset
+
 from . import cluster
 from .ddp import Group
 from .runtime.common.options import NAMES, Options, unknown_keyword, whole
@@ -17,7 +19,7 @@ from .runtime.handles import PerWorker
 from .runtime.monitor.monitor import MONITOR
 from .runtime.pool.local import POOL
 from .runtime.run import jobs
-from .runtime.run.chunking import Feed, is_dataset
+from .runtime.run.chunking import Feed
 from .runtime.run.failures import hidden_frames
 from .runtime.run.kept import Team
 from .watch.stats import Stats

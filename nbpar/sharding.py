@@ -8,9 +8,10 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
+from nbpar.transfer.objects.type_checks import is_dataset
+
 from .runtime.common import current_rank, shard_check
 from .runtime.common.options import whole
-from .runtime.run.chunking import is_dataset
 
 
 class Shard:

@@ -8,6 +8,7 @@ from typing import Any
 from nbpar import system
 from nbpar.errors import TransferError
 from nbpar.runtime.common import background
+from nbpar.runtime.common.state import STATE
 from nbpar.runtime.pool.local import POOL
 from nbpar.transfer.standalone import StandaloneMessage
 
@@ -32,7 +33,7 @@ class Connection(_Stock):  # type: ignore[misc]
         self.send_letter(write(obj))
 
     def recv(self) -> Any:
-        return self.receive_letter().open()
+        return self.receive_letter().open(STATE.run.globals)
 
     def send_letter(self, letter: StandaloneMessage) -> None:
         self.send_bytes(letter.body)

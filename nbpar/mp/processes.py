@@ -20,6 +20,7 @@ from nbpar import system
 from nbpar.errors import ForkBombError, MemoryLimitError, NbparError, warn
 from nbpar.runtime.common import background, current_rank
 from nbpar.runtime.common.hooks import TaskHooks
+from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.run import failures
@@ -29,7 +30,6 @@ from nbpar.runtime.run.run import TICK, OwnProcess, Run
 from nbpar.runtime.run.worker_handle import State
 from nbpar.runtime.worker import forwarding
 from nbpar.transfer import Sender
-from nbpar.transfer.standalone import households
 
 from . import loader, queues
 
@@ -46,7 +46,7 @@ class _Main(TaskHooks):
 
     def arrive(self, *_: object) -> None:
         if not self.common:  # A DataLoader's worker is only ever sent indices.
-            households[-1].remember()
+            STATE.run.globals.remember()
 
     def __call__(self, item: Any) -> None:
         process = self.process or item

@@ -13,6 +13,7 @@ from multiprocessing import queues
 from typing import Any
 
 from nbpar.errors import NbparError
+from nbpar.runtime.common.state import STATE
 from nbpar.transfer.standalone import Backlog, StandaloneMessage
 
 from .connections import Connection, pipe, write
@@ -59,7 +60,7 @@ class _Lettered(_Untyped):  # type: ignore[misc]
             raise
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return self._letters.pop(super().get(block, timeout)).open()
+        return self._letters.pop(super().get(block, timeout)).open(STATE.run.globals)
 
 
 class Queue(_Lettered, queues.Queue):  # type: ignore[type-arg]
@@ -84,7 +85,7 @@ class SimpleQueue(queues.SimpleQueue):  # type: ignore[type-arg]
     def get(self) -> Any:
         with self._rlock:
             letter = self._reader.receive_letter()
-        return letter.open()
+        return letter.open(STATE.run.globals)
 
     def put(self, obj: object) -> None:
         letter = write(obj)

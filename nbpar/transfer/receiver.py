@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import linecache
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from . import gc_pause
@@ -95,7 +96,7 @@ class Receiver:
         self._originals.setdefault((home, name), vars(home).get(name, _MISSING))
         setattr(home, name, value)
 
-    def close(self) -> None:
+    def close(self, keep_classes: Container[type]) -> None:
         """Drop everything that the run brought or made."""
         while self._originals:
             (home, name), original = self._originals.popitem()
@@ -105,7 +106,7 @@ class Receiver:
                 delattr(home, name)
         self.bound.clear()
         self._copies = None
-        class_ids.forget_copies()
+        class_ids.forget_copies(keep_classes)
         for file in self.files:
             linecache.cache.pop(file, None)
         for held in (self.namespace, self.known, self.generators, self.watched, self.mapped):

@@ -19,69 +19,23 @@ from typing import Any
 from nbpar import system
 from nbpar.system.address import Piece, address_of
 
-from .code.code_names import users_file
-from .code.definitions import is_code
 from .memory.segment_cache import SegmentCache
-from .mutations import fingerprint
 from .payload import INLINE, Payload, Unpacker
 from .pickler import dump_plain
 from .receiver import Binding, Receiver, note_sources
 from .reducers.process_objects import Carried
 from .sender import Sender
+from .worker_globals import WorkerGlobals
 
 #: No pickle starts with this, so plain data can travel as a plain pickle.
 _MARK = b"\0"
 
 
-class WorkerGlobals:
-    """A worker's namespace, as its starter's letters keep it up to date."""
-
-    def __init__(self, receiver: Receiver, starter: int) -> None:
-        self.receiver, self.starter = receiver, starter
-        #: By namespace and name: the value that the worker was given, and its fingerprint then.
-        self._given: dict[int, dict[str, tuple[Any, bytes | None]]] = {}
-
-    def remember(self) -> None:
-        """Note what the run began with, before the user's code can change any of it."""
-        for module in filter(users_file, list(sys.modules.values())):
-            self._given_to(module)
-        for home, name, value in self.receiver.bound:
-            self._given_to(home)[name] = value, _print(value)
-
-    def _given_to(self, home: Any) -> dict[str, tuple[Any, bytes | None]]:
-        if id(home) not in self._given:
-            own = {} if isinstance(home, dict) else vars(home)
-            self._given[id(home)] = {name: (value, None) for name, value in own.items()}
-        return self._given[id(home)]
-
-    def refresh(self, home: Any, name: str, value: Any) -> Any:
-        """Take a value that the starter has changed, but keep what the worker set or filled.
-
-        Returns the worker's copy of the starter's value, or None if the worker has set its own.
-        """
-        given, current = self._given_to(home), home if isinstance(home, dict) else vars(home)
-        before, printed = given.get(name, (self, None))
-        if name in current and current[name] is not before:
-            return None
-        if (now := _print(value)) is None or now != printed:
-            given[name] = value, now
-            self.receiver.assign(home, name, value)
-        return given[name][0]
-
-
-def _print(value: Any) -> bytes | None:
-    return None if is_code(value) else fingerprint(value)
-
-
-#: This process's, while it is a worker in a run.
-households: list[WorkerGlobals] = []
-
-
 class _Reader:
     updates_classes = False
 
-    def __init__(self, sender_pid: int) -> None:
-        self._home = next((home for home in households if home.starter == sender_pid), None)
+    def __init__(self, sender_pid: int, own: WorkerGlobals | None) -> None:
+        self._home = own if own and own.starter == sender_pid else None
         self.from_starter = self._home is not None
         self.watched: list[Binding] = []
         self.namespace = self._home.receiver.namespace if self._home else {"__name__": "__main__"}
@@ -145,7 +99,7 @@ class StandaloneMessage:
             _MARK + pickle.dumps((sender_pid, wire, flat), 5), handles, self.keep
         )
 
-    def open(self, record: Receiver | None = None) -> Any:
+    def open(self, own: WorkerGlobals | None, record: Receiver | None = None) -> Any:
         """``record`` is told what was brought, so that a `Baseline` can be taken of it."""
         if self.body[:1] != _MARK:
             return pickle.loads(self.body)
@@ -154,7 +108,7 @@ class StandaloneMessage:
         for at, data in flat.items():
             handles.insert(at, segment := system.create_segment(len(data)))
             system.write_segment(segment, len(data), [Piece(0, address_of(data), len(data))])
-        unpacker = Unpacker(Payload.from_wire(wire, handles), reader := _Reader(sender_pid))
+        unpacker = Unpacker(Payload.from_wire(wire, handles), reader := _Reader(sender_pid, own))
         (_, obj), (_, _, sources) = unpacker.load()
         note_sources(sources)
         if record:

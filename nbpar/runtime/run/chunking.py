@@ -4,44 +4,21 @@ from __future__ import annotations
 
 import itertools
 import reprlib
-import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbpar.errors import TransferError
 from nbpar.transfer import Payload, Sender
 from nbpar.transfer.code.variables import ATOMS
+from nbpar.transfer.objects.type_checks import is_dataset
 
 _SLICEABLE = (list, tuple, range)
-#: Iterating over these gives the same items as indexing them.
-_DATASETS = (
-    ("numpy", "ndarray"),
-    ("torch", "Tensor"),
-    ("torch.utils.data", "Dataset"),
-    ("datasets", "Dataset"),
-    ("nbpar.store.lazy", "Lazy"),
-)
 #: Limits on one chunk: seconds to draw it from an iterator, its bytes, and its segments.
 _DRAW_TIME = 0.02
 CHUNK_BYTES = 16 << 20
 _CHUNK_HANDLES = 4
-
-
-def is_dataset(source: Any) -> bool:
-    """Whether ``source`` is read as ``source[i]`` for ``i`` up to its length."""
-    kind = type(source)
-    if not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")) or isinstance(
-        source, Mapping
-    ):
-        return False
-    if isinstance(source, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
-        return False
-    known = tuple(
-        k for module, name in _DATASETS if (k := getattr(sys.modules.get(module), name, None))
-    )
-    return isinstance(source, known) or getattr(kind, "__iter__", None) in (None, Sequence.__iter__)
 
 
 @dataclass(slots=True, eq=False)

@@ -13,12 +13,11 @@ from typing import Any
 
 from nbpar.errors import warn
 from nbpar.runtime.common.hooks import Setup
+from nbpar.runtime.common.state import STATE
 from nbpar.runtime.pool.backend import Backend
 from nbpar.runtime.pool.local import POOL, Worker
 from nbpar.transfer import Sender
-from nbpar.transfer.code import class_ids
 from nbpar.transfer.code.code_names import names_in
-from nbpar.transfer.standalone import households
 
 
 @dataclass(eq=False)
@@ -104,7 +103,7 @@ def _warn_of_orphaned_optimizers() -> None:
         return
     models = [value for value in _kept.values() if isinstance(value, torch.nn.Module)]
     kept = {id(parameter) for model in models for parameter in model.parameters()}
-    for name, value, *_ in households[-1].receiver.watched:
+    for name, value, *_ in STATE.run.globals.receiver.watched:
         groups = value.param_groups if isinstance(value, torch.optim.Optimizer) else ()
         if name not in _kept and any(id(p) in kept for group in groups for p in group["params"]):
             warn(
@@ -114,7 +113,7 @@ def _warn_of_orphaned_optimizers() -> None:
 
 def _find_support(namespace: dict[str, Any]) -> None:
     _support.clear()
-    class_ids.pinned.clear()
+    STATE.kept.classes.clear()
     queue, seen = list(_kept.values()), {id(namespace)}
     for obj in queue:
         if id(obj) in seen or isinstance(obj, ModuleType):
@@ -123,7 +122,7 @@ def _find_support(namespace: dict[str, Any]) -> None:
         if isinstance(obj, type):
             if obj.__module__ != "__main__":
                 continue
-            class_ids.pinned.add(obj)
+            STATE.kept.classes.add(obj)
         elif isinstance(obj, FunctionType):
             seen |= {id(obj.__globals__), id(vars(builtins))}
             if obj.__globals__ is namespace:

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from nbpar.errors import NbparError, warn
 from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.protocol import Stage
+from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import STAGE
 from nbpar.runtime.run import advice, failures
 from nbpar.transfer import Baseline, Receiver
-from nbpar.transfer.standalone import StandaloneMessage, households
+from nbpar.transfer.standalone import StandaloneMessage
 
 #: Looking for lost writes may take this share of a worker's time, and this many seconds at once.
 _SHARE = 0.02
@@ -49,7 +50,7 @@ class _Lookout:
 
     def __init__(self) -> None:
         #: What the initializer uses is meant to be the worker's own.
-        self._told = {binding.label for binding in households[-1].receiver.watched}
+        self._told = {binding.label for binding in STATE.run.globals.receiver.watched}
         self._seen: set[str] = set()
         self._due = 0.0
 
@@ -90,7 +91,7 @@ class CallRunner(TaskHooks):
     loses_writes = False
 
     def arrive(self, *_: object) -> None:
-        households[-1].remember()
+        STATE.run.globals.remember()
         self._lookout = _Lookout()
         if self.initializer:
             try:
@@ -105,7 +106,7 @@ class CallRunner(TaskHooks):
         brought = Receiver({}) if self._lookout.is_due(request.name) else None
         self.fields[STAGE] = Stage.LOADING
         try:
-            function, args, kwargs = request.letter.open(brought)
+            function, args, kwargs = request.letter.open(STATE.run.globals, brought)
             if request.shared:
                 args = self._open(request.shared, brought), *args
         except Exception as error:
@@ -120,7 +121,7 @@ class CallRunner(TaskHooks):
     def _open(self, shared: SharedFunction, brought: Receiver | None) -> Any:
         if shared.number not in self._opened:
             record = Receiver({})
-            self._opened = {shared.number: (shared.letter.open(record), record)}
+            self._opened = {shared.number: (shared.letter.open(STATE.run.globals, record), record)}
         function, record = self._opened[shared.number]
         if brought:
             brought.watched += record.watched

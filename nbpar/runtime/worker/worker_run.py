@@ -15,13 +15,15 @@ from nbpar.errors import add_note
 from nbpar.runtime.common import current_rank
 from nbpar.runtime.common.hooks import Setup, TaskHooks, hooks_of
 from nbpar.runtime.common.protocol import Begin, Failure, Kind, Message, Order, Outcome, Stage
+from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import CANCEL, ITEM, STAGE, StatusPage
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
-from nbpar.transfer import Baseline, Payload, Receiver, standalone
+from nbpar.transfer import Baseline, Payload, Receiver
 from nbpar.transfer.code.variables import ATOMS
 from nbpar.transfer.mutations import fingerprint
 from nbpar.transfer.reducers.tracebacks import frames_of
+from nbpar.transfer.worker_globals import WorkerGlobals
 
 from . import forwarding
 
@@ -47,9 +49,9 @@ class WorkerRun:
         self.baseline: Baseline | None = None
         self.items_changed: bool | None = False if begin.ranked else None
         self.cleanup = contextlib.ExitStack()
-        self.cleanup.callback(self.receiver.close)
-        standalone.households.append(standalone.WorkerGlobals(self.receiver, begin.starter))
-        self.cleanup.callback(standalone.households.clear)
+        self.cleanup.callback(lambda: self.receiver.close(STATE.kept.classes))
+        STATE.run.globals = WorkerGlobals(self.receiver, begin.starter)
+        self.cleanup.callback(setattr, STATE.run, "globals", None)
         world = (begin.rank, begin.size) if begin.ranked else (0, 1)
         self.cleanup.enter_context(
             current_rank.acting_as(current_rank.RankInfo(*world, begin.size, begin.host))

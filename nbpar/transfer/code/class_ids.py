@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Container
 
 _names: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _copies: weakref.WeakSet[type] = weakref.WeakSet()
-#: Classes that outlast a run, because kept objects are instances of them.
-pinned: set[type] = set()
 
 
 def name_of(kind: type) -> str:
@@ -39,9 +38,9 @@ def is_copy(kind: type) -> bool:
     return kind in _copies and _classes.get(_names[kind]) is kind
 
 
-def forget_copies() -> None:
-    """Have the next run make its classes anew."""
+def forget_copies(keep: Container[type]) -> None:
+    """Have the next run make its classes anew, except those to ``keep``."""
     for kind in list(_copies):
-        if kind not in pinned:
+        if kind not in keep:
             _classes.pop(_names[kind], None)
             _copies.discard(kind)

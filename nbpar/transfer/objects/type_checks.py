@@ -3,6 +3,17 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+#: Iterating over these gives the same items as indexing them.
+_DATASETS = (
+    ("numpy", "ndarray"),
+    ("torch", "Tensor"),
+    ("torch.utils.data", "Dataset"),
+    ("datasets", "Dataset"),
+    ("nbpar.store.lazy", "Lazy"),
+)
 
 
 def is_loaded_kind(value: object, module: str, *names: str) -> bool:
@@ -24,3 +35,18 @@ def is_module(value: object) -> bool:
 
 def is_frame(value: object) -> bool:
     return is_loaded_kind(value, "pandas", "DataFrame", "Series", "Index")
+
+
+def is_dataset(source: Any) -> bool:
+    """Whether ``source`` is read as ``source[i]`` for ``i`` up to its length."""
+    kind = type(source)
+    if not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")) or isinstance(
+        source, Mapping
+    ):
+        return False
+    if isinstance(source, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
+        return False
+    known = tuple(
+        k for module, name in _DATASETS if (k := getattr(sys.modules.get(module), name, None))
+    )
+    return isinstance(source, known) or getattr(kind, "__iter__", None) in (None, Sequence.__iter__)

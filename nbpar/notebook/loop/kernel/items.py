@@ -18,8 +18,9 @@ from nbpar.notebook.loop.tracking import early_reads, object_refs, objects
 from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
 from nbpar.notebook.loop.tracking.snapshot import Snapshot, same
 from nbpar.notebook.source import Source
-from nbpar.runtime.run.chunking import Chunk, Feed, is_dataset
+from nbpar.runtime.run.chunking import Chunk, Feed
 from nbpar.transfer import Sender
+from nbpar.transfer.objects.type_checks import is_dataset
 
 from .refusals import refusal
 

@@ -1,0 +1,51 @@
+"""The notebook's variables in a worker, which later messages from its starter keep up to date."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from .code.code_names import users_file
+from .code.definitions import is_code
+from .mutations import fingerprint
+from .receiver import Receiver
+
+
+class WorkerGlobals:
+    """A worker's namespace, as its starter's letters keep it up to date."""
+
+    def __init__(self, receiver: Receiver, starter: int) -> None:
+        self.receiver, self.starter = receiver, starter
+        #: By namespace and name: the value that the worker was given, and its fingerprint then.
+        self._given: dict[int, dict[str, tuple[Any, bytes | None]]] = {}
+
+    def remember(self) -> None:
+        """Note what the run began with, before the user's code can change any of it."""
+        for module in filter(users_file, list(sys.modules.values())):
+            self._given_to(module)
+        for home, name, value in self.receiver.bound:
+            self._given_to(home)[name] = value, _print(value)
+
+    def _given_to(self, home: Any) -> dict[str, tuple[Any, bytes | None]]:
+        if id(home) not in self._given:
+            own = {} if isinstance(home, dict) else vars(home)
+            self._given[id(home)] = {name: (value, None) for name, value in own.items()}
+        return self._given[id(home)]
+
+    def refresh(self, home: Any, name: str, value: Any) -> Any:
+        """Take a value that the starter has changed, but keep what the worker set or filled.
+
+        Returns the worker's copy of the starter's value, or None if the worker has set its own.
+        """
+        given, current = self._given_to(home), home if isinstance(home, dict) else vars(home)
+        before, printed = given.get(name, (self, None))
+        if name in current and current[name] is not before:
+            return None
+        if (now := _print(value)) is None or now != printed:
+            given[name] = value, now
+            self.receiver.assign(home, name, value)
+        return given[name][0]
+
+
+def _print(value: Any) -> bytes | None:
+    return None if is_code(value) else fingerprint(value)

@@ -50,7 +50,7 @@ def test_a_second_interrupt_keeps_none_of_the_firsts_frames(nb):
             def __reduce__(self): raise KeyboardInterrupt
         def twice():
             with hidden_frames():
-                try: nbpar.transfer.Sender({}, None).pack(Stop(), "the item")
+                try: nbpar.transfer.sender.Sender({}, None).pack(Stop(), "the item")
                 finally: raise KeyboardInterrupt
         """
     )

@@ -261,7 +261,8 @@ def test_a_frame_with_strings_is_sent_without_a_copy(nb):
     reply = nb.run(
         """
         import numpy as np, pandas as pd
-        from nbpar.transfer import Sender, SegmentCache
+        from nbpar.transfer.sender import Sender
+        from nbpar.transfer.memory.segment_cache import SegmentCache
         n = 50_000
         words = [f"word {i}" for i in range(n)]
         original = pd.DataFrame({

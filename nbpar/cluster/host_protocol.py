@@ -15,7 +15,7 @@ from nbpar import system
 from nbpar.errors import NbparError
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Message
-from nbpar.transfer import Payload
+from nbpar.transfer.payload import Payload
 
 #: How many bytes of a worker's output and messages may wait for the notebook to read them.
 UNREAD = 1 << 20

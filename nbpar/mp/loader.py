@@ -6,7 +6,7 @@ import sys
 import weakref
 from typing import Any
 
-from nbpar.transfer import Sender
+from nbpar.transfer.sender import Sender
 
 #: The arguments that are the same for all of a loader's workers, and may be large.
 COMMON = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}

@@ -29,7 +29,7 @@ from nbpar.runtime.run.failures import hidden_frames
 from nbpar.runtime.run.run import TICK, OwnProcess, Run
 from nbpar.runtime.run.worker_handle import State
 from nbpar.runtime.worker import forwarding
-from nbpar.transfer import Sender
+from nbpar.transfer.sender import Sender
 
 from . import loader, queues
 

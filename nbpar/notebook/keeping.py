@@ -14,7 +14,7 @@ from nbpar.errors import NbparError
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.run import reporter
 from nbpar.runtime.run.kept import Keep, Team
-from nbpar.transfer import Sender
+from nbpar.transfer.sender import Sender
 
 from . import name_usage
 from .source import Source

@@ -18,7 +18,7 @@ from nbpar.runtime.run.chunking import Chunk, Feed
 from nbpar.runtime.run.inline import Inline
 from nbpar.runtime.run.run import Run
 from nbpar.runtime.run.scheduler import Scheduler
-from nbpar.transfer import Sender
+from nbpar.transfer.sender import Sender
 
 from .fingerprint import fingerprint
 from .folder import Folder

@@ -14,7 +14,7 @@ from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.run.run import Run
 from nbpar.runtime.run.worker_handle import State
 from nbpar.system import usage
-from nbpar.transfer import VariableCost
+from nbpar.transfer.costs import VariableCost
 from nbpar.watch.sampler import ProcessStats
 from nbpar.watch.stats import Stats
 

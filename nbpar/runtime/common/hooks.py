@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nbpar.runtime.pool.local import Worker
-    from nbpar.transfer import Receiver, Sender
     from nbpar.transfer.code.variables import Variable
+    from nbpar.transfer.receiver import Receiver
+    from nbpar.transfer.sender import Sender
 
 #: By module: what every worker does as soon as that module is imported.
 ON_IMPORT: dict[str, Callable[[Any], object]] = {}

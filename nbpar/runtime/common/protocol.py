@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nbpar import system
-from nbpar.transfer import Payload
+from nbpar.transfer.payload import Payload
 from nbpar.transfer.reducers.tracebacks import Frame
 from nbpar.watch.budget import Budget
 

@@ -10,10 +10,10 @@ from types import CodeType
 from typing import Any
 
 from nbpar.errors import warn
-from nbpar.transfer import Sender
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.code.variables import NOTEBOOK, Variable
 from nbpar.transfer.pickler import Discard, Pickler
+from nbpar.transfer.sender import Sender
 
 from . import current_rank
 from .hooks import TaskHooks, hooks_of

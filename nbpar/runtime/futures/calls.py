@@ -15,7 +15,7 @@ from nbpar.runtime.common import background, interrupts
 from nbpar.runtime.run import failures
 from nbpar.runtime.run.chunking import Chunk, Feed
 from nbpar.runtime.worker.call_runner import Request
-from nbpar.transfer import Sender
+from nbpar.transfer.sender import Sender
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 70

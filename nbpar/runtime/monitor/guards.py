@@ -14,7 +14,7 @@ from nbpar.runtime.pool.local import POOL, Worker
 from nbpar.runtime.run import failures
 from nbpar.runtime.run.worker_handle import State, WorkerHandle
 from nbpar.system.tree import Tree
-from nbpar.transfer import VariableCost
+from nbpar.transfer.costs import VariableCost
 from nbpar.watch import budget, tree_text
 from nbpar.watch.sampler import Sample
 

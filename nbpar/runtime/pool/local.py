@@ -18,7 +18,7 @@ from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.sync import environment, staleness
 from nbpar.system import descriptors, named_resources
-from nbpar.transfer import SegmentCache
+from nbpar.transfer.memory.segment_cache import SegmentCache
 from nbpar.watch import budget
 
 from .backend import Host

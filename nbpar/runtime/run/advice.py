@@ -8,7 +8,7 @@ from nbpar import units
 from nbpar.errors import warn
 from nbpar.runtime.common.protocol import Report
 from nbpar.runtime.common.tasks import Cell, Task
-from nbpar.transfer import VariableCost
+from nbpar.transfer.costs import VariableCost
 
 from .reporter import Reporter
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbpar.errors import TransferError
-from nbpar.transfer import Payload, Sender
 from nbpar.transfer.code.variables import ATOMS
 from nbpar.transfer.objects.type_checks import is_dataset
+from nbpar.transfer.payload import Payload
+from nbpar.transfer.sender import Sender
 
 _SLICEABLE = (list, tuple, range)
 #: Limits on one chunk: seconds to draw it from an iterator, its bytes, and its segments.

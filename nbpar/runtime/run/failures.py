@@ -24,9 +24,10 @@ from nbpar.runtime.common.protocol import Failure, Stage
 from nbpar.runtime.common.status_page import STAGE
 from nbpar.runtime.pool.backend import Host
 from nbpar.runtime.worker.line_tracker import best_line
-from nbpar.transfer import Payload, Sender
 from nbpar.transfer.code.code_names import PACKAGE_FOLDER
+from nbpar.transfer.payload import Payload
 from nbpar.transfer.reducers.tracebacks import line_of, relink, traceback_of
+from nbpar.transfer.sender import Sender
 
 from .reporter import Reporter
 from .worker_handle import State, WorkerHandle

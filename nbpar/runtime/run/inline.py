@@ -13,8 +13,8 @@ from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Cell, Task
 from nbpar.runtime.sync import seeds
 from nbpar.runtime.sync.process_state import limited_threads
-from nbpar.transfer import Sender
 from nbpar.transfer.reducers import rng
+from nbpar.transfer.sender import Sender
 
 from . import reporter
 from .chunking import Feed

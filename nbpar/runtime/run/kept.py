@@ -16,8 +16,8 @@ from nbpar.runtime.common.hooks import Setup
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.pool.backend import Backend
 from nbpar.runtime.pool.local import POOL, Worker
-from nbpar.transfer import Sender
 from nbpar.transfer.code.code_names import names_in
+from nbpar.transfer.sender import Sender
 
 
 @dataclass(eq=False)

@@ -24,7 +24,7 @@ from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.local import POOL, Worker
 from nbpar.runtime.sync import process_state
 from nbpar.system import descriptors
-from nbpar.transfer import Sender
+from nbpar.transfer.sender import Sender
 
 from . import advice, failures, reporter
 from .chunking import Chunk

@@ -13,7 +13,8 @@ from nbpar.runtime.common.protocol import Stage
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import STAGE
 from nbpar.runtime.run import advice, failures
-from nbpar.transfer import Baseline, Receiver
+from nbpar.transfer.mutations import Baseline
+from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.standalone import StandaloneMessage
 
 #: Looking for lost writes may take this share of a worker's time, and this many seconds at once.

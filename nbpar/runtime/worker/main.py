@@ -25,8 +25,7 @@ from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.run import kept
 from nbpar.runtime.sync import library_settings, staleness
 from nbpar.runtime.sync.process_state import ProcessState, ProcessStateApplier
-from nbpar.transfer import Payload
-from nbpar.transfer.payload import live_mappings
+from nbpar.transfer.payload import Payload, live_mappings
 from nbpar.transfer.reducers import rng
 from nbpar.watch import budget
 

@@ -19,9 +19,10 @@ from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import CANCEL, ITEM, STAGE, StatusPage
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
-from nbpar.transfer import Baseline, Payload, Receiver
 from nbpar.transfer.code.variables import ATOMS
-from nbpar.transfer.mutations import fingerprint
+from nbpar.transfer.mutations import Baseline, fingerprint
+from nbpar.transfer.payload import Payload
+from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.reducers.tracebacks import frames_of
 from nbpar.transfer.worker_globals import WorkerGlobals
 

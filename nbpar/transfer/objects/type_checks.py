@@ -16,6 +16,14 @@ _DATASETS = (
 )
 
 
+def loaded_classes(module: str, *names: str) -> tuple[type, ...]:
+    """Return the named classes of a library, or none of them if it has not been imported."""
+    library = sys.modules.get(module)
+    if library is None:
+        return ()
+    return tuple([kind for name in names if (kind := getattr(library, name, None))])
+
+
 def is_loaded_kind(value: object, module: str, *names: str) -> bool:
     library = sys.modules.get(module)
     return library is not None and isinstance(value, tuple(getattr(library, n) for n in names))

@@ -19,8 +19,8 @@ from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
 from nbpar.notebook.loop.tracking.snapshot import Snapshot, same
 from nbpar.notebook.source import Source
 from nbpar.runtime.run.chunking import Chunk, Feed
-from nbpar.transfer import Sender
 from nbpar.transfer.objects.type_checks import is_dataset
+from nbpar.transfer.sender import Sender
 
 from .refusals import refusal
 

@@ -13,9 +13,10 @@ from nbpar.notebook.loop.messages import Program
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.loop.tracking.object_refs import DATASET, ObjectPaths
 from nbpar.notebook.loop.tracking.snapshot import Change, Snapshot, names_a_cache, same
-from nbpar.transfer import Receiver, mutations
+from nbpar.transfer import mutations
 from nbpar.transfer.code.code_names import users_file
 from nbpar.transfer.payload import Mapped
+from nbpar.transfer.receiver import Receiver
 
 #: Looks during an iteration may take these seconds, and then this share of a worker's time.
 _CREDIT, _SHARE = 0.05, 0.2

@@ -23,9 +23,11 @@ from nbpar.runtime.common import current_rank
 from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.status_page import ITEM
 from nbpar.runtime.worker import forwarding
-from nbpar.transfer import Receiver, Sender, gc_pause
+from nbpar.transfer import gc_pause
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.code.variables import Variable
+from nbpar.transfer.receiver import Receiver
+from nbpar.transfer.sender import Sender
 
 from .guard import WriteGuard
 from .last_values import Blank, ChunkValues, LastValues

@@ -9,9 +9,9 @@ from nbpar.notebook.loop.iteration_log import CannotSplit, IterationLog, LogEven
 from nbpar.notebook.loop.messages import LastValuesQuery, Program
 from nbpar.notebook.loop.tracking import object_refs, objects
 from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
-from nbpar.transfer import Receiver
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.pickler import Discard, Pickler
+from nbpar.transfer.receiver import Receiver
 
 from .guard import WriteGuard
 from .last_values import Blank, Last

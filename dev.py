@@ -30,7 +30,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 TASKS = {
     "demo": [["demo_notebooks/show.py", "demo_notebooks/main_job.ipynb"]],
-    "test": [["-m", "pytest", "-n", "2", "--ignore", "tests/test_docs.py"]],
+    "test": [["-m", "pytest", "-n", "2", "--ignore", "tests/project/test_docs.py"]],
     "lint": [
         ["-m", "ruff", "check", "."],
         ["-m", "ruff", "format", "--check", "."],
@@ -38,12 +38,12 @@ TASKS = {
         *(["-m", "mypy", "--platform", system] for system in ("linux", "darwin", "win32")),
     ],
     "bench": [["benchmarks/run.py"]],
-    "docs": [["-m", "pytest", "-n", "2", "tests/test_docs.py"]],
-    "course": [["tests/course.py"]],
-    "install": [["-m", "pytest", "-n", "2", "tests/install.py"]],
-    "soak": [["tests/soak.py"]],
-    "hosts": [["tests/two_hosts.py"]],
-    "elsewhere": [["tests/elsewhere.py"]],
+    "docs": [["-m", "pytest", "-n", "2", "tests/project/test_docs.py"]],
+    "course": [["tools/course.py"]],
+    "install": [["-m", "pytest", "-n", "2", "tools/install.py"]],
+    "soak": [["tools/soak.py"]],
+    "hosts": [["tools/two_hosts.py"]],
+    "elsewhere": [["tools/elsewhere.py"]],
 }
 
 

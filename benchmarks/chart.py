@@ -6,6 +6,7 @@ from cases import CASES
 from matplotlib.figure import Figure
 from measure import Figures
 from peers import Medians
+
 from tools import FORKING, PEERS
 
 _COLUMNS = 3

@@ -15,7 +15,7 @@ from kernels import fresh_kernel
 from targets import verdict
 
 # isort: split
-from cluster_lab import Lab
+from support.dask_cluster import DaskCluster
 
 TARGET = 1.2
 SETUP = """
@@ -57,7 +57,7 @@ CASES = {"32 coarse items": 0, "32 items of a new 256 MiB array": 1 << 20}
 def main(start: str, rounds: int) -> None:
     print("\ncluster: nbpar's time as a multiple of Dask's own scatter and map")
     with tempfile.TemporaryDirectory() as folder:
-        lab = Lab(Path(folder))
+        lab = DaskCluster(Path(folder))
         try:
             with fresh_kernel(start) as kernel:
                 kernel.run(SETUP.format(address=lab.address))

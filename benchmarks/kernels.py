@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from kernel import Kernel
+from support.kernel import Kernel
 
 
 @contextlib.contextmanager

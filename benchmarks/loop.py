@@ -13,7 +13,7 @@ from kernels import fresh_kernel
 from targets import verdict
 
 if TYPE_CHECKING:
-    from kernel import Kernel
+    from support.kernel import Kernel
 
 WORK = """
 import random

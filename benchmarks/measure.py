@@ -14,6 +14,7 @@ from typing import NamedTuple
 import psutil
 from cases import Case, Suite
 from kernels import Kernel, fresh_kernel
+
 from tools import TOOLS
 
 

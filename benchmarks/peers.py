@@ -9,6 +9,7 @@ from collections.abc import Collection
 from cases import CASES, SUITES, Case, Target
 from measure import Figures, measure
 from targets import verdict
+
 from tools import PEERS, SPAWNING
 
 #: A peer that takes longer than this on a case is measured once, or a run would take an hour.

@@ -14,6 +14,7 @@ import peers
 import scaling
 import watching
 from cases import CASES
+
 from tools import TOOLS
 
 #: Each takes the start method and the number of rounds, and prints its own report.

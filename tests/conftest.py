@@ -6,12 +6,11 @@ import subprocess
 import sys
 import textwrap
 
-import cluster_selection
-import marks
 import pytest
-from cluster_lab import Lab
 from hypothesis import HealthCheck, Phase, settings
-from kernel import PATIENCE, Kernel
+from support import cluster_selection, marks
+from support.dask_cluster import DaskCluster
+from support.kernel import PATIENCE, Kernel
 
 settings.register_profile(
     "seeded",
@@ -54,7 +53,7 @@ def start(request):
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
     """A Dask cluster of two hosts."""
-    lab = Lab(tmp_path_factory.mktemp("cluster"))
+    lab = DaskCluster(tmp_path_factory.mktemp("cluster"))
     yield lab
     lab.close()
 

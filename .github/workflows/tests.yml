@@ -41,7 +41,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       # Only the Linux image has Chromium.
-      - run: python dev.py test ${{ runner.os != 'Linux' && '--ignore tests/test_browser.py' || '' }}
+      - run: python dev.py test ${{ runner.os != 'Linux' && '--ignore tests/notebook/test_browser.py' || '' }}
 
   versions:
     strategy:
@@ -55,4 +55,4 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /home/runner/.local/bin/micromamba
-      - run: python3 tests/elsewhere.py ${{ matrix.place }} -n 2
+      - run: python3 tools/elsewhere.py ${{ matrix.place }} -n 2

@@ -9,8 +9,8 @@ import re
 import shutil
 from pathlib import Path
 
-import marks
 import pytest
+from support import marks
 
 import nbpar
 

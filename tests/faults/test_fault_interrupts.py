@@ -1,0 +1,80 @@
+"""An interrupt at a sample of the points where one can land. The soak tries them all."""
+
+import pytest
+from support import faults
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("twice", [False, True])
+@pytest.mark.parametrize("entry", faults.ENTRIES)
+def test_an_interrupt_at_any_point(nb, entry, twice):
+    nb.run(faults.FIRST_CELL)
+    faults.sweep_interrupts(nb, entry, 15, twice)
+
+
+@pytest.mark.once
+def test_an_interrupt_while_data_is_freed_is_not_lost_and_costs_nothing(script):
+    done = script(
+        """
+        import _thread, os, time
+        from nbpar import system
+        from nbpar.system import address
+        from nbpar.system.finalizers import Releaser, run_finalizer
+
+        class Slow:
+            def __del__(self): run_finalizer(_thread.interrupt_main)
+
+        segment, released = system.create_segment(8), [False]
+        fd, held = segment.value, [[segment], [address.own(8, 8, released.clear)], [Slow()]]
+        del segment
+        for objects in held:
+            try:
+                if not isinstance(objects[0], Slow):
+                    objects.append(Releaser(_thread.interrupt_main))  # freed first
+                objects.clear()
+                for _ in range(1000): time.sleep(0.01)
+            except KeyboardInterrupt:
+                print("interrupted")
+        print(released, os.path.exists(f"/dev/fd/{fd}"))
+        """
+    )
+    assert (done.stdout, done.stderr) == ("interrupted\n" * 3 + "[] False\n", "")
+
+
+@pytest.mark.once
+def test_a_second_interrupt_keeps_none_of_the_firsts_frames(nb):
+    nb.run(
+        """
+        from nbpar.runtime.run.failures import hidden_frames
+        class Stop:
+            def __reduce__(self): raise KeyboardInterrupt
+        def twice():
+            with hidden_frames():
+                try: nbpar.transfer.sender.Sender({}, None).pack(Stop(), "the item")
+                finally: raise KeyboardInterrupt
+        """
+    )
+    nb.fail("twice()", "KeyboardInterrupt")
+    cell = "import traceback\n[f.name for f in traceback.extract_tb(sys.last_value.__context__.__traceback__)]"
+    assert nb.eval(cell) == ["twice", "__reduce__"]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "cell", ["nbpar.map(abs, items())", "%%nbpar --loop\n[n for n in items()]"]
+)
+def test_an_interrupt_on_an_instruction_that_has_no_line(nb, cell):
+    """Python 3.11 gives none to the jump where a loop's branches meet."""
+    nb.run(
+        """
+        from _thread import interrupt_main
+        from nbpar.system.finalizers import Releaser
+        def items():
+            for _ in range(1000):
+                held = Releaser(interrupt_main)
+                if held:
+                    if items: del held
+            yield 1
+        """
+    )
+    assert "del held" in nb.fail(cell, "KeyboardInterrupt").traceback

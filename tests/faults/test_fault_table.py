@@ -1,0 +1,17 @@
+"""Every fault, at every stage where it can happen, through every entry point."""
+
+import pytest
+from support import faults
+
+
+@pytest.fixture
+def nb(nb):
+    nb.run(faults.FIRST_CELL)
+    return nb
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("case", faults.CASES, ids="-".join)
+def test_a_fault_ends_in_its_error(nb, case):
+    case.play(nb)
+    faults.assert_recovered(nb, case.entry)

@@ -1,0 +1,10 @@
+"""The short form of soak.py."""
+
+import pytest
+from support.random_faults import soak
+
+
+@pytest.mark.once
+def test_random_faults_leave_the_kernel_as_it_was(new_kernel):
+    # The other fault tests run on the template, where there is one.
+    soak(new_kernel(NBPAR_START="spawn"), 20, seed=0)

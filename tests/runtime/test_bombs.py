@@ -1,0 +1,179 @@
+"""Runaway processes cost their cell and nothing more. Every bomb here is finite by itself."""
+
+import time
+
+import psutil
+import pytest
+from support import marks
+from support.kernel import running, wait_until
+
+pytestmark = marks.posix
+
+# With no guard, each makes at most 255 processes, which end within 20 s. The budget is 40.
+BOMBS = {
+    "os.fork": ("for _ in range(7):\n  os.fork()\ntime.sleep(20); os._exit(0)", "os.fork()"),
+    "swallowed errors": (
+        "for _ in range(200):\n  try:\n    if not os.fork(): time.sleep(20); os._exit(0)\n  except Exception: pass",
+        "os.fork()",
+    ),
+    "subprocess": (
+        "import subprocess\nkept = [subprocess.Popen(['sleep', '20']) for _ in range(200)]",
+        "Popen",
+    ),
+    "multiprocessing": (
+        "import multiprocessing as mp\nfor _ in range(100):\n  mp.get_context('fork').Process(target=time.sleep, args=(20,)).start()",
+        "Process(",
+    ),
+    "multiprocess": (
+        "import multiprocess as mp\nfor _ in range(100):\n  mp.get_context('fork').Process(target=time.sleep, args=(20,)).start()",
+        "Process(",
+    ),
+    "shell recursion": (
+        "os.system('f() { if [ $1 -gt 0 ]; then f $(($1-1)) & f $(($1-1)) & wait; else exec sleep 20; fi; }; f 7')",
+        "os.system",
+    ),
+    "C code": (
+        "import ctypes\nlibc = ctypes.PyDLL(None)\nfor _ in range(7): libc.fork()\nlibc.sleep(20); libc._exit(0)",
+        "",
+    ),
+    "orphans": (
+        "os.system('for i in $(seq 150); do (sleep 20 &); done'); time.sleep(20)",
+        "sleep",
+    ),
+    "detached": (
+        "os.system('for i in $(seq 150); do (setsid sleep 20 &); done'); time.sleep(20)",
+        "detached",
+    ),
+}
+
+
+def family_stays_clean(nb):
+    """Only the supervisor, the template and idle workers are left."""
+    known = nb.eval(
+        "from nbpar.runtime.pool.local import POOL\n[*POOL.helpers(), *(w.child.pid for w in POOL.idle)]"
+    )
+    wait_until(lambda: {p.pid for p in nb.descendants()} <= set(known), 1)
+
+
+# Only Linux can keep hold of an orphan that has left its session.
+NEEDS = {"multiprocess": marks.needs("multiprocess"), "detached": marks.linux}
+
+
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=NEEDS.get(k, ())) for k in BOMBS])
+@pytest.mark.alone
+def test_a_bomb_is_stopped_quickly_and_completely(nb, kind):
+    bomb, clue = BOMBS[kind]
+    nb.run("precious = [1, 2]")
+    nb.start(f"%%nbpar -n 1 --max-procs 40\nprint('lit')\n{bomb}")
+    nb.listen(lambda reply: reply.stdout)
+    began = time.monotonic()
+    reply = nb.listen()
+    took = time.monotonic() - began
+    assert reply.error == "ForkBombError", reply.traceback or reply.stderr
+    # Processes that all fork reach the depth and the count at about the same moment.
+    assert "more than 40 processes" in reply.message or (
+        kind == "os.fork" and "levels deep" in reply.message
+    )
+    assert clue in reply.message
+    assert "└" in reply.message
+    family_stays_clean(nb)
+    assert nb.eval("%%nbpar\nprecious") == [[1, 2]] * 2
+    assert took < 2
+
+
+def test_a_process_over_the_budget_never_exists(nb, tmp_path):
+    nb.run("import subprocess")
+    cell = "%%nbpar -n 1 --max-procs 5\nfor i in range(50):\n  subprocess.Popen(['sleep', '20']); print(i)"
+    reply = nb.fail(cell, "ForkBombError")
+    assert reply.stdout.splitlines()[-1] == "[rank 0] 3"
+    assert "4 x sleep" in reply.message
+    assert ", line 3\n" in reply.message
+
+
+@pytest.mark.once
+def test_the_default_budget_needs_no_flag(nb):
+    reply = nb.fail(f"%%nbpar -n 1\n{BOMBS['subprocess'][0]}", "ForkBombError")
+    assert "--max-procs" in reply.message
+    family_stays_clean(nb)
+
+
+def test_a_chain_of_forks_is_too_deep(nb):
+    cell = "%%nbpar -n 1\nfor _ in range(20):\n  if os.fork(): os.wait(); break"
+    assert "levels deep" in nb.fail(cell, "ForkBombError").message
+    family_stays_clean(nb)
+
+
+@pytest.mark.once
+def test_a_map_that_calls_itself(nb):
+    nb.run("def again(n): return n and nbpar.map(again, [n - 1], errors='collect', retries=2)")
+    assert "levels deep" in nb.fail("again(12)", "ForkBombError").message
+    family_stays_clean(nb)
+
+
+@pytest.mark.once
+def test_a_refusal_that_is_caught_two_levels_down_still_fails_the_cell(nb):
+    nb.run(
+        """
+        import contextlib, subprocess
+        def many(_): return len([subprocess.Popen(["sleep", "20"]) for _ in range(20)])
+        def careless(_):
+            with contextlib.suppress(Exception): nbpar.map(many, [0])
+        """
+    )
+    reply = nb.fail("nbpar.map(careless, [0], max_procs=8)", "ForkBombError")
+    assert "more than 8 processes" in reply.message
+    family_stays_clean(nb)
+
+
+@pytest.mark.once
+def test_endless_restarts_are_stopped(nb):
+    reply = nb.fail("nbpar.map(os._exit, [1], retries=250, errors='collect')", "ForkBombError")
+    assert "101 workers in a row died" in reply.message
+    assert "exited with code 1 on item 0" in reply.message
+
+
+@pytest.mark.parametrize(
+    "cell", ["%%nbpar --workers 10000\nrank", "nbpar.map(abs, [1], workers=10000)"]
+)
+@pytest.mark.once
+def test_absurd_worker_counts_are_refused_at_once(nb, cell):
+    before = {p.pid for p in nb.descendants()}
+    # Leasing is disabled, so that nothing starts even if the guard fails.
+    nb.run("from nbpar.runtime.pool.local import POOL\nPOOL.lease = None")
+    reply = nb.attempt(cell)
+    nb.run("del POOL.lease")
+    assert reply.error == "ForkBombError"
+    assert "10,000 workers" in reply.message
+    assert {p.pid for p in nb.descendants()} <= before
+
+
+@pytest.mark.alone
+def test_a_bomb_that_goes_off_after_its_cell(nb, tmp_path):
+    script = "for i in $(seq 600); do [ -e go ] || sleep 0.05; done; for i in $(seq 100); do sleep 20 & done; wait"
+    [pid] = nb.eval(
+        f"%%nbpar -n 1 --max-procs 30\nimport subprocess\nsubprocess.Popen(['sh', '-c', {script!r}]).pid"
+    )
+    shell = psutil.Process(pid)
+    (tmp_path / "go").touch()
+    wait_until(lambda: not running([shell]), 2)
+    assert "left by an earlier run" in nb.run("%%nbpar\nrank").stderr
+    family_stays_clean(nb)
+
+
+@pytest.mark.once
+def test_many_short_lived_processes_are_not_a_bomb(nb):
+    cell = """
+        %%nbpar --max-procs 10
+        import subprocess
+        subprocess.run("i=0; while [ $i -lt 700 ]; do env true; i=$((i+1)); done", shell=True)
+        sum(subprocess.run("true").returncode == 0 for _ in nbpar.shard(range(1000)))
+        """
+    assert nb.eval(cell) == [500, 500]
+
+
+@marks.torch
+@pytest.mark.once
+def test_ordinary_nesting_is_within_the_defaults(nb):
+    nb.run("from torch.utils.data import DataLoader\nimport warnings")
+    cell = "%%nbpar -n 4\nwarnings.simplefilter('ignore')\nint(sum(b.sum() for b in DataLoader(range(rank, 40, 4), num_workers=4)))"
+    assert sum(nb.eval(cell)) == sum(range(40))

@@ -1,0 +1,1 @@
+"""This package holds the harnesses and the tables of cases that the tests and tools share."""

@@ -40,8 +40,8 @@ class LogEvent:
         return LogEvent, (self.kind, self.body)
 
 
-def bodies(tape: list[Any]) -> list[Any]:
-    return [entry.body if type(entry) is LogEvent else entry for entry in tape]
+def bodies(log: list[Any]) -> list[Any]:
+    return [entry.body if type(entry) is LogEvent else entry for entry in log]
 
 
 @dataclass(slots=True)
@@ -51,24 +51,24 @@ class IterationLog:
     entries: list[Any] = field(default_factory=list)
     #: Changes to the item, each with the position from which it applies.
     patches: list[tuple[int, Patch]] = field(default_factory=list)
-    peeks: list[EarlyRead] = field(default_factory=list)
+    early_reads: list[EarlyRead] = field(default_factory=list)
     #: The position and line of each entry that the worker went on using.
-    exposed: dict[int, int] = field(default_factory=dict)
+    still_used: dict[int, int] = field(default_factory=dict)
     #: In the worker: whether it ended the loop, by `break` or an exception, and where it ended.
     last: bool = False
     end: int = 0
 
     def __reduce__(self) -> Any:
-        return IterationLog, (self.entries, self.patches, self.peeks, self.exposed)
+        return IterationLog, (self.entries, self.patches, self.early_reads, self.still_used)
 
-    def cut(self, tape: list[Any], start: int) -> IterationLog | list[Any]:
+    def cut(self, log: list[Any], start: int) -> IterationLog | list[Any]:
         """Its part of the chunk's tape, with the positions counted from ``start``."""
-        entries = tape[start : self.end]
-        if not (self.patches or self.peeks or self.exposed):
+        entries = log[start : self.end]
+        if not (self.patches or self.early_reads or self.still_used):
             return entries
         patches = [(at - start, patch) for at, patch in self.patches]
-        exposed = {at - start: line for at, line in self.exposed.items()}
-        return IterationLog(entries, patches, self.peeks, exposed)
+        still_used = {at - start: line for at, line in self.still_used.items()}
+        return IterationLog(entries, patches, self.early_reads, still_used)
 
 
 class ChunkResult(NamedTuple):
@@ -76,16 +76,16 @@ class ChunkResult(NamedTuple):
 
     worker: int
     caches: set[str]
-    obstacle: CannotSplit | None
+    cannot_split: CannotSplit | None
     done: int = 0
     #: All the iterations' values end to end, if that is all there is. Or else a tape for each.
     values: Sequence[Any] = ()
-    tapes: list[Any] | None = None
+    logs: list[Any] | None = None
     #: Whether a tape may hold more than values, and whether the last one ends the loop.
-    eventful: bool = False
+    has_events: bool = False
     ends: bool = False
     #: Those of the last iteration's temporaries that are small.
-    slight: dict[str, Any] | None = None
+    small_values: dict[str, Any] | None = None
     #: Each file that was opened: its path, how, and in which iteration.
     opened: Sequence[tuple[str, int, int]] = ()
 

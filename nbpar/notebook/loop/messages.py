@@ -6,7 +6,7 @@ import types
 from typing import Any, NamedTuple
 
 
-class Program(NamedTuple):
+class WorkerProgram(NamedTuple):
     code: types.CodeType
     #: The notebook's names that travel, and those that must not: a worker's would be stale.
     sent: tuple[str, ...]
@@ -17,8 +17,8 @@ class Program(NamedTuple):
     common: tuple[str, ...]
     #: Temporaries that stay in the worker, and those that pass to the notebook partway.
     temporaries: tuple[str, ...]
-    passing: tuple[str, ...]
-    doubtful: frozenset[str]
+    handed_over: tuple[str, ...]
+    maybe_carried: frozenset[str]
     #: By line of the notebook's that more work follows: the temporaries which that work reads,
     #: and those which it may change.
     later: dict[int, tuple[str, ...]]
@@ -26,14 +26,14 @@ class Program(NamedTuple):
     #: Carried names that are written before the workers' part is over.
     late: frozenset[str]
     #: The notebook's lines: those in an inner loop, those that can `break`, and the last.
-    repeated: frozenset[int]
-    breaks: frozenset[int]
+    inner_lines: frozenset[int]
+    break_lines: frozenset[int]
     last_line: int
     #: Whether the notebook's part may change what it is sent, and may leave some of it unread.
-    deep: bool
-    skips: bool
+    may_mutate: bool
+    may_skip: bool
     #: Whether it is known that no item can change.
-    simple: bool = False
+    simple_items: bool = False
 
 
 class LastValuesQuery(NamedTuple):
@@ -43,7 +43,7 @@ class LastValuesQuery(NamedTuple):
     limits: dict[str, int]
     #: The first iteration whose item the notebook still has, and those whose tapes it has.
     items_from: int
-    tapes: frozenset[int]
+    logs: frozenset[int]
 
 
 class LastValuesReply(NamedTuple):

@@ -16,7 +16,7 @@ from nbpar.transfer import mutations
 from nbpar.transfer.code.code_names import names_in, nested, users_file
 
 from . import syntax
-from .facts import Facts
+from .facts import SymbolTable
 from .outline import Outline
 from .syntax import ANY_DEPTH, Write
 
@@ -44,7 +44,7 @@ def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
 
 
 @dataclass
-class Reach:
+class Reachable:
     """The objects that a value holds, and the globals that its code reads and sets."""
 
     objects: list[Any] = field(default_factory=list)
@@ -52,19 +52,19 @@ class Reach:
     sets: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, value: Any, namespace: dict[str, Any]) -> Reach:
-        reach, roots = cls(), [] if type(value) in objects.ATOMS else [value]
+    def of(cls, value: Any, namespace: dict[str, Any]) -> Reachable:
+        reachable, roots = cls(), [] if type(value) in objects.ATOMS else [value]
         known, others = {id(namespace)}, list[Any]()
         while roots:
             modules = [root for root in roots if users_file(root)]
             found = [obj for obj in modules if id(obj) not in known]
             known.update(map(id, found))
             found += objects.walk(roots, passed=known)
-            reach.objects += found
+            reachable.objects += found
             found = [obj for obj in found if type(obj) not in objects.COMMON]
             others += found
             if roots := [part for obj in found for part in module_state(obj)]:
-                known.update(map(id, reach.objects))
+                known.update(map(id, reachable.objects))
         for obj in others:
             if type(obj) is types.FunctionType and obj.__globals__ is namespace:
                 code = obj.__code__
@@ -74,9 +74,9 @@ class Reach:
                 code = obj.gi_code
             else:
                 continue
-            reach.reads.update(names_in(code).reads, names_in(code).quoted)
-            reach.sets.update(name for op, name in _instructions(code) if op in _STORES)
-        return reach
+            reachable.reads.update(names_in(code).reads, names_in(code).quoted)
+            reachable.sets.update(name for op, name in _instructions(code) if op in _STORES)
+        return reachable
 
 
 def module_state(obj: Any) -> list[Any]:
@@ -118,7 +118,7 @@ def draws(value: Any) -> bool:
     return type(value) is types.FunctionType and str(value.__module__).startswith(_CANVASES)
 
 
-def lives_here(value: Any) -> bool:
+def is_kernel_only(value: Any) -> bool:
     if type(value) in objects.ATOMS or type(value) is types.FunctionType:
         return draws(value)
     if objects.is_a(value, "numpy", "ndarray") and value.dtype == object and value.size:
@@ -131,33 +131,33 @@ def lives_here(value: Any) -> bool:
     return resident or draws(value) or type(value).__module__ == "_csv"
 
 
-class Roles:
+class NameAnalysis:
     def __init__(
         self,
         outline: Outline,
         namespace: dict[str, Any],
         private: frozenset[str],
         *,
-        hopeful: bool = False,
-        like: Roles | None = None,
+        optimistic: bool = False,
+        like: NameAnalysis | None = None,
     ) -> None:
         """With ``hopeful``, the `doubtful` names are taken for temporaries. Workers check that."""
         self.outline, self.namespace, self.private = outline, namespace, private
         self.bound = outline.bound
-        self._reaches: dict[str, Reach] = like._reaches if like else {}
-        self.doubtful: set[str] = set()
+        self._reaches: dict[str, Reachable] = like._reaches if like else {}
+        self.maybe_carried: set[str] = set()
         self.carried: dict[str, str] = {}
         #: What the notebook's part of the loop changes, by name.
-        self.territories: dict[str, MutatedObjects] = {}
+        self.mutated: dict[str, MutatedObjects] = {}
         self._unaliased: set[str] = set()
         self.used = self.through(outline.reads)
-        self._find_rebound(hopeful)
+        self._find_rebound(optimistic)
         self._find_changed()
         self._find_aliases()
 
-    def reach(self, name: str) -> Reach:
+    def reachable(self, name: str) -> Reachable:
         if name not in self._reaches:
-            self._reaches[name] = Reach.of(self.namespace.get(name), self.namespace)
+            self._reaches[name] = Reachable.of(self.namespace.get(name), self.namespace)
         return self._reaches[name]
 
     def through(self, names: Iterable[str]) -> set[str]:
@@ -168,44 +168,44 @@ class Roles:
                 found.add(name)
                 waiting += self.outline.functions.get(name, ())
                 if name not in self.bound or name in self.carried:
-                    waiting += self.reach(name).reads | self.reach(name).sets
+                    waiting += self.reachable(name).reads | self.reachable(name).sets
         return found
 
-    def facts(self) -> Facts:
+    def symbols(self) -> SymbolTable:
         values = {name: self.namespace.get(name) for name in self.used | self.bound}
         outside = {name: value for name, value in values.items() if name not in self.bound}
-        set_by_code = (self.reach(name).sets for name in outside)
-        return Facts(
+        set_by_code = (self.reachable(name).sets for name in outside)
+        return SymbolTable(
             self.bound,
             self.private,
-            self.doubtful,
+            self.maybe_carried,
             self.carried,
             links={name: self.through([name]) for name in values},
-            changed=set(self.territories),
+            changed=set(self.mutated),
             unaliased={
                 name: _columns(outside[name])
                 for name in self._unaliased & outside.keys()
                 if not isinstance(outside[name], types.ModuleType)
             },
-            fixtures={n for n, v in values.items() if n in self.carried and lives_here(v)},
-            canvases={name for name, value in outside.items() if draws(value)},
+            kernel_only={n for n, v in values.items() if n in self.carried and is_kernel_only(v)},
+            plotters={name for name, value in outside.items() if draws(value)},
             users={n for n, v in values.items() if callable(v) and objects.is_users(v)},
-            mutable={name for name in outside if self.reach(name).objects}.union(*set_by_code),
+            mutable={name for name in outside if self.reachable(name).objects}.union(*set_by_code),
         )
 
     def _carry(self, name: str, reason: str) -> None:
         if name not in self.private:
             self.carried.setdefault(name, reason)
 
-    def _find_rebound(self, hopeful: bool) -> None:
-        early = self.outline.read_early(self.through)
-        self.doubtful = {name for name, surely in early.items() if not surely}
-        for name in sorted(early.keys() - (self.doubtful if hopeful else set())):
+    def _find_rebound(self, optimistic: bool) -> None:
+        early = self.outline.read_before_set(self.through)
+        self.maybe_carried = {name for name, surely in early.items() if not surely}
+        for name in sorted(early.keys() - (self.maybe_carried if optimistic else set())):
             line = min(self.outline.lines_setting(name), default=self.outline.loop.lineno)
             self._carry(name, f"line {line} sets for later iterations")
         self.used = self.through(self.used)
         for user in sorted(self.used - self.bound):
-            for name in self.reach(user).sets & (self.bound | self.outline.reads):
+            for name in self.reachable(user).sets & (self.bound | self.outline.reads):
                 self._carry(name, f"`{user}` sets")
 
     def _find_changed(self) -> None:
@@ -215,25 +215,25 @@ class Roles:
                 depths[name] = max(depth, depths.get(name, 0))
                 self._carry(name, f"line {write.node.lineno} changes")
         for name in sorted(self.outline.reads - self.bound):
-            if lives_here(self.namespace.get(name)):
+            if is_kernel_only(self.namespace.get(name)):
                 self._carry(name, "exists only in the notebook")
                 depths.setdefault(name, 0)
         for name in depths.keys() & self.carried.keys() & self.namespace.keys():
             value = self.namespace[name]
             if isinstance(value, types.ModuleType):
-                own = (o for n in self.used for o in self.reach(n).objects)
+                own = (o for n in self.used for o in self.reachable(n).objects)
                 found = [o for o in own if getattr(o, "__globals__", None) is vars(value)]
                 if users_file(value):
                     within = objects.walk(module_state(value), depths[name] - 1)
                     found += [value, *filter(objects.is_data, within)]
             elif objects.is_a(value, "tqdm.std", "tqdm"):
                 continue  # Its description changes, and not what it iterates over.
-            elif lives_here(value) and not hasattr(value, "__next__"):
+            elif is_kernel_only(value) and not hasattr(value, "__next__"):
                 found = [value]
             else:
                 within = objects.walk([value], depths[name], stop=lambda o: o is self.namespace)
                 found = [o for o in within if o is value or objects.is_data(o)]
-            self.territories[name] = MutatedObjects(found)
+            self.mutated[name] = MutatedObjects(found)
 
     def _senders(self, write: Write, hops: int = 0) -> list[tuple[str, float]]:
         """The notebook's names that a write goes to, through temporaries such as ``row = table[k]``."""
@@ -282,10 +282,10 @@ class Roles:
         return found
 
     def _find_aliases(self) -> None:
-        self._unaliased = set(self.territories)
+        self._unaliased = set(self.mutated)
         for name in sorted(self.used - (self.bound - self.carried.keys())):
-            for other, territory in self.territories.items():
-                if other != name and territory.meets(self.reach(name).objects):
+            for other, mutated in self.mutated.items():
+                if other != name and mutated.meets(self.reachable(name).objects):
                     self._unaliased.discard(other)
                     self._carry(name, f"shares data with `{other}`, which {self.carried[other]}")
 

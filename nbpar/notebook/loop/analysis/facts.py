@@ -12,11 +12,11 @@ _QUICK = syntax.LIGHT | syntax.MUTATORS | syntax.CHANGERS
 
 
 @dataclass(frozen=True)
-class Facts:
+class SymbolTable:
     bound: set[str]
     private: frozenset[str]
     #: Names that an iteration may read without having set them, if a branch is skipped.
-    doubtful: set[str]
+    maybe_carried: set[str]
     #: The names that only the notebook can use, each with the reason.
     carried: dict[str, str]
     #: For each name, itself and the globals that its code can use.
@@ -26,8 +26,8 @@ class Facts:
     #: Those of them that have no other name. A DataFrame has the columns that are attributes.
     unaliased: dict[str, set[str] | None]
     #: Figures, files and the like, and those among them that make figures and axes.
-    fixtures: set[str]
-    canvases: set[str]
+    kernel_only: set[str]
+    plotters: set[str]
     #: The user's own functions and classes, and the names that a function could change.
     users: set[str]
     mutable: set[str]
@@ -35,7 +35,7 @@ class Facts:
     def through(self, names: Iterable[str]) -> set[str]:
         return {linked for name in names for linked in self.links.get(name, (name,))}
 
-    def is_work(self, node: ast.AST, fixtures: Container[str] = ()) -> bool:
+    def is_work(self, node: ast.AST, kernel_only: Container[str] = ()) -> bool:
         """Whether it is a call that could be slow. ``fixtures`` are those that the loop makes."""
         if not isinstance(node, ast.Call) or (name := syntax.callee(node)).startswith("__"):
             return False
@@ -44,4 +44,4 @@ class Facts:
         root, _ = syntax.chain(node.func) or ("", 0)
         if root == "math" and name in syntax.ELEMENTARY:
             return False
-        return root not in self.fixtures and root not in fixtures
+        return root not in self.kernel_only and root not in kernel_only

@@ -13,7 +13,7 @@ from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.source import Source
 
 from . import syntax
-from .carried_state import Roles, lives_here
+from .carried_state import NameAnalysis, is_kernel_only
 from .outline import Outline
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -59,7 +59,9 @@ def as_loop(node: Comprehension, namespace: dict[str, Any]) -> tuple[ast.For, An
     own = syntax.binds(*(part.target for part in node.generators))
     # They are globals while the loop runs, so rename those that a function would then see.
     direct = syntax.reads(loop) - own
-    seen = Roles(Outline(loop), namespace, frozenset()).through(direct) | syntax.reads(iterable)
+    seen = NameAnalysis(Outline(loop), namespace, frozenset()).through(direct) | syntax.reads(
+        iterable
+    )
     for part in ast.walk(loop):
         if isinstance(part, ast.Lambda):
             seen |= syntax.reads(part)
@@ -89,7 +91,7 @@ def with_fixtures_apart(
     """
     unchanged: tuple[ast.For, Any, dict[str, list[Any]]] = loop, value, {}
     sources = syntax.reads(loop.iter)
-    if not any(lives_here(namespace.get(name)) for name in sources):
+    if not any(is_kernel_only(namespace.get(name)) for name in sources):
         return unchanged
     if not is_repeatable(loop.iter, namespace) or sources & syntax.binds(*loop.body):
         return unchanged
@@ -103,7 +105,7 @@ def with_fixtures_apart(
     except Exception:
         return unchanged  # It will be raised again, in its turn.
     columns = dict(zip(names, map(list, zip(*rows, strict=True)), strict=False))
-    apart = [name for name, column in columns.items() if lives_here(column)]
+    apart = [name for name, column in columns.items() if is_kernel_only(column)]
     if not apart or objects.is_a(value, "tqdm.std", "tqdm"):
         return unchanged
     others = [name for name in names if name not in apart]
@@ -159,12 +161,12 @@ def _short(
 
 def _is_independent(loop: ast.For, inner: ast.For, namespace: dict[str, Any]) -> bool:
     """Whether the body leaves the outer variables and both sources of items alone."""
-    roles = Roles(Outline(loop), namespace, frozenset())
+    analysis = NameAnalysis(Outline(loop), namespace, frozenset())
     sources = syntax.reads(inner.iter) | syntax.reads(loop.iter)
     outer = syntax.binds(loop.target)
     changed = syntax.binds(*inner.body) | {w.name for s in inner.body for w in syntax.writes(s)}
-    if changed & outer or (sources - outer) & (roles.carried.keys() | roles.bound):
+    if changed & outer or (sources - outer) & (analysis.carried.keys() | analysis.bound):
         return False
-    held = [obj for name in sources for obj in roles.reach(name).objects]
+    held = [obj for name in sources for obj in analysis.reachable(name).objects]
     iterators = any(hasattr(type(obj), "__next__") for obj in held)
-    return not iterators and not any(land.meets(held) for land in roles.territories.values())
+    return not iterators and not any(land.meets(held) for land in analysis.mutated.values())

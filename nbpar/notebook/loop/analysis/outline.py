@@ -34,7 +34,7 @@ class Outline:
                     self.functions.setdefault(name, set()).update(syntax.reads(value))
         self._early: tuple[dict[str, set[str]], dict[str, bool]] | None = None
 
-    def read_early(self, through: Callable[[Iterable[str]], set[str]]) -> dict[str, bool]:
+    def read_before_set(self, through: Callable[[Iterable[str]], set[str]]) -> dict[str, bool]:
         """The names that an iteration may read before it sets them, and whether it surely does."""
         links = {name: through([name]) for name in self.reads}
         if self._early is None or self._early[0] != links:

@@ -10,7 +10,7 @@ import ast
 from typing import NamedTuple
 
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.facts import Facts
+from nbpar.notebook.loop.analysis.facts import SymbolTable
 
 _INDEXERS = syntax.words("loc iloc at iat")
 
@@ -42,19 +42,19 @@ def _written(statement: ast.stmt, write: syntax.Write) -> _Element | None:
 
 
 class ElementReads:
-    def __init__(self, loop: ast.For, facts: Facts) -> None:
-        self._facts, self._body = facts, loop.body
+    def __init__(self, loop: ast.For, symbols: SymbolTable) -> None:
+        self._symbols, self._body = symbols, loop.body
         #: For each name, the first statement that writes to it, and the first index of its writes.
         #: Frames that are written by the column have none.
         self._names: dict[str, tuple[int, str | None]] = {}
-        for name, columns in facts.unaliased.items():
+        for name, columns in symbols.unaliased.items():
             writes = [
                 (at, _written(statement, write))
                 for at, statement in enumerate(loop.body)
                 for write in syntax.writes(statement)
                 if write.name == name
             ]
-            elements = [e for _, e in writes if e and syntax.reads(e.key) & facts.bound]
+            elements = [e for _, e in writes if e and syntax.reads(e.key) & symbols.bound]
             if not writes or len(elements) < len(writes):
                 continue
             if columns is not None and not any(element.indexer for element in elements):
@@ -75,7 +75,7 @@ class ElementReads:
                     if _first_index(read.key) == index if index else not read.indexer:
                         found.append(part)
                 case ast.Attribute(ast.Name(whole), column, ast.Load()) if whole == name:
-                    if not index and column in (self._facts.unaliased[name] or ()):
+                    if not index and column in (self._symbols.unaliased[name] or ()):
                         found.append(part)
         return found
 
@@ -91,12 +91,12 @@ class ElementReads:
 
     def suffice(self, node: ast.AST, name: str, at: int) -> bool:
         """Cheap reads are left to the notebook, where a repeated key does no harm."""
-        if name not in self._names or name in self._facts.through(syntax.reads(node) - {name}):
+        if name not in self._names or name in self._symbols.through(syntax.reads(node) - {name}):
             return False
         if any(isinstance(n, syntax.SCOPES) for n in ast.walk(node)):
             return False
         if any(write.name == name for write in syntax.writes(node)):
             return False
         mentions = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
-        worth = isinstance(node, ast.Assign) or any(map(self._facts.is_work, ast.walk(node)))
+        worth = isinstance(node, ast.Assign) or any(map(self._symbols.is_work, ast.walk(node)))
         return worth and mentions == len(self._reads(node, name, at))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.facts import Facts
+from nbpar.notebook.loop.analysis.facts import SymbolTable
 from nbpar.notebook.loop.analysis.syntax import expression, template
 
 from . import with_blocks
@@ -17,7 +17,7 @@ _CONSUMERS = syntax.words("extend extendleft update writelines writerows")
 
 @dataclass
 class Operands:
-    _facts: Facts
+    _symbols: SymbolTable
     _line: int
     #: The name that keeps a node in the notebook, and a node as the workers will have it.
     _needs: Callable[[ast.AST], str | None]
@@ -113,6 +113,6 @@ class Operands:
             isinstance(part, (ast.Slice, ast.Lambda)) for part in node.elts
         ):
             return False
-        names = self._facts.through(syntax.reads(node))
+        names = self._symbols.through(syntax.reads(node))
         calls = any(isinstance(n, (ast.Call, ast.NamedExpr, ast.BinOp)) for n in ast.walk(node))
-        return calls or bool(names & (self._facts.bound | self._facts.private))
+        return calls or bool(names & (self._symbols.bound | self._symbols.private))

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable
 
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.facts import Facts
+from nbpar.notebook.loop.analysis.facts import SymbolTable
 
 from .element_reads import ElementReads
 
@@ -15,35 +15,35 @@ IMPLICIT = {"plt": "draws on the notebook's figure", "open": "is for a file that
 
 
 class Ownership:
-    def __init__(self, loop: ast.For, facts: Facts) -> None:
-        self._facts, self._count = facts, len(loop.body)
-        self.elements = ElementReads(loop, facts)
+    def __init__(self, loop: ast.For, symbols: SymbolTable) -> None:
+        self._symbols, self._count = symbols, len(loop.body)
+        self.elements = ElementReads(loop, symbols)
         #: The top-level statement that is being written.
         self.at = 0
         #: Temporaries that pass to the notebook: before which top-level statement, and why.
-        self.passes: dict[str, tuple[int, str]] = {}
+        self.handovers: dict[str, tuple[int, str]] = {}
         #: Temporaries that a function kept by the notebook may read at any time.
         self.captured: set[str] = set()
         #: Names that the loop binds to figures and axes.
-        self.fixtures: set[str] = set()
+        self.kernel_only: set[str] = set()
         calls = (n for s in loop.body for n in syntax.own_nodes(s) if isinstance(n, ast.Call))
-        self._paths = {ast.dump(_path(c)) for c in calls if _writes_common_file(c, facts.bound)}
+        self._paths = {ast.dump(_path(c)) for c in calls if _writes_common_file(c, symbols.bound)}
 
     def reason(self, name: str) -> str | None:
         """Why only the notebook has the name at this point."""
-        since, reason = self.passes.get(name, (self._count, ""))
-        return self._facts.carried.get(name) or (reason if since <= self.at else None)
+        since, reason = self.handovers.get(name, (self._count, ""))
+        return self._symbols.carried.get(name) or (reason if since <= self.at else None)
 
     def needs(self, node: ast.AST) -> str | None:
         """A name that keeps the node in the notebook."""
-        facts, reads = self._facts, syntax.reads(node)
+        symbols, reads = self._symbols, syntax.reads(node)
         direct = reads | syntax.binds(node)
-        names = [*sorted(direct), *sorted(facts.through(reads) - direct)]
+        names = [*sorted(direct), *sorted(symbols.through(reads) - direct)]
         kept = [name for name in names if self.reason(name)]
         if len(kept) == 1 and self.elements.suffice(node, kept[0], self.at):
             kept = []
         if kept:
-            return min(kept, key=lambda name: name not in facts.carried)
+            return min(kept, key=lambda name: name not in symbols.carried)
         parts = list(syntax.own_nodes(node))
         if any(map(_plots, parts)):
             return "plt"
@@ -55,23 +55,23 @@ class Ownership:
             return False
         given = [*node.args, *(k.value for k in node.keywords), getattr(node.func, "value", node)]
         named = self._paths and not self._paths.isdisjoint(map(ast.dump, given))
-        return bool(named) or _writes_common_file(node, self._facts.bound)
+        return bool(named) or _writes_common_file(node, self._symbols.bound)
 
     def temporaries(self, names: Iterable[str]) -> list[str]:
         """Those in reach of the names that a worker still has."""
-        ours = self._facts.through(names) & self._facts.bound - self._facts.private
+        ours = self._symbols.through(names) & self._symbols.bound - self._symbols.private
         return sorted(name for name in ours if not self.reason(name))
 
     def give(self, names: Iterable[str], reason: str, at: int) -> None:
         for name in names:
-            if name in self._facts.bound and not self.reason(name):
-                self.passes[name] = at, reason
+            if name in self._symbols.bound and not self.reason(name):
+                self.handovers[name] = at, reason
 
     def is_work(self, node: ast.AST) -> bool:
-        return self._facts.is_work(node, self.fixtures)
+        return self._symbols.is_work(node, self.kernel_only)
 
     def is_fixture(self, name: str) -> bool:
-        return name in self._facts.fixtures or name in self.fixtures or name in IMPLICIT
+        return name in self._symbols.kernel_only or name in self.kernel_only or name in IMPLICIT
 
 
 def _is_mode(node: ast.AST) -> bool:

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.facts import Facts
+from nbpar.notebook.loop.analysis.facts import SymbolTable
 from nbpar.notebook.loop.analysis.outline import REMEMBERED, Outline
 from nbpar.notebook.loop.analysis.syntax import Block, template
-from nbpar.notebook.loop.messages import Program
+from nbpar.notebook.loop.messages import WorkerProgram
 from nbpar.notebook.source import Source
 
-from .split import Split
+from .split import Splitter
 
 
 class _InFunction(ast.NodeTransformer):
@@ -89,58 +89,66 @@ def function_code(
 
 
 class Programs:
-    def __init__(self, source: Source, loop: ast.For, facts: Facts) -> None:
-        split = Split(loop, facts)
-        self.facts, self.ownership, self.split_result = facts, split.ownership, split.split_result
-        self.notebook = split.halves.notebook
+    def __init__(self, source: Source, loop: ast.For, symbols: SymbolTable) -> None:
+        split = Splitter(loop, symbols)
+        self.symbols, self.ownership, self.split_result = (
+            symbols,
+            split.ownership,
+            split.split_result,
+        )
+        self.notebook = split.pair.notebook
         #: The names that the notebook's program can use.
-        self.used_here = facts.through(
+        self.used_in_kernel = symbols.through(
             name for node in self.notebook for name in syntax.reads(node)
         )
         #: The loop variables that are the item's own parts from start to end.
         starred = (node for node in ast.walk(loop.target) if isinstance(node, ast.Starred))
-        others = syntax.binds(*loop.body, *starred) | {*facts.carried, *facts.private}
-        self.steady = syntax.binds(loop.target) - others - split.ownership.passes.keys()
+        others = syntax.binds(*loop.body, *starred) | {*symbols.carried, *symbols.private}
+        self.item_names = syntax.binds(loop.target) - others - split.ownership.handovers.keys()
         form = "for __take in __iterations:\n BODY\nelse:\n return True"
         body = template(form, loop, BODY=self.notebook)
-        self.replay = function_code(source, loop, "__iterations, __put, __run", facts.bound, body)
+        self.replay = function_code(source, loop, "__iterations, __put, __run", symbols.bound, body)
         assign = template("TARGET = __item", loop, TARGET=loop.target)
         self.unpack = source.compile(ast.Module(assign, []))
-        self.workers = self._for_workers(source, loop, split.halves.workers)
+        self.workers = self._for_workers(source, loop, split.pair.workers)
 
-    def _for_workers(self, source: Source, loop: ast.For, half: Block) -> Program:
-        facts, split_result, passes = self.facts, self.split_result, self.ownership.passes
-        read = facts.through(name for node in split_result.sent for name in syntax.reads(node))
-        absent = (facts.bound | facts.carried.keys()) - facts.private - split_result.peeked
-        sent = (read | facts.private) - absent
-        common = self.used_here & sent - split_result.peeked
+    def _for_workers(self, source: Source, loop: ast.For, half: Block) -> WorkerProgram:
+        symbols, split_result, handovers = self.symbols, self.split_result, self.ownership.handovers
+        read = symbols.through(name for node in split_result.sent for name in syntax.reads(node))
+        absent = (
+            (symbols.bound | symbols.carried.keys()) - symbols.private - split_result.read_early
+        )
+        sent = (read | symbols.private) - absent
+        common = self.used_in_kernel & sent - split_result.read_early
         later = split_result.used_after()
         last_line = split_result.kept[-1].lineno if split_result.kept else loop.lineno
         lines = {node.lineno for node in split_result.kept}
-        stops = lines if common & facts.mutable else later.keys() | split_result.breaks
+        stops = lines if common & symbols.mutable else later.keys() | split_result.breaks
         form = "for __once in (0,):\n TARGET = __item\n BODY"
         if not syntax.jumps(half):
             form = "TARGET = __item\nBODY"
         body = ast.Module(template(form, loop, TARGET=loop.target, BODY=copy.deepcopy(half)), [])
         _Reporting(0 if last_line in later else last_line, stops).visit(body)
-        return Program(
-            function_code(source, loop, "__item, __record, __io", facts.bound, body.body),
+        return WorkerProgram(
+            function_code(source, loop, "__item, __record, __io", symbols.bound, body.body),
             sent=tuple(sorted(sent)),
             absent=frozenset(absent),
-            private=facts.private,
-            own=frozenset(facts.bound),
-            common=tuple(sorted(common & facts.mutable)),
-            temporaries=tuple(sorted(facts.bound - {*facts.carried, *facts.private, *passes})),
-            passing=tuple(sorted(passes)),
-            doubtful=frozenset(facts.doubtful - facts.carried.keys()),
+            private=symbols.private,
+            own=frozenset(symbols.bound),
+            common=tuple(sorted(common & symbols.mutable)),
+            temporaries=tuple(
+                sorted(symbols.bound - {*symbols.carried, *symbols.private, *handovers})
+            ),
+            handed_over=tuple(sorted(handovers)),
+            maybe_carried=frozenset(symbols.maybe_carried - symbols.carried.keys()),
             later=later,
             changed_later=split_result.used_after(changed=True),
             late=frozenset(split_result.late),
-            repeated=frozenset(split_result.repeated),
-            breaks=frozenset(split_result.breaks),
+            inner_lines=frozenset(split_result.repeated),
+            break_lines=frozenset(split_result.breaks),
             last_line=last_line,
-            deep=split_result.deep,
-            skips=bool(split_result.skipping),
+            may_mutate=split_result.may_mutate,
+            may_skip=bool(split_result.skipping),
         )
 
 
@@ -149,9 +157,9 @@ def _made_for(_: Outline) -> list[Programs]:
     return []
 
 
-def of(source: Source, outline: Outline, facts: Facts) -> Programs:
+def of(source: Source, outline: Outline, symbols: SymbolTable) -> Programs:
     made = _made_for(outline)
-    if not (found := next((each for each in made if each.facts == facts), None)):
-        found = Programs(source, outline.loop, facts)
+    if not (found := next((each for each in made if each.symbols == symbols), None)):
+        found = Programs(source, outline.loop, symbols)
         made[:] = *made[-3:], found
     return found

@@ -6,7 +6,7 @@ import ast
 from typing import NamedTuple
 
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.facts import Facts
+from nbpar.notebook.loop.analysis.facts import SymbolTable
 
 from .ownership import IMPLICIT, Ownership
 
@@ -21,23 +21,23 @@ class SerialCall(NamedTuple):
     reason: str
 
 
-class Mark(NamedTuple):
-    stranded: int
+class Checkpoint(NamedTuple):
+    serial_calls: int
     kept: int
     sent: int
     skipping: str
 
 
 class SplitResult:
-    def __init__(self, loop: ast.For, facts: Facts, ownership: Ownership) -> None:
-        self._loop, self._facts, self._ownership = loop, facts, ownership
+    def __init__(self, loop: ast.For, symbols: SymbolTable, ownership: Ownership) -> None:
+        self._loop, self._symbols, self._ownership = loop, symbols, ownership
         #: The notebook's statements, and the parts of the body that the workers run.
         self.kept: list[ast.stmt] = []
         self.sent: list[ast.AST] = []
-        self.stranded: list[SerialCall] = []
-        self.peeked: set[str] = set()
+        self.serial_calls: list[SerialCall] = []
+        self.read_early: set[str] = set()
         #: Whether the notebook's part may change an object that it got from the tape.
-        self.deep = False
+        self.may_mutate = False
         #: The lines at which the notebook decides whether to leave the loop.
         self.breaks: set[int] = set()
         #: The names after whose write the workers still have work.
@@ -57,14 +57,14 @@ class SplitResult:
         kinds = ast.Assign, ast.For, ast.NamedExpr
         self._replaced = syntax.binds(*(part for part in parts if isinstance(part, kinds)))
 
-    def mark(self) -> Mark:
-        return Mark(len(self.stranded), len(self.kept), len(self.sent), self.skipping)
+    def mark(self) -> Checkpoint:
+        return Checkpoint(len(self.serial_calls), len(self.kept), len(self.sent), self.skipping)
 
-    def rewind(self, mark: Mark) -> None:
+    def rewind(self, mark: Checkpoint) -> None:
         for node in self.kept[mark.kept :]:
             self._follows.pop(node.lineno, None)
             self.repeated.pop(node.lineno, None)
-        del self.stranded[mark.stranded :], self.kept[mark.kept :], self.sent[mark.sent :]
+        del self.serial_calls[mark.serial_calls :], self.kept[mark.kept :], self.sent[mark.sent :]
         self.skipping = mark.skipping
 
     def used_after(self, *, changed: bool = False) -> dict[int, tuple[str, ...]]:
@@ -73,7 +73,7 @@ class SplitResult:
         With ``changed``, only those that they may change.
         """
         reads = [
-            self._facts.through(syntax.reads(node)) & self._facts.bound
+            self._symbols.through(syntax.reads(node)) & self._symbols.bound
             if not changed
             or syntax.writes(node)
             or any(map(self._ownership.is_work, ast.walk(node)))
@@ -94,7 +94,7 @@ class SplitResult:
 
     def send(self, node: ast.AST) -> None:
         self.sent.append(node)
-        if syntax.reads(node) & self._facts.bound:
+        if syntax.reads(node) & self._symbols.bound:
             self.late |= self._written
 
     def _give(self, names: set[str], reason: str) -> None:
@@ -115,7 +115,7 @@ class SplitResult:
 
     def keep(self, node: ast.stmt, here: ast.stmt, name: str, follows: int) -> None:
         """``here`` is the statement as the notebook runs it. Later work starts at ``follows``."""
-        ownership, facts = self._ownership, self._facts
+        ownership, symbols = self._ownership, self._symbols
         self.kept.append(node)
         self._follows.setdefault(node.lineno, self.inner[0][1] if self.inner else follows)
         if self.inner:
@@ -126,25 +126,25 @@ class SplitResult:
         self._give(syntax.binds(here), why)
         self._give({w.name for w in changed if w.depth != syntax.ANY_DEPTH}, why)
         value = getattr(node, "value", None)
-        if (isinstance(value, ast.Call) and name in {"plt", *facts.canvases}) or (
+        if (isinstance(value, ast.Call) and name in {"plt", *symbols.plotters}) or (
             isinstance(value, ast.Subscript) and ownership.is_fixture(name)
         ):
-            ownership.fixtures |= syntax.binds(here)
-        if changed or self.stranded:
-            self._written |= facts.through(syntax.reads(node)) & facts.changed
+            ownership.kernel_only |= syntax.binds(here)
+        if changed or self.serial_calls:
+            self._written |= symbols.through(syntax.reads(node)) & symbols.changed
         if self.inner:
             self.late |= self._written
         self._escaped.update(ownership.temporaries(_stored(node)))
         for part in ast.walk(here):
             if isinstance(part, (*syntax.DEFERRED, ast.GeneratorExp)):
-                ownership.captured |= syntax.reads(part) & facts.bound
+                ownership.captured |= syntax.reads(part) & symbols.bound
             if isinstance(part, ast.Call) and ownership.is_work(part):
-                self.deep = True
+                self.may_mutate = True
                 needs = ownership.needs(part) or name
                 reason = ownership.reason(needs) or IMPLICIT.get(needs, "is in the notebook")
-                self.stranded.append(SerialCall(part, needs, reason))
-        self.deep |= any(
-            w.depth or w.name in self._replaced or w.name in ownership.passes for w in changed
+                self.serial_calls.append(SerialCall(part, needs, reason))
+        self.may_mutate |= any(
+            w.depth or w.name in self._replaced or w.name in ownership.handovers for w in changed
         )
         self._note_jumps(node, name)
 

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply
-from nbpar.notebook.loop.worker.last_values import Blank
+from nbpar.notebook.loop.worker.last_values import NoValue
 from nbpar.runtime.common.status_page import CANCEL
 from nbpar.runtime.run.chunking import Chunk
 from nbpar.runtime.run.run import TICK, Run
@@ -66,7 +66,7 @@ class LastValueFetcher:
             if index == limit >= 0:
                 values[name] = answers[worker].values[name]
             elif index >= 0 or (not everyone and limit >= 0):
-                values[name] = Blank.LOST
+                values[name] = NoValue.LOST
                 if everyone:
                     earlier.setdefault(worker, {})[name] = index
         again = {worker: question._replace(limits=names) for worker, names in earlier.items()}

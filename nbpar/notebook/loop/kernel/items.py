@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.carried_state import Reach
+from nbpar.notebook.loop.analysis.carried_state import Reachable
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.iteration_log import CannotSplit, Conflict
 from nbpar.notebook.loop.tracking import early_reads, object_refs, objects
@@ -59,7 +59,7 @@ class _WithoutBars(ast.NodeTransformer):
         return node.args[0] if syntax.callee(node) in _BARS and node.args else node
 
 
-def _is_inert(value: Any) -> bool:
+def _is_in_memory(value: Any) -> bool:
     """Whether drawing items only reads what is already in memory."""
     kind = type(value)
     if kind.__module__ not in ("builtins", "itertools", "collections"):
@@ -70,7 +70,9 @@ def _is_inert(value: Any) -> bool:
         return True
     inside = objects.walk(objects.held(value), 2, lambda obj: not isinstance(obj, tuple))
     return all(
-        _is_inert(p) and not callable(p) for p in inside if isinstance(p, Iterator) or callable(p)
+        _is_in_memory(p) and not callable(p)
+        for p in inside
+        if isinstance(p, Iterator) or callable(p)
     )
 
 
@@ -84,12 +86,12 @@ def _reads_on(part: Any) -> bool:
 
 
 class _LoopFeed(Feed):
-    def __init__(self, items: Iterable[Any], drawn: dict[int, Any], *, inert: bool) -> None:
+    def __init__(self, items: Iterable[Any], drawn: dict[int, Any], *, in_memory: bool) -> None:
         super().__init__([items])
-        self._drawn_items, self._inert = drawn, inert
+        self._drawn_items, self._in_memory = drawn, in_memory
 
     def take(self, most: int, sender: Sender) -> Chunk | None:
-        if self.sliceable or self.exhausted or not self._inert:
+        if self.sliceable or self.exhausted or not self._in_memory:
             return super().take(most, sender)
         items: list[Any] = []  # Drawing one does not refill another, so they are pickled together.
         try:
@@ -105,40 +107,44 @@ class _LoopFeed(Feed):
         return super().name(index, self._drawn_items.get(index, item))
 
 
-class Items:
+class LoopItems:
     def __init__(self, plan: Plan, value: Any, namespace: dict[str, Any]) -> None:
         self._plan, self._namespace = plan, namespace
         #: A progress bar around the whole source counts finished iterations, not drawn items.
         self.bar = value if objects.is_a(value, "tqdm.std", "tqdm") else None
         value = self.value = value.iterable if self.bar is not None else value
-        self.inert = _is_inert(value)
+        self.in_memory = _is_in_memory(value)
         #: When the loop writes to what it iterates over: the items as a serial loop meets them.
-        self.witness: Iterator[Any] | None = None
+        self.serial_items: Iterator[Any] | None = None
         self.dataset: Any = None
         self._sequence: Sequence[Any] | None = None
         self._drawn: dict[int, Any] = {}
-        self._watches: dict[int, Snapshot] = {}
+        self._snapshots: dict[int, Snapshot] = {}
         self._shared: ObjectPaths | None = None
         self._count = 0
         self._failure: Exception | None = None
         simple = _is_simple_sequence(value)
-        self._reach = (
-            Reach([value] if type(value) is list else []) if simple else Reach.of(value, namespace)
+        self._reachable = (
+            Reachable([value] if type(value) is list else [])
+            if simple
+            else Reachable.of(value, namespace)
         )
-        self._names = plan.roles.through(self._reach.reads | self._reach.sets)
+        self._names = plan.analysis.through(self._reachable.reads | self._reachable.sets)
         self._source: Iterator[Any] = iter(())
         program = plan.programs.workers
-        sent = {*program.sent, *(self._names - program.absent if self.inert else ())}
+        sent = {*program.sent, *(self._names - program.absent if self.in_memory else ())}
         self.program = program._replace(sent=tuple(sorted(sent & namespace.keys())))
-        reached = (obj for name in self.program.sent for obj in plan.roles.reach(name).objects)
+        reached = (
+            obj for name in self.program.sent for obj in plan.analysis.reachable(name).objects
+        )
         sets = [obj for obj in reached if isinstance(obj, (set, frozenset))]
         self.members = [m for s in sets for m in s if objects.nature(type(m)) == objects.PLAIN]
         ahead = self._look_ahead()
-        if not self.inert and ahead is value and is_dataset(value):
+        if not self.in_memory and ahead is value and is_dataset(value):
             self.dataset, ahead = value, range(len(value))
         elif (
-            self.inert
-            and self.witness is None
+            self.in_memory
+            and self.serial_items is None
             and type(ahead).__name__ in _QUICK
             and self._is_own()
         ):
@@ -151,14 +157,14 @@ class Items:
             self._source = iter(ahead)
         self._drawing = self._draw()
         drawing = self._drawing if self._sequence is None else ahead
-        self.feed = _LoopFeed(drawing, self._drawn, inert=self.inert)
+        self.feed = _LoopFeed(drawing, self._drawn, in_memory=self.in_memory)
         if self.feed.length is None and isinstance(ahead, Sized):
             self.feed.length = _length(ahead)
         self._side_effects = self._watch_source()
         if self.are_simple and self.dataset is None:
             # The notebook can bind the loop variables by itself.
-            rest_of = tuple(n for n in program.temporaries if n not in plan.programs.steady)
-            self.program = self.program._replace(simple=True, temporaries=rest_of)
+            rest_of = tuple(n for n in program.temporaries if n not in plan.programs.item_names)
+            self.program = self.program._replace(simple_items=True, temporaries=rest_of)
 
     def _is_own(self) -> bool:
         """Whether listing the items ahead of time cannot fail, and takes them from nobody."""
@@ -172,7 +178,7 @@ class Items:
 
     @property
     def are_simple(self) -> bool:
-        return self._sequence is not None and self.witness is None
+        return self._sequence is not None and self.serial_items is None
 
     def _refuse(self, problem: str, remedy: str) -> Exception:
         return refusal(self._plan.source, self._plan.loop.lineno, problem, remedy)
@@ -180,74 +186,76 @@ class Items:
     def _look_ahead(self) -> Any:
         """What to draw from, before the iterations have run."""
         plan, value = self._plan, self.value
-        roles, expression = plan.roles, plan.loop.iter
+        analysis, expression = plan.analysis, plan.loop.iter
         listed = "If the items do not depend on the loop, put them in a list before it."
-        if not self.inert:
-            for name in sorted(self._names & (roles.carried.keys() | roles.bound)):
-                if name in roles.bound or name in roles.territories:
+        if not self.in_memory:
+            for name in sorted(self._names & (analysis.carried.keys() | analysis.bound)):
+                if name in analysis.bound or name in analysis.mutated:
                     raise self._refuse(
                         f"its items depend on `{name}`, which the loop changes", listed
                     )
-            setters = (roles.reach(name).sets for name in self._names)
-            if names := self._reach.sets.union(*setters) & roles.used:
+            setters = (analysis.reachable(name).sets for name in self._names)
+            if names := self._reachable.sets.union(*setters) & analysis.used:
                 raise self._refuse(
                     f"drawing an item sets `{min(names)}`, which the loop reads", listed
                 )
         if plan.outline.breaks:
             for name in sorted(syntax.reads(expression)):
                 held = self._namespace.get(name)
-                if isinstance(held, Iterator) and any(o is held for o in self._reach.objects):
+                if isinstance(held, Iterator) and any(o is held for o in self._reachable.objects):
                     problem = (
                         f"items would be taken from `{name}` beyond the `break`, and be lost to it"
                     )
                     raise self._refuse(
                         problem, "Make the iterator in the `for` line itself, or use a list."
                     )
-        written = [n for n, land in roles.territories.items() if land.meets(self._reach.objects)]
-        if not written and self.inert:
+        written = [n for n, land in analysis.mutated.items() if land.meets(self._reachable.objects)]
+        if not written and self.in_memory:
             # A function that runs in the notebook may write to whatever it can reach.
-            reached = roles.through(
-                n for s in plan.split_result.stranded for n in syntax.reads(s.call)
+            reached = analysis.through(
+                n for s in plan.split.serial_calls for n in syntax.reads(s.call)
             )
-            held = {id(obj) for obj in self._reach.objects if objects.is_data(obj)}
+            held = {id(obj) for obj in self._reachable.objects if objects.is_data(obj)}
             written = [n for n in sorted(reached) if id(self._namespace.get(n)) in held]
-            written = [n for n in written if n not in roles.bound]
+            written = [n for n in written if n not in analysis.bound]
         if not written:
             return value
         if isinstance(value, Iterator) and is_repeatable(expression, self._namespace):
             ahead = list(again(plan.source, expression, self._namespace))
-        elif self.inert and not isinstance(value, Iterator):
+        elif self.in_memory and not isinstance(value, Iterator):
             ahead = list(value)
         else:
             raise self._refuse(
                 f"its items come from `{written[0]}`, which the loop changes", listed
             )
-        for name in plan.split_result.late.intersection(written):
+        for name in plan.split.late.intersection(written):
             parts = objects.walk(ahead, stop=objects.is_sealed)
-            if roles.territories[name].meets([p for p in parts if early_reads.can_go_stale(p)]):
+            if analysis.mutated[name].meets([p for p in parts if early_reads.can_go_stale(p)]):
                 problem = f"the item is part of `{name}`, and is used again after the loop writes to `{name}`"
                 raise self._refuse(problem, f"Write to `{name}` at the end of the body.")
-        self.witness, self._written, self.inert = iter(value), written[0], True
+        self.serial_items, self._written, self.in_memory = iter(value), written[0], True
         return ahead
 
     def _watch_source(self) -> Snapshot:
         """What a generator could change that the workers read, or that a `break` should spare."""
-        watch, roles = Snapshot(), self._plan.roles
+        snapshot, analysis = Snapshot(), self._plan.analysis
         self._set_by_source: dict[str, Any] = {}
-        if self.inert or self.dataset is not None:
-            return watch
-        named = {name: roles.reach(name).objects for name in self._names}
-        within = {id(obj) for found in (self._reach.objects, *named.values()) for obj in found}
+        if self.in_memory or self.dataset is not None:
+            return snapshot
+        named = {name: analysis.reachable(name).objects for name in self._names}
+        within = {id(obj) for found in (self._reachable.objects, *named.values()) for obj in found}
         for name in self.program.sent:
-            for obj in roles.reach(name).objects:
-                if id(obj) in within and objects.is_data(obj) and name not in roles.private:
-                    watch.add(name, obj)
+            for obj in analysis.reachable(name).objects:
+                if id(obj) in within and objects.is_data(obj) and name not in analysis.private:
+                    snapshot.add(name, obj)
         if self._plan.outline.breaks:
             for name in self._names & self._namespace.keys():
-                watch.add(name, self._namespace[name])
-            sets = self._reach.sets.union(*(roles.reach(name).sets for name in self._names))
+                snapshot.add(name, self._namespace[name])
+            sets = self._reachable.sets.union(
+                *(analysis.reachable(name).sets for name in self._names)
+            )
             self._set_by_source = {name: self._namespace.get(name) for name in sets}
-        return watch
+        return snapshot
 
     def check_source(self) -> None:
         names = [change.label for change in self._side_effects.changes(caches=True)]
@@ -286,8 +294,8 @@ class Items:
             if not objects.is_simple((item,)):
                 if any(objects.is_a(part, "matplotlib.artist", "Artist") for part in parts):
                     raise CannotSplit("", "its items are parts of a figure")
-                watch = self._watches[index] = Snapshot(self.shared).add("the item", item)
-                if not watch.is_whole:
+                snapshot = self._snapshots[index] = Snapshot(self.shared).add("the item", item)
+                if not snapshot.is_whole:
                     item = object_refs.detach([item], [self.shared])[0]
             yield item
 
@@ -295,7 +303,7 @@ class Items:
         return self._drawn[index] if self._sequence is None else self._sequence[index]
 
     def first_kept(self, last: int) -> int:
-        return 0 if self.inert else last
+        return 0 if self.in_memory else last
 
     def confirm(self, index: int, *, used: bool, writing: bool) -> None:
         """Raises unless the item is what a serial loop would get at this point.
@@ -303,34 +311,38 @@ class Items:
         ``used`` says whether the notebook's part refers to it, and ``writing`` whether that
         part may have changed an item.
         """
-        if not self.inert:
+        if not self.in_memory:
             self._drawn.pop(index - 1, None)
-        watch = self._watches.get(index)
-        if watch and watch.changes():
-            if self.inert:
+        snapshot = self._snapshots.get(index)
+        if snapshot and snapshot.changes():
+            if self.in_memory:
                 raise CannotSplit("", "an earlier iteration changes this iteration's item")
             if used or writing:
                 raise _refilled()
-        if self.witness is not None:
+        if self.serial_items is not None:
             try:
-                item = next(self.witness, _END)
+                item = next(self.serial_items, _END)
             except Exception as error:
-                self.witness = _failing(error)
+                self.serial_items = _failing(error)
                 raise CannotSplit("", "it changes what it iterates over") from None
             if not _alike(self[index], item):
-                self.witness = itertools.chain([] if item is _END else [item], self.witness)
+                self.serial_items = itertools.chain(
+                    [] if item is _END else [item], self.serial_items
+                )
                 problem = f"an earlier iteration changes an item of `{self._written}`"
                 raise CannotSplit(self._written, problem)
-        self._watches.pop(index, None)
+        self._snapshots.pop(index, None)
 
     def rest(self, start: int) -> Iterator[Any]:
         """The items from ``start`` on, for running the loop in the notebook."""
-        if self.witness is not None:
-            return self.witness
+        if self.serial_items is not None:
+            return self.serial_items
         if self._sequence is not None:
             rest = iter(self._sequence[start:])
             return rest if self.dataset is None else map(self.dataset.__getitem__, rest)
-        if not self.inert and any(w.changes() for at, w in self._watches.items() if at >= start):
+        if not self.in_memory and any(
+            w.changes() for at, w in self._snapshots.items() if at >= start
+        ):
             raise _refilled()
         drawn = [self._drawn[index] for index in range(start, self._count)]
         return itertools.chain(drawn, _failing(self._failure) if self._failure else self._source)
@@ -369,4 +381,4 @@ def _alike(old: Any, new: Any) -> bool:
         return len(old) == len(new) and all(map(_alike, old, new))
     if type(old).__name__ != type(new).__name__:  # itertuples makes its class anew
         return False
-    return old is new or early_reads.fingerprint(old) == early_reads.fingerprint(new)
+    return old is new or early_reads.value_digest(old) == early_reads.value_digest(new)

@@ -25,7 +25,7 @@ from nbpar.notebook.loop.iteration_log import CannotSplit, ChunkResult, Conflict
 from nbpar.notebook.loop.messages import LastValuesQuery
 from nbpar.notebook.loop.tracking import files, object_refs
 from nbpar.notebook.loop.worker.iterations import Iterations
-from nbpar.notebook.loop.worker.last_values import Blank
+from nbpar.notebook.loop.worker.last_values import NoValue
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.run.run import Run
@@ -35,9 +35,9 @@ from nbpar.transfer.reducers.tracebacks import line_of
 
 from . import serial, summary, temporaries
 from .fetch_last import LastValueFetcher
-from .items import Items
+from .items import LoopItems
 from .refusals import refusal
-from .replay import Replay, Take
+from .replay import LogReader, Replay
 
 #: Seconds of work before anything takes effect, so that most refusals leave no trace.
 _HOLD = 1.0
@@ -49,18 +49,18 @@ class LoopRunner:
     @gc_pause.paused
     def __init__(self, plan: Plan, value: Any, namespace: dict[str, Any], options: Options) -> None:
         self.plan, self.namespace, self.options = plan, namespace, options
-        self.items = items = Items(plan, value, namespace)
+        self.items = items = LoopItems(plan, value, namespace)
         self.replay = Replay(plan, items, namespace)
         arguments = [] if items.dataset is None else [(items.dataset, "dataset")]
         task = Task(Iterations(items.program, items.members, items.dataset), namespace, arguments)
         size = min(workers := options.worker_count, items.feed.length or workers)
         self.run = Run(task, size, options, ranked=False, name=items.feed.name)
         self.fetcher = LastValueFetcher(self.run)
-        self._files = files.FileRegister(map(namespace.get, plan.programs.used_here))
+        self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))
         self._pending: deque[ChunkResult] = deque()
         self._caches: set[str] = set()
         #: The last iteration of the latest chunk, and the temporaries that came with it.
-        self._slight: tuple[int, dict[str, Any]] = -1, {}
+        self._small_values: tuple[int, dict[str, Any]] = -1, {}
         self._check_due = self._seconds_here = 0.0
         self._lost: list[str] = []
         #: Whether an error would come from the run itself, and not from an iteration's replay.
@@ -69,11 +69,11 @@ class LoopRunner:
     def execute(self) -> bool:
         """Returns whether the loop ran to its end, and so whether its `else` is due."""
         try:
-            completed, obstacle = self._in_parallel()
-            if obstacle:
-                return self._finish_here(obstacle)
-            if completed and self.items.witness is not None:
-                completed = self._serially(self.items.witness)  # items that the loop added
+            completed, cannot_split = self._in_parallel()
+            if cannot_split:
+                return self._finish_here(cannot_split)
+            if completed and self.items.serial_items is not None:
+                completed = self._serially(self.items.serial_items)  # items that the loop added
         except Conflict as conflict:
             raise self._take_back(conflict) from conflict.__cause__
         finally:
@@ -84,22 +84,22 @@ class LoopRunner:
         if self.replay.begun and not self.options.quiet:
             busy = self._seconds_here > max(0.5, self.run.elapsed / 2)
             counts = self.replay.begun, len(self.fetcher.heard)
-            asides = summary.asides(self._caches, self._files.shuffled, self._lost)
-            summary.show(self.plan, *counts, self._seconds_here * busy, asides)
+            differences = summary.differences(self._caches, self._files.out_of_order, self._lost)
+            summary.show(self.plan, *counts, self._seconds_here * busy, differences)
         return completed
 
     def _in_parallel(self) -> tuple[bool, CannotSplit | None]:
         if self.items.feed.exhausted:
             return True, None
         object_refs.finders[self.run.sender] = self.replay.find
-        lazy = self.plan.outline.breaks or not (self.items.inert or self.items.feed.sliceable)
+        lazy = self.plan.outline.breaks or not (self.items.in_memory or self.items.feed.sliceable)
         scheduler = Scheduler(self.run, self.items.feed, lazy=lazy)
-        completed, obstacle = False, None
+        completed, cannot_split = False, None
         with self.run, contextlib.closing(self._chunks(scheduler)) as chunks:
             try:
                 completed = self._replay(itertools.chain.from_iterable(chunks))
             except CannotSplit as found:
-                obstacle = found
+                cannot_split = found
             except Conflict:
                 raise
             except KeyboardInterrupt as error:
@@ -109,13 +109,13 @@ class LoopRunner:
                 self._stop(line := self._line_of_own(error), failed=True)
                 self._note_failure(error, line)
                 raise
-            self._stop(0 if completed or obstacle else self.replay.break_line, failed=False)
-        return completed, obstacle
+            self._stop(0 if completed or cannot_split else self.replay.break_line, failed=False)
+        return completed, cannot_split
 
-    def _replay(self, iterations: Iterator[Take]) -> bool:
+    def _replay(self, iterations: Iterator[LogReader]) -> bool:
         program = types.FunctionType(self.plan.programs.replay, self.namespace)
         try:
-            with files.noting(self.namespace, self._opening):
+            with files.reporting_opens(self.namespace, self._opening):
                 completed = bool(program(iterations, self.namespace.update, self.replay))
         except RuntimeError as error:
             # A StopIteration becomes this on its way out of a generator.
@@ -129,14 +129,14 @@ class LoopRunner:
     def _opening(self, path: str, use: int) -> None:
         self._files.note(path, use, self.replay.begun - 1)
 
-    def _chunks(self, scheduler: Scheduler) -> Generator[Iterator[Take], None, None]:
-        hold = 0 if self.items.program.breaks else _HOLD
-        obstacle = None
+    def _chunks(self, scheduler: Scheduler) -> Generator[Iterator[LogReader], None, None]:
+        hold = 0 if self.items.program.break_lines else _HOLD
+        cannot_split = None
         for results in scheduler.blocks():
             seal = ChunkResult(*results[0])
             self.fetcher.heard.add(seal.worker)
             self._caches |= seal.caches
-            if obstacle := seal.obstacle:
+            if cannot_split := seal.cannot_split:
                 break
             for opening in seal.opened:
                 self._files.note(*opening, seal.worker)
@@ -145,11 +145,11 @@ class LoopRunner:
                 break
             if self.run.busy >= hold and time.monotonic() >= self._check_due:
                 yield from self._release()
-        if obstacle and obstacle.refuse and not self.replay.begun:
-            raise obstacle
+        if cannot_split and cannot_split.refuse and not self.replay.begun:
+            raise cannot_split
         yield from self._release()
-        if obstacle:
-            raise obstacle
+        if cannot_split:
+            raise cannot_split
         try:
             scheduler.raise_failure()
         except TransferError as error:
@@ -158,7 +158,7 @@ class LoopRunner:
             detail = re.sub(r"^result\S* is", "It holds", detail)  # a route into the seal
             raise CannotSplit("", f"{what[0].lower()}{what[1:]}", detail) from None
 
-    def _release(self) -> Iterator[Iterator[Take]]:
+    def _release(self) -> Iterator[Iterator[LogReader]]:
         began = time.monotonic()
         self.items.check_source()
         self.replay.check_shared()
@@ -166,10 +166,10 @@ class LoopRunner:
         self._check_due = now + (now - began) / _CHECK_SHARE if now - began > 1e-3 else 0
         while self._pending:
             seal, before, began = self._pending.popleft(), self.replay.begun, time.monotonic()
-            self._slight = before + seal.done - 1, seal.slight or {}
+            self._small_values = before + seal.done - 1, seal.small_values or {}
             try:
                 self._between_iterations = False
-                yield self.replay.takes(seal)
+                yield self.replay.readers(seal)
                 self._between_iterations = True
             finally:
                 self._seconds_here += time.monotonic() - began
@@ -187,18 +187,18 @@ class LoopRunner:
         values = temporaries.last_values(plan, self.items, self._fetch, last, line, failed=failed)
         for name, value in sorted(values.items()):
             self.namespace[name] = value
-            if isinstance(value, Blank):
+            if isinstance(value, NoValue):
                 del self.namespace[name]
-            if value is Blank.LOST and name not in plan.hidden:
+            if value is NoValue.LOST and name not in plan.hidden:
                 self._lost.append(name)
 
     def _fetch(self, limits: dict[str, int]) -> dict[str, Any]:
-        index, slight = self._slight
-        values = {name: slight[name] for name in slight if limits.get(name) == index}
+        index, small_values = self._small_values
+        values = {name: small_values[name] for name in small_values if limits.get(name) == index}
         if rest := {name: limit for name, limit in limits.items() if name not in values}:
-            tapes = frozenset(index for index, _ in self.replay.recent.values())
+            logs = frozenset(index for index, _ in self.replay.recent.values())
             first = self.items.first_kept(self.replay.begun - 1)
-            values |= self.fetcher.temporaries(LastValuesQuery(rest, first, tapes))
+            values |= self.fetcher.temporaries(LastValuesQuery(rest, first, logs))
         return values
 
     def _line_of_own(self, error: BaseException) -> int:
@@ -217,7 +217,10 @@ class LoopRunner:
             add_note(error, f"Raised on {self.items.feed.name(index, self.items[index])}.")
         if self._between_iterations or error is self.replay.raised:
             error.with_traceback(self._without_replay(error.__traceback__))
-        if self.replay.patched == index and self.plan.start_of(line) in self.items.program.repeated:
+        if (
+            self.replay.patched == index
+            and self.plan.start_of(line) in self.items.program.inner_lines
+        ):
             add_note(error, "nbpar: that item has the changes of the whole inner loop.")
         if self._lost:
             add_note(error, f"nbpar: {summary.unset(self._lost)}.")
@@ -239,15 +242,15 @@ class LoopRunner:
         done = f"The loop's first {units.count(count, 'iteration')} took effect. {more}"
         add_note(error, done.strip() if count else "None of the loop's iterations took effect.")
 
-    def _finish_here(self, obstacle: CannotSplit) -> bool:
+    def _finish_here(self, cannot_split: CannotSplit) -> bool:
         plan, begun = self.plan, self.replay.begun
-        line = obstacle.line or plan.line_of(obstacle.name)
-        problem = obstacle.problem.replace("{carried}", plan.carried_on(line))
-        if obstacle.refuse and not begun:
-            raise refusal(plan.source, line, problem, obstacle.remedy) from None
+        line = cannot_split.line or plan.line_of(cannot_split.name)
+        problem = cannot_split.problem.replace("{carried}", plan.carried_on(line))
+        if cannot_split.refuse and not begun:
+            raise refusal(plan.source, line, problem, cannot_split.remedy) from None
         rest = self.items.rest(begun)
         repeats = ", which repeats what the workers had begun"
-        summary.warn_of_serial(line, problem, obstacle.remedy, begun, repeats)
+        summary.warn_of_serial(line, problem, cannot_split.remedy, begun, repeats)
         return self._serially(rest)
 
     def _serially(self, items: Iterator[Any]) -> bool:
@@ -261,5 +264,5 @@ class LoopRunner:
         what = self.plan.source, line, conflict.problem, conflict.remedy
         if not self.replay.begun:
             return refusal(*what)
-        lasting = summary.listed(self.replay.take_back())
+        lasting = summary.listed(self.replay.undo())
         return refusal(*what, f"were undone{lasting and f', except for those on {lasting}'}")

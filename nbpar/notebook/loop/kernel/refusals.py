@@ -50,31 +50,31 @@ def check_readable(source: Source, outline: Outline) -> None:
 def check(plan: Plan) -> None:
     """Raises `LoopError`, or `CannotSplit` for a loop that had better run in the notebook."""
     _check_work(plan)
-    if plan.roles.private:
+    if plan.analysis.private:
         _check_private(plan)
         _check_training(plan)
     _check_seeding(plan)
 
 
 def _check_work(plan: Plan) -> None:
-    stranded = plan.split_result.stranded
-    if not stranded or plan.split_result.has_work:
+    serial_calls = plan.split.serial_calls
+    if not serial_calls or plan.split.has_work:
         return
-    dependent = [each for each in stranded if not plan.programs.ownership.is_fixture(each.name)]
-    call, name, reason = first = (dependent or stranded)[0]
+    dependent = [each for each in serial_calls if not plan.programs.ownership.is_fixture(each.name)]
+    call, name, reason = first = (dependent or serial_calls)[0]
     problem = f"`{plan.source.brief(call)}` depends on `{name}`, which {reason}"
     if not dependent:
         raise CannotSplit(name, f"`{plan.source.brief(call)}` needs `{name}`", line=call.lineno)
     raise refusal(plan.source, call.lineno, problem, _way_forward(plan, first))
 
 
-def _way_forward(plan: Plan, stranded: SerialCall) -> str:
-    roles, (call, name, _) = plan.roles, stranded
-    if _optimizers(plan, roles.territories.keys() - roles.bound):
+def _way_forward(plan: Plan, serial_calls: SerialCall) -> str:
+    analysis, (call, name, _) = plan.analysis, serial_calls
+    if _optimizers(plan, analysis.mutated.keys() - analysis.bound):
         return (
             "Training steps follow one another: use %%nbpar --ddp, or split a loop over whole runs."
         )
-    if name not in roles.through(syntax.reads(call)):
+    if name not in analysis.through(syntax.reads(call)):
         blocks = (node for node in plan.outline.nodes if isinstance(node, (ast.With, ast.Try)))
         around = (node for node in blocks if node.lineno <= call.lineno <= (node.end_lineno or 0))
         if any(name in syntax.reads(node) for node in around):
@@ -87,7 +87,7 @@ def _way_forward(plan: Plan, stranded: SerialCall) -> str:
         "Nothing is left for the workers: move the slow part to a line that does not "
         "depend on earlier iterations, or drop --loop."
     )
-    if name in roles.territories and name not in roles.bound and _is_overwritten(plan, name):
+    if name in analysis.mutated and name not in analysis.bound and _is_overwritten(plan, name):
         remedy += f" If `{name}` is scratch that each iteration resets, add --private {name}."
     return remedy
 
@@ -99,7 +99,7 @@ def _is_overwritten(plan: Plan, name: str) -> bool:
         match node:
             case ast.Subscript(whole, key, ast.Store()) if name in syntax.reads(whole):
                 # A second store to the same place may put the old value back.
-                if syntax.reads(key) & plan.roles.bound and stores[ast.dump(node)] == 1:
+                if syntax.reads(key) & plan.analysis.bound and stores[ast.dump(node)] == 1:
                     return False
             case ast.Call(ast.Attribute(whole, method)) if method in syntax.KEEPERS:
                 if name in syntax.reads(whole):
@@ -109,18 +109,18 @@ def _is_overwritten(plan: Plan, name: str) -> bool:
 
 def _optimizers(plan: Plan, names: Iterable[str]) -> list[str]:
     kinds = objects.loaded("torch.optim", "Optimizer")
-    held = {name: plan.roles.reach(name).objects for name in sorted(names) if kinds}
+    held = {name: plan.analysis.reachable(name).objects for name in sorted(names) if kinds}
     return [name for name, found in held.items() if any(isinstance(o, kinds) for o in found)]
 
 
 def _check_training(plan: Plan) -> None:
     """With private copies, a training loop would run without error and train nothing."""
-    roles, calls = plan.roles, plan.outline.calls
+    analysis, calls = plan.analysis, plan.outline.calls
     mentioned = set(map(syntax.callee, calls))
-    for obj in (obj for name in roles.used for obj in roles.reach(name).objects):
-        if type(obj) is types.FunctionType and obj.__globals__ is roles.namespace:
+    for obj in (obj for name in analysis.used for obj in analysis.reachable(name).objects):
+        if type(obj) is types.FunctionType and obj.__globals__ is analysis.namespace:
             mentioned |= names_in(obj.__code__).mentioned
-    names = _optimizers(plan, roles.private & roles.used)
+    names = _optimizers(plan, analysis.private & analysis.used)
     if names and "step" in mentioned and not mentioned & _RESETS:
         line = next((c.lineno for c in calls if syntax.callee(c) == "step"), plan.line_of(names[0]))
         problem = (
@@ -146,9 +146,9 @@ def _check_seeding(plan: Plan) -> None:
 
 
 def _check_private(plan: Plan) -> None:
-    roles = plan.roles
+    analysis = plan.analysis
     for part in (part for node in plan.programs.notebook for part in ast.walk(node)):
-        if isinstance(part, ast.Name) and (names := roles.through([part.id]) & roles.private):
+        if isinstance(part, ast.Name) and (names := analysis.through([part.id]) & analysis.private):
             problem = f"it runs in the notebook, and `{min(names)}` is private to each worker"
             remedy = f"Take what you need from `{min(names)}` on a line of its own before it."
             raise refusal(plan.source, part.lineno, problem, remedy)

@@ -11,7 +11,7 @@ from typing import Any
 
 from nbpar.notebook.loop import output
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.carried_state import lives_here
+from nbpar.notebook.loop.analysis.carried_state import is_kernel_only
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.iteration_log import (
     CannotSplit,
@@ -24,21 +24,21 @@ from nbpar.notebook.loop.iteration_log import (
 from nbpar.notebook.loop.tracking import object_refs, object_state
 from nbpar.notebook.loop.tracking.snapshot import Snapshot, same
 
-from .items import Items
+from .items import LoopItems
 from .undo import Undo
 
 _SHAPES = 8
 
 #: Gives an iteration's next value.
-Take = Callable[[], Any]
+LogReader = Callable[[], Any]
 
 
 def _undo_for(plan: Plan, namespace: dict[str, Any]) -> Undo:
-    roles, used = plan.roles, plan.programs.used_here
-    undo = Undo(namespace, roles.bound.union(*(roles.reach(name).sets for name in used)))
-    reached = used if plan.programs.workers.deep else used & roles.carried.keys()
-    for name in sorted(reached & namespace.keys() - (roles.bound - roles.carried.keys())):
-        if lives_here(namespace[name]):
+    analysis, used = plan.analysis, plan.programs.used_in_kernel
+    undo = Undo(namespace, analysis.bound.union(*(analysis.reachable(name).sets for name in used)))
+    reached = used if plan.programs.workers.may_mutate else used & analysis.carried.keys()
+    for name in sorted(reached & namespace.keys() - (analysis.bound - analysis.carried.keys())):
+        if is_kernel_only(namespace[name]):
             undo.lasting.add(name)
         else:
             undo.save(name, namespace[name])
@@ -48,7 +48,7 @@ def _undo_for(plan: Plan, namespace: dict[str, Any]) -> Undo:
 class Replay:
     """The generated code knows it as ``__run``."""
 
-    def __init__(self, plan: Plan, items: Items, namespace: dict[str, Any]) -> None:
+    def __init__(self, plan: Plan, items: LoopItems, namespace: dict[str, Any]) -> None:
         self._plan, self._items, self._namespace = plan, items, namespace
         self._program = program = plan.programs.workers
         #: The last tape of each length, and so of each path through the body, with its index.
@@ -62,11 +62,11 @@ class Replay:
         self.patched = -1
         #: The iterations that have been handed out, and those of them that are yet to begin.
         self._given = 0
-        self._waiting: Iterator[Take] = iter(())
-        self._tape: list[Any] = []
+        self._waiting: Iterator[LogReader] = iter(())
+        self._log: list[Any] = []
         self._at = self._last_value = 0
         self._patches: list[tuple[int, object_state.Patch]] = []
-        self._exposed: list[tuple[Snapshot, int]] = []
+        self._still_used: list[tuple[Snapshot, int]] = []
         self._worker_broke = self._items_saved = False
         self._used: set[int] = set()
         self._roots = {
@@ -78,7 +78,9 @@ class Replay:
         self._undo = _undo_for(plan, namespace)
         #: The objects that the workers read, and that the notebook's part could get at.
         self._shared = Snapshot()
-        self._fixed = {n: namespace[n] for n in program.common if program.deep and n in namespace}
+        self._fixed = {
+            n: namespace[n] for n in program.common if program.may_mutate and n in namespace
+        }
         for name, value in self._fixed.items():
             self._shared.add(name, value, code=True)
 
@@ -87,26 +89,26 @@ class Replay:
         """How many iterations have begun to take effect."""
         return self._given - operator.length_hint(self._waiting)
 
-    def take_back(self) -> set[str]:
+    def undo(self) -> set[str]:
         """Undoes the iterations. Returns the names of what could not be put back."""
         self._undo.restore()
-        opens = {"open"} & {n for node in self._plan.split_result.kept for n in syntax.reads(node)}
+        opens = {"open"} & {n for node in self._plan.split.kept for n in syntax.reads(node)}
         return (self._undo.lasting | opens) - self._plan.hidden
 
-    def find(self, route: object_refs.Route) -> Any:
-        key, deep = route[0], self._program.deep
+    def find(self, route: object_refs.ObjectPath) -> Any:
+        key, may_mutate = route[0], self._program.may_mutate
         if key[0] == "tape":
             root = bodies(dict(self.recent.values())[key[1]])
         elif isinstance(key, tuple):
             root = self._items[key[1]]
             self._used.add(key[1])
-            if deep:
+            if may_mutate:
                 self._save_items()
         else:
             root = self._roots[key]
-        steady = isinstance(key, str) and key not in self._plan.split_result.peeked
-        found = object_refs.follow(root, route[1:], self._members if steady else {})
-        if steady and deep and id(found) not in self._shared.seen:
+        item_names = isinstance(key, str) and key not in self._plan.split.read_early
+        found = object_refs.follow(root, route[1:], self._members if item_names else {})
+        if item_names and may_mutate and id(found) not in self._shared.seen:
             self._shared.add(key, found)
             self._undo.save(key, found)
         return found
@@ -126,46 +128,48 @@ class Replay:
                 self._plan.line_of(names[0].partition(".")[0]),
             )
 
-    def takes(self, seal: ChunkResult) -> Iterator[Take]:
+    def readers(self, seal: ChunkResult) -> Iterator[LogReader]:
         """A function for each of the chunk's iterations."""
-        if seal.tapes is None:
+        if seal.logs is None:
             self._given += seal.done
             self._waiting = itertools.repeat(iter(seal.values).__next__, seal.done)
             return self._waiting
-        plain = self._items.are_simple and not seal.eventful
-        return map(self._plain, seal.tapes) if plain else self._eventful(seal.tapes)
+        plain = self._items.are_simple and not seal.has_events
+        return map(self._plain, seal.logs) if plain else self._eventful(seal.logs)
 
-    def _plain(self, tape: list[Any]) -> Take:
-        self.recent[len(tape) % _SHAPES] = self._given, tape
+    def _plain(self, log: list[Any]) -> LogReader:
+        self.recent[len(log) % _SHAPES] = self._given, log
         self._given += 1
-        return iter(tape).__next__
+        return iter(log).__next__
 
-    def _eventful(self, tapes: list[Any]) -> Iterator[Take]:
-        for tape in tapes:
-            self._begin(tape if type(tape) is IterationLog else IterationLog(tape))
+    def _eventful(self, logs: list[Any]) -> Iterator[LogReader]:
+        for log in logs:
+            self._begin(log if type(log) is IterationLog else IterationLog(log))
             yield self._take
             self._finish()
 
     def _begin(self, record: IterationLog) -> None:
-        index, deep = self._given, self._program.deep
-        for peek in record.peeks:
+        index, may_mutate = self._given, self._program.may_mutate
+        for peek in record.early_reads:
             if not peek.holds(self._namespace):
                 problem = f"it reads an element of `{peek.name}` that an earlier iteration sets"
                 raise CannotSplit(peek.name, problem)
         if not all(object_state.fits(patch) for _, patch in record.patches):
             raise CannotSplit("", "it changes the shape or type of its item")
-        self._items.confirm(index, used=index in self._used, writing=deep or self.patched >= 0)
+        self._items.confirm(
+            index, used=index in self._used, writing=may_mutate or self.patched >= 0
+        )
         self._used.discard(index)
-        self._given, self._tape, self._at = index + 1, record.entries, 0
-        self.recent[len(self._tape) % _SHAPES] = index, self._tape
-        self._patches, self._exposed = record.patches[::-1], []
+        self._given, self._log, self._at = index + 1, record.entries, 0
+        self.recent[len(self._log) % _SHAPES] = index, self._log
+        self._patches, self._still_used = record.patches[::-1], []
         if record.patches:
             self._save_items()
             self.patched = index
-        if deep and record.exposed:
-            self._last_value = max(at for at, e in enumerate(self._tape) if type(e) is not LogEvent)
-            self._exposed = [
-                (Snapshot().add("", self._tape[at]), line) for at, line in record.exposed.items()
+        if may_mutate and record.still_used:
+            self._last_value = max(at for at, e in enumerate(self._log) if type(e) is not LogEvent)
+            self._still_used = [
+                (Snapshot().add("", self._log[at]), line) for at, line in record.still_used.items()
             ]
 
     def _patch(self) -> None:
@@ -176,17 +180,17 @@ class Replay:
         while True:
             if self._patches:
                 self._patch()
-            entry = self._tape[self._at]
+            entry = self._log[self._at]
             self._at += 1
             if type(entry) is not LogEvent:
-                if self._exposed and self._at > self._last_value:
-                    self._check_exposed()
+                if self._still_used and self._at > self._last_value:
+                    self._check_still_used()
                 return entry
             self._play(entry)
 
-    def _check_exposed(self) -> None:
-        for watch, line in self._exposed:
-            if watch.changes():
+    def _check_still_used(self) -> None:
+        for snapshot, line in self._still_used:
+            if snapshot.changes():
                 raise Conflict(
                     "the notebook changes a value from this line, while the worker goes on with "
                     "its own copy",
@@ -196,18 +200,18 @@ class Replay:
 
     def _finish(self) -> None:
         if self._program.last_line in self._program.later:
-            self._check_exposed()
-        while self._at < len(self._tape):
+            self._check_still_used()
+        while self._at < len(self._log):
             self._patch()
             self._at += 1
             # Values are left over after a `continue` that the notebook decided on.
-            if type(entry := self._tape[self._at - 1]) is LogEvent:
+            if type(entry := self._log[self._at - 1]) is LogEvent:
                 self._play(entry)
         self._patch()
 
     def _play(self, event: LogEvent) -> None:
         if event.kind == "raise":
-            self._check_exposed()  # The stale copy may be what failed.
+            self._check_still_used()  # The stale copy may be what failed.
             self.raised = event.body
             raise event.body
         if event.kind == "lend":
@@ -228,13 +232,13 @@ class Replay:
 
     def seek(self, mark: str) -> None:
         """A `finally` block runs even if the notebook left the `try` before the worker did."""
-        for at in range(self._at, len(self._tape)):
+        for at in range(self._at, len(self._log)):
             if self._is_mark(at, mark):
                 self._at = at + 1
                 return
 
     def _is_mark(self, at: int, mark: str) -> bool:
-        entry = self._tape[at] if at < len(self._tape) else None
+        entry = self._log[at] if at < len(self._log) else None
         return type(entry) is LogEvent and entry.kind == "mark" and entry.body == mark
 
     @contextlib.contextmanager
@@ -248,7 +252,7 @@ class Replay:
                     raise _out_of_step(error, "with", line)  # noqa: B904
                 raise
             at = self._at
-            while at < len(self._tape) and getattr(self._tape[at], "kind", "") in output.KINDS:
+            while at < len(self._log) and getattr(self._log[at], "kind", "") in output.KINDS:
                 at += 1
             if not self._is_mark(at, "swallowed"):
                 raise

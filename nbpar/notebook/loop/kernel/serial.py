@@ -29,8 +29,8 @@ def run(
     form = "for TARGET in __items:\n BODY\nelse:\n return True"
     body = syntax.template(form, loop, TARGET=loop.target, BODY=loop.body)
     code = function_code(source, loop, "__items", syntax.binds(loop.target, *loop.body), body)
-    reach = Cell(code, None, list(names_in(code).reads), set(), {})
-    inline = Inline(Task(reach, namespace), options, ranked=False)
+    reachable = Cell(code, None, list(names_in(code).reads), set(), {})
+    inline = Inline(Task(reachable, namespace), options, ranked=False)
 
     def seeded() -> Iterator[Any]:
         for index, item in enumerate(items, start):

@@ -27,18 +27,18 @@ def warn_of_serial(line: int, problem: str, remedy: str, begun: int = 0, more: s
     warn(f"{text}{more}. {remedy}".strip())
 
 
-def asides(caches: set[str], shuffled: set[str], lost: list[str]) -> list[str]:
+def differences(caches: set[str], out_of_order: set[str], lost: list[str]) -> list[str]:
     """What is not as a plain cell would have left it."""
     parts = [f"{listed(caches)} changed in the workers only"] if caches else []
-    if shuffled:
-        parts.append(f"the workers appended to {listed(sorted(shuffled)[:3])} out of order")
+    if out_of_order:
+        parts.append(f"the workers appended to {listed(sorted(out_of_order)[:3])} out of order")
     return [*parts, unset(lost)] if lost else parts
 
 
 def show(plan: Plan, count: int, workers: int, seconds: float, more: list[str]) -> None:
     """``seconds`` is the notebook's share of the time, if that is worth telling."""
     parts = [f"{units.count(count, 'iteration')} ran in {units.count(workers, 'worker')}"]
-    kept, stranded = plan.split_result.kept, plan.split_result.stranded
+    kept, serial_calls = plan.split.kept, plan.split.serial_calls
     if kept and RESULT not in plan.hidden:
         lines = {at for node in kept for at in range(node.lineno, (node.end_lineno or 0) + 1)}
         carried = listed(plan.carried_in(kept))
@@ -47,13 +47,13 @@ def show(plan: Plan, count: int, workers: int, seconds: float, more: list[str]) 
             f"{units.numbered('line', lines)} took effect in order in the notebook"
             f"{carried and f' ({carried})'}{took}"
         )
-    if kept and not plan.split_result.sent:
+    if kept and not plan.split.sent:
         parts.append("that left nothing for the workers, so it was not parallel")
-    if private := listed(plan.roles.private):
+    if private := listed(plan.analysis.private):
         parts.append(f"the notebook's {private} stayed unchanged (--private)")
-    if stranded:
-        call, name, _ = stranded[0]
-        rest = len({each.call.lineno for each in stranded}) - 1
+    if serial_calls:
+        call, name, _ = serial_calls[0]
+        rest = len({each.call.lineno for each in serial_calls}) - 1
         others = f", like calls on {units.count(rest, 'other line')}" if rest else ""
         parts.append(
             f"`{plan.source.brief(call)}` on line {call.lineno} was not parallel because of "

@@ -8,42 +8,42 @@ from typing import Any
 
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.tracking import objects
-from nbpar.notebook.loop.worker.last_values import Blank
+from nbpar.notebook.loop.worker.last_values import NoValue
 
-from .items import Items
+from .items import LoopItems
 
 #: From the last iteration that counts for each name, to the values of those that were set.
 Fetch = Callable[[dict[str, int]], dict[str, Any]]
 
 
 def last_values(
-    plan: Plan, items: Items, fetch: Fetch, last: int, line: int, *, failed: bool
+    plan: Plan, items: LoopItems, fetch: Fetch, last: int, line: int, *, failed: bool
 ) -> dict[str, Any]:
     """Iteration ``last`` stopped at ``line`` of the notebook's part, or else ran to its end."""
-    program, passes = items.program, plan.programs.ownership.passes
+    program, handovers = items.program, plan.programs.ownership.handovers
     start = plan.start_of(line)
     # When the notebook's line failed, the worker had gone past it.
-    overrun = plan.split_result.repeated.get(start, ()) if failed else ()
+    overrun = plan.split.repeated.get(start, ()) if failed else ()
     limits, values = {}, dict[str, Any]()
-    for name in program.temporaries + program.passing:
-        if name in passes and plan.loop.body[passes[name][0]].lineno <= line:
+    for name in program.temporaries + program.handed_over:
+        if name in handovers and plan.loop.body[handovers[name][0]].lineno <= line:
             continue
         later = [at > line for at in plan.binding_lines(name)] if line else [False]
         if name in overrun or (failed and any(later) and not all(later)):
-            values[name] = Blank.LOST
-        elif name not in program.passing:
+            values[name] = NoValue.LOST
+        elif name not in program.handed_over:
             limits[name] = last - all(later)
     values |= fetch(limits)
     for name in program.changed_later.get(start, ()) if failed else ():
         if limits.get(name) == last and not objects.is_simple((values.get(name),)):
-            values[name] = Blank.LOST
-    steady = plan.programs.steady if items.dataset is None else ()
-    if program.simple or any(values.get(name) is Blank.LOST for name in steady):
-        values |= {n: v for n, v in _targets(plan, items, last).items() if n in steady}
+            values[name] = NoValue.LOST
+    item_names = plan.programs.item_names if items.dataset is None else ()
+    if program.simple_items or any(values.get(name) is NoValue.LOST for name in item_names):
+        values |= {n: v for n, v in _targets(plan, items, last).items() if n in item_names}
     return values
 
 
-def _targets(plan: Plan, items: Items, last: int) -> dict[str, Any]:
+def _targets(plan: Plan, items: LoopItems, last: int) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for index in range(max(0, last - 1), last + 1):
         with contextlib.suppress(Exception):  # Unpacking the last item may be what failed.

@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterable, MappingView
 from typing import Any
 
-from nbpar.notebook.loop.analysis.carried_state import lives_here, module_state
+from nbpar.notebook.loop.analysis.carried_state import is_kernel_only, module_state
 from nbpar.notebook.loop.tracking import object_state, objects
 from nbpar.notebook.loop.tracking.snapshot import same
 from nbpar.transfer.code.code_names import users_file
@@ -44,7 +44,7 @@ class Undo:
                 self._room += size
                 self.lasting.add(name)
                 return
-            if patch := None if lives_here(obj) else object_state.describe(obj):
+            if patch := None if is_kernel_only(obj) else object_state.describe(obj):
                 self._saved[id(obj)] = name, patch
             else:
                 self.lasting.add(name)

@@ -31,7 +31,7 @@ class _ByValue(pickle.Pickler):
         return NotImplemented
 
 
-def fingerprint(value: Any) -> bytes:
+def value_digest(value: Any) -> bytes:
     """Equal, in any two processes, only for equal values."""
     pickler = _ByValue(sink := io.BytesIO(), 5)
     pickler.fast = True
@@ -65,6 +65,6 @@ class EarlyRead(NamedTuple):
 
     def holds(self, namespace: dict[str, Any]) -> bool:
         try:
-            return fingerprint(element(namespace, *self[:3])) == self.seen
+            return value_digest(element(namespace, *self[:3])) == self.seen
         except Exception:
             return False

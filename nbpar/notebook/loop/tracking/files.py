@@ -57,7 +57,9 @@ class _Opener:
 
 
 @contextlib.contextmanager
-def noting(namespace: dict[str, Any], listener: Callable[[str, int], None]) -> Iterator[None]:
+def reporting_opens(
+    namespace: dict[str, Any], listener: Callable[[str, int], None]
+) -> Iterator[None]:
     """Tells ``listener`` of each file that this thread is about to open."""
     # IPython gives a notebook an `open` of its own, which calls `io_open`.
     wrapped = getattr(namespace.get("open"), "__globals__", {})
@@ -93,7 +95,7 @@ class FileRegister:
         self._needed: dict[str, int] = {}
         self._conflict: Conflict | None = None
         #: The files that several workers appended to.
-        self.shuffled: set[str] = set()
+        self.out_of_order: set[str] = set()
         for file in (each for each in held if isinstance(each, io.IOBase)):
             with contextlib.suppress(ValueError):  # It is detached.
                 if isinstance(name := getattr(file, "name", None), str) and not file.closed:
@@ -117,7 +119,7 @@ class FileRegister:
         if is_device or CACHE_NAME.search(name := _brief(path)):
             return
         if set(uses.values()) == {APPEND}:
-            self.shuffled.add(name)
+            self.out_of_order.add(name)
             return
         self._conflict = Conflict(
             f"its iterations share the file `{name}`, and would not use it in turn",

@@ -17,13 +17,13 @@ from . import objects
 from .objects import ATOMS, COMMON, FIXED, OPAQUE
 
 #: A root's key, and then for each step in an attribute's name or a member's position.
-Route = tuple[Any, ...]
+ObjectPath = tuple[Any, ...]
 
 #: The keys of the roots that are not variables.
 DATASET, MEMBERS = "the dataset", "a member of a set"
 
 #: By `Sender` or `Receiver`: how that side finds the object at the end of a route.
-finders: weakref.WeakKeyDictionary[Any, Callable[[Route], Any]] = weakref.WeakKeyDictionary()
+finders: weakref.WeakKeyDictionary[Any, Callable[[ObjectPath], Any]] = weakref.WeakKeyDictionary()
 
 
 class ObjectPaths:
@@ -62,14 +62,14 @@ class ObjectPaths:
         return self
 
     @classmethod
-    def of_all(cls, atlases: Iterable[ObjectPaths]) -> ObjectPaths:
+    def of_all(cls, tables: Iterable[ObjectPaths]) -> ObjectPaths:
         """An object that several have gets its route in the first."""
         merged = cls()
-        for paths in reversed(list(atlases)):
+        for paths in reversed(list(tables)):
             merged._places |= paths._places
         return merged
 
-    def route(self, obj: Any) -> Route:
+    def route(self, obj: Any) -> ObjectPath:
         steps: list[Any] = []
         key: int | None = id(obj)
         while key is not None:
@@ -86,7 +86,7 @@ def _steps_into(obj: Any) -> list[tuple[Any, int, Any]]:
     return [(part, here, step) for step, part in steps if type(part) not in ATOMS]
 
 
-def follow(obj: Any, steps: Route, members: dict[int, tuple[Any, list[Any]]]) -> Any:
+def follow(obj: Any, steps: ObjectPath, members: dict[int, tuple[Any, list[Any]]]) -> Any:
     """``members`` remembers the large dicts, which have no quick access by position."""
     for step in steps:
         if isinstance(step, str):
@@ -113,7 +113,7 @@ class _Call:
         return self._reduction
 
 
-def _find(route: Route) -> Any:
+def _find(route: ObjectPath) -> Any:
     return finders[current_unpacker.get().receiver](route)
 
 
@@ -179,7 +179,7 @@ def _as_notebooks(function: types.FunctionType, prepare: Callable[[Any], Any]) -
 
 def detach(
     value: Any,
-    atlases: Sequence[ObjectPaths],
+    tables: Sequence[ObjectPaths],
     inspect: Callable[[Any], Any] | None = None,
     home: dict[str, Any] | None = None,
 ) -> Any:
@@ -191,7 +191,7 @@ def detach(
     swaps: dict[int, Any] = {}
 
     def twin(obj: Any) -> _Call | None:
-        for paths in atlases:
+        for paths in tables:
             if id(obj) in paths:
                 return _Call(_find, paths.route(obj))
         return None
@@ -207,7 +207,7 @@ def detach(
             elif (base := base_of(obj)) is not None and (known := twin(base)):
                 swaps[id(obj)] = _as_view(obj, base, known)
             elif type(obj) is types.FunctionType and obj.__globals__ is home:
-                swaps[id(obj)] = _as_notebooks(obj, lambda v: detach(v, atlases, inspect, home))
+                swaps[id(obj)] = _as_notebooks(obj, lambda v: detach(v, tables, inspect, home))
     if not swaps:
         return value
     # Only the containers on the way to a swap are copied.

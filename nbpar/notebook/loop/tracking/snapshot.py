@@ -55,7 +55,7 @@ def _all_same(old: Sequence[Any], new: Sequence[Any]) -> bool:
     return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
 
 
-class _Crowd:
+class _ContainerBatch:
     """Many lists or many dicts, such as a table's records, which are compared all at once."""
 
     def __init__(self, label: str, containers: list[Any]) -> None:
@@ -92,7 +92,7 @@ class Snapshot:
         self.seen: set[int] = set()
         self._open: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
         self._opaque: list[tuple[str, Any, object]] = []
-        self._crowds: list[_Crowd] = []
+        self._batches: list[_ContainerBatch] = []
         self._size = 0
         #: Whether it holds all there is: nothing exempt, no code, and no array that may be a view.
         self.is_whole = True
@@ -105,7 +105,7 @@ class Snapshot:
 
     @property
     def is_small(self) -> bool:
-        return self._size <= _SMALL and not self._opaque and not self._crowds
+        return self._size <= _SMALL and not self._opaque and not self._batches
 
     def add(self, label: str, root: Any, *, code: bool = False) -> Snapshot:
         """With ``code``, also what functions and classes hold: closures, defaults, attributes."""
@@ -133,7 +133,7 @@ class Snapshot:
                 self._open.append((label, obj, members, named))
                 self._size += 1 + len(members) + len(named)
             if members := objects.without_atoms(members):
-                stack += [(label, member) for member in self._take_crowds(label, members)]
+                stack += [(label, member) for member in self._add_batches(label, members)]
             if named:
                 ours = nature == CODE or objects.is_users(type(obj))
                 stack += [
@@ -145,7 +145,7 @@ class Snapshot:
                 stack.append((type(obj).__name__, type(obj)))
         return self
 
-    def _take_crowds(self, label: str, members: list[Any]) -> list[Any]:
+    def _add_batches(self, label: str, members: list[Any]) -> list[Any]:
         """Watches the plain containers among many members. Returns what is left to look into."""
         others: list[Any] = []
         while len(members) >= _MANY:
@@ -160,7 +160,7 @@ class Snapshot:
             self.seen.update(fresh)
             for kind in (dict, list):
                 if alike := [obj for obj in common if type(obj) is kind]:
-                    self._crowds.append(_Crowd(label, alike))
+                    self._batches.append(_ContainerBatch(label, alike))
             members = objects.without_atoms(objects.members_of(common))
         return others + members
 
@@ -187,8 +187,8 @@ class Snapshot:
             for label, obj, state in self._opaque
             if mutations.state_of(obj, self._mapped) != state
         ]
-        for crowd in self._crowds:
-            found += crowd.changes()
+        for batch in self._batches:
+            found += batch.changes()
         for label, obj, members, named in self._open:
             found += _changed_members(label, obj, members)
             if type(obj) is not dict and type(obj) is not list:

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from nbpar.notebook.loop.iteration_log import CannotSplit
-from nbpar.notebook.loop.messages import Program
+from nbpar.notebook.loop.messages import WorkerProgram
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.loop.tracking.object_refs import DATASET, ObjectPaths
 from nbpar.notebook.loop.tracking.snapshot import Change, Snapshot, names_a_cache, same
@@ -24,14 +24,14 @@ _MISSING = object()
 
 
 class WriteGuard:
-    def __init__(self, receiver: Receiver, program: Program, dataset: Any) -> None:
+    def __init__(self, receiver: Receiver, program: WorkerProgram, dataset: Any) -> None:
         private = self._private = program.private
         self._receiver, self._own = receiver, program.own | private
         namespace = receiver.namespace
         self.shared, self.scratch = ObjectPaths(), ObjectPaths()
         for name in sorted(private & namespace.keys()):
             self.scratch.add(name, namespace[name])
-        self._watch = Snapshot(self.scratch, receiver.mapped)
+        self._snapshot = Snapshot(self.scratch, receiver.mapped)
         self._globals: dict[str, Any] = {}
         self._bindings, self._folder = 0, os.getcwd()
         self._caches: set[str] = set()
@@ -39,11 +39,11 @@ class WriteGuard:
         self.seconds = 0.0
         self._began, self._glanced = time.perf_counter(), 0.0
         self.adopt(first=True)
-        self._modules = Snapshot(self._watch.seen, receiver.mapped)
+        self._modules = Snapshot(self._snapshot.seen, receiver.mapped)
         self._module_globals: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._watch_modules()
         self.shared.add(DATASET, dataset)
-        self._watch.add("dataset", dataset, code=True)
+        self._snapshot.add("dataset", dataset, code=True)
         self._common = Snapshot(self.scratch, receiver.mapped)
         self._common_names = [name for name in program.common if name in namespace]
         for name in self._common_names:
@@ -56,7 +56,7 @@ class WriteGuard:
 
     @property
     def caches(self) -> set[str]:
-        return self._caches | self._watch.caches
+        return self._caches | self._snapshot.caches
 
     def _watch_modules(self) -> None:
         """State in the user's own modules stays in the workers. That is told, but is no obstacle."""
@@ -85,12 +85,12 @@ class WriteGuard:
         for name, value in list(receiver.namespace.items()):
             if name not in self._globals and name not in self._own and name[:2] != "__":
                 self._globals[name] = value
-                self._watch.add(name, value, code=True)
+                self._snapshot.add(name, value, code=True)
                 if first:
                     self.shared.add(name, value)
         for label, value, home, _ in receiver.watched[self._bindings :]:
             if home is not receiver.namespace and home is not None:
-                self._watch.add(label, value, code=True)
+                self._snapshot.add(label, value, code=True)
         self._bindings = len(receiver.watched)
 
     def check(self) -> None:
@@ -100,11 +100,11 @@ class WriteGuard:
         if os.getcwd() != self._folder:
             raise CannotSplit("os", "it changes the working folder", "Use whole paths instead.")
         self._note_module_changes()
-        self._judge(self._rebound() + self._watch.changes(caches=True), self._receiver.mapped)
+        self._judge(self._rebound() + self._snapshot.changes(caches=True), self._receiver.mapped)
         took = time.perf_counter() - began
         self.seconds = min(self.seconds or took, took)
 
-    def glance(self, *, everything: bool) -> None:
+    def quick_check(self, *, everything: bool) -> None:
         """At a statement of the notebook's, which would not see a change that is undone later.
 
         That matters for what the statement reads, and for ``everything`` if it may `break`.

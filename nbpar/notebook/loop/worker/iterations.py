@@ -15,7 +15,7 @@ from typing import Any
 
 from nbpar.notebook.loop import output
 from nbpar.notebook.loop.iteration_log import CannotSplit, ChunkResult, IterationLog
-from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply, Program
+from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply, WorkerProgram
 from nbpar.notebook.loop.tracking import files, object_refs, objects
 from nbpar.notebook.loop.tracking.object_refs import MEMBERS, ObjectPaths
 from nbpar.notebook.loop.tracking.objects import ATOMS, is_simple
@@ -30,21 +30,21 @@ from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.sender import Sender
 
 from .guard import WriteGuard
-from .last_values import Blank, ChunkValues, LastValues
+from .last_values import ChunkValues, LastValues, NoValue
 from .recorder import Recorder
 from .sending import ValuePacker
 
 #: Bytes of temporaries that a worker holds for the iterations that ran ahead.
 _HISTORY, _HISTORY_WITH_BREAK = 64 << 20, 512 << 20
 #: Temporaries up to this size go with each chunk, which saves asking for them at the end.
-_SLIGHT = 1024
+_SMALL_BYTES = 1024
 
 
 @dataclass
 class Iterations(TaskHooks):
     loses_writes, isolated = False, True
 
-    program: Program
+    program: WorkerProgram
     #: Objects in the notebook's sets. A set gives them no address, so this list does.
     members: list[Any]
     #: Set if the items are indices into this.
@@ -69,7 +69,7 @@ class Iterations(TaskHooks):
         for holder in (runner, runner.io):
             cleanup.callback(vars(holder).clear)  # Its cycles would hold the data.
         cleanup.enter_context(output.taped(runner.io.emit))
-        cleanup.enter_context(files.noting(receiver.namespace, self._opening))
+        cleanup.enter_context(files.reporting_opens(receiver.namespace, self._opening))
         opened: dict[int, Any] = {}
         roots = {**receiver.namespace, MEMBERS: self.members}
         object_refs.finders[receiver] = lambda route: object_refs.follow(
@@ -96,7 +96,7 @@ class Iterations(TaskHooks):
 
 class _Runner:
     def __init__(
-        self, program: Program, members: list[Any], dataset: Any, receiver: Receiver
+        self, program: WorkerProgram, members: list[Any], dataset: Any, receiver: Receiver
     ) -> None:
         self._program, self._dataset, self._namespace = program, dataset, receiver.namespace
         self._body = types.FunctionType(program.code, receiver.namespace)
@@ -104,9 +104,9 @@ class _Runner:
         self.guard.shared.add(MEMBERS, members)
         self.io = Recorder(program, receiver.namespace, self.guard)
         self._packer = ValuePacker(program, receiver, self.guard)
-        budget = _HISTORY_WITH_BREAK if program.breaks else _HISTORY
+        budget = _HISTORY_WITH_BREAK if program.break_lines else _HISTORY
         self._history = LastValues(program.temporaries, budget)
-        self._stretch = ChunkValues(0)
+        self._chunk = ChunkValues(0)
         #: The iteration that ended the loop, if this worker has seen one.
         self._end = sys.maxsize
         #: By path and use, the last of the chunk's iterations to open a file.
@@ -115,14 +115,14 @@ class _Runner:
     def begin(self, start: int) -> Callable[[Any], Any]:
         """What it returns gives for each item a `IterationLog`, or only where on the tape it ended."""
         self.guard.adopt()
-        self._stretch, io, body = ChunkValues(start), self.io, self._body
-        tape, self.opened = io.begin(), {}
-        record, keep, pop = tape.append, self._stretch.values.extend, self._namespace.pop
-        names, chores = self._program.temporaries, forwarding.after_item
-        blanks, finish = [Blank.UNSET] * len(names), self._finish
-        opened = None if self._program.simple else self._open
-        passing = bool(self._program.passing)
-        over = start > self._end or io.obstacle is not None
+        self._chunk, io, body = ChunkValues(start), self.io, self._body
+        log, self.opened = io.begin(), {}
+        record, keep, pop = log.append, self._chunk.values.extend, self._namespace.pop
+        names, after_item = self._program.temporaries, forwarding.after_item
+        unset, finish = [NoValue.UNSET] * len(names), self._finish
+        opened = None if self._program.simple_items else self._open
+        handed_over = bool(self._program.handed_over)
+        over = start > self._end or io.cannot_split is not None
 
         def iterate(item: Any) -> IterationLog | int | None:
             nonlocal over
@@ -134,67 +134,73 @@ class _Runner:
                 io.raised()
                 io.ends()
             if names:
-                keep(map(pop, names, blanks))
-            if io.record is None and not chores and not passing:  # A new figure makes a chore.
-                return len(tape)
+                keep(map(pop, names, unset))
+            if (
+                io.current is None and not after_item and not handed_over
+            ):  # A new figure makes a chore.
+                return len(log)
             result = finish()
-            over = result.last or io.obstacle is not None
+            over = result.last or io.cannot_split is not None
             return result
 
         return iterate
 
     def _open(self, item: Any) -> Any:
-        stretch = self._stretch
-        at, stretch.count = stretch.count, stretch.count + 1
+        chunk = self._chunk
+        at, chunk.count = chunk.count, chunk.count + 1
         if self._dataset is not None:
             return self._dataset[item]
         if type(item) not in ATOMS and not is_simple((item,)):
-            paths = ObjectPaths().add(("item", stretch.start + at), item, skip=self.guard.shared)
-            stretch.items[at] = paths
+            paths = ObjectPaths().add(("item", chunk.start + at), item, skip=self.guard.shared)
+            chunk.items[at] = paths
             self.io.watch_item(item, paths)
         return item
 
     def _finish(self) -> IterationLog:
-        names, values, deleted = self._program.temporaries, self._stretch.values, self.io.gone
+        names, values, deleted = (
+            self._program.temporaries,
+            self._chunk.values,
+            self.io.deleted_names,
+        )
         for at, name in enumerate(names if deleted else (), -len(names)):
-            if name in deleted and values[at] is Blank.UNSET:
-                values[at] = Blank.DELETED
+            if name in deleted and values[at] is NoValue.UNSET:
+                values[at] = NoValue.DELETED
         return self.io.finish()
 
     def seal(self, results: list[Any]) -> ChunkResult:
-        io, stretch = self.io, self._stretch
+        io, chunk = self.io, self._chunk
         io.running = False
-        count = stretch.count = len(results) if results[-1] is not None else results.index(None)
+        count = chunk.count = len(results) if results[-1] is not None else results.index(None)
         last = results[count - 1]
         if ends := type(last) is IterationLog and last.last:
-            self._end = min(self._end, stretch.start + count - 1)
+            self._end = min(self._end, chunk.start + count - 1)
         values: list[Any] = []
-        tapes: list[Any] | None = None
+        logs: list[Any] | None = None
         try:
             if count:
                 self.guard.check()
-            plain = self._program.simple and not self._program.skips and not io.eventful
-            if plain and is_simple(io.tape):
-                values = io.tape
-            elif not io.obstacle:
-                tapes = _cut(io.tape, results[:count])
-                stretch.tapes = [t.entries if type(t) is IterationLog else t for t in tapes]
-                self._packer.detach(tapes, stretch.items, io.lines)
-        except CannotSplit as obstacle:
-            io.stop(obstacle)
+            plain = self._program.simple_items and not self._program.may_skip and not io.has_events
+            if plain and is_simple(io.log):
+                values = io.log
+            elif not io.cannot_split:
+                logs = _cut(io.log, results[:count])
+                chunk.logs = [t.entries if type(t) is IterationLog else t for t in logs]
+                self._packer.detach(logs, chunk.items, io.lines)
+        except CannotSplit as cannot_split:
+            io.stop(cannot_split)
         except Exception as error:
             io.stop(CannotSplit("", f"a value that it needs cannot leave the worker ({error})"))
-        self._history.add(stretch)
-        if io.obstacle:
-            return ChunkResult(current_rank.own_key(), self.guard.caches, io.obstacle)
+        self._history.add(chunk)
+        if io.cannot_split:
+            return ChunkResult(current_rank.own_key(), self.guard.caches, io.cannot_split)
         opened = [(*how, at) for how, at in self.opened.items()]
-        said = count, values, tapes, io.eventful, ends, self._slight_temporaries(), opened
+        said = count, values, logs, io.has_events, ends, self._small_temporaries(), opened
         return ChunkResult(current_rank.own_key(), self.guard.caches, None, *said)
 
-    def _slight_temporaries(self) -> dict[str, Any]:
+    def _small_temporaries(self) -> dict[str, Any]:
         names = self._program.temporaries
-        last = zip(names, self._stretch.values[-len(names) :], strict=False)
-        return {n: v for n, v in last if type(v) in ATOMS and sys.getsizeof(v) < _SLIGHT}
+        last = zip(names, self._chunk.values[-len(names) :], strict=False)
+        return {n: v for n, v in last if type(v) in ATOMS and sys.getsizeof(v) < _SMALL_BYTES}
 
     def answer(self, question: LastValuesQuery) -> LastValuesReply:
         lasts = {name: self._history.last(name, limit) for name, limit in question.limits.items()}
@@ -205,15 +211,15 @@ class _Runner:
         )
 
 
-def _cut(tape: list[Any], results: list[IterationLog | int]) -> list[Any]:
+def _cut(log: list[Any], results: list[IterationLog | int]) -> list[Any]:
     """Each iteration's part of the chunk's tape."""
     parts: list[Any] = []
     start = 0
     for result in results:
         if isinstance(result, int):
-            parts.append(tape[start:result])
+            parts.append(log[start:result])
             start = result
         else:
-            parts.append(result.cut(tape, start))
+            parts.append(result.cut(log, start))
             start = result.end
     return parts

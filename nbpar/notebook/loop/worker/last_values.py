@@ -15,7 +15,7 @@ from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
 _CHUNKS = 24
 
 
-class Blank(enum.Enum):
+class NoValue(enum.Enum):
     UNSET = enum.auto()
     DELETED = enum.auto()
     #: The iteration set it, but the value is no longer held or cannot travel.
@@ -32,16 +32,16 @@ class ChunkValues:
     values: list[Any] = field(default_factory=list)
     #: By offset: the items that are objects, and the tapes if any of them holds one.
     items: dict[int, ObjectPaths] = field(default_factory=dict)
-    tapes: list[list[Any]] = field(default_factory=list)
+    logs: list[list[Any]] = field(default_factory=list)
     nbytes: int = 0
 
 
-class Last(NamedTuple):
+class LastValue(NamedTuple):
     """The last iteration that set a name, or -1, and the value."""
 
     at: int
     value: Any
-    stretch: ChunkValues | None = None
+    chunk: ChunkValues | None = None
 
 
 def _size(values: list[Any]) -> int:
@@ -57,19 +57,19 @@ class LastValues:
 
     def __init__(self, names: tuple[str, ...], budget: int) -> None:
         self._names, self._budget = names, budget
-        self._stretches: deque[ChunkValues] = deque()
+        self._chunks: deque[ChunkValues] = deque()
         #: From the chunks that were let go: each name's last index and value.
         self._older: dict[str, tuple[int, Any]] = {}
         #: And the iterations that they covered.
         self._dropped: list[range] = []
 
-    def add(self, stretch: ChunkValues) -> None:
-        if not stretch.count or not self._names:
+    def add(self, chunk: ChunkValues) -> None:
+        if not chunk.count or not self._names:
             return
-        sample = stretch.values[-len(self._names) :] + stretch.tapes[-1:]
-        stretch.nbytes = stretch.count * _size(sample)
-        held = self._stretches
-        held.append(stretch)
+        sample = chunk.values[-len(self._names) :] + chunk.logs[-1:]
+        chunk.nbytes = chunk.count * _size(sample)
+        held = self._chunks
+        held.append(chunk)
         while len(held) > 1 and (len(held) > _CHUNKS or sum(s.nbytes for s in held) > self._budget):
             old = held.popleft()
             self._dropped.append(range(old.start, old.start + old.count))
@@ -78,24 +78,24 @@ class LastValues:
                 if found[0] > self._older.get(name, (-1,))[0]:
                     self._older[name] = found
 
-    def _last_in(self, stretch: ChunkValues, name: str, limit: int) -> tuple[int, Any]:
+    def _last_in(self, chunk: ChunkValues, name: str, limit: int) -> tuple[int, Any]:
         at, width = self._names.index(name), len(self._names)
-        for offset in range(min(stretch.count - 1, limit - stretch.start), -1, -1):
-            if (value := stretch.values[offset * width + at]) is not Blank.UNSET:
-                return stretch.start + offset, value
-        return -1, Blank.UNSET
+        for offset in range(min(chunk.count - 1, limit - chunk.start), -1, -1):
+            if (value := chunk.values[offset * width + at]) is not NoValue.UNSET:
+                return chunk.start + offset, value
+        return -1, NoValue.UNSET
 
-    def last(self, name: str, limit: int) -> Last:
+    def last(self, name: str, limit: int) -> LastValue:
         """Among this worker's iterations up to ``limit``."""
-        best = Last(-1, Blank.UNSET)
+        best = LastValue(-1, NoValue.UNSET)
         if name in self._older:
-            best = Last(*self._older[name])
+            best = LastValue(*self._older[name])
             if best.at > limit:
                 ran = [min(limit, r[-1]) for r in self._dropped if r.start <= limit]
-                best = Last(max(ran, default=-1), Blank.LOST)
-        for stretch in reversed(self._stretches):
-            if stretch.start + stretch.count > best.at:
-                index, value = self._last_in(stretch, name, limit)
+                best = LastValue(max(ran, default=-1), NoValue.LOST)
+        for chunk in reversed(self._chunks):
+            if chunk.start + chunk.count > best.at:
+                index, value = self._last_in(chunk, name, limit)
                 if index > best.at:
-                    best = Last(index, value, stretch)
+                    best = LastValue(index, value, chunk)
         return best

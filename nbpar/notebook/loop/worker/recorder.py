@@ -10,7 +10,7 @@ from typing import Any
 
 from nbpar.notebook.loop.compile import with_blocks
 from nbpar.notebook.loop.iteration_log import CannotSplit, IterationLog, LogEvent, drain
-from nbpar.notebook.loop.messages import Program
+from nbpar.notebook.loop.messages import WorkerProgram
 from nbpar.notebook.loop.tracking import early_reads, object_refs, object_state, objects
 from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
 from nbpar.notebook.loop.tracking.objects import ATOMS, is_simple
@@ -26,7 +26,7 @@ class _Item:
 
     value: Any
     paths: ObjectPaths
-    watch: Snapshot
+    snapshot: Snapshot
     #: The ids of what it held at the start, and where on the tape the watch was made.
     original: set[int]
     since: int
@@ -35,18 +35,20 @@ class _Item:
 class Recorder:
     drain = staticmethod(drain)
 
-    def __init__(self, program: Program, namespace: dict[str, Any], guard: WriteGuard) -> None:
+    def __init__(
+        self, program: WorkerProgram, namespace: dict[str, Any], guard: WriteGuard
+    ) -> None:
         self.program, self.namespace, self._guard = program, namespace, guard
-        self.obstacle: CannotSplit | None = None
+        self.cannot_split: CannotSplit | None = None
         self.running = False
         #: The chunk's tape, whether any of its iterations has a record, and the current one's.
-        self.tape: list[Any] = []
-        self.eventful = False
-        self.record: IterationLog | None = None
+        self.log: list[Any] = []
+        self.has_events = False
+        self.current: IterationLog | None = None
         #: By id, the line that each of the chunk's operands is for.
         self.lines: dict[int, int] = {}
         #: The names that the iteration has deleted.
-        self.gone: set[str] = set()
+        self.deleted_names: set[str] = set()
         #: What must stay as it is until the iteration ends, each with a line and what it does.
         self._held: list[tuple[Snapshot, int, str]] = []
         self._item: _Item | None = None
@@ -54,54 +56,54 @@ class Recorder:
         self._settings: list[Any] = []
 
     def begin(self) -> list[Any]:
-        self.tape, self.lines, self.record = [], {}, None
-        self.running, self.eventful = True, False
-        return self.tape
+        self.log, self.lines, self.current = [], {}, None
+        self.running, self.has_events = True, False
+        return self.log
 
     def details(self) -> IterationLog:
-        if self.record is None:
-            self.record = IterationLog()
-        return self.record
+        if self.current is None:
+            self.current = IterationLog()
+        return self.current
 
-    def stop(self, obstacle: CannotSplit) -> None:
-        self.obstacle = self.obstacle or obstacle
+    def stop(self, cannot_split: CannotSplit) -> None:
+        self.cannot_split = self.cannot_split or cannot_split
         self.details()
 
     def watch_item(self, item: Any, paths: ObjectPaths) -> None:
-        watch = Snapshot(self._guard.shared).add("the item", item)
-        self._item = _Item(item, paths, watch, watch.seen, len(self.tape))
+        snapshot = Snapshot(self._guard.shared).add("the item", item)
+        self._item = _Item(item, paths, snapshot, snapshot.seen, len(self.log))
         self.details()
 
     def finish(self) -> IterationLog:
         """Ends an iteration that has more to tell than values."""
         record, namespace = self.details(), self.namespace
         if left := {
-            name: namespace.pop(name) for name in self.program.passing if name in namespace
+            name: namespace.pop(name) for name in self.program.handed_over if name in namespace
         }:
-            self.tape.insert(len(self.tape) - self._has_just_raised(), LogEvent("lend", left))
+            self.log.insert(len(self.log) - self._has_just_raised(), LogEvent("lend", left))
         try:
             guard.check_figures()
-            for watch, line, does in self._held:
-                if found := watch.changes():
+            for snapshot, line, does in self._held:
+                if found := snapshot.changes():
                     problem = f"the iteration changes {found[0].label} after this line {does}"
                     raise CannotSplit("", problem, "Change a copy of it instead.", line=line)
             if self._item:
                 self._patch(self._item)
-        except CannotSplit as obstacle:
-            self.stop(obstacle)
+        except CannotSplit as cannot_split:
+            self.stop(cannot_split)
         self._held.clear()
-        self.gone.clear()
-        self.record = self._raised = self._item = None
-        record.end, self.eventful = len(self.tape), True
+        self.deleted_names.clear()
+        self.current = self._raised = self._item = None
+        record.end, self.has_events = len(self.log), True
         return record
 
     def _has_just_raised(self) -> bool:
-        last = self.tape[-1] if self.tape else None
+        last = self.log[-1] if self.log else None
         return type(last) is LogEvent and last.kind == "raise"
 
     def _patch(self, item: _Item) -> bool:
         """Records what has been done to the item since its watch was made, if anything."""
-        found = {id(change.obj): change.obj for change in item.watch.changes(caches=True)}
+        found = {id(change.obj): change.obj for change in item.snapshot.changes(caches=True)}
         # What the iteration itself put in the item travels whole.
         for key in (key for key in found if key in item.original):
             patch = object_state.describe(found[key])
@@ -114,7 +116,7 @@ class Recorder:
     def emit(self, event: LogEvent) -> bool:
         if self.running:
             self.details()
-            self.tape.append(event)
+            self.log.append(event)
         return self.running
 
     # What the generated code calls.
@@ -123,14 +125,14 @@ class Recorder:
         """The notebook runs a statement at this point, and may go no further."""
         program, item = self.program, self._item
         try:
-            self._guard.glance(everything=line in program.breaks)
-            if item and line in program.later and line not in program.repeated:
+            self._guard.quick_check(everything=line in program.break_lines)
+            if item and line in program.later and line not in program.inner_lines:
                 if self._patch(item):
-                    item.watch = Snapshot(self._guard.shared).add("the item", item.value)
-                item.since = len(self.tape)
-        except CannotSplit as obstacle:
-            self.stop(obstacle)
-        for name in program.changed_later.get(line, ()) if line in program.breaks else ():
+                    item.snapshot = Snapshot(self._guard.shared).add("the item", item.value)
+                item.since = len(self.log)
+        except CannotSplit as cannot_split:
+            self.stop(cannot_split)
+        for name in program.changed_later.get(line, ()) if line in program.break_lines else ():
             value = self.namespace.get(name)
             if not is_simple((value,)) and not (item and id(value) in item.paths):
                 self._hold(f"`{name}`", value, line, "may have left the loop")
@@ -146,8 +148,8 @@ class Recorder:
         self.lines.setdefault(id(value), line)
         if (later := self.program.later.get(line)) is not None:
             record = self._hold(f"`{name}`" if name else "a value", value, line, "has used it")
-            if self.program.deep and self._is_reachable(value, later):
-                record.exposed[len(self.tape)] = line
+            if self.program.may_mutate and self._is_reachable(value, later):
+                record.still_used[len(self.log)] = line
         return value
 
     def _is_reachable(self, value: Any, names: Iterable[str]) -> bool:
@@ -165,15 +167,19 @@ class Recorder:
         for name in names:
             if name in self.namespace:
                 values[name] = self.operand(self.namespace[name], line, name)
-            elif name in self.program.doubtful:
+            elif name in self.program.maybe_carried:
                 self.stop(_earlier_value(name, line))
         return values
 
     def hand_over(self, depths: dict[str, float], others: list[str], line: int) -> dict[str, Any]:
         """``depths`` says how far into each value the notebook will write."""
         values = self.lend(list(depths), line)
-        exposed, namespace, shared = self.details().exposed, self.namespace, self._guard.shared
-        exposed.pop(len(self.tape), None)
+        still_used, namespace, shared = (
+            self.details().still_used,
+            self.namespace,
+            self._guard.shared,
+        )
+        still_used.pop(len(self.log), None)
         for name, value in values.items():
             del namespace[name]
             written = [o for o in objects.walk([value], depths[name]) if objects.is_data(o)]
@@ -181,9 +187,9 @@ class Recorder:
             ids = set(map(id, parts))
             if known := [obj for obj in parts if id(obj) in shared]:
                 self.stop(guard.changed(Change(shared.route(known[0])[0], None, False)))
-            for at in list(exposed):  # From here on, a change to it is expected.
-                if not ids.isdisjoint(map(id, objects.walk([self.tape[at]]))):
-                    del exposed[at]
+            for at in list(still_used):  # From here on, a change to it is expected.
+                if not ids.isdisjoint(map(id, objects.walk([self.log[at]]))):
+                    del still_used[at]
             for other in others if ids else ():
                 held = objects.walk([namespace.get(other)])
                 if any(id(obj) in ids or id(object_refs.base_of(obj)) in ids for obj in held):
@@ -191,8 +197,8 @@ class Recorder:
                     self.stop(CannotSplit(name, problem, line=line))
         return values
 
-    def peek(self, name: str, indexer: str) -> _Peeking:
-        return _Peeking(lambda key: self._peek(name, indexer, key))
+    def peek(self, name: str, indexer: str) -> _EarlyReader:
+        return _EarlyReader(lambda key: self._peek(name, indexer, key))
 
     def _peek(self, name: str, indexer: str, key: Any) -> Any:
         problem = f"it reads an element of `{name}` that the loop also sets"
@@ -203,8 +209,8 @@ class Recorder:
             raise
         if name in self.program.late and early_reads.can_go_stale(value):
             self.stop(CannotSplit(name, problem, f"Write to `{name}` at the end of the body."))
-        self.details().peeks.append(
-            early_reads.EarlyRead(name, indexer, key, early_reads.fingerprint(value))
+        self.details().early_reads.append(
+            early_reads.EarlyRead(name, indexer, key, early_reads.value_digest(value))
         )
         return value
 
@@ -213,7 +219,7 @@ class Recorder:
 
     def deleted(self, names: list[str]) -> None:
         self.details()
-        self.gone.update(names)
+        self.deleted_names.update(names)
 
     def caught(self, name: str | None) -> None:
         error = sys.exc_info()[1]
@@ -253,7 +259,7 @@ class Recorder:
         self.emit(LogEvent("mark", text))
 
 
-class _Peeking:
+class _EarlyReader:
     """Stands for ``a`` in ``f(a[i])`` or ``f(a.column)``, where the notebook writes to ``a``."""
 
     def __init__(self, read: Any) -> None:

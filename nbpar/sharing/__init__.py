@@ -11,8 +11,8 @@ from typing import Any
 
 from nbpar.errors import TransferError, warn
 from nbpar.runtime.run.failures import hidden_frames
-from nbpar.store.lazy import Lazy
-from nbpar.transfer.objects import type_checks
+from nbpar.transfer.code.code_names import name_in
+from nbpar.transfer.objects.lazy import LazyList
 
 from . import numeric, objects
 from .dicts import SharedDict, pack_dict
@@ -33,7 +33,7 @@ def share(obj: Any) -> Any:
     more are shared in place, and the same object is returned.
     """
     with hidden_frames():
-        label = _name_of(obj)
+        label = name_in(vars(sys.modules["__main__"]), obj) or type(obj).__name__
         try:
             return _share(obj, label)
         except OSError as error:
@@ -51,16 +51,10 @@ def share(obj: Any) -> Any:
 _SHORTAGES = (errno.EMFILE, errno.ENOMEM, errno.ENOSPC, errno.EFBIG)
 
 
-def _name_of(obj: object) -> str:
-    variables = list(vars(sys.modules["__main__"]).items())
-    names = (name for name, value in variables if value is obj and name[:1] != "_")
-    return next(names, type(obj).__name__)
-
-
 def _share(obj: Any, label: str) -> Any:
-    if isinstance(obj, (Lazy, SharedDict, range)):
+    if isinstance(obj, (LazyList, SharedDict, range)):
         return obj
-    if type_checks.is_array(obj) or type_checks.is_tensor(obj) or type_checks.is_frame(obj):
+    if numeric.is_numeric(obj):
         if obstacle := numeric.obstacle(obj):
             raise TransferError(f"`{label}` cannot be shared: {obstacle}.")
         if numeric.is_settled(obj):
@@ -69,7 +63,7 @@ def _share(obj: Any, label: str) -> Any:
     if type(obj) in objects.DICTS:
         return pack_dict(obj, label)
     is_stream = isinstance(obj, Iterator) and not (
-        hasattr(obj, "__getitem__") or objects.is_dataset(obj)
+        hasattr(obj, "__getitem__") or objects.is_torch_dataset(obj)
     )
     if type(obj) in (list, tuple, deque) or isinstance(obj, MappingView) or is_stream:
         return pack_list(obj, label)

@@ -16,10 +16,10 @@ from typing import Any, NoReturn, SupportsIndex
 
 from nbpar import units
 from nbpar.errors import TransferError
-from nbpar.store.lazy import LazyDict, carried
 from nbpar.system.address import address_of
 from nbpar.transfer.memory import shared_heap
-from nbpar.transfer.objects.type_checks import is_loaded_kind
+from nbpar.transfer.objects.lazy import LazyDict, picklable_buffer
+from nbpar.transfer.objects.type_checks import is_instance
 
 from .lists import SharedList, pack_list
 
@@ -58,9 +58,9 @@ def _hash(key: Any) -> int:
         return (key - epoch) // datetime.timedelta(microseconds=1)
     if isinstance(key, datetime.date):
         return key.toordinal()
-    if is_loaded_kind(key, "uuid", "UUID"):
+    if is_instance(key, "uuid", "UUID"):
         return hash(key.int)
-    if is_loaded_kind(key, "numpy", "bool_"):
+    if is_instance(key, "numpy", "bool_"):
         return int(key)
     if dataclasses.is_dataclass(key) and vars(type(key)).get("__eq__"):
         return _hash(tuple(getattr(key, f.name) for f in dataclasses.fields(key) if f.compare))
@@ -137,7 +137,7 @@ class SharedDict(LazyDict):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         state = {"_keys": self._keys, "_values": self._values, "_default": self._default}
-        return SharedDict, (carried(self._table, protocol),), state
+        return SharedDict, (picklable_buffer(self._table, protocol),), state
 
     def __copy__(self) -> SharedDict:
         return self

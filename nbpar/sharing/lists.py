@@ -15,10 +15,11 @@ from typing import Any, SupportsIndex
 from nbpar import units
 from nbpar.errors import TransferError
 from nbpar.store import records
-from nbpar.store.lazy import Lazy, carried
 from nbpar.system.address import address_of
 from nbpar.transfer.memory import shared_heap
+from nbpar.transfer.memory.mappings import count_mapping, may_map
 from nbpar.transfer.memory.segment_cache import require_room
+from nbpar.transfer.objects.lazy import LazyList, picklable_buffer
 
 #: From this size on, an item's arrays are mapped copy-on-write instead of being copied.
 _MAPPED = 256 << 10
@@ -30,7 +31,7 @@ def _definition(number: int) -> Any:
     raise TransferError("This record can only be read through the shared list that holds it.")
 
 
-class SharedList(Lazy):
+class SharedList(LazyList):
     """A read-only list in shared memory. Each access gives a fresh copy of the item."""
 
     _READ_ONLY = (
@@ -57,7 +58,7 @@ class SharedList(Lazy):
         layout = len(self._starts) - 1, self._rows
         # As state, because a class's methods may refer back to this list.
         state = {"_definitions": self._definitions}
-        return SharedList, (carried(self._memory, protocol), *layout), state
+        return SharedList, (picklable_buffer(self._memory, protocol), *layout), state
 
     def __copy__(self) -> SharedList:
         return self
@@ -71,8 +72,8 @@ class SharedList(Lazy):
 
 
 def _private(record: memoryview) -> memoryview:
-    if len(record) >= _MAPPED and records.may_map() and (view := shared_heap.private_view(record)):
-        return records.count_mapping(view)
+    if len(record) >= _MAPPED and may_map() and (view := shared_heap.private_view(record)):
+        return count_mapping(view)
     return memoryview(bytearray(record))
 
 

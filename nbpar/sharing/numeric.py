@@ -10,15 +10,26 @@ from typing import Any
 from nbpar.errors import warn
 from nbpar.transfer.code.variables import known
 from nbpar.transfer.memory import shared_heap
-from nbpar.transfer.objects.type_checks import is_array, is_frame, is_tensor
+from nbpar.transfer.objects.type_checks import (
+    has_plain_dtype,
+    is_array,
+    is_dense,
+    is_frame,
+    is_tensor,
+)
 from nbpar.transfer.payload import Unpacker, move
 from nbpar.transfer.pickler import Pickler
+from nbpar.transfer.reducers.arrays import array_address
+
+
+def is_numeric(value: object) -> bool:
+    return is_array(value) or is_tensor(value) or is_frame(value)
 
 
 def obstacle(value: Any) -> str | None:
     """Why an array or tensor cannot be shared, and what to do."""
     if is_array(value):
-        if value.dtype.hasobject or value.dtype.kind not in "biufcmMSUV":
+        if not has_plain_dtype(value):
             return (
                 f"its dtype is {value.dtype}.\n  Share its .tolist(), or convert it with .astype()"
             )
@@ -28,7 +39,7 @@ def obstacle(value: Any) -> str | None:
             return "it is not initialized.\n  Run one batch through its module first"
         if not value.is_cpu:
             return f"it is on the device {value.device}.\n  Share its .cpu()"
-        if value.layout is not torch.strided or value.is_quantized or value.is_nested:
+        if not is_dense(value):
             return (
                 "it is sparse, quantized or nested.\n  Share the dense tensors that it is made of"
             )
@@ -42,7 +53,7 @@ def is_settled(value: Any) -> bool:
     if is_tensor(value):
         return not value.numel() or shared_heap.holds(value.untyped_storage().data_ptr())
     if is_array(value):
-        return not value.nbytes or shared_heap.holds(value.__array_interface__["data"][0])
+        return not value.nbytes or shared_heap.holds(array_address(value))
     return False
 
 
@@ -63,14 +74,11 @@ class _Mover(Pickler):
 def shared_copies(values: list[Any], labels: list[str]) -> list[Any]:
     """Values that overlap in memory still do afterwards. The originals are not changed."""
     mover = _Mover()
-    try:
-        mover.dump([_movable(*pair) for pair in zip(values, labels, strict=True)])
-        assert isinstance(mover.sink, io.BytesIO)
-        payload = move(mover.sink.getbuffer(), mover.views, mover.buffers, mover.handles)
-        copies: list[Any] = Unpacker(payload, mover).load()
-        return copies
-    finally:
-        mover.release()
+    mover.dump([_movable(*pair) for pair in zip(values, labels, strict=True)])
+    assert isinstance(mover.sink, io.BytesIO)
+    payload = move(mover.sink.getbuffer(), mover.views, mover.buffers, mover.handles)
+    copies: list[Any] = Unpacker(payload, mover).load()
+    return copies
 
 
 def _movable(value: Any, label: str) -> Any:

@@ -6,17 +6,19 @@ All the copies are made before anything is swapped, so a failure leaves the obje
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
-import sys
-from collections.abc import Iterator
-from types import MemberDescriptorType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
-from nbpar.store.lazy import Lazy
-from nbpar.transfer.code.code_names import users_file
-from nbpar.transfer.code.definitions import is_code
-from nbpar.transfer.objects import type_checks
+from nbpar.transfer.code.code_names import is_users_module
+from nbpar.transfer.objects.lazy import LazyList
+from nbpar.transfer.objects.members import attributes_of, entries_of
+from nbpar.transfer.objects.type_checks import (
+    ATOMS,
+    is_code,
+    is_instance,
+    is_torch_module,
+)
 
 from . import numeric
 from .dicts import SharedDict, pack_dict
@@ -25,49 +27,28 @@ from .lists import pack_list
 DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 #: Inside an object, a list or dict this long is packed. A shorter one is searched for arrays.
 LONG = 1000
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
-def is_dataset(value: object) -> bool:
-    return type_checks.is_loaded_kind(value, "torch.utils.data", "Dataset")
+def is_torch_dataset(value: object) -> bool:
+    return is_instance(value, "torch.utils.data", "Dataset")
 
 
 def _is_searched(value: object) -> bool:
     """Another library's objects are left alone: they may rely on owning their arrays."""
     if isinstance(value, (list, tuple, dict, SimpleNamespace)):
         return True
-    if is_code(value) or isinstance(value, (Lazy, SharedDict)):
+    if is_code(value) or isinstance(value, (LazyList, SharedDict)):
         return False
-    module = type(value).__module__
-    own = module == "__main__" or users_file(sys.modules.get(module))
-    return bool(own) or type_checks.is_module(value) or is_dataset(value)
+    own = is_users_module(type(value).__module__)
+    return own or is_torch_module(value) or is_torch_dataset(value)
 
 
 def _is_packed(value: Any) -> bool:
     if type(value) not in (list, tuple, *DICTS) or len(value) < LONG:
         return False
     first = next(iter(value.values() if isinstance(value, dict) else value))
-    parameter = getattr(sys.modules.get("torch.nn"), "Parameter", ())
-    return not (type_checks.is_module(first) or is_dataset(first) or isinstance(first, parameter))
-
-
-def _slots(obj: object) -> Iterator[tuple[str, Any]]:
-    for kind in type(obj).__mro__:
-        if "__slots__" in vars(kind):
-            for name, member in vars(kind).items():
-                if isinstance(member, MemberDescriptorType):
-                    with contextlib.suppress(AttributeError):  # not set
-                        yield name, member.__get__(obj)
-
-
-def _attributes(obj: object) -> list[tuple[str, Any]]:
-    return [*getattr(obj, "__dict__", {}).items(), *_slots(obj)]
-
-
-def _entries(obj: object) -> list[tuple[Any, Any]]:
-    if isinstance(obj, dict):
-        return list(dict.items(obj))
-    return list(enumerate(obj)) if isinstance(obj, (list, tuple)) else []
+    in_torch = is_instance(first, "torch.nn", "Module", "Parameter")
+    return not (in_torch or is_torch_dataset(first))
 
 
 class _Search:
@@ -83,28 +64,24 @@ class _Search:
         while pending:
             holder, label, in_module = pending.pop()
             self.holders.append(holder)
-            found = [(v, f"{label}.{name}") for name, v in _attributes(holder)]
-            found += [(v, f"{label}[{k!r}]") for k, v in _entries(holder) if type(v) not in _ATOMS]
-            if type_checks.is_module(holder):
+            found = [(v, f"{label}.{name}") for name, v in attributes_of(holder).items()]
+            found += [(v, f"{label}[{k!r}]") for k, v in entries_of(holder) if type(v) not in ATOMS]
+            if is_torch_module(holder):
                 in_module = True
                 # A scripted module does not have these among its attributes.
                 own = itertools.chain(holder.parameters(False), holder.buffers(False))
                 found += [(tensor, label) for tensor in own]
             for value, route in found:
-                if type(value) in _ATOMS or id(value) in seen:
+                if type(value) in ATOMS or id(value) in seen:
                     continue
                 seen[id(value)] = value
-                if (
-                    type_checks.is_array(value)
-                    or type_checks.is_tensor(value)
-                    or type_checks.is_frame(value)
-                ):
+                if numeric.is_numeric(value):
                     if numeric.obstacle(value) is None:
                         if numeric.is_settled(value):
                             self.settled = True
                         else:
                             self.numeric.append((value, route))
-                elif isinstance(value, (Lazy, SharedDict)):
+                elif isinstance(value, (LazyList, SharedDict)):
                     self.settled = True
                 elif _is_packed(value) and not in_module:
                     self.long.append((value, route))
@@ -135,7 +112,7 @@ def share_inside(root: Any, label: str) -> bool:
         return swaps.get(id(value), value)
 
     for holder in search.holders:
-        for name, value in _attributes(holder):
+        for name, value in attributes_of(holder).items():
             if (new := swapped(value)) is value:
                 continue
             # Not setattr: a frozen dataclass or a torch module would object.
@@ -143,11 +120,11 @@ def share_inside(root: Any, label: str) -> bool:
                 vars(holder)[name] = new
             else:
                 object.__setattr__(holder, name, new)
-        for key, value in [] if isinstance(holder, tuple) else _entries(holder):
+        for key, value in [] if isinstance(holder, tuple) else entries_of(holder):
             if (new := swapped(value)) is not value:
                 holder[key] = new
     return bool(swaps) or search.settled
 
 
 def has_attributes(obj: object) -> bool:
-    return not is_code(obj) and (hasattr(obj, "__dict__") or any(_slots(obj)))
+    return not is_code(obj) and (hasattr(obj, "__dict__") or bool(attributes_of(obj)))

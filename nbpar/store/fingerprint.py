@@ -22,18 +22,19 @@ import cloudpickle
 
 from nbpar.runtime.handles import PerWorker
 from nbpar.system.address import borrow
-from nbpar.transfer.code import definitions
-from nbpar.transfer.code.code_names import names_in, users_file
-from nbpar.transfer.code.variables import ATOMS
+from nbpar.transfer.code.code_names import is_importable, is_users_module, names_in, users_file
 from nbpar.transfer.objects import type_checks
+from nbpar.transfer.objects.lazy import LazyDict, LazyList
+from nbpar.transfer.objects.members import closure_of
 from nbpar.transfer.reducers import arrays, rng, stdlib
 
 from . import index
-from .lazy import Lazy, LazyDict
 from .results import Results
 
 #: Whether a function takes ``*args`` or ``**kwargs``, and whether it is a generator or coroutine.
 _CODE_FLAGS = 0x4 | 0x8 | 0x20 | 0x80 | 0x200
+#: Values of these types are digested as `marshal` writes them. Stored digests depend on the set.
+_MARSHALLED = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _BLOCK, _SLICE = 1024, 16 << 20
 
 
@@ -43,10 +44,6 @@ def _flat(value: Any) -> bytes:
 
 def _joined(*parts: bytes | str) -> bytes:
     return hashlib.sha256(_flat(parts)).digest()
-
-
-def _is_users(module_name: object) -> bool:
-    return module_name == "__main__" or bool(users_file(sys.modules.get(str(module_name))))
 
 
 class Digester:
@@ -62,7 +59,7 @@ class Digester:
 
     def key(self, item: Any) -> bytes:
         """Eight bytes for one item. An iterator may refill one object, so no data is remembered."""
-        if type(item) in ATOMS:
+        if type(item) in _MARSHALLED:
             return hashlib.sha256(marshal.dumps(item, 2)).digest()[:8]
         try:
             return self.digest(item)[:8]
@@ -71,7 +68,7 @@ class Digester:
 
     def digest(self, value: Any) -> bytes:
         kind, ident = type(value), id(value)
-        if kind in ATOMS:
+        if kind in _MARSHALLED:
             return hashlib.sha256(_flat(value)).digest()
         if known := self._code.get(ident) or self._data.get(ident):
             return known[1]
@@ -82,7 +79,7 @@ class Digester:
             found = self._describe(value)
         finally:
             del self._open[ident]
-        if definitions.is_code(value):
+        if type_checks.is_code(value):
             self._code[ident] = value, found
         elif kind not in (list, tuple, dict) or len(value) > 16:
             self._data[ident] = value, found
@@ -92,7 +89,7 @@ class Digester:
         kind = type(value)
         if kind in (list, tuple):
             return self._sequence(kind.__name__, value)
-        if issubclass(kind, Lazy) and kind is not Results:
+        if issubclass(kind, LazyList) and kind is not Results:
             return self._sequence("list", value, fleeting=True)
         if (lazy := issubclass(kind, LazyDict)) or kind is dict:
             keys = self._sequence("keys", value, fleeting=lazy)
@@ -110,7 +107,7 @@ class Digester:
             return self._function(value)
         if kind is CodeType:
             return self._instructions(value)
-        if kind is definitions.CACHE:
+        if kind is type_checks.CachedFunction:
             return self.digest(value.__wrapped__)
         if kind is functools.cached_property:
             return self._all("cached_property", value.func)  # without its lock
@@ -137,7 +134,7 @@ class Digester:
         while True:
             block = []
             for value in itertools.islice(source, _BLOCK):
-                if type(value) not in ATOMS:
+                if type(value) not in _MARSHALLED:
                     if fleeting:
                         self._data = {}
                     value = (self.digest(value),)
@@ -179,11 +176,11 @@ class Digester:
         scope = function.__globals__
         if stdlib.is_dispatcher(function):
             return self._all("dispatcher", dict(vars(function)["registry"]))
-        users = _is_users(scope.get("__name__"))
-        if not _is_users(function.__module__) and definitions.is_importable(function):
+        users = is_users_module(scope.get("__name__"))
+        if not is_users_module(function.__module__) and is_importable(function):
             return _joined("function", str(function.__module__), function.__qualname__)
         names = names_in(function.__code__)
-        cells = [_content(cell) for cell in function.__closure__ or ()]
+        cells = list(map(closure_of(function).get, function.__code__.co_freevars))
         used = []
         if users:
             reads = [name for name in (*names.reads, *names.quoted) if name in scope]
@@ -225,7 +222,7 @@ class Digester:
         return found
 
     def _class(self, kind: type) -> bytes:
-        if not _is_users(kind.__module__) and "<locals>" not in kind.__qualname__:
+        if not is_users_module(kind.__module__) and "<locals>" not in kind.__qualname__:
             # Only the package: libraries move their classes between private modules.
             return _joined("class", kind.__module__.partition(".")[0], kind.__qualname__)
         members = {
@@ -244,9 +241,9 @@ class Digester:
         layout = str(array.dtype), array.shape
         if isinstance(array, np.ma.MaskedArray):
             return self._all("masked", array.data, np.ma.getmaskarray(array))
-        if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV":
+        if not type_checks.has_plain_dtype(array):
             return _joined(self._all("objects", *layout), self._sequence("list", array.flat))
-        if array.base is not None and (mapped := arrays._mapped_file(array, np)):
+        if array.base is not None and (mapped := arrays.mapped_file(array, np)):
             (path, mode, start, _, _), offset = mapped
             written = os.stat(path).st_mtime_ns if mode == "r" else None
             return self._all("file", path, start + offset, array.strides, written, *layout)
@@ -297,13 +294,6 @@ class Digester:
         else:  # With a missing value, pandas would round a column of integers to floats.
             values = column.to_numpy(None if hasattr(dtype, "char") else object)
         return _joined(str(getattr(dtype, "tz", "")), self._array(values))
-
-
-def _content(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # an empty cell
-        return None
 
 
 def fingerprint(function: Any, datasets: Iterable[Any], seed: int | None) -> dict[str, str]:

@@ -7,13 +7,13 @@ import io
 import pickle
 import struct
 import sys
-import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from nbpar.errors import TransferError
-from nbpar.transfer.code import definitions
+from nbpar.transfer.code.code_names import is_importable
+from nbpar.transfer.objects.type_checks import CachedFunction, has_plain_dtype, is_dense
 
 from . import v1
 
@@ -22,15 +22,11 @@ _HEADER = struct.Struct("<QI")
 _BUFFER = struct.Struct("<QQ")
 #: A record that has buffers must start at a multiple of this, as the buffers do inside it.
 ALIGNMENT = 64
-#: Linux allows a process about 65,000 mappings. Past this many, records are copied out.
-_MAPPINGS = 20_000
 
 #: One type for memory of any size, since making a ctypes type for each size is slow.
 _Anywhere = ctypes.c_ubyte * (sys.maxsize >> 8)
 
 Finder = Callable[[str, str], Any]
-
-_mapped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class _Sink(list[bytes]):
@@ -85,12 +81,12 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         self.last = obj
-        if isinstance(obj, (type, FunctionType, definitions.CACHE)):
+        if isinstance(obj, (type, FunctionType, CachedFunction)):
             if id(obj) in self.importable:
                 return NotImplemented
             module = getattr(obj, "__module__", None)
-            cached = isinstance(obj, definitions.CACHE)
-            by_name = module != "__main__" if cached else definitions.is_importable(obj)
+            cached = isinstance(obj, CachedFunction)
+            by_name = module != "__main__" if cached else is_importable(obj)
             if module == "builtins" or by_name:
                 self.importable.add(id(obj))
                 return NotImplemented
@@ -101,12 +97,12 @@ class _Pickler(pickle.Pickler):
             if isinstance(obj, np.generic) and obj.dtype.kind in "biufcmM":
                 return v1.scalar, (obj.tobytes(), obj.dtype.str)
         if (torch := sys.modules.get("torch")) and type(obj) is torch.Tensor:
-            return self._reduce_tensor(obj, torch)
+            return self._reduce_tensor(obj)
         return NotImplemented
 
     def _reduce_array(self, array: Any, np: Any) -> Any:
         dtype = array.dtype
-        if dtype.hasobject or dtype.kind not in "biufcmMSUV" or dtype.isbuiltin == 2:
+        if not has_plain_dtype(array) or dtype.isbuiltin == 2:
             return NotImplemented
         try:
             descr = np.lib.format.dtype_to_descr(dtype) if dtype.names else dtype.str
@@ -117,8 +113,8 @@ class _Pickler(pickle.Pickler):
         data = _out_of_band(dense.__array_interface__["data"][0], dense.nbytes)
         return v1.array, (data, descr, array.shape, order)
 
-    def _reduce_tensor(self, tensor: Any, torch: Any) -> Any:
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        if not is_dense(tensor):
             return NotImplemented
         dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         self.keep.append(dense)
@@ -160,15 +156,6 @@ def decode(record: memoryview, finder: Finder | None) -> Any:
     unpickler = _Unpickler(io.BytesIO(record[start : start + size]), buffers=buffers)
     unpickler.finder = finder
     return unpickler.load()
-
-
-def may_map() -> bool:
-    return len(_mapped) < _MAPPINGS
-
-
-def count_mapping(view: memoryview) -> memoryview:
-    _mapped[id(view.obj)] = view.obj
-    return view
 
 
 def refusal(error: Exception, encoder: Encoder, what: str, remedy: str) -> TransferError:

@@ -16,17 +16,18 @@ from nbpar.runtime.run.failures import hidden_frames
 from nbpar.system import file_ranges
 from nbpar.system.address import address_of
 from nbpar.transfer.memory import shared_heap
+from nbpar.transfer.memory.mappings import count_mapping, may_map
+from nbpar.transfer.objects.lazy import LazyList, picklable_buffer
 
 from . import index, records
 from .folder import MANIFEST, Folder, Manifest
-from .lazy import Lazy, carried
 
 #: Below this size, reading a record is faster than mapping it.
 _MAPPED = 128 << 10
 _AGAIN = "Run the same nbpar.map call again: it computes only what is missing or damaged."
 
 
-class Results(Lazy):
+class Results(LazyList):
     """The results in a folder, as they were when it was opened. Each is read when it is asked for.
 
     No file stays open. Arrays and tensors may be written to; that changes only the copy.
@@ -79,13 +80,13 @@ class Results(Lazy):
             ) from None
         stamp = None
         with file:
-            if size >= _MAPPED and records.may_map():
+            if size >= _MAPPED and may_map():
                 status = os.fstat(file.fileno())
                 if offset + size > status.st_size:  # Touching the mapping would be a bus error.
                     raise self._damaged(row)
                 skip, stamp = offset % file_ranges.GRAIN, status.st_mtime_ns
                 view = file_ranges.map_file(file.fileno(), skip + size, offset - skip)
-                record = records.count_mapping(view)[skip:]
+                record = count_mapping(view)[skip:]
                 if self._checked.get(row) == stamp:
                     return record
             else:
@@ -122,7 +123,7 @@ class Results(Lazy):
         main = vars(sys.modules["__main__"])
         definitions = {name: main[name] for name in self._names if name in main} | self._definitions
         state = {"_names": self._names, "_definitions": definitions, "_failures": self._failures}
-        table = carried(self._memory, protocol)
+        table = picklable_buffer(self._memory, protocol)
         return Results, (self._folder, self._store, table, self._rows), state
 
     def __repr__(self) -> str:

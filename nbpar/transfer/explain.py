@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import io
-import itertools
 import reprlib
 from collections import deque
 from collections.abc import Iterator
@@ -13,46 +12,34 @@ from typing import Any
 
 from nbpar.errors import TransferError, add_note
 
-from .code.variables import ATOMS
+from .objects.members import attributes_of, closure_of, entries_of
+from .objects.type_checks import ATOMS
 from .reducers.remote import HostBound
 
 _SEARCH_LIMIT = 2_000_000
 
 
 def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
-    """What an object holds, without running any of its own code."""
+    """Yield what pickling an object would reach next, each with the step that leads to it."""
     kind = type(obj)
-    if issubclass(kind, dict):
-        for key, value in list(dict.items(obj)):
-            if type(value) not in ATOMS:
-                yield f"[{reprlib.repr(key)}]", value
+    for key, value in enumerate(obj) if kind in (deque, set, frozenset) else entries_of(obj):
+        if type(value) not in ATOMS:
+            yield f"[{key if type(key) is int else reprlib.repr(key)}]", value
+        if type(key) not in ATOMS:
             yield " (a key)", key
-    elif kind in (list, tuple, deque, set, frozenset) or issubclass(kind, (list, tuple)):
-        yield from ((f"[{at}]", v) for at, v in enumerate(obj) if type(v) not in ATOMS)
-    elif kind is MethodType or kind is type(len):
+    if kind is MethodType or kind is type(len):
         yield ".__self__", obj.__self__
     elif kind is functools.partial:
         yield from ((".func", obj.func), (".args", obj.args), (".keywords", obj.keywords))
     elif kind is FunctionType:
         yield from ((".__defaults__", obj.__defaults__), (".__kwdefaults__", obj.__kwdefaults__))
-        for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
-            if cell != type(cell)():
-                yield f".<closure {name}>", cell.cell_contents
+        yield from ((f".<closure {name}>", value) for name, value in closure_of(obj).items())
     if issubclass(kind, ModuleType) or (issubclass(kind, type) and obj.__module__ != "__main__"):
         return
-    slots = (n for k in kind.__mro__ for n in vars(k).get("__slots__", ()))
-    for name in itertools.chain(["__dict__"], slots):
-        try:
-            value = object.__getattribute__(obj, name)
-        except AttributeError:
-            continue
-        if name != "__dict__":
-            yield f".{name}", value
-            continue
-        for key, held in value.items():
-            if key in ("_modules", "_parameters", "_buffers") and isinstance(held, dict):
-                yield from ((f".{k}", v) for k, v in held.items())  # an nn.Module
-            yield f".{key}", held
+    for name, held in attributes_of(obj).items():
+        if name in ("_modules", "_parameters", "_buffers") and isinstance(held, dict):
+            yield from ((f".{k}", v) for k, v in held.items())  # A torch module shows these so.
+        yield f".{name}", held
     yield "", kind
 
 

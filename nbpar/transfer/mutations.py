@@ -12,26 +12,23 @@ import time
 import zlib
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbpar.system.address import address_of, borrow, equal
 from nbpar.system.pages import written_pages
 
-from .code.definitions import is_code
-from .code.variables import ATOMS
 from .memory import shared_heap
 from .memory.views import SMALL, View
+from .objects.type_checks import ATOMS, is_code
+from .payload import MappedSegment
 from .pickler import Discard, Pickler
+from .receiver import Receiver
 from .reducers import dataframes, rng, tensors
-
-if TYPE_CHECKING:
-    from .payload import Mapped
-    from .receiver import Receiver
 
 #: Seconds that each worker may spend on the baseline. Comparing takes about as long again.
 BUDGET = 0.05
 _SIZED = (list, dict, set, bytearray)
-_INERT = {*ATOMS, range, ModuleType}
+_INERT = {*ATOMS, ModuleType}
 
 
 class _OutOfTime(Exception):
@@ -64,7 +61,9 @@ def _by_buffers(_: Pickler, column: Any) -> Any:
 class _DataPickler(Pickler):
     """Looks at data only. Code stands for itself, and generators are meant to change."""
 
-    departs = True  # A view of a multiprocessing Array then fails to pickle, and is not watched.
+    sends_process_objects = (
+        True  # A view of a multiprocessing Array then fails to pickle, and is not watched.
+    )
 
     def choose(self, kind: type) -> Any:
         opaque = issubclass(kind, ModuleType) or rng.is_generator(kind)
@@ -112,7 +111,7 @@ def fingerprint(value: object) -> bytes | None:
     return found[0] if found and not large else None
 
 
-def state_of(value: object, mapped: Sequence[Mapped] = ()) -> object:
+def state_of(value: object, mapped: Sequence[MappedSegment] = ()) -> object:
     """Differs after any change to the value, however long that takes to see.
 
     Data in ``mapped`` counts by address alone, since `written` is quicker. None if unknown.
@@ -134,7 +133,7 @@ def spans_of(value: object) -> list[tuple[int, int]]:
     return [(view.low, view.high) for view in pickler.views] if pickler.survey(value) else []
 
 
-def written(mapped: Sequence[Mapped]) -> set[str]:
+def written(mapped: Sequence[MappedSegment]) -> set[str]:
     """The labels of the mapped data that differs from its segment, with no limit on time."""
     return {label for segment in mapped for label in _written_regions(segment, math.inf)}
 
@@ -192,7 +191,7 @@ class Baseline:
         return mutated & {binding.label for binding in self._receiver.watched}, rebound
 
 
-def _written_regions(mapped: Mapped, deadline: float) -> set[str]:
+def _written_regions(mapped: MappedSegment, deadline: float) -> set[str]:
     """Compare mapped data with its segment: only the written pages, where the OS names them."""
     labels: set[str] = set()
     private, pristine = address_of(mapped.private), address_of(mapped.pristine)

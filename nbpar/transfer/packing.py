@@ -57,5 +57,7 @@ def dump(pickler: Pickler, obj: object, what: str, direction: str) -> None:
         raise
     except Exception as error:
         root = obj[0] if isinstance(obj, list) and len(obj) == 1 else obj
-        roots = [(v.label, v.value) for v in reversed(pickler.open) if v.label] or [(what, root)]
+        roots = [(v.label, v.value) for v in reversed(pickler.open_variables) if v.label] or [
+            (what, root)
+        ]
         raise explain(error, pickler.last, roots, direction) from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,19 +12,17 @@ from nbpar import system
 from nbpar.system.address import address_of, borrow
 
 from .memory import shared_heap
+from .memory.mappings import count_mapping, may_map
+from .memory.mappings import live_mappings as live_mappings
 from .memory.segment_cache import Place, Segment, fill
 from .memory.views import LENT, SMALL, Position, Region, View, plan
 
 #: Up to this size, copying through the channel is faster than making a segment.
 INLINE = 128 << 10
-#: Linux allows a process about 65,000 mappings. Past this many, arriving data is copied out.
-_MAPPINGS = 30_000
 
 #: Bytes; a segment's number with an offset and size in it; or memory that is shared for good.
 Block = bytes | bytearray | tuple[int, int, int] | shared_heap.SharedRef
 Keeper = Callable[[list[Region]], dict[Region, Place]]
-
-_mapped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass(slots=True)
@@ -137,7 +134,7 @@ def move(
     return Payload(bytes(stream), table, handles=handles + leases, keep=fresh)
 
 
-class Mapped(NamedTuple):
+class MappedSegment(NamedTuple):
     private: memoryview
     pristine: memoryview
     #: The label, offset and size of each region.
@@ -152,11 +149,14 @@ class Unpacker:
     ) -> None:
         """With ``copies``, shared arrays arrive copy-on-write, on these mappings of their blocks."""
         self.receiver, self._copies = receiver, copies
-        self._isolated: dict[int, Mapped] = {}
+        self._isolated: dict[int, MappedSegment] = {}
         self.handles = payload.handles
         self.segments = payload.handles[len(payload.handles) - len(payload.segments) :]
-        self.mappings = [_map(h, n) for h, n in zip(self.segments, payload.segments, strict=True)]
-        self._crowded = len(_mapped) > _MAPPINGS
+        self.mappings = [
+            count_mapping(system.map_segment(handle, size, "private"))
+            for handle, size in zip(self.segments, payload.segments, strict=True)
+        ]
+        self._copies_out = not may_map()
         self._stream = payload.stream
         table: list[list[Any]] = [[], [], []]
         if payload.table:
@@ -183,7 +183,7 @@ class Unpacker:
             return position, landing._replace(kinds=0), copy
         if position.region not in self._memory:
             memory = self._read(landing.block)
-            if self._crowded and isinstance(landing.block, tuple):
+            if self._copies_out and isinstance(landing.block, tuple):
                 memory = bytearray(memory)
             self._memory[position.region] = memory
         return position, landing, self._memory[position.region]
@@ -195,19 +195,19 @@ class Unpacker:
             assert copy is not None
             copies[start] = copy
         offset = address_of(memory) - start
-        regions = self._isolated.setdefault(start, Mapped(copies[start], block, [])).regions
+        regions = self._isolated.setdefault(start, MappedSegment(copies[start], block, [])).regions
         if (region := (label, offset, len(memory))) not in regions[-1:]:
             regions.append(region)
         return copies[start][offset : offset + len(memory)]
 
-    def mapped(self) -> list[Mapped]:
+    def mapped(self) -> list[MappedSegment]:
         """The segments that hold regions. They can be compared later with no descriptor open."""
         regions: dict[int, list[tuple[str, int, int]]] = {}
         for block, _, _, label in self._rows:
             if isinstance(block, tuple):
                 regions.setdefault(block[0], []).append((label, *block[1:]))
         return [*self._isolated.values()] + [
-            Mapped(
+            MappedSegment(
                 view := self.mappings[at],
                 system.map_segment(self.segments[at], len(view), "read"),
                 found,
@@ -230,13 +230,3 @@ class Unpacker:
 
 
 current_unpacker: ContextVar[Unpacker] = ContextVar("arriving")
-
-
-def _map(handle: system.Handle, size: int) -> memoryview:
-    view = system.map_segment(handle, size, "private")
-    _mapped[id(view.obj)] = view.obj
-    return view
-
-
-def live_mappings() -> int:
-    return len(_mapped) + shared_heap.borrowed()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from . import gc_pause
 from .code import class_ids
 from .packing import dump, pack_plain, payload_of, warn_of
-from .payload import Mapped, Payload, Unpacker
+from .payload import MappedSegment, Payload, Unpacker
 from .pickler import Pickler
 
 _MISSING = object()
@@ -41,7 +41,7 @@ class Receiver:
         self.tokens: dict[int, int] = {}
         self.generators: list[tuple[str, Any]] = []
         self.watched: list[Binding] = []
-        self.mapped: list[Mapped] = []
+        self.mapped: list[MappedSegment] = []
         self.files: set[str] = set()
         #: The globals and attributes that were set, as home, name and value.
         self.bound: list[tuple[Any, str, Any]] = []
@@ -71,12 +71,9 @@ class Receiver:
             return payload
         pickler = Pickler(io.BytesIO(), self.tokens)
         pickler.remote = self._remote
-        try:
-            dump(pickler, obj, what, "back from the worker")
-            warn_of(pickler, "a result", self._told)
-            return payload_of(pickler, None, what)[0]
-        finally:
-            pickler.release()
+        dump(pickler, obj, what, "back from the worker")
+        warn_of(pickler, "a result", self._told)
+        return payload_of(pickler, None, what)[0]
 
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
         if home is self.namespace:

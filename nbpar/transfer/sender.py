@@ -7,29 +7,33 @@ refer to it by a token, so a result that comes back cannot alter the original.
 from __future__ import annotations
 
 import functools
+import inspect
 import io
 import linecache
+import sys
 from collections import Counter
 from collections.abc import Iterable
-from types import BuiltinMethodType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbpar import units
 from nbpar.errors import MemoryLimitError, TransferError, add_note
 
 from . import gc_pause
-from .code import definitions
+from .code import class_ids
+from .code.code_names import name_in, names_in
 from .code.modules import ModuleReach
 from .code.variables import NOTEBOOK, Variable
 from .costs import FRAMES, VariableCost, small_size
 from .explain import explain
 from .memory.segment_cache import Place, SegmentCache
 from .memory.views import SMALL, Region
+from .objects.type_checks import ATOMS, CachedFunction, is_code
 from .packing import dump, pack_plain, payload_of, warn_of
 from .payload import Keeper, Payload, Unpacker
 from .pickler import Discard, Pickler
+from .reducers import definitions, process_objects
 from .reducers.rng import Repeats
-from .sender_picklers import DefiningPickler, ItemPickler, Tail
 
 #: An item's array is worth keeping a segment for from this size on.
 _KEEP_ITEMS = 1 << 20
@@ -112,35 +116,31 @@ class Sender:
             inside = {f"{fallback}.args[{at}]": arg for at, arg in enumerate(value.args)}
             inside |= {fallback: value.func, **value.keywords}
             parts = [v for label, arg in inside.items() for v in self.labelled(arg, label)]
-        names = (n for n, v in list(self.namespace.items()) if v is value and n[:1] != "_")
-        label = next(names, getattr(value, "__name__", fallback) if callable(value) else fallback)
+        own_name = getattr(value, "__name__", fallback) if callable(value) else fallback
+        label = name_in(self.namespace, value) or own_name
         return [*parts, Variable(label, value, watched=not parts)]
 
     @gc_pause.paused
     def define(self, obj: Any) -> None:
         """Add ``obj``, and everything that it can reach, to the definitions."""
         while True:
-            pickler = DefiningPickler(self, io.BytesIO() if self._segment_cache else Discard())
+            pickler = _DefiningPickler(self, io.BytesIO() if self._segment_cache else Discard())
             pickler.skipped = self._skipped
             modules = self.modules.snapshot()
             try:
-                try:
-                    pickler.dump((obj, Tail()))
-                except Exception as error:
-                    self._leave_out(pickler, obj, error)
-                    self.modules = modules
-                    continue
-                self._record(pickler)
-                return
-            finally:
-                pickler.release()
+                pickler.dump((obj, _Tail()))
+            except Exception as error:
+                self._leave_out(pickler, obj, error)
+                self.modules = modules
+            else:
+                return self._record(pickler)
 
     def _leave_out(self, pickler: Pickler, obj: Any, error: Exception) -> None:
-        roots = [(v.label, v.value) for v in reversed(pickler.open)] or [("an item", obj)]
+        roots = [(v.label, v.value) for v in reversed(pickler.open_variables)] or [("an item", obj)]
         refusal = explain(error, pickler.last, roots, "to the workers")
-        spare = next((v for v in reversed(pickler.open) if v.optional), None)
-        if spare is None and not self._segment_cache and pickler.open:
-            spare = pickler.open[-1]
+        spare = next((v for v in reversed(pickler.open_variables) if v.optional), None)
+        if spare is None and not self._segment_cache and pickler.open_variables:
+            spare = pickler.open_variables[-1]
         if spare is None or spare.key in self._skipped:
             raise refusal from None
         self._skipped.add(spare.key)
@@ -170,16 +170,13 @@ class Sender:
         """Pickle the items with these indices. This may add definitions."""
         if payload := pack_plain(obj, what):
             return payload
-        pickler = ItemPickler(self, io.BytesIO())
-        try:
-            dump(pickler, obj, what, "to the workers")
-            if more := self.modules.pending():
-                self.define(more)
-            warn_of(pickler, "the items", self._told)
-            self._repeats.note(pickler.generators, items)
-            return payload_of(pickler, self._keeper(_KEEP_ITEMS), what)[0]
-        finally:
-            pickler.release()
+        pickler = _ItemPickler(self, io.BytesIO())
+        dump(pickler, obj, what, "to the workers")
+        if more := self.modules.pending():
+            self.define(more)
+        warn_of(pickler, "the items", self._told)
+        self._repeats.note(pickler.generators, items)
+        return payload_of(pickler, self._keeper(_KEEP_ITEMS), what)[0]
 
     @gc_pause.paused
     def unpack(self, payload: Payload) -> Any:
@@ -211,7 +208,7 @@ class Sender:
         rows = []
         for label, value in values.items():
             shared, copied = self._shared[label], self._copied[label]
-            if shared or copied > FRAMES or not definitions.is_code(value):
+            if shared or copied > FRAMES or not is_code(value):
                 if exact and copied <= FRAMES:
                     copied = small_size(value, self.tokens) or copied
                 rows.append(VariableCost(label, type(value).__name__, shared, copied))
@@ -239,3 +236,105 @@ class Sender:
             return dict(zip(worth, places, strict=True))
 
         return keep
+
+
+def _is_slight(value: Any) -> bool:
+    if type(value) in (tuple, list, set, frozenset, dict) and len(value) <= 100:
+        parts = (*value, *value.values()) if isinstance(value, dict) else value
+        return all(type(part) in ATOMS for part in parts)
+    return type(value) in ATOMS and sys.getsizeof(value) < 4096
+
+
+class _SenderPickler(Pickler):
+    sends_process_objects = True
+
+    def __init__(self, sender: Sender, sink: Any) -> None:
+        super().__init__(sink, sender.tokens)
+        self.sender, self.remote = sender, sender.remote
+        #: The code of classes that came from this process's starter.
+        self._inherited: set[int] = set()
+
+    def dump(self, obj: Any) -> None:
+        process_objects.depart(self.handles, functools.partial(super().dump, obj))
+
+    def choose(self, kind: type) -> Any:
+        reducer = process_objects.reducer_for(kind, sockets=self.sender.sockets)
+        return (lambda _, obj: reducer(obj)) if reducer else super().choose(kind)
+
+    def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
+        sender, names = self.sender, names_in(code)
+        sender.files.add(code.co_filename)
+        sender.modules.add_names(names.mentioned, direct=scope is sender.namespace)
+        if scope is not sender.namespace:
+            return super().globals_of(code, scope)
+        sender.read_by_functions.update(names.reads)
+        variables = sender.variables(names.reads, names.quoted)
+        if id(code) in self._inherited:
+            # Whoever reads this letter almost surely has the class. Its data would go with each.
+            variables = [v for v in variables if is_code(v.value) or _is_slight(v.value)]
+            self._note_inherited(v.value for v in variables)
+        return NOTEBOOK, variables
+
+    def _note_inherited(self, members: Iterable[Any]) -> None:
+        for member in members:
+            if isinstance(member, (staticmethod, classmethod, property)):
+                member = member.fget if isinstance(member, property) else member.__func__
+            if isinstance(member, (FunctionType, CachedFunction)):
+                self._inherited.add(id(getattr(inspect.unwrap(member), "__code__", None)))
+
+    def met_importable(self, obj: Any) -> None:
+        self.sender.modules.add_importable(obj)
+
+    def reduce_module(self, module: ModuleType) -> Any:
+        self.sender.modules.add_module(module)
+        return super().reduce_module(module)
+
+
+class _Tail:
+    """Pickled last, when the rest has shown what else is in reach."""
+
+
+class _DefiningPickler(_SenderPickler):
+    """Sends definitions and globals in full."""
+
+    def define_class(self, kind: type) -> Any:
+        self.defined.append(kind)
+        if self.sender.letter and class_ids.is_copy(kind):
+            self._note_inherited(vars(kind).values())
+        return definitions.reduce_class(kind, fresh=True)
+
+    def choose(self, kind: type) -> Any:
+        return _DefiningPickler._reduce_tail if kind is _Tail else super().choose(kind)
+
+    def _reduce_tail(self, _: _Tail) -> Any:
+        sender = self.sender
+        # Under its own name too, so that stock pickle (torch.save) can find it in the worker.
+        names = [getattr(obj, "__name__", "") for obj in self.defined]
+        named = [
+            n for n, obj in zip(names, self.defined, strict=True) if sender.namespace.get(n) is obj
+        ]
+        more: list[Any] = [v for v in sender.variables(named) if v.key not in self.bound]
+        more += sender.modules.pending()
+        if more:
+            return _last, (more, _Tail())
+        return _last, ((list(self.defined), list(self.generators), sender.sources()),)
+
+
+def _last(*values: Any) -> Any:
+    return values[-1]
+
+
+class _ItemPickler(_SenderPickler):
+    """Hoists classes and globals into definitions, which each worker then receives once."""
+
+    def define_class(self, kind: type) -> Any:
+        self.sender.define(kind)
+        return self.token(kind)
+
+    def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
+        home, variables = super().globals_of(code, scope)
+        if home is not NOTEBOOK:
+            return home, variables
+        if variables:
+            self.sender.define(variables)
+        return home, []

@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from .code.code_names import users_file
-from .code.definitions import is_code
 from .mutations import fingerprint
+from .objects.type_checks import is_code
 from .receiver import Receiver
 
 

@@ -11,7 +11,9 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from types import CodeType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from cloudpickle import cloudpickle
 
 PACKAGE_FOLDER = os.path.abspath(sys.modules["nbpar"].__path__[0]) + os.sep
 
@@ -80,3 +82,18 @@ def users_file(module: object) -> str | None:
     if not isinstance(path, str) or attributes.get("__name__") == "__main__":
         return None
     return path if os.path.isabs(path) and is_users_file(path) else None
+
+
+def is_users_module(name: object) -> bool:
+    """Return whether the module of this name is the notebook or one of the user's own."""
+    return name == "__main__" or bool(users_file(sys.modules.get(str(name))))
+
+
+def is_importable(obj: Any) -> bool:
+    """Return whether another process can import a function or class by its name."""
+    return bool(cloudpickle._should_pickle_by_reference(obj))
+
+
+def name_in(namespace: dict[str, Any], value: object) -> str | None:
+    """Return the first public name that a value has in a namespace."""
+    return next((n for n, v in list(namespace.items()) if v is value and n[:1] != "_"), None)

@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from nbpar.transfer.objects.type_checks import ATOMS as ATOMS
 from nbpar.transfer.payload import current_unpacker
-
-#: The types whose values cannot change and hold no other object.
-ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 
 
 class Notebook:

@@ -7,20 +7,20 @@ import mmap
 import os
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbpar.system.pages import maps_file
 from nbpar.transfer.memory.views import NUMPY, SMALL, View, bounds
+from nbpar.transfer.objects.type_checks import has_plain_dtype
 from nbpar.transfer.payload import current_unpacker
 
-if TYPE_CHECKING:
-    from nbpar.transfer.pickler import Pickler
+from .base import BasePickler
 
 # Each open map holds a descriptor, so all the arriving views of a file share one.
 _open_files: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 
 
-def _address(array: Any) -> int:
+def array_address(array: Any) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
 
@@ -39,14 +39,14 @@ def _root(array: Any) -> Any:
 
 def _view(array: Any) -> View:
     root = owner = _root(array)
-    first = _address(array)
+    first = array_address(array)
     torch = sys.modules.get("torch")
     if torch and isinstance(root.base, torch.Tensor):
         # Each tensor.numpy() makes a new root; the storage is what lasts.
         owner = root.base.untyped_storage()
         low, high = owner.data_ptr(), owner.data_ptr() + owner.nbytes()
     else:
-        start = first if root is array else _address(root)
+        start = first if root is array else array_address(root)
         low, high = bounds(start, root.itemsize, root.shape, root.strides)
     layout = array.itemsize, array.shape, array.strides
     return View(NUMPY, array, owner, low, high - low, first, *layout, _gather)
@@ -56,22 +56,26 @@ def _gather(view: View) -> View:
     return _view(sys.modules["numpy"].array(view.keep, order="C", subok=False))
 
 
-def reduce_array(pickler: Pickler, array: Any) -> Any:
+def reduce_array(pickler: BasePickler, array: Any) -> Any:
     np = sys.modules["numpy"]
     kind = type(array)
-    if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV":
+    if not has_plain_dtype(array):
         return NotImplemented
     if not array.nbytes:  # numpy's own pickle would change the byte order
         return (np.empty, (array.shape, array.dtype)) if kind is np.ndarray else NotImplemented
     layout = array.dtype, array.shape, array.strides, array.flags.writeable
-    if array.base is not None and (file := _mapped_file(array, np)):
+    if array.base is not None and (file := mapped_file(array, np)):
         return _rebuild_file_view, (*file, kind is np.memmap, *layout)
     if array.base is not None and kind is np.ndarray:
         source = _root(array).base
         source = getattr(source, "obj", source)
-        if isinstance(source, ctypes.Array) and hasattr(source, "_wrapper") and pickler.departs:
+        if (
+            isinstance(source, ctypes.Array)
+            and hasattr(source, "_wrapper")
+            and pickler.sends_process_objects
+        ):
             # A view of a multiprocessing Array, which is there to be written to.
-            return _rebuild_over, (source, _address(array) - ctypes.addressof(source), *layout)
+            return _rebuild_over, (source, array_address(array) - ctypes.addressof(source), *layout)
         if (
             isinstance(source, mmap.mmap)
             and array.flags.writeable
@@ -128,16 +132,16 @@ def _rebuild_masked(plain: Any, mask: Any, fill_value: Any, hard: bool) -> Any:
     return numpy.ma.MaskedArray(plain, mask, fill_value=fill_value, hard_mask=hard)
 
 
-def _mapped_file(array: Any, np: Any) -> tuple[Any, int] | None:
+def mapped_file(array: Any, np: Any) -> tuple[Any, int] | None:
     """The file behind a view of an ``np.memmap``, if the file holds what the view shows."""
     root = _root(array)
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
         return None
     # In mode "c" the changes are in this process alone.
-    if root.mode == "c" or not maps_file(_address(root), path := os.fspath(root.filename)):
+    if root.mode == "c" or not maps_file(array_address(root), path := os.fspath(root.filename)):
         return None
     file = path, "r" if root.mode == "r" else "r+", root.offset, root.nbytes, os.stat(path).st_ino
-    return file, _address(array) - _address(root)
+    return file, array_address(array) - array_address(root)
 
 
 def _rebuild_file_view(

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbpar.transfer.memory import shared_heap
 
-if TYPE_CHECKING:
-    from nbpar.transfer.pickler import Pickler
+from .base import BasePickler
 
 
 def _holders(obj: Any) -> list[tuple[Any, str]]:
@@ -17,7 +16,7 @@ def _holders(obj: Any) -> list[tuple[Any, str]]:
     return [(block, "refs") for block in getattr(getattr(obj, "_mgr", None), "blocks", ())]
 
 
-def reduce_frame(pickler: Pickler, obj: Any) -> Any:
+def reduce_frame(pickler: BasePickler, obj: Any) -> Any:
     """Frames that share columns still do after the trip, so pandas must know that they do.
 
     Otherwise a write to one of them would show in the other.
@@ -43,9 +42,9 @@ def _link(obj: Any, both: tuple[Any, list[list[Any] | None]]) -> None:
         (tracker.add_reference if name == "refs" else tracker.add_index_reference)(holder)
 
 
-def reduce_arrow_column(pickler: Pickler, column: Any) -> Any:
+def reduce_arrow_column(pickler: BasePickler, column: Any) -> Any:
     # Arrow hands out new buffer objects each time; the column is what lasts between cells.
-    pickler.anchor = column, len(pickler.views)
+    pickler.buffer_owner = column, len(pickler.views)
     data = column.__arrow_array__()
     if not any(
         b and shared_heap.holds(b.address) for chunk in data.chunks for b in chunk.buffers()

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .base import BasePickler
 from .tracebacks import frames_of, traceback_of
-
-if TYPE_CHECKING:
-    from nbpar.transfer.pickler import Pickler
 
 
 def _is_builtin(kind: type) -> bool:
     return kind.__module__ == "builtins"
 
 
-def reduce_exception(pickler: Pickler, error: BaseException) -> Any:
+def reduce_exception(pickler: BasePickler, error: BaseException) -> Any:
     def safe(value: Any) -> Any:
         return value if pickler.can_pickle(value) else f"<{type(value).__name__} that was not sent>"
 

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbpar import system
+from nbpar.transfer.objects.type_checks import loaded_classes
 from nbpar.transfer.payload import current_unpacker
 
 _PACKAGES = ("multiprocessing", "multiprocess")
@@ -106,6 +107,6 @@ def reducer_for(kind: type, *, sockets: bool) -> Any:
     for name in _PACKAGES:
         pickler = getattr(sys.modules.get(f"{name}.reduction"), "ForkingPickler", None)
         if pickler and (reducer := pickler._extra_reducers.get(kind)):
-            pipe = getattr(sys.modules.get(f"{name}.connection"), "PipeConnection", ())
+            pipe = loaded_classes(f"{name}.connection", "PipeConnection")
             return _reduce_pipe if issubclass(kind, pipe) else reducer
     return None

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import mmap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbpar.transfer.memory import shared_heap
 
 from . import arrays, tensors
-
-if TYPE_CHECKING:
-    from nbpar.transfer.pickler import Pickler, Reducer
+from .base import BasePickler, Reducer
 
 _PACKAGES = ("multiprocessing", "multiprocess", "nbpar.mp")
 _MODULES = ("synchronize", "locks", "queues", "connection", "connections", "shared_memory", "heap")
@@ -31,14 +29,14 @@ def guarded(reducer: Reducer, kind: type) -> Reducer:
     return _reduce_tensor if reducer is tensors.reduce_tensor else reducer
 
 
-def _refuse(_: Pickler, obj: object) -> Any:
+def _refuse(_: BasePickler, obj: object) -> Any:
     raise HostBound(
         f"is multiprocessing's {type(obj).__name__}, which cannot cross hosts",
         "Return the values from the workers instead, or run on this machine.",
     )
 
 
-def _reduce_array(pickler: Pickler, array: Any) -> Any:
+def _reduce_array(pickler: BasePickler, array: Any) -> Any:
     if array.flags.writeable and array.nbytes:
         if shared_heap.holds(array.__array_interface__["data"][0]):
             raise HostBound(_SHARED, "Send a .copy() of it: each host holds that once too.")
@@ -58,7 +56,7 @@ def _writes_to_file(array: Any) -> bool:
     return False
 
 
-def _reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
+def _reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
     views = len(pickler.views)
     reduction = tensors.reduce_tensor(pickler, tensor)
     by_torch = reduction is not NotImplemented and reduction[0] is tensors._rebuild_shared

@@ -6,19 +6,19 @@ import pickle
 import random
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbpar.errors import warn
+from nbpar.transfer.objects.type_checks import loaded_classes
 
-if TYPE_CHECKING:
-    from nbpar.transfer.pickler import Pickler
+from .base import BasePickler
 
-_KINDS = (("numpy.random", "Generator"), ("numpy.random", "RandomState"), ("torch", "Generator"))
+LIBRARIES = ("random", "numpy.random", "torch")
 
 
 def is_generator(kind: type) -> bool:
-    loaded = (getattr(sys.modules.get(module), name, None) for module, name in _KINDS)
-    return issubclass(kind, (random.Random, *filter(None, loaded)))
+    in_numpy = loaded_classes("numpy.random", "Generator", "RandomState")
+    return issubclass(kind, (random.Random, *in_numpy, *loaded_classes("torch", "Generator")))
 
 
 def global_generator(library: str) -> Any:
@@ -30,10 +30,7 @@ def global_generator(library: str) -> Any:
     return sys.modules["numpy.random"].mtrand._rand
 
 
-LIBRARIES = ("random", "numpy.random", "torch")
-
-
-def reduce_generator(pickler: Pickler, generator: Any) -> Any:
+def reduce_generator(pickler: BasePickler, generator: Any) -> Any:
     # `from random import random` holds the global generator, which a copy would cut off.
     for library in LIBRARIES:
         if library in sys.modules and generator is global_generator(library):

@@ -11,15 +11,14 @@ import typing
 import weakref
 from collections.abc import Callable
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbpar.transfer.code.definitions import CACHE
+from nbpar.transfer.objects.type_checks import CachedFunction
 
-if TYPE_CHECKING:
-    from nbpar.transfer.pickler import Pickler
+from .base import BasePickler
 
 
-def _reduce_cached(pickler: Pickler, cached: Any) -> Any:
+def _reduce_cached(pickler: BasePickler, cached: Any) -> Any:
     if pickler.by_name(cached):
         return NotImplemented
     extras = {k: v for k, v in vars(cached).items() if k != "cache_parameters"}
@@ -63,7 +62,7 @@ def _fill_dispatcher(function: Any, registry: dict[type, Any]) -> None:
     functools.update_wrapper(function, registry[object])
 
 
-def _reduce_code(_: Pickler, code: CodeType) -> Any:
+def _reduce_code(_: BasePickler, code: CodeType) -> Any:
     # cloudpickle drops the file's name. Version 2 gives the same bytes for the same code.
     try:
         return marshal.loads, (marshal.dumps(code, 2),)
@@ -76,19 +75,19 @@ def _rebuild_code(blank: bytes, constants: tuple[Any, ...]) -> Any:
     return marshal.loads(blank).replace(co_consts=constants)
 
 
-def _reduce_dispatch_method(_: Pickler, method: Any) -> Any:
+def _reduce_dispatch_method(_: BasePickler, method: Any) -> Any:
     return type(method), (method.func,), {"dispatcher": method.dispatcher}
 
 
-def _reduce_cached_property(_: Pickler, prop: Any) -> Any:
+def _reduce_cached_property(_: BasePickler, prop: Any) -> Any:
     return type(prop), (prop.func,), {"attrname": prop.attrname}  # without its lock
 
 
-def _reduce_param_spec(pickler: Pickler, spec: Any) -> Any:
+def _reduce_param_spec(pickler: BasePickler, spec: Any) -> Any:
     return NotImplemented if pickler.by_name(spec) else (typing.ParamSpec, (spec.__name__,))
 
 
-def _reduce_alias(pickler: Pickler, alias: Any) -> Any:
+def _reduce_alias(pickler: BasePickler, alias: Any) -> Any:
     if pickler.by_name(alias):
         return NotImplemented
     kind: Any = type(alias)
@@ -96,7 +95,7 @@ def _reduce_alias(pickler: Pickler, alias: Any) -> Any:
     return make, (alias.__name__, alias.__value__)
 
 
-def reduce_stream(_: Pickler, stream: Any) -> Any:
+def reduce_stream(_: BasePickler, stream: Any) -> Any:
     for name in ("stdout", "stderr"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
             return getattr, (sys, name)
@@ -106,7 +105,7 @@ def reduce_stream(_: Pickler, stream: Any) -> Any:
     return NotImplemented
 
 
-def reduce_custom(pickler: Pickler, obj: Any) -> Any:
+def reduce_custom(pickler: BasePickler, obj: Any) -> Any:
     """An object with its own ``__reduce__``, which may answer with its name in ``__main__``."""
     reduction = obj.__reduce_ex__(5)
     if not isinstance(reduction, str) or getattr(obj, "__module__", None) != "__main__":
@@ -119,8 +118,8 @@ def reduce_custom(pickler: Pickler, obj: Any) -> Any:
     return object.__new__, (type(obj),), vars(obj)
 
 
-REDUCERS: dict[Any, Callable[[Pickler, Any], Any]] = {
-    CACHE: _reduce_cached,
+REDUCERS: dict[Any, Callable[[BasePickler, Any], Any]] = {
+    CachedFunction: _reduce_cached,
     CodeType: _reduce_code,
     functools.singledispatchmethod: _reduce_dispatch_method,
     functools.cached_property: _reduce_cached_property,

@@ -6,19 +6,18 @@ import contextlib
 import ctypes
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbpar import system
 from nbpar.system.address import address_of
 from nbpar.transfer.code.variables import same
 from nbpar.transfer.memory import shared_heap
 from nbpar.transfer.memory.views import LENT, SMALL, TORCH, View
+from nbpar.transfer.objects.type_checks import is_dense
 from nbpar.transfer.payload import current_unpacker
 
 from . import storages
-
-if TYPE_CHECKING:
-    from nbpar.transfer.pickler import Pickler
+from .base import BasePickler
 
 
 class _Borrowed(system.Handle):
@@ -47,7 +46,7 @@ def _gather(view: View) -> View:
     return _view(dense, dense.untyped_storage())
 
 
-def reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
+def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
     torch = sys.modules["torch"]
     kind = type(tensor)
     if kind is not torch.Tensor and not _is_simple_subclass(kind, torch):
@@ -59,12 +58,7 @@ def reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
         if tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None):
             pickler.caution("has hooks, which cannot travel, so it arrives detached")
             return _dress, (tensor.detach(), kind, False, None, vars(tensor))
-    if (
-        not tensor.is_cpu
-        or tensor.layout is not torch.strided
-        or tensor.is_quantized
-        or tensor.is_nested
-    ):
+    if not (tensor.is_cpu and is_dense(tensor)):
         if tensor.grad is None:
             return NotImplemented
         return _dress, (tensor.detach(), kind, tensor.requires_grad, tensor.grad, vars(tensor))
@@ -83,7 +77,7 @@ def reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
     return _rebuild, (pickler.add_view(_view(tensor, storage)), *layout)
 
 
-def reduce_for_changes(pickler: Pickler, tensor: Any) -> Any:
+def reduce_for_changes(pickler: BasePickler, tensor: Any) -> Any:
     """Writes to a shared tensor are not lost, and its gradient is only a step towards them."""
     if tensor.requires_grad and tensor.layout is sys.modules["torch"].strided:
         with contextlib.suppress(RuntimeError, ValueError):  # It has no storage.
@@ -154,7 +148,7 @@ def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
     return _on(storage, offset, dtype, shape, None if position.gathered else strides, bits)
 
 
-def _shared_by_torch(pickler: Pickler, storage: Any) -> tuple[Any, ...] | None:
+def _shared_by_torch(pickler: BasePickler, storage: Any) -> tuple[Any, ...] | None:
     """How another process attaches to a storage. ``is_shared()`` is also true for private files."""
     if (key := ("storage", storage._cdata)) not in pickler.notes:
         pickler.keep.append(storage)
@@ -163,7 +157,7 @@ def _shared_by_torch(pickler: Pickler, storage: Any) -> tuple[Any, ...] | None:
     return shared
 
 
-def _describe_shared(pickler: Pickler, storage: Any) -> tuple[Any, ...] | None:
+def _describe_shared(pickler: BasePickler, storage: Any) -> tuple[Any, ...] | None:
     from torch.multiprocessing import reductions
 
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import gc
 import itertools
@@ -13,25 +12,23 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from nbpar.transfer.code.code_names import users_file
-from nbpar.transfer.code.definitions import CACHE
+from nbpar.transfer.code.code_names import is_users_module
+from nbpar.transfer.objects.members import attributes_of, closure_of, slots_of
+from nbpar.transfer.objects.type_checks import ATOMS as ATOMS
+from nbpar.transfer.objects.type_checks import HEAP_TYPE, CachedFunction, loaded_classes
 from nbpar.transfer.reducers import rng
 
 T = TypeVar("T")
-
-ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), range, type(...)})
 
 #: How a type is looked into. FIXED never changes, or is meant to differ in each process.
 #: OPAQUE keeps its state in C, where only pickling can see it.
 FIXED, CONTAINER, PLAIN, CODE, OPAQUE = range(5)
 
-#: In `type.__flags__`: the class was made at run time, and so can be freed.
-_HEAP_TYPE = 1 << 9
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _BUILT_IN = frozenset(_CONTAINERS)
 #: The types that hold most data, and that `members_of` takes in bulk.
 COMMON = frozenset({dict, list, tuple})
-_CODE = (type, types.FunctionType, types.MethodType, types.BuiltinMethodType, CACHE)
+_CODE = (type, types.FunctionType, types.MethodType, types.BuiltinMethodType, CachedFunction)
 _WRAPPERS = (functools.partial, staticmethod, classmethod, property, functools.cached_property)
 _FIXED = (
     ("builtins", "str bytes int float slice"),
@@ -49,11 +46,7 @@ _FIXED = (
 
 
 def loaded(module: str, names: str) -> tuple[type, ...]:
-    """Those of a module's classes that exist, if it has been imported."""
-    if (library := sys.modules.get(module)) is None:
-        return ()
-    found = (getattr(library, name, None) for name in names.split())
-    return tuple(kind for kind in found if isinstance(kind, type))
+    return loaded_classes(module, *names.split())
 
 
 def is_a(obj: object, module: str, names: str) -> bool:
@@ -61,8 +54,7 @@ def is_a(obj: object, module: str, names: str) -> bool:
 
 
 def is_users(definition: Any) -> bool:
-    module = getattr(definition, "__module__", None)
-    return module == "__main__" or bool(users_file(sys.modules.get(str(module))))
+    return is_users_module(getattr(definition, "__module__", None))
 
 
 def _nature(kind: Any) -> int:
@@ -89,16 +81,6 @@ def _nature(kind: Any) -> int:
     return PLAIN if kind.__dictoffset__ or hasattr(kind, "__slots__") else OPAQUE
 
 
-def _find_slots(kind: type) -> dict[str, Any]:
-    return {
-        name: member
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    }
-
-
 class _ByType(dict[type, T]):
     def __init__(self, work_out: Callable[[type], T]) -> None:
         self._work_out = work_out
@@ -107,14 +89,14 @@ class _ByType(dict[type, T]):
         return self.setdefault(kind, self._work_out(kind))
 
 
-_NATURES, _SLOTS = _ByType(_nature), _ByType(_find_slots)
+_NATURES, _SLOTS = _ByType(_nature), _ByType(slots_of)
 nature = _NATURES.__getitem__
 
 
 def forget_types() -> None:
     """After each loop: the tables would keep the notebook's classes alive."""
     for table in (_NATURES, _SLOTS):
-        for kind in [kind for kind in table if kind.__flags__ & _HEAP_TYPE]:
+        for kind in [kind for kind in table if kind.__flags__ & HEAP_TYPE]:
             del table[kind]
 
 
@@ -163,16 +145,7 @@ def attributes(obj: Any) -> dict[str, Any]:
     kind = type(obj)
     if kind in _BUILT_IN:
         return {}
-    if nature(kind) == CODE:
-        return _parts_of_code(obj)
-    found: dict[str, Any] = {}
-    if kind.__dictoffset__:
-        with contextlib.suppress(AttributeError):  # Some C types do not show theirs.
-            found.update(object.__getattribute__(obj, "__dict__"))
-    for name, slot in _SLOTS[kind].items():
-        with contextlib.suppress(AttributeError):
-            found[name] = slot.__get__(obj)
-    return found
+    return _parts_of_code(obj) if nature(kind) == CODE else attributes_of(obj, _SLOTS[kind])
 
 
 def _parts_of_code(obj: Any) -> dict[str, Any]:
@@ -186,9 +159,7 @@ def _parts_of_code(obj: Any) -> dict[str, Any]:
         if is_users(obj):
             found |= vars(obj) | {"__defaults__": obj.__defaults__}
             found["__kwdefaults__"] = obj.__kwdefaults__
-            for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
-                with contextlib.suppress(ValueError):
-                    found[name] = cell.cell_contents
+            found |= closure_of(obj)
         return found
     names = "__self__", "__func__", "__wrapped__", "func", "args", "keywords", "fget", "fset"
     return {name: getattr(obj, name) for name in names if hasattr(obj, name)}

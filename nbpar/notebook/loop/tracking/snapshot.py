@@ -12,13 +12,13 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbpar.transfer import mutations
-from nbpar.transfer.code.definitions import CACHE
+from nbpar.transfer.objects.type_checks import CachedFunction
 
 from . import objects
 from .objects import ATOMS, CODE, COMMON, FIXED, OPAQUE
 
 if TYPE_CHECKING:
-    from nbpar.transfer.payload import Mapped
+    from nbpar.transfer.payload import MappedSegment
 
 CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 _MISSING = object()
@@ -87,7 +87,7 @@ class _ContainerBatch:
 class Snapshot:
     """Objects as they were when added. Those whose id is in ``exempt`` are not entered."""
 
-    def __init__(self, exempt: Container[int] = (), mapped: Sequence[Mapped] = ()) -> None:
+    def __init__(self, exempt: Container[int] = (), mapped: Sequence[MappedSegment] = ()) -> None:
         self._exempt, self._mapped = exempt, mapped
         self.seen: set[int] = set()
         self._open: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
@@ -121,7 +121,7 @@ class Snapshot:
             if exempt or (nature == CODE and not code):
                 continue
             self.seen.add(id(obj))
-            if type(obj) is CACHE and objects.is_users(obj):
+            if type(obj) is CachedFunction and objects.is_users(obj):
                 self._memoized.append((label, obj))
             if type(obj) is types.FunctionType and objects.is_users(obj):
                 self._counts |= "len" in obj.__code__.co_names

@@ -15,7 +15,7 @@ from nbpar.notebook.loop.tracking.object_refs import DATASET, ObjectPaths
 from nbpar.notebook.loop.tracking.snapshot import Change, Snapshot, names_a_cache, same
 from nbpar.transfer import mutations
 from nbpar.transfer.code.code_names import users_file
-from nbpar.transfer.payload import Mapped
+from nbpar.transfer.payload import MappedSegment
 from nbpar.transfer.receiver import Receiver
 
 #: Looks during an iteration may take these seconds, and then this share of a worker's time.
@@ -125,13 +125,13 @@ class WriteGuard:
             self._judge(found + self._common.changes(caches=True), self._common_data)
         self._glanced += time.perf_counter() - began
 
-    def _judge(self, found: list[Change], mapped: list[Mapped]) -> None:
+    def _judge(self, found: list[Change], mapped: list[MappedSegment]) -> None:
         written = filter(self._is_public, mutations.written(mapped))
         if found := found + [Change(label, None, False) for label in written]:
             raise changed(min(found, key=lambda change: (change.grew, change.label)))
 
     def _is_public(self, label: str) -> bool:
-        """Mapped data bears the label of the first variable that was seen to hold it."""
+        """MappedSegment data bears the label of the first variable that was seen to hold it."""
         if label in self._private:
             return False
         value = self._globals.get(label)

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, SupportsIndex
 
 
-def carried(memory: memoryview, protocol: SupportsIndex) -> Any:
+def picklable_buffer(memory: memoryview, protocol: SupportsIndex) -> Any:
     """Shared memory in a reduction. nbpar's pickler lends it; any other writes a copy."""
     return pickle.PickleBuffer(memory) if int(protocol) >= 5 else bytes(memory)
 
 
-class Lazy(Sequence[Any]):
+class LazyList(Sequence[Any]):
     """Read-only. A slice is another such sequence over the same data."""
 
     _READ_ONLY: str
@@ -44,7 +44,7 @@ class Lazy(Sequence[Any]):
         return map(self._get, self._rows)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, (Lazy, list, tuple)):
+        if not isinstance(other, (LazyList, list, tuple)):
             return NotImplemented
         return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
 

@@ -9,22 +9,19 @@ from __future__ import annotations
 import builtins
 import contextlib
 import enum
-import functools
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from types import CellType, CodeType, FunctionType
+from typing import Any
 
 from cloudpickle import cloudpickle
 
+from nbpar.transfer.code import class_ids
+from nbpar.transfer.code.variables import Variable
+from nbpar.transfer.objects.members import closure_of
 from nbpar.transfer.payload import current_unpacker
 
-from . import class_ids
-from .variables import Variable
+from .base import BasePickler
 
-if TYPE_CHECKING:
-    from nbpar.transfer.pickler import Pickler
-
-CACHE = type(functools.cache(print))
 _ATTRIBUTES = (
     "__name__",
     "__qualname__",
@@ -33,16 +30,6 @@ _ATTRIBUTES = (
     "__defaults__",
     "__kwdefaults__",
 )
-
-
-def is_importable(obj: Any) -> bool:
-    return bool(cloudpickle._should_pickle_by_reference(obj))
-
-
-def is_code(value: object) -> bool:
-    """Whether a value is a definition and not data."""
-    kinds = type, FunctionType, BuiltinFunctionType, ModuleType, CACHE
-    return issubclass(type(value), kinds)
 
 
 class _EmptyCell:
@@ -54,17 +41,14 @@ def _make_cell() -> CellType:
     return CellType()
 
 
-def reduce_function(pickler: Pickler, function: FunctionType) -> Any:
+def reduce_function(pickler: BasePickler, function: FunctionType) -> Any:
     code, cells = function.__code__, function.__closure__ or ()
     home, variables = pickler.globals_of(code, function.__globals__)
     # Functions that share a cell (`nonlocal`) share its stand-in too.
     closure = tuple(pickler.notes.setdefault(("cell", id(cell)), _EmptyCell()) for cell in cells)
-    contents = {}
-    for at, (name, cell) in enumerate(zip(code.co_freevars, cells, strict=True)):
-        with contextlib.suppress(ValueError):  # an empty cell
-            value = cell.cell_contents
-            users = function.__globals__.get("__name__") == "__main__" and name != "__class__"
-            contents[at] = Variable(name, value) if users else value
+    contents = closure_of(function)
+    if function.__globals__.get("__name__") == "__main__":
+        contents = {n: v if n == "__class__" else Variable(n, v) for n, v in contents.items()}
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     with contextlib.suppress(NameError):  # Python 3.14 evaluates them only now
         attributes["__annotations__"] = function.__annotations__
@@ -79,8 +63,8 @@ def _make_function(code: CodeType, home: dict[str, Any], closure: Any) -> Functi
 
 def _fill_function(function: Any, state: Any) -> None:
     _, contents, attributes, extras = state
-    for at, value in contents.items():
-        function.__closure__[at].cell_contents = value
+    for name, value in contents.items():
+        function.__closure__[function.__code__.co_freevars.index(name)].cell_contents = value
     for name, value in attributes.items():
         setattr(function, name, value)
     vars(function).update(extras)

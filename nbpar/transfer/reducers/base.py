@@ -1,0 +1,125 @@
+"""This module is the part of the pickler that the reducers are written against."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, Protocol
+
+from nbpar import system
+from nbpar.system.address import address_of
+from nbpar.transfer.code.code_names import names_in
+from nbpar.transfer.code.variables import Variable, known
+from nbpar.transfer.memory import shared_heap
+from nbpar.transfer.memory.views import FOREIGN, SMALL, View
+
+#: A reducer takes a pickler and an object, and returns what `reducer_override` would.
+Reducer = Callable[[Any, Any], Any]
+
+
+class Sink(Protocol):
+    def write(self, data: Any, /) -> object: ...
+    def tell(self) -> int: ...
+
+
+class Discard:
+    """A sink that only counts."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def write(self, data: Any) -> None:
+        self.size += memoryview(data).nbytes
+
+    def tell(self) -> int:
+        return self.size
+
+
+class BasePickler(pickle.Pickler):
+    """A pickler that collects what travels beside the pickle: views, handles and definitions."""
+
+    #: This says whether the shared objects of `multiprocessing` can be sent.
+    sends_process_objects = False
+    #: This says whether the receiver is on another host.
+    remote = False
+
+    def __init__(self, sink: Sink, tokens: dict[int, int] | None = None) -> None:
+        super().__init__(sink, 5, buffer_callback=self._add_buffer)
+        self.sink = sink
+        self.views: list[View] = []
+        #: For each out-of-band buffer, this holds the number of its view and then its size.
+        self.buffers: list[int] = []
+        self.handles: list[system.Handle] = []
+        #: These are the tokens of the definitions that both sides have, by the definition's id.
+        self.tokens = tokens or {}
+        #: These are the definitions that this pickle holds in full.
+        self.defined: list[Any] = []
+        #: These objects must stay alive until the payload has arrived.
+        self.keep: list[object] = []
+        #: Reducers keep here what several objects share, such as the stand-in for a closure cell.
+        self.notes: dict[object, Any] = {}
+        #: This is the label of the variable that is being pickled.
+        self.label = ""
+        self.generators: list[tuple[str, Any]] = []
+        self.cautions: dict[tuple[str, str], None] = {}
+        #: The next out-of-band buffers belong to this object, whose first view has this number.
+        self.buffer_owner: tuple[object, int] | None = None
+
+    def dump(self, obj: Any) -> None:
+        try:
+            super().dump(obj)
+        finally:
+            # The buffer callback makes a cycle, which would hold the data until a collection.
+            pickle.Pickler.__init__(self, Discard(), 5)
+
+    def can_pickle(self, value: object) -> bool:
+        raise NotImplementedError
+
+    def add_view(self, view: View) -> int:
+        view.label, view.remote = self.label, self.remote
+        self.views.append(view)
+        return len(self.views) - 1
+
+    def caution(self, text: str) -> None:
+        self.cautions[self.label, text] = None
+
+    def token(self, obj: object) -> Any:
+        """The reduction of a definition that the receiver already has."""
+        token = self.tokens.get(id(obj))
+        return None if token is None else (known, (token,))
+
+    def by_name(self, obj: Any) -> bool:
+        module = sys.modules.get(getattr(obj, "__module__", "__main__"))
+        found: Any = module
+        for part in getattr(obj, "__qualname__", getattr(obj, "__name__", "?")).split("."):
+            found = getattr(found, part, None)
+        if module is None or module.__name__ == "__main__" or found is not obj:
+            return False
+        self.met_importable(obj)
+        return True
+
+    def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
+        """The stand-in for a function's globals, and the variables to put in it."""
+        special = {k: scope[k] for k in ("__name__", "__package__", "__file__") if k in scope}
+        home = self.notes.setdefault(("globals", id(scope)), special)
+        users = scope.get("__name__") == "__main__"
+        return home, [
+            Variable(name if users else self.label, scope[name], home, name, watched=False)
+            for name in names_in(code).reads
+            if name in scope and name != "__builtins__"
+        ]
+
+    def met_importable(self, obj: Any) -> None:
+        """A function or class goes by name."""
+
+    def _add_buffer(self, buffer: pickle.PickleBuffer) -> bool:
+        """Takes a buffer from a library with no reducer here, such as Arrow."""
+        raw = buffer.raw()
+        address, size = address_of(raw), raw.nbytes
+        if size <= SMALL and not (size and shared_heap.holds(address)):
+            return True
+        owner, first = self.buffer_owner or (raw.obj, len(self.views))
+        view = View(FOREIGN, raw, owner, address, size, address, size, (), ())
+        view.tag = len(self.views) - first
+        self.buffers += self.add_view(view), size
+        return False

@@ -1,4 +1,4 @@
-// Lays out the `view` that the kernel sends. All text is set with textContent, never as markup.
+// This module draws the `view` that the kernel sends. All text is set as textContent, never markup.
 // Elements are updated in place, so that scrolling, selection and open sections survive an update.
 
 const SVG = "http://www.w3.org/2000/svg";
@@ -14,7 +14,7 @@ function write(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
-/** Gives `parent` one child for each item. `create` returns the function that updates a child. */
+/** Return a function that gives `parent` a child for each item. `create` makes a child's updater. */
 function list(parent, tag, create) {
   const updaters = [];
   return (items) => {
@@ -54,7 +54,7 @@ function sparkline(cell) {
   svg.setAttribute("viewBox", "0 0 60 14");
   svg.ariaHidden = "true";
   return (values) => {
-    // From zero, so that noise looks flat and only real growth looks steep.
+    // The scale starts at zero, so that noise looks flat and only real growth looks steep.
     const top = Math.max(1, ...values);
     const step = 58 / Math.max(1, values.length - 1);
     const points = values.map((value, at) => `${1 + at * step},${13 - (12 * value) / top}`);

@@ -1,6 +1,4 @@
-"""`python -m nbpar doctor`."""
-
-from __future__ import annotations
+"""This module is the command line, `python -m nbpar doctor`."""
 
 import argparse
 import sys

@@ -1,6 +1,4 @@
-"""Numbers as people read them."""
-
-from __future__ import annotations
+"""This module formats sizes, durations and counts for people to read."""
 
 from collections.abc import Iterable
 
@@ -28,7 +26,7 @@ def count(n: int, noun: str) -> str:
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
-    """``rank 2``, or ``ranks 0-3, 7``."""
+    """Name numbered things briefly, as in ``rank 2`` or ``ranks 0-3, 7``."""
     ordered = sorted(set(numbers))
     runs: list[list[int]] = []
     for n in ordered:

@@ -1,6 +1,4 @@
-"""Checks that nbpar can work here, with a remedy for whatever is in the way."""
-
-from __future__ import annotations
+"""This package checks that nbpar can work here, and gives a remedy for whatever is in the way."""
 
 from collections.abc import Callable
 
@@ -11,29 +9,27 @@ __all__ = ["Finding", "Verdict", "examine", "report"]
 
 #: Causes come before their effects, because the report says to start at the top.
 _CHECKS: dict[str, Callable[[], Finding]] = {
-    "Python": installation.python,
-    "libraries": installation.libraries,
-    "folder": installation.folder,
-    "CPUs": machine.cpus,
-    "memory": machine.memory,
-    "/dev/shm": machine.dev_shm,
-    "descriptors": machine.descriptors,
-    "processes": machine.processes,
-    "start method": workers.start_method,
-    "round trip": workers.round_trip,
-    "widget": installation.widget,
+    "Python": installation.check_python,
+    "libraries": installation.check_libraries,
+    "folder": installation.check_folder,
+    "CPUs": machine.check_cpus,
+    "memory": machine.check_memory,
+    "/dev/shm": machine.check_dev_shm,
+    "descriptors": machine.check_descriptors,
+    "processes": machine.check_processes,
+    "start method": workers.check_start_method,
+    "round trip": workers.check_round_trip,
+    "widget": installation.check_widget,
 }
 
 
 def examine() -> dict[str, Finding]:
-    """The findings by subject. A machine that breaks one check still gets the others."""
+    """Run every check, even if one raises, and return the findings by subject."""
     findings = {}
     for subject, check in _CHECKS.items():
         try:
             findings[subject] = check()
         except Exception as error:
-            findings[subject] = problem(
-                f"could not be checked: {failure(error)}",
-                "Fix any other problem here, then restart Python and try again.",
-            )
+            remedy = "Fix any other problem here, then restart Python and try again."
+            findings[subject] = problem(f"could not be checked: {failure(error)}", remedy)
     return findings

@@ -1,6 +1,4 @@
-"""What a check found, and the report of them all."""
-
-from __future__ import annotations
+"""This module defines what a check finds, and formats the report of all the findings."""
 
 import enum
 import textwrap
@@ -12,14 +10,16 @@ from nbpar import units
 
 
 class Verdict(enum.Enum):
-    """The values are ANSI colours."""
+    """How serious a finding is. The values are ANSI colour codes."""
 
     OK = 32
-    WARNING = 33  # nbpar works, but something that people expect does not
-    PROBLEM = 31  # runs will fail
+    WARNING = 33  # nbpar works, but something that people expect does not.
+    PROBLEM = 31  # Runs will fail.
 
 
 class Finding(NamedTuple):
+    """What one check found, and what to do about it."""
+
     verdict: Verdict
     text: str
     remedy: str = ""
@@ -45,16 +45,10 @@ _INDENT = " " * 23
 
 
 def _wrap(text: str) -> list[str]:
-    """Paths and commands stay whole, so that they can be copied."""
-    return [
-        part
-        for line in text.splitlines()
-        for part in (
-            [line]
-            if line.startswith(" ")
-            else textwrap.wrap(line, 76, break_long_words=False, break_on_hyphens=False)
-        )
-    ]
+    """Wrap text into lines, but keep paths and indented commands whole, so they can be copied."""
+    wrap = textwrap.TextWrapper(76, break_long_words=False, break_on_hyphens=False).wrap
+    wrapped = ([line] if line.startswith(" ") else wrap(line) for line in text.splitlines())
+    return [part for parts in wrapped for part in parts]
 
 
 def report(findings: Mapping[str, Finding], *, colour: bool = False) -> str:
@@ -65,11 +59,8 @@ def report(findings: Mapping[str, Finding], *, colour: bool = False) -> str:
             label = f"\x1b[{verdict.value}m{label}\x1b[0m"
         rows.append(f"{label}{subject:<14}" + f"\n{_INDENT}".join(_wrap(f"{text}\n{remedy}")))
     counts = Counter(finding.verdict for finding in findings.values())
-    tally = " and ".join(
-        units.count(counts[verdict], verdict.name.lower())
-        for verdict in (Verdict.PROBLEM, Verdict.WARNING)
-        if counts[verdict]
-    )
+    found = [verdict for verdict in (Verdict.PROBLEM, Verdict.WARNING) if counts[verdict]]
+    tally = " and ".join(units.count(counts[verdict], verdict.name.lower()) for verdict in found)
     if counts[Verdict.PROBLEM]:
         closing = f"Not ready: {tally}. Start with the first problem."
     else:

@@ -1,6 +1,4 @@
-"""What is installed, and where."""
-
-from __future__ import annotations
+"""This module checks what is installed, and where."""
 
 import contextlib
 import importlib
@@ -18,18 +16,18 @@ import psutil
 from .findings import Finding, failure, ok, problem, warning
 
 _LIBRARIES = ("ipykernel", "numpy", "pandas", "torch", "distributed")
-#: The browser's half of the widget: folders in Jupyter's `labextensions`.
+#: The browser's half of the widget needs these folders in Jupyter's `labextensions`.
 _EXTENSIONS = ("anywidget", "@jupyter-widgets/jupyterlab-manager")
 _SERVER = re.compile(r"jupyter-?(lab|notebook|server)|jupyterhub-singleuser|^notebook$")
 _AS_TEXT = "Until then, progress shows as text."
 
 
-def python() -> Finding:
+def check_python() -> Finding:
     return ok(f"{platform.python_version()} on {platform.system()}, at {sys.executable}")
 
 
-def libraries() -> Finding:
-    """From their metadata, because importing them takes seconds."""
+def check_libraries() -> Finding:
+    """Read the libraries' versions from their metadata, because importing them takes seconds."""
     found, absent = [], []
     for name in ("nbpar", *_LIBRARIES):
         try:
@@ -39,7 +37,7 @@ def libraries() -> Finding:
     return ok(", ".join(found) + (f"; no {', '.join(absent)}" if absent else ""))
 
 
-def folder() -> Finding:
+def check_folder() -> Finding:
     here = Path.cwd()
     taken = {*sys.stdlib_module_names, *_LIBRARIES, "nbpar", "cloudpickle", "psutil"}
     if hiding := sorted(path.name for path in here.glob("*.py") if path.stem in taken):
@@ -59,13 +57,13 @@ def folder() -> Finding:
 
 
 def _jupyter_prefix() -> Path | None:
-    """The environment of the Jupyter server above this process, which need not be its own."""
+    """Find the environment of the Jupyter server above this process, which may not be ours."""
     for parent in psutil.Process().parents()[:3]:  # Windows puts launchers in between.
         with contextlib.suppress(psutil.Error, OSError):
             words = parent.cmdline()[:3]
             if not any(_SERVER.search(Path(word).name) for word in words):
                 continue
-            for word in reversed(words[:2]):  # the script, or else the Python that runs it
+            for word in reversed(words[:2]):  # Try the script, then the Python that runs it.
                 program = Path(parent.cwd(), word)
                 if not os.path.dirname(word):
                     program = Path(shutil.which(word, path=parent.environ().get("PATH")) or program)
@@ -75,7 +73,7 @@ def _jupyter_prefix() -> Path | None:
     return None
 
 
-def widget() -> Finding:
+def check_widget() -> Finding:
     try:
         version = importlib.import_module("anywidget").__version__
         paths = importlib.import_module("jupyter_core.paths")

@@ -1,6 +1,4 @@
-"""What the machine or container grants."""
-
-from __future__ import annotations
+"""This module checks the resources that the machine or container grants."""
 
 import os
 
@@ -13,14 +11,14 @@ from nbpar.system.descriptors import census, raise_limit
 
 from .findings import Finding, ok, problem, warning
 
-#: Room for the notebook's data and a few workers that have imported torch.
+#: This leaves room for the notebook's data and a few workers that have imported torch.
 _MEMORY_WANTED = 1 << 30
 #: A stock DataLoader with 4 workers holds 8 batches there, and 64 ImageNet images take 37 MiB.
 _SHM_WANTED = 300 << 20
 _DESCRIPTORS_WANTED = 1024
 
 
-def cpus() -> Finding:
+def check_cpus() -> Finding:
     granted, present = system.granted_cpus(), os.cpu_count() or 1
     text = f"{granted} granted"
     if granted < present:
@@ -34,7 +32,7 @@ def cpus() -> Finding:
     )
 
 
-def memory() -> Finding:
+def check_memory() -> Finding:
     now = system.memory()
     free = units.size(max(0, now.limit - now.used))
     text = f"{free} free of the {now.source}'s {units.size(now.limit)}"
@@ -48,7 +46,7 @@ def memory() -> Finding:
     return ok(text)
 
 
-def dev_shm() -> Finding:
+def check_dev_shm() -> Finding:
     if (sizes := usage.dev_shm()) is None:
         return ok("not on this system")
     used, total = sizes
@@ -69,8 +67,8 @@ def dev_shm() -> Finding:
     return ok(text)
 
 
-def descriptors() -> Finding:
-    raise_limit()  # as starting workers does
+def check_descriptors() -> Finding:
+    raise_limit()  # Starting workers would do this too.
     count, limit = usage.descriptors(psutil.Process())
     if limit is None or limit < 0:
         return ok(f"{count:,} open, with no limit")
@@ -81,7 +79,7 @@ def descriptors() -> Finding:
     )
     if count > max(limit, _DESCRIPTORS_WANTED) / 2:
         remedy = f"{census()} Restarting the kernel closes them."
-    # A worker takes three for good, and four more while it starts.
+    # A worker takes three for as long as it lives, and four more while it starts.
     if limit - count < 16 + 7 * POOL.options.worker_count:
         return problem(text, f"Too few are left to start workers. {remedy}")
     if limit < _DESCRIPTORS_WANTED or count > limit / 2:
@@ -89,7 +87,7 @@ def descriptors() -> Finding:
     return ok(text)
 
 
-def processes() -> Finding:
+def check_processes() -> Finding:
     budget, workers = POOL.options.process_budget, POOL.options.worker_count
     text = f"{units.count(workers, 'worker')} by default, in a budget of {budget:,}"
     remedy = "Raise the container's limit (docker run --pids-limit=1024), or use fewer workers."

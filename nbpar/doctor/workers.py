@@ -1,6 +1,4 @@
-"""Whether workers start, and do their job."""
-
-from __future__ import annotations
+"""This module checks that workers start, and can do a small job."""
 
 import concurrent.futures
 import os
@@ -23,7 +21,7 @@ _NUMBERS = range(1000)
 _WHY_SLOW = "Look for a virus scanner, a Python installed on a network drive, or a busy machine."
 
 
-def start_method() -> Finding:
+def check_start_method() -> Finding:
     try:
         method = local.start_method()
     except NbparError as error:
@@ -36,21 +34,21 @@ def start_method() -> Finding:
     return ok(text)
 
 
-def _travel() -> list[tuple[int, int]]:
+def _spawn_and_sum() -> list[tuple[int, int]]:
     numbers = share(list(_NUMBERS))
 
-    def add_up(rank: int) -> tuple[int, int]:  # Nested, so that it travels as a cell's does.
+    def add_up(rank: int) -> tuple[int, int]:  # It is nested so that it is sent by value.
         return os.getpid(), sum(shard(numbers))
 
     return api.spawn(add_up, workers=2, timeout=PATIENCE, quiet=True, on=LOCAL)
 
 
-def round_trip() -> Finding:
+def check_round_trip() -> Finding:
     outcome: concurrent.futures.Future[list[tuple[int, int]]] = concurrent.futures.Future()
 
     def attempt() -> None:
         try:
-            outcome.set_result(_travel())
+            outcome.set_result(_spawn_and_sum())
         except BaseException as error:
             outcome.set_exception(error)
 

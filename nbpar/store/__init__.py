@@ -1,1 +1,1 @@
-"""Results on disk: `nbpar.map(..., to=)` and `nbpar.load`. docs/store.md has the format."""
+"""This package keeps the results of `nbpar.map(..., to=)` on disk. docs/store.md has the format."""

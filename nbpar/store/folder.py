@@ -1,4 +1,4 @@
-"""A folder of results: its manifest, the names of its files, and its lock."""
+"""This module manages a folder of results: its manifest, the names of its files, and its lock."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbpar.errors import NbparError, warn
-from nbpar.system.locks import Lock, try_lock
+from nbpar.system.locks import ByteLock, try_lock
 
 FORMAT, VERSION = "nbpar results", 1
 MANIFEST, LOCK = "nbpar.json", "nbpar.lock"
@@ -23,13 +23,15 @@ _OWN = re.compile(r"([0-9a-f]{16})(?:-([0-9]+)\.(data|index|names)|\.items)")
 
 @dataclass
 class Manifest:
-    #: Names this set of results, and starts the name of each of its files. A restart changes it.
+    """The contents of nbpar.json, which describes the results and the call that made them."""
+
+    #: This names the set of results, and starts each of its file names. A restart changes it.
     id: str = field(default_factory=lambda: os.urandom(8).hex())
-    #: How many calls have written here. Of two records of an item, the later call's counts.
+    #: This counts the calls that have written here. Of two records of an item, the later one holds.
     run: int = 0
-    #: None until an iterator of items has ended.
+    #: This is the number of items, or None until an iterator of items has ended.
     count: int | None = None
-    #: Pairs of a run and an item: what earlier runs stored from that item on is void.
+    #: Each pair is a run and an item: what earlier runs stored from that item on is void.
     cuts: list[list[int]] = field(default_factory=list)
     fingerprint: dict[str, str] = field(default_factory=dict)
 
@@ -39,15 +41,15 @@ def _checksum(fields: dict[str, Any]) -> int:
 
 
 def private(path: str, flags: int) -> int:
-    """An opener for files that only the user can read."""
+    """Open a file that only the user can read. This is an ``opener`` for `open`."""
     return os.open(path, flags, 0o600)
 
 
 @dataclass(frozen=True)
 class Folder:
-    #: Absolute, so that a change of working folder does not move it.
-    path: str
-    #: As the user wrote it.
+    """A folder of results, by its absolute ``path`` and by the ``name`` that the user gave."""
+
+    path: str  # A change of working folder does not move it.
     name: str
 
     @classmethod
@@ -73,7 +75,7 @@ class Folder:
         return sorted(int(m[2]) for m in matches if m[1] == store and m[3] == kind)
 
     def read(self) -> Manifest | None:
-        """None if nbpar has written nothing here."""
+        """Read the manifest. Return None if nbpar has written nothing here."""
         try:
             with open(self.file(MANIFEST), "rb") as file:
                 fields = json.load(file)
@@ -103,12 +105,11 @@ class Folder:
             os.fsync(file.fileno())
         os.replace(self.file(_DRAFT), self.file(MANIFEST))
 
-    def claim(self) -> Lock:
-        """Become the one writer. Nothing is added to a folder that is someone else's."""
+    def claim(self) -> ByteLock:
+        """Lock the folder as its only writer. Refuse one that has files nbpar did not write."""
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
-            raise NbparError(
-                f"{self} is not a folder.\n  Nothing was changed. Choose another name."
-            )
+            remedy = "Nothing was changed. Choose another name."
+            raise NbparError(f"{self} is not a folder.\n  {remedy}")
         os.makedirs(self.path, 0o700, exist_ok=True)
         others = set(os.listdir(self.path)) - {LOCK, _DRAFT}
         if self.read() is None and others:
@@ -126,7 +127,8 @@ class Folder:
         return lock
 
     def require_shared(self, hosts_lacking: Callable[[str, bytes], list[str]]) -> None:
-        """For its one writer. The draft's name is one that a folder may be left with."""
+        """Raise unless every host can read a test file. The caller must have claimed the folder."""
+        # The test file has the draft manifest's name, which `claim` tolerates if it is left behind.
         token = os.urandom(16).hex().encode()
         try:
             with open(self.file(_DRAFT), "wb", opener=private) as file:
@@ -147,13 +149,12 @@ class Folder:
         """Delete the files of discarded results."""
         for name in os.listdir(self.path):
             if (match := _OWN.fullmatch(name)) and match[1] != store:
-                with contextlib.suppress(
-                    OSError
-                ):  # Windows keeps mapped files; a later call tries.
+                # Windows cannot delete a mapped file, so a later call tries again.
+                with contextlib.suppress(OSError):
                     os.remove(self.file(name))
 
     def flush(self, store: str) -> None:
-        """Wait until the results are on the disk. A network folder may only now say it is full."""
+        """Wait until the results are on disk. A full network folder may fail only here."""
         for name in os.listdir(self.path):
             if (match := _OWN.fullmatch(name)) and match[1] == store:
                 with open(self.file(name), "r+b", buffering=0) as file:

@@ -1,4 +1,4 @@
-"""Where each item's record is. On disk that is a log for each writer; in memory, one table."""
+"""This module finds each item's record: it merges the writers' index files into one table."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from typing import BinaryIO
 
 from .folder import Folder, Manifest
 
-#: Item, the record's offset and size, run, and the record's checksum.
+#: An entry holds the item, its record's offset and size, the run, and the record's checksum.
 _FIELDS = struct.Struct("<QQQII")
 ENTRY_SIZE = _FIELDS.size + 4
-#: The CRC-32 of any bytes that are followed by their own CRC-32.
+#: Any bytes that are followed by their own CRC-32 have this CRC-32.
 _RESIDUE = 0x2144DF1C
-#: In the table, an item has: its offset; its size, 0 if missing; its file << 32 | its checksum.
+#: An item's row in the table is its offset, its size (0 if missing), and file << 32 | checksum.
 WIDTH = 3
 _BLOCK = 1 << 20
 
@@ -28,7 +28,7 @@ def entry(item: int, offset: int, size: int, run: int, checksum: int) -> bytes:
 
 
 def _entries(path: str) -> Iterator[tuple[int, ...]]:
-    """Those that are whole and sound."""
+    """Yield the entries of an index file that are whole and match their own checksum."""
     crc, unpack = zlib.crc32, _FIELDS.unpack_from
     with open(path, "rb") as file:
         while block := file.read(ENTRY_SIZE << 14):
@@ -38,7 +38,7 @@ def _entries(path: str) -> Iterator[tuple[int, ...]]:
 
 
 def read_table(folder: Folder, manifest: Manifest) -> array.array[int]:
-    """For ``manifest.count`` items or, if that is not known, up to the last one stored."""
+    """Build the table for ``manifest.count`` items or, failing that, up to the last one stored."""
     count, cuts = manifest.count, manifest.cuts
     runs = array.array("I", [0]) * (count or 0)
     table = array.array("Q", [0]) * (WIDTH * len(runs))
@@ -61,12 +61,12 @@ def read_table(folder: Folder, manifest: Manifest) -> array.array[int]:
 
 
 def present(table: array.array[int]) -> bytearray:
-    """For each item, 1 if it has a record."""
+    """Return a byte for each item, which is 1 if it has a record."""
     return bytearray(map(bool, table[1::WIDTH]))
 
 
-def sound(folder: Folder, store: str, table: array.array[int]) -> bytearray:
-    """For each item, 1 if it has a record that matches its checksum."""
+def verify(folder: Folder, store: str, table: array.array[int]) -> bytearray:
+    """Return a byte for each item, which is 1 if it has a record that matches its checksum."""
     found = present(table)
     files: dict[int, BinaryIO] = {}
     with contextlib.ExitStack() as stack:
@@ -86,7 +86,7 @@ def sound(folder: Folder, store: str, table: array.array[int]) -> bytearray:
 
 
 def read_names(folder: Folder, store: str) -> list[str]:
-    """The notebook's classes and functions that the records refer to."""
+    """Return the names of the notebook's classes and functions that the records refer to."""
     names: set[str] = set()
     for number in folder.numbers(store, "names"):
         with open(folder.part(store, number, "names"), "rb") as file:

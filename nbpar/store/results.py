@@ -1,6 +1,4 @@
-"""Reading a folder of results."""
-
-from __future__ import annotations
+"""This module reads a folder of results, as a lazy sequence."""
 
 import array
 import io
@@ -39,12 +37,12 @@ class Results(LazyList):
         self._folder, self._store, self._rows = folder, store, rows
         self._memory = memoryview(table)
         self._table = self._memory.cast("Q")
-        #: The notebook's definitions that the records name, and those that were sent along.
+        #: The records refer to these notebook names. A worker is sent their definitions.
         self._names: list[str] = []
         self._definitions: dict[str, Any] = {}
-        #: With errors="collect", the exceptions. They are not in the folder.
+        #: With errors="collect", this holds the exceptions, which are not in the folder.
         self._failures: dict[int, BaseException] = {}
-        #: The large records that matched their checksum, each with its file's state at the time.
+        #: This maps each large record that matched its checksum to its file's mtime at the time.
         self._checked: dict[int, int] = {}
 
     @property
@@ -132,7 +130,7 @@ class Results(LazyList):
 
 
 class Finished(Mapping[int, Any]):
-    """An error's ``partial``: the results that are stored, by index."""
+    """A mapping of the stored results by index, which is the ``partial`` of a map's error."""
 
     def __init__(self, results: Results) -> None:
         self._results, self._sizes = results, results._table[1 :: index.WIDTH]
@@ -161,7 +159,7 @@ class Finished(Mapping[int, Any]):
 def open_results(folder: Folder, manifest: Manifest) -> Results:
     table = index.read_table(folder, manifest)
     rows = range(len(table) // index.WIDTH)
-    # Shared, so that sending the results to workers costs the same however many there are.
+    # The table is shared, so sending the results to workers costs the same however many there are.
     table = table or array.array("Q", [0])
     (memory,) = shared_heap.copy_in([(address_of(table), len(table) * table.itemsize)])
     results = Results(folder, manifest.id, memory, rows)

@@ -1,6 +1,4 @@
-"""The notebook's side of a folder: which results are there, and whether they are this call's."""
-
-from __future__ import annotations
+"""This module works out which results a folder has, and whether they belong to this call."""
 
 import io
 import os
@@ -17,7 +15,7 @@ from .folder import Folder, Manifest, private
 from .writer import write_all
 
 _KEY = 8
-#: Checking this much takes long enough to be worth a word.
+#: Checking this many bytes takes long enough that the user is told.
 _SLOW_CHECK = 2 << 30
 
 
@@ -28,16 +26,20 @@ def _listed(names: list[str]) -> str:
 
 
 class ResumeState:
-    """Each item's key is on disk before its result can be, so no result has an unknown item."""
+    """The kernel's record of which items a folder holds, and of which of them have results.
+
+    An item's *key* is its digest. It is written before the result can be, so a later call can
+    always tell which item a stored result came from.
+    """
 
     def __init__(self, folder: Folder, if_changed: str, reporter: Reporter) -> None:
         self.folder, self._if_changed, self._reporter = folder, if_changed, reporter
         self.manifest = Manifest()
-        #: For each item, 1 if it need not be computed. It may be shorter than the items.
+        #: This has a 1 for each item that need not be computed. It may be shorter than the items.
         self.stored = bytearray()
         self._digester = Digester(split=False)
         self._keys = bytearray()
-        #: How many bytes of the keys are on disk as they are here.
+        #: This many bytes of the keys are the same on disk.
         self._saved = 0
         self.refused: NbparError | None = None
 
@@ -69,7 +71,7 @@ class ResumeState:
     def _take_over(self, found: Manifest, now: dict[str, str], keys: bytearray | None) -> None:
         table = index.read_table(self.folder, found)
         self.stored = index.present(table)
-        if not any(self.stored):  # Nothing to lose, as when the first try had a typing error.
+        if not any(self.stored):  # There is nothing to lose, as after a first try with a typo.
             self.stored.clear()
             return
         old_keys = self._read_keys(found)
@@ -85,12 +87,11 @@ class ResumeState:
         if (size := sum(table[1 :: index.WIDTH])) >= _SLOW_CHECK:
             self._reporter.hint(f"checking the {units.size(size)} of results in {self.folder}.")
         before = self.stored.count(1)
-        self.stored = index.sound(self.folder, found.id, table)
+        self.stored = index.verify(self.folder, found.id, table)
         if damaged := before - self.stored.count(1):
-            self._reporter.hint(
-                f"computing {units.count(damaged, 'damaged result')} in {self.folder} again."
-            )
-        # Results whose keys did not reach the disk before a power cut cannot be vouched for.
+            what = units.count(damaged, "damaged result")
+            self._reporter.hint(f"computing {what} in {self.folder} again.")
+        # Results whose keys did not reach the disk before a power cut cannot be trusted.
         if len(self.stored) > self.seen:
             found.cuts.append([found.run + 1, self.seen])
             del self.stored[self.seen :]
@@ -116,7 +117,7 @@ class ResumeState:
         return keys
 
     def _void_from(self, first: int) -> None:
-        """Takes effect when the manifest is written."""
+        """Discard the results from item ``first`` on, once the manifest is next written."""
         if len(self.stored) > first:
             self.manifest.cuts.append([self.manifest.run, first])
             del self.stored[first:]
@@ -134,7 +135,7 @@ class ResumeState:
         self._saved = len(self._keys)
 
     def follow(self, items: Iterator[Any]) -> Iterator[Any]:
-        """The items of an iterator, each compared with the folder's as it comes."""
+        """Yield an iterator's items, comparing each with the folder's as it comes."""
         keys, count = self._keys, 0
         for count, item in enumerate(items, 1):
             key, at = self._digester.key(item), (count - 1) * _KEY
@@ -143,7 +144,7 @@ class ResumeState:
                 self._saved = min(self._saved, at)
             elif self.manifest.count is not None and count > self.manifest.count:
                 self._differs(count - 1, f"the number of items (more than {count - 1:,})")
-                self._record(None)
+                self._write_count(None)
             keys[at : at + _KEY] = key
             yield item
         if count < (before := max(len(keys) // _KEY, self.manifest.count or 0)):
@@ -151,20 +152,20 @@ class ResumeState:
             del keys[count * _KEY :]
             self._saved = min(self._saved, len(keys))
             self._void_from(count)
-        self._record(count)
+        self._write_count(count)
         self.save()
 
     def _differs(self, first: int, change: str) -> None:
-        """The earlier items are used up and were the same, so a restart begins at this one."""
+        """Apply ``if_changed`` from item ``first`` on, as the earlier items were the same."""
         if self._if_changed == "raise":
             raise self._refusal([change])
         if self._if_changed == "restart":
             self._void_from(first)
-            self._record(None)
+            self._write_count(None)
             del self._keys[first * _KEY :]
             self._saved = min(self._saved, len(self._keys))
 
-    def _record(self, count: int | None) -> None:
+    def _write_count(self, count: int | None) -> None:
         self.manifest.count = count
         try:
             self.folder.write(self.manifest)
@@ -173,7 +174,10 @@ class ResumeState:
 
 
 def _changed_parts(before: dict[str, str], now: dict[str, str]) -> list[str]:
-    """A name that only one call uses follows from a change in code, which is named instead."""
+    """Name the parts of the fingerprint that differ.
+
+    A name that only one call uses follows from a change in code, so the code is named instead.
+    """
     changed = [name for name in now if before.get(name, now[name]) != now[name]]
     return changed or sorted(before.keys() ^ now.keys())
 

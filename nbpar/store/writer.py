@@ -20,7 +20,7 @@ from nbpar.errors import TransferError
 from nbpar.runtime.common import current_rank
 from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.status_page import ITEM
-from nbpar.system.locks import Lock, try_lock
+from nbpar.system.locks import ByteLock, try_lock
 
 from . import index, records
 from .folder import LOCK, Folder, private
@@ -49,7 +49,7 @@ class _Files:
                 self.number = number
                 if (lock := try_lock(folder.file(LOCK), self.number + 1)) is None:
                     continue
-                stack.callback(Lock.release, lock)
+                stack.callback(ByteLock.release, lock)
                 with contextlib.suppress(FileExistsError):
                     # With no locks, only a new file is sure to have no other writer. Some network
                     # folders have locks that hold on one host only.

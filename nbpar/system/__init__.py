@@ -1,43 +1,34 @@
-"""All that differs between Linux, macOS and Windows."""
+"""This package holds all that differs between Linux, macOS and Windows.
+
+`posix/` and `windows/` implement one interface, the names imported below, so their modules and
+classes share names; the POSIX half documents it. A new platform rule goes in both halves if it
+needs different code, in a module here if it is a small branch, and below if it is a constant.
+"""
 
 import sys
 
-from .cpus import granted_cpus
+from .capacity import Memory, granted_cpus, memory
 from .handle import Handle
-from .headroom import Memory, memory
 from .launch import PAGE_RESERVED, PAGE_SIZE, leave_folder
 
 if sys.platform == "win32":
     from .windows.channel import Channel, Output, wait
     from .windows.launcher import Child, Launcher, describe_exit
-    from .windows.memory import create_segment, map_segment, write_segment
-    from .windows.pipes import (
-        LOOPBACK,
-        NAMES_OUTLIVE_PROCESSES,
-        PIPES_CARRY_HANDLES,
-        Sentinel,
-        WakeupPipe,
-        attach,
-        collect,
-        copy_handle,
-    )
+    from .windows.memory import copy_handle, create_segment, map_segment, write_segment
+    from .windows.pipes import Sentinel, WakeupPipe, attach, collect
 else:
     from .posix.channel import Channel, Output, wait
     from .posix.launcher import Child, Launcher, describe_exit
-    from .posix.memory import create_segment, map_segment, write_segment
-    from .posix.pipes import (
-        LOOPBACK,
-        NAMES_OUTLIVE_PROCESSES,
-        PIPES_CARRY_HANDLES,
-        Sentinel,
-        WakeupPipe,
-        attach,
-        collect,
-        copy_handle,
-    )
+    from .posix.memory import copy_handle, create_segment, map_segment, write_segment
+    from .posix.pipes import Sentinel, WakeupPipe, attach, collect
 
-#: Whether workers may be forked from a clean template. macOS's system libraries do not survive it.
+#: Only Linux forks workers from a template. macOS's system libraries do not survive a fork.
 CAN_FORK = sys.platform == "linux"
+#: Windows copies a handle into one given process, and a queue's reader is not known in advance.
+PIPES_CARRY_HANDLES = sys.platform != "win32"
+#: On POSIX, semaphores and a manager's socket have names, which someone must remove.
+NAMES_OUTLIVE_PROCESSES = sys.platform != "win32"
+LOOPBACK = {"linux": "lo", "win32": ""}.get(sys.platform, "lo0")
 
 __all__ = [
     "CAN_FORK",

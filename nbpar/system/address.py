@@ -1,12 +1,11 @@
-"""Memory by address. Arrays, tensors and foreign buffers all reduce to this."""
-
-from __future__ import annotations
+"""This module works on memory by address, so arrays, tensors and other buffers need one path."""
 
 import ctypes
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_int, c_size_t, c_ssize_t, c_void_p, py_object
 from typing import Any, Literal, NamedTuple
 
 from .finalizers import Releaser
@@ -19,48 +18,47 @@ _SLICE = 8 << 20
 
 
 class _Buffer(ctypes.Structure):
-    _fields_ = (("buf", ctypes.c_void_p), ("rest", ctypes.c_void_p * 15))
+    _fields_ = (("buf", c_void_p), ("rest", c_void_p * 15))
 
 
 def _python_api(name: str, result: Any, *args: Any) -> Any:
-    # A prototype of our own: `ctypes.pythonapi.name` is shared with every other library.
+    # This makes a new prototype, because every library shares `ctypes.pythonapi.name`.
     return ctypes.PYFUNCTYPE(result, *args)((name, ctypes.pythonapi))
 
 
-_from_memory = _python_api(
-    "PyMemoryView_FromMemory", ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
-)
-_get_buffer = _python_api(
-    "PyObject_GetBuffer", ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
-)
-_release_buffer = _python_api("PyBuffer_Release", None, ctypes.c_void_p)
+_from_memory = _python_api("PyMemoryView_FromMemory", py_object, c_void_p, c_ssize_t, c_int)
+_get_buffer = _python_api("PyObject_GetBuffer", c_int, py_object, c_void_p, c_int)
+_release_buffer = _python_api("PyBuffer_Release", None, c_void_p)
 _memcmp = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None).memcmp
-_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+_memcmp.argtypes = (c_void_p, c_void_p, c_size_t)
 
 
 class Piece(NamedTuple):
-    """Bytes at ``address`` that belong at ``offset`` of a segment."""
+    """The bytes at ``address`` that belong at ``offset`` in a segment."""
 
     offset: int
     address: int
     size: int
 
 
+Work = Callable[[Piece], object]
+
+
 def borrow(address: int, size: int) -> memoryview:
-    """A view of memory that the caller keeps alive."""
+    """Return a read-only view of memory that the caller keeps alive."""
     view: memoryview = _from_memory(address, size, 0x100)
     return view
 
 
-def own(address: int, size: int, release: Callable[[], object]) -> memoryview:
-    """A writable view of memory; ``release`` runs when the last view of it is gone."""
+def owned_view(address: int, size: int, release: Callable[[], object]) -> memoryview:
+    """Return a writable view of memory, and call ``release`` when its last view is gone."""
     block = (ctypes.c_ubyte * size).from_address(address)
     vars(block)["releaser"] = Releaser(release)
     return memoryview(block).cast("B")
 
 
 def address_of(buffer: Any) -> int:
-    """Where a contiguous buffer starts."""
+    """Return the address at which a contiguous buffer starts."""
     info = _Buffer()
     _get_buffer(buffer, ctypes.byref(info), 0)
     address: int = info.buf or 0
@@ -69,7 +67,7 @@ def address_of(buffer: Any) -> int:
 
 
 def equal(a: int, b: int, size: int) -> bool:
-    """Whether ``size`` bytes at the two addresses are the same."""
+    """Return whether the ``size`` bytes at the two addresses are the same."""
     if size < _THREADED:
         return bool(_memcmp(a, b, size) == 0)
     different: list[Piece] = []
@@ -80,9 +78,6 @@ def equal(a: int, b: int, size: int) -> bool:
 
     in_slices(compare, [Piece(0, b, size)])
     return not different
-
-
-Work = Callable[[Piece], object]
 
 
 def _sliced(pieces: Sequence[Piece]) -> Iterator[Piece]:
@@ -97,7 +92,7 @@ def _sliced(pieces: Sequence[Piece]) -> Iterator[Piece]:
 def in_slices(work: Work, pieces: Sequence[Piece], second: Work | None = None) -> None:
     """Apply ``work``, which releases the GIL, to slices short enough to interrupt between.
 
-    Where it pays, another thread starts from the remote end, and applies ``second`` if that is given.
+    For large data another thread works backwards from the end, with ``second`` if that is given.
     """
     slices = deque(_sliced(pieces))
     total = sum(piece.size for piece in pieces)
@@ -118,15 +113,14 @@ def in_slices(work: Work, pieces: Sequence[Piece], second: Work | None = None) -
     if total < _THREADED or total < len(slices) << 18:
         drain(work, slices.popleft)
     else:
-        helper = threading.Thread(
-            target=drain, args=(second or work, slices.pop), name="nbpar-copy"
-        )
+        from_end = (second or work, slices.pop)
+        helper = threading.Thread(target=drain, args=from_end, name="nbpar-copy")
         try:
             helper.start()
             drain(work, slices.popleft)
             helper.join()
         except BaseException as error:
-            # The caller frees the memory next, so the helper must be out of it first.
+            # The caller frees the memory next, so the helper must have stopped using it.
             errors.append(error)
             if helper.ident is not None:
                 helper.join()

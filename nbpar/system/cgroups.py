@@ -1,6 +1,4 @@
-"""The limits that a Linux container puts on this process, from cgroup v1 or v2."""
-
-from __future__ import annotations
+"""This module reads the limits that a Linux container sets, from cgroup v1 or v2."""
 
 import functools
 import time
@@ -16,13 +14,13 @@ def _read(path: Path) -> str:
 
 
 def _number(text: str) -> int | None:
-    """A positive number; None for "max", -1, an empty file or anything else."""
+    """Parse a positive number. Return None for "max", -1, an empty file or anything else."""
     text = text.strip()
     return int(text) if text.isdecimal() and int(text) > 0 else None
 
 
 def _folders(controller: str, root: Path) -> Iterator[Path]:
-    """This process's group and the groups above it, whose limits bind it too."""
+    """Yield the folders of this process's group and of those above it, whose limits bind it too."""
     groups = {}
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, _, rest = line.partition(":")
@@ -45,13 +43,11 @@ def _folders(controller: str, root: Path) -> Iterator[Path]:
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
-    """How many CPUs' worth of time the container grants."""
+    """Return how many CPUs' worth of time the container grants."""
     quotas = []
     for folder in _folders("cpu", root):
-        fields = _read(folder / "cpu.max").split() or [
-            _read(folder / "cpu.cfs_quota_us"),
-            _read(folder / "cpu.cfs_period_us"),
-        ]
+        v1_files = (folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        fields = _read(folder / "cpu.max").split() or [_read(path) for path in v1_files]
         quota, period = _number(fields[0]), _number(fields[-1])
         if quota and period and len(fields) == 2:
             quotas.append(quota / period)
@@ -65,7 +61,7 @@ def _memory_groups(root: Path) -> tuple[Path, ...]:
 
 @functools.lru_cache(maxsize=1)
 def _memory_limits(root: Path, _period: int) -> list[tuple[Path, int | None]]:
-    """Read again in each period, because a container can be resized."""
+    """Return each group's limit, cached for one period only, as a container can be resized."""
     return [
         (folder, _number(_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")))
         for folder in _memory_groups(root)
@@ -77,10 +73,10 @@ def _counters(path: Path) -> dict[str, int]:
     return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
 
 
-def memory(machine: int, root: Path = Path("/")) -> tuple[int, int] | None:
-    """The limit and use of the group with least to spare, if one allows less than ``machine``.
+def memory_use(machine: int, root: Path = Path("/")) -> tuple[int, int] | None:
+    """Return the limit and use of the group with least to spare, of those below ``machine`` bytes.
 
-    Cached files do not count as use: the system drops them before it kills anything.
+    Cached files do not count as use, because the system drops them before it kills anything.
     """
     found = []
     for folder, limit in _memory_limits(root, int(time.monotonic() / 5)):
@@ -94,7 +90,7 @@ def memory(machine: int, root: Path = Path("/")) -> tuple[int, int] | None:
 
 
 def oom_kills(root: Path = Path("/")) -> int:
-    """A count that rises when the system kills a process here for lack of memory."""
+    """Return a count that rises when the system kills a process here for lack of memory."""
     for folder in _memory_groups(root):
         for name in ("memory.events", "memory.oom_control"):
             if "oom_kill" in (counters := _counters(folder / name)):

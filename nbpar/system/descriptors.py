@@ -1,6 +1,4 @@
-"""The limit on open descriptors, and what is using it up."""
-
-from __future__ import annotations
+"""This module raises the limit on open descriptors, and explains what is using it up."""
 
 import contextlib
 import os
@@ -8,7 +6,10 @@ import stat
 import sys
 from collections import Counter
 
-#: Higher limits slow down programs that close every possible descriptor. macOS allows the second.
+if sys.platform != "win32":
+    import resource
+
+#: Higher limits slow down programs that close every possible descriptor. The second is for macOS.
 _WANTED = (65_536, 10_240)
 #: Below this, a kernel and its workers use up the limit with no leak.
 _FEW = 128
@@ -16,8 +17,6 @@ _FEW = 128
 
 def raise_limit() -> None:
     if sys.platform != "win32":
-        import resource
-
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         for wanted in _WANTED:
             target = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
@@ -42,11 +41,9 @@ def _kind(fd: int) -> tuple[str, str]:
 
 
 def census() -> str:
-    """What most of this process's descriptors are. It needs no free descriptor to find out."""
+    """Describe what most of this process's descriptors are. This needs no free descriptor."""
     limit = 8192
     if sys.platform != "win32":
-        import resource
-
         limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 31), 1 << 20)
     if limit < _FEW:
         return f"The limit is only {limit} descriptors: raise it (ulimit -n)."

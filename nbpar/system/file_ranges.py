@@ -1,27 +1,30 @@
-"""Parts of a segment or file: mapping one, and freeing one while the rest is in use.
+"""This module maps a range of a segment or file, and frees one while the rest is in use.
 
-On Linux a *lease* is a fresh open file description with a read lock on the part. The lock lasts
-for as long as any descriptor or mapping made from it: through a fork, inside a socket, and no
-longer than a killed process. So the OS itself counts a part's users.
+On Linux a *lease* is a fresh open file description with a read lock on the range. The lock lasts as
+long as any descriptor or mapping made from it: through a fork, inside a socket, and no longer than
+a killed process. So the OS itself counts a range's users. Elsewhere no range is freed early.
 """
-
-from __future__ import annotations
 
 import mmap
 import sys
 from collections.abc import Iterable
 
-from . import Handle
+from .handle import Handle
 
 if sys.platform == "win32":
-    from .windows.memory import duplicate, export, map_file
+    from .windows.memory import copy_handle, export, map_file
 else:
-    from .posix.memory import duplicate, export, map_file
+    from .posix.memory import copy_handle, export, map_file
 
 __all__ = ["GRAIN", "can_free", "duplicate", "export", "free_if_unused", "lease", "map_file"]
 
-#: A mapped part starts at a multiple of this.
+#: A mapped range starts at a multiple of this.
 GRAIN = mmap.ALLOCATIONGRANULARITY
+
+
+def duplicate(handle: Handle) -> Handle:
+    return copy_handle(handle.value)
+
 
 if sys.platform == "linux":
     import ctypes
@@ -31,18 +34,18 @@ if sys.platform == "linux":
     import os
     import struct
 
-    from . import create_segment, map_segment
+    from .posix.memory import create_segment, map_segment
 
     _FLOCK = struct.Struct("hhqqi4x")
     _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
     _fallocate = ctypes.CDLL(None).fallocate
     _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
-    def lease(handle: Handle, parts: Iterable[tuple[int, int]]) -> Handle:
-        """Another handle to the segment, which keeps these offsets and sizes from being freed."""
+    def lease(handle: Handle, ranges: Iterable[tuple[int, int]]) -> Handle:
+        """Return a new handle that keeps these (offset, size) ranges from being freed."""
         fresh = Handle.opened(os.open, f"/proc/self/fd/{handle.value}", os.O_RDWR)
-        for part in parts:
-            fcntl.fcntl(fresh.value, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, *part, 0))
+        for span in ranges:
+            fcntl.fcntl(fresh.value, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, *span, 0))
         return fresh
 
     def _is_leased(handle: Handle, offset: int, size: int) -> bool:
@@ -52,7 +55,7 @@ if sys.platform == "linux":
 
     @functools.cache
     def can_free() -> bool:
-        """Tried out, because some sandboxes imitate Linux without these locks."""
+        """Try freeing a range, because some sandboxes imitate Linux without these locks."""
         segment = create_segment(GRAIN)
         try:
             view = map_segment(lease(segment, [(0, GRAIN)]), GRAIN, "shared")
@@ -61,11 +64,11 @@ if sys.platform == "linux":
             return held and _fallocate(segment.value, _PUNCH_HOLE, 0, GRAIN) == 0
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENOMEM):
-                raise  # That passes, and the answer is remembered.
+                raise  # Such a shortage is temporary, and must not be cached as the answer.
             return False
 
     def free_if_unused(handle: Handle, offset: int, size: int) -> bool:
-        """Whether it was freed. ``handle`` must not itself lease the part."""
+        """Free the range unless it is leased, and say if it did. ``handle`` must not lease it."""
         if _is_leased(handle, offset, size):
             return False
         _fallocate(handle.value, _PUNCH_HOLE, offset, size)
@@ -76,7 +79,7 @@ else:
     def can_free() -> bool:
         return False
 
-    def lease(handle: Handle, parts: Iterable[tuple[int, int]]) -> Handle:
+    def lease(handle: Handle, ranges: Iterable[tuple[int, int]]) -> Handle:
         return duplicate(handle)
 
     def free_if_unused(handle: Handle, offset: int, size: int) -> bool:

@@ -1,10 +1,8 @@
-"""Finalizers that an interrupt cannot defeat.
+"""This module provides finalizers that an interrupt cannot defeat.
 
 Python drops an interrupt that lands in a finalizer, along with the rest of that finalizer. Freeing
 large data takes a while, so that is just where one is likely to land.
 """
-
-from __future__ import annotations
 
 import _thread
 import operator
@@ -12,7 +10,7 @@ from collections.abc import Callable
 
 
 class Releaser:
-    """Calls ``release`` when it is gone. If that runs no Python code, it cannot be interrupted."""
+    """An object whose death calls ``release``. If that is C code, no interrupt can land in it."""
 
     __slots__ = ("_release",)
 
@@ -23,7 +21,7 @@ class Releaser:
 
 
 def run_finalizer(release: Callable[[], object]) -> None:
-    """For one that needs Python code. An interrupt during it is raised again a moment later."""
+    """Run a finalizer that is Python code, and raise any interrupt again a moment later."""
     try:
         release()
     except KeyboardInterrupt:

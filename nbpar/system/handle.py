@@ -1,4 +1,4 @@
-"""The owner of one descriptor, or of one Windows handle."""
+"""This module defines the owner of one descriptor, or of one Windows handle."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ else:
 
 
 class Handle(Releaser):
-    """Something open that a channel can carry. It closes with its last reference."""
+    """An open descriptor or handle that a channel can carry. It closes with its last reference."""
 
     __slots__ = ("__weakref__", "_open", "value")
 
@@ -27,7 +27,7 @@ class Handle(Releaser):
 
     @classmethod
     def opened(cls, opener: Callable[..., int], *args: object) -> Handle:
-        """``Handle(opener(*args))``, with no moment between the two for an interrupt to land in."""
+        """Return ``Handle(opener(*args))``, with no gap in which an interrupt could leak it."""
         handle = cls(-1)
         handle._open.extend(itertools.starmap(opener, [args]))
         [handle.value] = handle._open

@@ -1,6 +1,4 @@
-"""What starting a Python process looks like on every system."""
-
-from __future__ import annotations
+"""This module holds the parts of starting a Python process that every system shares."""
 
 import importlib
 import os
@@ -8,21 +6,21 @@ import subprocess
 import sys
 from typing import Any
 
-#: A child shares one page with its starter. The launcher keeps the first bytes for itself.
+#: A child shares one page with the process that asked for it. The first bytes are the launcher's.
 PAGE_SIZE = 4096
 PAGE_RESERVED = 16
-#: Where Windows workers are between runs.
+#: Windows workers wait in this folder between runs.
 IDLE_FOLDER = sys.base_prefix
 
 
 def search_path() -> list[str]:
-    """``sys.path`` for a child, which must find this copy of nbpar whatever its folder is."""
+    """Return ``sys.path`` for a child, which must find this copy of nbpar from any folder."""
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     return [*(entry for entry in sys.path if isinstance(entry, str)), package_parent]
 
 
 def command(entry: str, path: list[str], *args: object) -> list[str]:
-    """The command that calls ``entry`` ("module:function"). It never runs the user's script."""
+    """Return the command that calls ``entry`` ("module:function"), never the user's script."""
     module, function = entry.split(":")
     flags = vars(subprocess)["_args_from_interpreter_flags"]()
     code = f"import sys; sys.path[:] = {path!a}; import {module} as m; m.{function}(*{args!a})"
@@ -36,6 +34,6 @@ def resolve(entry: str) -> Any:
 
 
 def leave_folder() -> None:
-    """For an idle worker: Windows cannot delete or rename a folder that a process is in."""
+    """Move an idle worker out of the user's folder, which Windows could not delete or rename."""
     if sys.platform == "win32":
         os.chdir(IDLE_FOLDER)

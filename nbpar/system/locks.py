@@ -1,6 +1,4 @@
-"""Locks on single bytes of a file. They work over NFS and SMB, and end with their process."""
-
-from __future__ import annotations
+"""This module locks single bytes of a file. Locks work over NFS and SMB, and end with a process."""
 
 import contextlib
 import errno
@@ -15,14 +13,14 @@ if sys.platform == "win32":
     from .windows import api
 
     def _set(fd: int, byte: int, locked: bool) -> None:
-        # Not msvcrt.locking: under Wine it fails without saying why.
+        # msvcrt.locking would do, but under Wine it fails without saying why.
         (api.LockFile if locked else api.UnlockFile)(msvcrt.get_osfhandle(fd), byte, 0, 1, 0)
 
 else:
     import fcntl
 
     def _set(fd: int, byte: int, locked: bool) -> None:
-        # Not flock: a forked child would keep that after its parent was killed.
+        # With flock, a forked child would keep the lock after its parent was killed.
         fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN, 1, byte)
 
 
@@ -31,7 +29,7 @@ _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class _File:
-    """Opened once in a process, because closing any descriptor would end all its locks."""
+    """A lock file. A process opens it once, because closing any descriptor ends all its locks."""
 
     def __init__(self, path: str) -> None:
         self.fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -40,11 +38,11 @@ class _File:
 
 
 _files: weakref.WeakValueDictionary[tuple[int, ...], _File] = weakref.WeakValueDictionary()
-_guards: dict[int, threading.RLock] = {}
+_mutexes: dict[int, threading.RLock] = {}
 
 
-def _guard() -> threading.RLock:
-    return _guards.setdefault(os.getpid(), threading.RLock())
+def _mutex() -> threading.RLock:
+    return _mutexes.setdefault(os.getpid(), threading.RLock())
 
 
 def _key(path: str) -> tuple[int, ...]:
@@ -52,11 +50,11 @@ def _key(path: str) -> tuple[int, ...]:
     return os.getpid(), status.st_dev, status.st_ino
 
 
-class Lock:
-    """Held until it is released or dropped."""
+class ByteLock:
+    """A lock on one byte of a file, which is held until it is released or dropped."""
 
     def __init__(self, file: _File, byte: int, *, enforced: bool) -> None:
-        #: False on a file system that has no locks, where only this process is kept out.
+        #: This is False on a file system that has no locks, where only this process is kept out.
         self.enforced = enforced
         file.held.add(byte)
         self._release = weakref.finalize(self, _release, file, byte)
@@ -66,14 +64,14 @@ class Lock:
 
 
 def _release(file: _File, byte: int) -> None:
-    with _guard(), contextlib.suppress(OSError):
+    with _mutex(), contextlib.suppress(OSError):
         file.held.discard(byte)
         _set(file.fd, byte, False)
 
 
-def try_lock(path: str, byte: int) -> Lock | None:
-    """None if it is taken, by another process or by this one."""
-    with _guard():
+def try_lock(path: str, byte: int) -> ByteLock | None:
+    """ByteLock a byte of a file. Return None if any process, even this one, has locked it."""
+    with _mutex():
         file = _files.get(_key(path)) if os.path.exists(path) else None
         if file is None:
             file = _File(path)
@@ -87,5 +85,5 @@ def try_lock(path: str, byte: int) -> Lock | None:
                 return None
             if error.errno not in _UNSUPPORTED:
                 raise
-            return Lock(file, byte, enforced=False)
-        return Lock(file, byte, enforced=True)
+            return ByteLock(file, byte, enforced=False)
+        return ByteLock(file, byte, enforced=True)

@@ -1,6 +1,4 @@
-"""Named semaphores and folders, which outlive a process that is killed."""
-
-from __future__ import annotations
+"""This module names, finds and removes the semaphores and folders that outlive a killed process."""
 
 import contextlib
 import glob
@@ -8,17 +6,17 @@ import os
 import shutil
 import tempfile
 
-#: "semaphore" or "folder", and its name.
+#: This is a kind, "semaphore" or "folder", and a name.
 NamedResource = tuple[str, str]
 
 
-def prefix(family: int) -> str:
-    """``family`` is the pid of the supervisor that will clean up. macOS allows 31 characters."""
-    return f"nbpar-{family}-"
+def prefix(supervisor_pid: int) -> str:
+    """Return how the names that this supervisor removes start. macOS allows 31 characters."""
+    return f"nbpar-{supervisor_pid}-"
 
 
-def remove(leftover: NamedResource) -> None:
-    kind, name = leftover
+def remove(resource: NamedResource) -> None:
+    kind, name = resource
     if kind == "folder":
         shutil.rmtree(name, ignore_errors=True)
     else:
@@ -28,9 +26,9 @@ def remove(leftover: NamedResource) -> None:
             vars(_multiprocessing)["sem_unlink"](name)
 
 
-def find(family: int) -> set[NamedResource]:
-    """Those that can be listed, which covers the ones that workers made. macOS lists no semaphores."""
-    pattern = f"{prefix(family)}*"
+def list_existing(supervisor_pid: int) -> set[NamedResource]:
+    """List this supervisor's resources, workers' included. macOS cannot list semaphores."""
+    pattern = f"{prefix(supervisor_pid)}*"
     folders = glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), pattern))
     names = ["/" + os.path.basename(path)[4:] for path in glob.glob(f"/dev/shm/sem.{pattern}")]
     return {("folder", folder) for folder in folders} | {("semaphore", name) for name in names}

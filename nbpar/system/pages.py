@@ -1,19 +1,18 @@
-"""What the OS can tell about this process's mapped pages. ``None`` means that it cannot."""
+"""This module asks the OS about the pages that this process has mapped."""
 
-from __future__ import annotations
-
+import contextlib
 import mmap
 import os
 import sys
 
-# Not left to `open` failing: under Wine, /proc/self exists and describes another process.
+# Trying `open` is no test: under Wine, /proc/self exists and describes another process.
 _HAS_PROC = sys.platform == "linux"
-# In a /proc/self/pagemap entry's top byte: present 0x80, swapped 0x40, file-backed 0x20.
+# The top byte of a pagemap entry has the flags present 0x80, swapped 0x40 and file-backed 0x20.
 _IS_PRIVATE_COPY = bytes(1 if flags & 0xC0 and not flags & 0x20 else 0 for flags in range(256))
 
 
 def written_pages(address: int, size: int) -> bytes | None:
-    """A byte for each page of a copy-on-write mapping: 1 where this process wrote to it."""
+    """Return a byte for each page of a copy-on-write mapping: 1 if written. None means unknown."""
     if not _HAS_PROC:
         return None
     first, pages = address // mmap.PAGESIZE, -(-size // mmap.PAGESIZE)
@@ -29,18 +28,15 @@ def written_pages(address: int, size: int) -> bytes | None:
 
 
 def maps_file(address: int, path: str) -> bool:
-    """Whether ``path`` still names the file that is mapped at ``address``."""
+    """Return whether ``path`` still names the file that is mapped at ``address``."""
     if not os.path.isfile(path):
         return False
     if not _HAS_PROC:
         return True
-    try:
-        with open("/proc/self/maps", "rb") as maps:
-            for line in maps:
-                start, _, rest = line.partition(b"-")
-                if int(start, 16) <= address < int(rest.partition(b" ")[0], 16):
-                    mapped = os.fsdecode(line.rstrip(b"\n").split(None, 5)[-1])
-                    return mapped == os.path.realpath(path)
-    except OSError:
-        pass
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            start, _, rest = line.partition(b"-")
+            if int(start, 16) <= address < int(rest.partition(b" ")[0], 16):
+                mapped = os.fsdecode(line.rstrip(b"\n").split(None, 5)[-1])
+                return mapped == os.path.realpath(path)
     return True

@@ -1,6 +1,4 @@
-"""Listing and ending whole trees of processes."""
-
-from __future__ import annotations
+"""This module lists and kills whole trees of processes."""
 
 import contextlib
 import os
@@ -13,22 +11,22 @@ import psutil
 if sys.platform == "win32":
     from .windows import processes
 
-_FORGET_AFTER = 5.0  # seconds; by then a pid may have been reused
+_FORGET_AFTER = 5.0  # After this many seconds, a pid may have been reused.
 
 
-class _Strangers:
-    """Processes known to be outside a tree. None can enter it, so they need not be read again."""
+class _Outsiders:
+    """The processes known to be outside a tree. None can enter it, so none need be read again."""
 
     def __init__(self) -> None:
         self.root, self.since = 0, 0.0
         self.pids: frozenset[int] = frozenset()
 
 
-_strangers = _Strangers()
+_outsiders = _Outsiders()
 
 
 def _parents(skip: Collection[int] = ()) -> dict[int, int]:
-    """Every process's parent, in one pass. psutil's `children` makes a pass for each process."""
+    """Map each process to its parent in one pass, where psutil's `children` makes one for each."""
     if sys.platform == "win32":
         return processes.parents()
     if sys.platform != "linux":
@@ -36,16 +34,14 @@ def _parents(skip: Collection[int] = ()) -> dict[int, int]:
     parents = {}
     for name in os.listdir("/proc"):
         if name.isdecimal() and int(name) not in skip:
-            with (
-                contextlib.suppress(OSError, IndexError),
-                open(f"/proc/{name}/stat", "rb", 0) as file,
-            ):
+            path = f"/proc/{name}/stat"
+            with contextlib.suppress(OSError, IndexError), open(path, "rb", 0) as file:
                 parents[int(name)] = int(file.read(1024).rpartition(b")")[2].split(None, 2)[1])
     return parents
 
 
 def _with_orphans(parents: dict[int, int]) -> dict[int, int]:
-    """macOS has no subreaper, so an orphan counts as a child of its session's leader."""
+    """Count each orphan as a child of its session's leader, because macOS has no subreaper."""
     if sys.platform != "win32":
         for pid in [pid for pid, parent in parents.items() if parent == 1]:
             with contextlib.suppress(OSError):
@@ -54,14 +50,14 @@ def _with_orphans(parents: dict[int, int]) -> dict[int, int]:
     return parents
 
 
-def _born(pid: int) -> float:
+def _started(pid: int) -> float:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).create_time()
     return -1
 
 
 def _descend(roots: Iterable[int], parents: dict[int, int]) -> dict[int, list[int]]:
-    """The children of the roots and of each of their descendants, parents first."""
+    """Map the roots and each of their descendants to its children, parents first."""
     table: dict[int, list[int]] = {}
     for pid, parent in parents.items():
         table.setdefault(parent, []).append(pid)
@@ -70,10 +66,8 @@ def _descend(roots: Iterable[int], parents: dict[int, int]) -> dict[int, list[in
     for pid in queue:
         if pid not in children:
             children[pid] = table.get(pid, [])
-            if sys.platform == "win32":  # It keeps a dead parent's pid, which may be reused.
-                children[pid] = [
-                    child for child in children[pid] if _born(child) >= _born(pid) >= 0
-                ]
+            if sys.platform == "win32":  # An orphan keeps its parent's pid, which may be reused.
+                children[pid] = [c for c in children[pid] if _started(c) >= _started(pid) >= 0]
             queue += children[pid]
     return children
 
@@ -94,22 +88,21 @@ class Tree:
     def __init__(self, root: int) -> None:
         self.root = root
         now = time.monotonic()
-        if _strangers.root != root or now - _strangers.since > _FORGET_AFTER:
-            _strangers.root, _strangers.since, _strangers.pids = root, now, frozenset()
-        known = _strangers.pids
+        if _outsiders.root != root or now - _outsiders.since > _FORGET_AFTER:
+            _outsiders.root, _outsiders.since, _outsiders.pids = root, now, frozenset()
+        known = _outsiders.pids
         parents = _parents(known)
         self.children = _descend([root], parents)
         self.parents = {pid: parents[pid] for pid in self.children if pid != root}
         # A process whose parent ended during the pass may yet turn out to be ours.
         outside = parents.keys() - self.children.keys()
-        lost = [
-            pid for pid in outside if (p := parents[pid]) and p not in parents and p not in known
-        ]
-        if _strangers.root == root:
-            _strangers.pids = known | (outside - _descend(lost, parents).keys())
+        listed = {0, *parents, *known}
+        lost = [pid for pid in outside if parents[pid] not in listed]
+        if _outsiders.root == root:
+            _outsiders.pids = known | (outside - _descend(lost, parents).keys())
 
     def below(self, pids: Iterable[int]) -> list[int]:
-        """These processes and their descendants, each parent before its children."""
+        """Return these processes and their descendants, each parent before its children."""
         found, stack = [], [pid for pid in pids if pid in self.children][::-1]
         while stack:
             found.append(stack.pop())
@@ -117,7 +110,7 @@ class Tree:
         return found
 
     def exceeds(self, most: int, pids: Collection[int] | None = None) -> bool:
-        """Whether more than ``most`` are alive. One that has ended but is not reaped is not."""
+        """Return whether more than ``most`` of the processes are alive. Zombies do not count."""
         pids = self.parents if pids is None else pids
         return len(pids) > most and sum(map(is_live, pids)) > most
 

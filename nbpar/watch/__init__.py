@@ -1,1 +1,1 @@
-"""Sampling of the process tree, and the limits that act on the samples."""
+"""This package samples the tree of processes, finds leaks in it, and limits its size."""

@@ -1,9 +1,8 @@
-"""The budget on processes, checked before a process exists.
+"""This module enforces the budget on processes, by checking it before each process is started.
 
-This protects against accidents. Code that wants to get round it can.
+A worker wraps every function that starts a process. That stops an accidental fork bomb, but code
+that wants to get round it can.
 """
-
-from __future__ import annotations
 
 import functools
 import os
@@ -17,51 +16,56 @@ from nbpar.errors import ForkBombError
 from nbpar.system import cgroups
 from nbpar.system.tree import Tree
 
-#: How deep processes may start processes. A worker is 1, and its DataLoader's workers are 2.
+#: Processes may nest this deep. A worker is at depth 1, and its DataLoader's workers are at 2.
 MAX_DEPTH = 6
-#: How many workers in a row may die, with no item finished in between.
+#: This many workers in a row may die with no item finished in between.
 MAX_RESTARTS = 100
 
 _container_limit = functools.cache(cgroups.process_limit)
 
 
 def default_max_procs() -> int:
-    """Room for a worker on each CPU, each with a DataLoader. A container counts threads too."""
+    """Allow a worker and a DataLoader for each CPU, but at most half of the container's limit."""
     wanted = max(128, 16 * system.granted_cpus())
+    # The container's limit counts threads too.
     return min(wanted, max(8, (_container_limit() or 2 * wanted) // 2))
 
 
 class Budget(NamedTuple):
-    root: int  # the process whose descendants count
+    """The limit on the processes below ``root``, and how deeply this process is nested."""
+
+    root: int
     most: int
-    exempt: int  # descendants that do not count: the template and the idle workers
+    exempt: int  # This many descendants do not count: the template and the idle workers.
     depth: int
 
 
-class Witness(Protocol):
+class BudgetListener(Protocol):
+    """The object that is told when a worker starts a process, or is refused one."""
+
     def note_here(self) -> None:
         """Remember the user's line, in case what it starts goes on to multiply."""
 
     def raise_alarm(self, too_deep: bool) -> None:
-        """Tell the notebook, which stops the whole tree."""
+        """Tell the kernel, which stops the whole tree."""
 
 
 @dataclass
 class _State:
     budget: Budget | None = None
-    witness: Witness | None = None
+    listener: BudgetListener | None = None
 
 
 _state = _State()
 
 
 def current() -> Budget | None:
-    """The budget that binds this process. The notebook itself has none."""
+    """Return the budget that binds this process. The kernel has none."""
     return _state.budget
 
 
-def adopt(budget: Budget, witness: Witness) -> None:
-    _state.budget, _state.witness = budget, witness
+def adopt(budget: Budget, listener: BudgetListener) -> None:
+    _state.budget, _state.listener = budget, listener
 
 
 def reason(most: int, *, too_deep: bool) -> str:
@@ -72,56 +76,58 @@ def reason(most: int, *, too_deep: bool) -> str:
 
 def admit(count: int = 1) -> None:
     """Raise unless there is room for ``count`` more processes."""
-    budget, witness = _state.budget, _state.witness
-    if budget is None or witness is None:
+    budget, listener = _state.budget, _state.listener
+    if budget is None or listener is None:
         return
-    witness.note_here()
+    listener.note_here()
     too_deep = budget.depth >= MAX_DEPTH
     if too_deep or Tree(budget.root).exceeds(budget.most + budget.exempt - count):
-        witness.raise_alarm(too_deep)
+        listener.raise_alarm(too_deep)
         raise ForkBombError(f"{reason(budget.most, too_deep=too_deep)}, so none was started.")
 
 
 def pass_up(too_deep: bool) -> None:
-    """In a worker: have the enclosing run stop too, for a refusal in a run of this process's."""
-    if _state.witness:
-        _state.witness.raise_alarm(too_deep)
+    """In a worker, make the enclosing run stop too, after a nested run was refused a process."""
+    if _state.listener:
+        _state.listener.raise_alarm(too_deep)
 
 
-def guarded(start: Callable[..., Any]) -> Callable[..., Any]:
+def _checked(start: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(start)
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def admit_and_start(*args: Any, **kwargs: Any) -> Any:
         admit()
         return start(*args, **kwargs)
 
-    return checked
+    return admit_and_start
 
 
-def _descend() -> None:
+def _count_fork() -> None:
     if _state.budget:
         _state.budget = _state.budget._replace(depth=_state.budget.depth + 1)
 
 
-def _guard_processes(module: Any) -> None:
-    module.BaseProcess.start = guarded(module.BaseProcess.start)
+def _patch_subprocess(module: Any) -> None:
+    module.Popen._execute_child = _checked(module.Popen._execute_child)
 
 
-#: By module: what puts its way of starting processes under the budget.
+def _patch_multiprocessing(module: Any) -> None:
+    module.BaseProcess.start = _checked(module.BaseProcess.start)
+
+
+#: This maps a module's name to the patch that puts its process starts under the budget.
 PATCHES: dict[str, Callable[[Any], object]] = {
-    "subprocess": lambda module: setattr(
-        module.Popen, "_execute_child", guarded(module.Popen._execute_child)
-    ),
-    "multiprocessing.process": _guard_processes,
-    "multiprocess.process": _guard_processes,
+    "subprocess": _patch_subprocess,
+    "multiprocessing.process": _patch_multiprocessing,
+    "multiprocess.process": _patch_multiprocessing,
 }
 
 
 def guard_os() -> None:
-    """Wrappers and not an audit hook, which would slow every `id()` and `open()` down."""
+    """Wrap the functions of `os` that start processes. An audit hook would slow all code down."""
     for name in ("fork", "forkpty", "posix_spawn", "posix_spawnp", "system"):
         if start := getattr(os, name, None):
-            # Also in `posix`, which is where a pickled `from os import fork` looks.
+            # Patch `posix` too, which is where a pickled `from os import fork` looks.
             for module in (os, sys.modules[start.__module__]):
-                setattr(module, name, guarded(start))
+                setattr(module, name, _checked(start))
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_descend)
+        os.register_at_fork(after_in_child=_count_fork)

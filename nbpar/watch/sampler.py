@@ -1,6 +1,4 @@
-"""Reads the memory, CPU and descriptors of a process and its descendants."""
-
-from __future__ import annotations
+"""This module samples the memory, CPU and descriptors of a process and its descendants."""
 
 import contextlib
 import os
@@ -12,14 +10,14 @@ import psutil
 from nbpar.system import usage
 from nbpar.system.tree import Tree
 
-#: The share of time that exact memory readings may take. One takes 10 ms for each mapped GiB.
+#: Exact memory readings may take this share of the time. One takes 10 ms for each mapped GiB.
 _EXACT_SHARE = 0.005
 _FIRST_READINGS = 8
 
 
 @dataclass(frozen=True)
 class ProcessStats:
-    """One process. Memory that it shares is in `shared_bytes`, and never in `private_bytes`."""
+    """One process's figures. Shared memory is in `shared_bytes`, and never in `private_bytes`."""
 
     pid: int
     parent: int
@@ -28,22 +26,24 @@ class ProcessStats:
     cpu_percent: float
     private_bytes: int
     shared_bytes: int
-    #: Open descriptors (handles on Windows), and their limit where there is one.
+    #: These are the open descriptors (handles on Windows), and their limit where there is one.
     fds: int
     fd_limit: int | None
-    #: The rank that a worker has or last had; None for any other process.
+    #: This is the rank that a worker has or last had, and None for any other process.
     rank: int | None = None
 
 
 @dataclass(frozen=True)
 class Sample:
+    """The figures of every live process in a tree, at one moment."""
+
     tree: Tree
     processes: dict[int, ProcessStats]
-    #: By pid, its fair share of all its memory except segments, and of segments.
+    #: This maps a pid to its proportional shares of the memory outside segments, and inside them.
     shares: dict[int, tuple[int, int]]
 
     def memory(self, pids: list[int], segments: int) -> int:
-        """What these processes use together, given the size of the segments that they were sent."""
+        """Return what these processes use together, given the size of the segments sent to them."""
         shares = [self.shares[pid] for pid in pids if pid in self.shares]
         return sum(own for own, _ in shares) + max(segments, sum(mapped for _, mapped in shares))
 
@@ -53,15 +53,15 @@ class _Tracked:
         self.process = psutil.Process(pid)
         self.cpu: tuple[float, float] | None = None
         self.percent = 0.0
-        self.exact: usage.Exact | None = None
-        self.anonymous_then = 0
+        self.exact: usage.ExactMemory | None = None
+        self.anonymous_at_exact = 0
         self.read_at = 0.0
 
     def read_exactly(self) -> None:
         self.read_at = time.monotonic()
         with contextlib.suppress(psutil.Error, OSError):
             self.exact = usage.exact(self.process)
-            self.anonymous_then = usage.quick(self.process)[0]
+            self.anonymous_at_exact = usage.quick(self.process)[0]
 
     def read(self, parent: int) -> tuple[ProcessStats, tuple[int, int]]:
         process = self.process
@@ -76,22 +76,23 @@ class _Tracked:
         elif now - self.cpu[0] > 0.15:  # The system counts in hundredths of a second.
             self.percent, self.cpu = 100 * (spent - self.cpu[1]) / (now - self.cpu[0]), (now, spent)
         # Since the last exact reading, what the process allocated or freed was its own.
-        exact = self.exact or usage.Exact(0, 0, 0)
-        grown = anonymous - self.anonymous_then
+        exact = self.exact or usage.ExactMemory(0, 0, 0)
+        grown = anonymous - self.anonymous_at_exact
         private = min(resident, max(0, exact.private + grown))
-        stats = ProcessStats(
-            process.pid, parent, name, state, self.percent, private, resident - private, fds, limit
-        )
+        pid, shared = process.pid, resident - private
+        stats = ProcessStats(pid, parent, name, state, self.percent, private, shared, fds, limit)
         return stats, (max(private, exact.share + grown), exact.segment_share)
 
 
 class Sampler:
+    """An object that takes samples. It spreads the slow, exact memory readings out over time."""
+
     def __init__(self) -> None:
         self._tracked: dict[int, _Tracked] = {}
         self._exact_after = 0.0
 
     def sample(self, tree: Tree, *, exact: bool = False) -> Sample:
-        """Without ``exact``, the slow readings are spread out and the gaps are estimated."""
+        """Read every process. Without ``exact``, estimate memory from earlier exact readings."""
         parents = {tree.root: os.getppid(), **tree.parents}
         known, self._tracked = self._tracked, {}
         for pid in parents:

@@ -1,4 +1,4 @@
-"""The figures that `nbpar.stats` returns."""
+"""This module defines the figures that `nbpar.stats` returns."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,4 @@
-"""A process tree as a few lines of text."""
-
-from __future__ import annotations
+"""This module draws a tree of processes as a few lines of text."""
 
 import contextlib
 from collections import Counter
@@ -25,14 +23,14 @@ def _level(pids: list[int]) -> str:
     return ", ".join(name if count == 1 else f"{count} x {name}" for name, count in names)
 
 
-def draw(tree: Tree, families: dict[str, list[int]]) -> str:
-    """Each named family's descendants, a line for each generation, largest family first."""
-    sizes = {label: len(tree.below(pids)) for label, pids in families.items()}
+def draw(tree: Tree, groups: dict[str, list[int]]) -> str:
+    """Draw each labelled group and its descendants, a line to a generation, largest first."""
+    sizes = {label: len(tree.below(pids)) for label, pids in groups.items()}
     largest = sorted(filter(sizes.get, sizes), key=lambda label: -sizes[label])
     lines = []
     for label in largest[:_ROOTS]:
         lines.append(f"  {label}")
-        level, left = families[label], sizes[label]
+        level, left = groups[label], sizes[label]
         for depth in range(_LEVELS):
             if not level:
                 break
@@ -42,7 +40,6 @@ def draw(tree: Tree, families: dict[str, list[int]]) -> str:
         if left:
             lines.append(f"  {'  ' * _LEVELS}└ {left} more below")
     if rest := largest[_ROOTS:]:
-        lines.append(
-            f"  and {sum(map(sizes.__getitem__, rest))} processes under {len(rest)} more workers"
-        )
+        count = sum(sizes[label] for label in rest)
+        lines.append(f"  and {count} processes under {len(rest)} more workers")
     return "\n".join(lines)

@@ -1,6 +1,4 @@
-"""Tells a figure that keeps climbing from one that rises and falls."""
-
-from __future__ import annotations
+"""This module tells a figure that keeps climbing from one that rises and falls."""
 
 import itertools
 from collections import deque
@@ -12,40 +10,40 @@ _SHORTEST = 3.0
 
 
 class Series:
-    """Recent readings in full, and the whole past as the lowest reading of each stretch."""
+    """A figure's readings: the recent ones in full, and the lowest of each earlier interval."""
 
     def __init__(self) -> None:
         self.recent: deque[tuple[float, int]] = deque(maxlen=_KEPT)
         self._past: list[tuple[float, int]] = []
-        self._stretch = 1.0
+        self._interval = 1.0
 
     def add(self, when: float, value: int) -> None:
         self.recent.append((when, value))
-        if self._past and when - self._past[-1][0] < self._stretch:
+        if self._past and when - self._past[-1][0] < self._interval:
             self._past[-1] = self._past[-1][0], min(value, self._past[-1][1])
         else:
             self._past.append((when, value))
         if len(self._past) > _KEPT:
             pairs = zip(self._past[::2], [*self._past[1::2], self._past[-1]], strict=False)
             self._past = [(a[0], min(a[1], b[1])) for a, b in pairs]
-            self._stretch *= 2
+            self._interval *= 2
 
     def last(self, count: int) -> list[int]:
         return [value for _, value in list(self.recent)[-count:]]
 
     def climb(self, least: int) -> float | None:
-        """Growth a second, if the figure has kept rising, by ``least`` or more in all."""
+        """Return the growth per second if the figure has kept rising, by ``least`` in all."""
         recent = list(self.recent)
         windows = recent[-20:], recent[-70:], recent, self._past
         return next(filter(None, (_climb(window, least) for window in windows)), None)
 
 
 def _climb(points: list[tuple[float, int]], least: int) -> float | None:
-    """Compares the low points of four quarters, which an epoch's rise and fall does not move."""
+    """Compare the low points of four quarters, which an epoch's rise and fall does not move."""
     if len(points) < 2 * _PARTS or (span := points[-1][0] - points[0][0]) < _SHORTEST:
         return None
     if points[-1][1] - min(points[len(points) // _PARTS][1], points[0][1]) < least / 4:
-        return None  # the usual case, and cheap to tell
+        return None  # This is the usual case, and cheap to tell.
     cuts = [len(points) * part // _PARTS for part in range(_PARTS + 1)]
     lows = [min(value for _, value in points[a:b]) for a, b in itertools.pairwise(cuts)]
     # The rise from the first quarter's low may be the start-up, so it only has to be a rise.

@@ -123,7 +123,7 @@ def test_a_small_or_full_dev_shm(confined_script, preparation, expected):
 @pytest.mark.parametrize(("used", "verdict"), [(500, "OK"), (1500, "WARNING"), (2000, "PROBLEM")])
 def test_a_container_that_is_short_of_memory(monkeypatch, used, verdict):
     monkeypatch.setattr(system, "memory", lambda: system.Memory(2 << 30, used << 20, "container"))
-    finding = doctor.machine.memory()
+    finding = doctor.machine.check_memory()
     assert finding.verdict.name == verdict
     assert "of the container's 2.0 GiB" in finding.text
     assert ("--memory" in finding.remedy) == (verdict != "OK")

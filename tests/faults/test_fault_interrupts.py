@@ -25,7 +25,7 @@ def test_an_interrupt_while_data_is_freed_is_not_lost_and_costs_nothing(script):
             def __del__(self): run_finalizer(_thread.interrupt_main)
 
         segment, released = system.create_segment(8), [False]
-        fd, held = segment.value, [[segment], [address.own(8, 8, released.clear)], [Slow()]]
+        fd, held = segment.value, [[segment], [address.owned_view(8, 8, released.clear)], [Slow()]]
         del segment
         for objects in held:
             try:

@@ -110,7 +110,7 @@ V1 = "4:memory:/box\n", "1 0 0:1 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,m
     ],
 )
 def test_the_containers_memory(tmp_path, layout, files, expected):
-    assert cgroups.memory(1000, container(tmp_path, layout, files)) == expected
+    assert cgroups.memory_use(1000, container(tmp_path, layout, files)) == expected
 
 
 @pytest.fixture

@@ -79,9 +79,9 @@ def test_workers_and_threads_follow_the_grant(script, tmp_path):
     done = script(
         """
         import os, pathlib, numpy, threadpoolctl, nbpar
-        from nbpar.system import cgroups, cpus
+        from nbpar.system import capacity, cgroups
         os.sched_getaffinity = lambda _: range(64)
-        cpus._quota = lambda: cgroups.cpu_quota(pathlib.Path("."))
+        capacity._quota = lambda: cgroups.cpu_quota(pathlib.Path("."))
         def threads(_):
             numpy.ones(1)
             return threadpoolctl.threadpool_info()[0]["num_threads"]

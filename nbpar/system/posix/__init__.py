@@ -1,1 +1,1 @@
-"""Linux and macOS."""
+"""This package implements the system interface for Linux and macOS."""

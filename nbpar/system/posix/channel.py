@@ -1,4 +1,4 @@
-"""Messages and descriptors over an inherited socket pair."""
+"""This module carries messages and descriptors over a socket pair, and reads children's output."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .passing import receive_handles, send_handles
 assert sys.platform != "win32"
 
 _HEADER = struct.Struct("QI")
-_MOST = 1 << 30  # macOS refuses to send or receive 2 GiB in one call.
+_MAX_CALL = 1 << 30  # macOS refuses to send or receive 2 GiB in one call.
 
 
 class Channel:
@@ -25,12 +25,12 @@ class Channel:
 
     def __init__(self, handle: Handle) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, handle.detach())
-        self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
+        self._socket.setblocking(True)  # This overrides socket.setdefaulttimeout.
         self._socket.set_inheritable(False)
 
     @classmethod
     def pair(cls) -> tuple[Channel, Handle]:
-        """Our end, and the end to hand to a child."""
+        """Return our end, and the end to hand to a child."""
         ours, theirs = socket.socketpair()
         theirs.setblocking(True)
         return cls(Handle(ours.detach())), Handle(theirs.detach())
@@ -41,8 +41,8 @@ class Channel:
     def send(self, data: bytes, handles: Sequence[Handle] = ()) -> None:
         message = memoryview(_HEADER.pack(len(data), len(handles)) + data)
         try:
-            for at in range(0, len(message), _MOST):
-                self._socket.sendall(message[at : at + _MOST])
+            for at in range(0, len(message), _MAX_CALL):
+                self._socket.sendall(message[at : at + _MAX_CALL])
             send_handles(self._socket, handles)
         except ConnectionError:
             raise EOFError from None
@@ -58,7 +58,7 @@ class Channel:
         data = bytearray(size)
         rest = memoryview(data)
         while rest:
-            got = self._socket.recv_into(rest, min(len(rest), _MOST))
+            got = self._socket.recv_into(rest, min(len(rest), _MAX_CALL))
             if not got:
                 raise EOFError
             rest = rest[got:]
@@ -84,7 +84,7 @@ class Output:
         return self._handle.value
 
     def read(self) -> bytes:
-        """What has been written so far. Never waits."""
+        """Return what has been written so far, without waiting."""
         if self._handle.value < 0:
             return b""
         try:
@@ -92,7 +92,7 @@ class Output:
         except BlockingIOError:
             return b""
         if not data:
-            self.close()  # or `wait` would report it for ever
+            self.close()  # Otherwise `wait` would report it for ever.
         return data
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ Source = TypeVar("Source", bound=Channel | Output)
 
 
 def wait(sources: Iterable[Source], timeout: float) -> list[Source]:
-    """The sources that have something to read, after at most ``timeout`` seconds."""
+    """Return the sources that have something to read, after at most ``timeout`` seconds."""
     poller = select.poll()
     by_fd = {fd: source for source in sources if (fd := source.fileno()) >= 0}
     for fd in by_fd:

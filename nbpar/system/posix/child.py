@@ -1,6 +1,4 @@
-"""A child's first steps, whether it was forked from the template or spawned."""
-
-from __future__ import annotations
+"""This module holds a child's first steps, whether it was forked from the template or spawned."""
 
 import contextlib
 import ctypes
@@ -11,14 +9,15 @@ import threading
 import time
 from typing import NoReturn
 
+from nbpar.system.handle import Handle
 from nbpar.system.launch import PAGE_SIZE, resolve
 
 from .channel import Channel
-from .memory import Handle, map_segment
+from .memory import map_segment
 
 assert sys.platform != "win32"
 
-#: The descriptors that make a child: its channel, shared page, standard output and error.
+#: A child is given its channel, its shared page, and its standard output and error.
 FDS_PER_CHILD = 4
 
 PR_SET_PDEATHSIG = 1
@@ -31,23 +30,23 @@ def prctl(option: int, value: int) -> None:
 
 
 def die_with(parent: int) -> None:
-    """Covers the supervisor's own death. It has one thread, so the signal follows the process."""
+    """Have this process killed when ``parent`` dies. Linux's signal needs it to have one thread."""
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
     if sys.platform != "linux":  # macOS has no such signal.
-        threading.Thread(target=_follow, args=(parent,), name="nbpar-parent", daemon=True).start()
+        threading.Thread(target=_poll, args=(parent,), name="nbpar-parent", daemon=True).start()
 
 
-def _follow(parent: int) -> None:
+def _poll(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.25)
     os.killpg(os.getpid(), signal.SIGKILL)  # A child leads its own group.
 
 
-def run(entry: str, supervisor: int, channel_fd: int, page_fd: int) -> NoReturn:
+def main(entry: str, supervisor: int, channel_fd: int, page_fd: int) -> NoReturn:
     die_with(supervisor)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # An idle kernel passes on "ignore".
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # It may have inherited "ignore".
     # When memory runs out, Linux should pick a worker and not the kernel.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")

@@ -1,6 +1,4 @@
-"""The starter's side of the supervisor."""
-
-from __future__ import annotations
+"""This module is the kernel's side of the supervisor, which it starts and sends requests to."""
 
 import contextlib
 import itertools
@@ -12,19 +10,21 @@ import sys
 import threading
 from collections.abc import Sequence
 
+from nbpar.system.handle import Handle
 from nbpar.system.launch import PAGE_SIZE, command, search_path
+from nbpar.system.named_resources import NamedResource
 
 from . import supervisor
 from .channel import Channel, Output
-from .memory import Handle, create_segment, map_segment
+from .memory import create_segment, map_segment
 
 assert sys.platform != "win32"
 
-_AT_ONCE = 8  # children per request, which bounds the descriptors in flight
+_AT_ONCE = 8  # A request starts at most this many children, to bound the descriptors in flight.
 
 
 class Child:
-    """A process that has been asked for. Its channel closes when it has ended."""
+    """A process that the supervisor was asked to start. Its channel closes when it has ended."""
 
     def __init__(self, token: int, theirs: list[Handle]) -> None:
         self.token = token
@@ -37,7 +37,7 @@ class Child:
 
     @property
     def pid(self) -> int:
-        """0 until it has started."""
+        """The process's pid, which is 0 until it has started."""
         return int(supervisor.STATUS.unpack_from(self.page)[0])
 
     def running(self) -> bool:
@@ -53,9 +53,9 @@ class Child:
 
 
 class Launcher:
-    """Starts children that run ``entry(channel, page)``, and makes sure that they end.
+    """An object that starts children to run ``entry(channel, page)``, and makes sure they end.
 
-    No method but ``close`` waits, so each is safe to interrupt and to call from a finalizer.
+    Requests wait for no reply, so each is safe to interrupt and to make from a finalizer.
     """
 
     def __init__(self, entry: str) -> None:
@@ -79,11 +79,11 @@ class Launcher:
         return self._process.poll() is None
 
     def helpers(self) -> tuple[int, int]:
-        """The pids of the supervisor, below which every child is, and of the template; or 0."""
+        """Return the pids of the supervisor and of the template, or 0 for one that is absent."""
         return self._process.pid, supervisor.STATUS.unpack_from(self._page)[0]
 
     def complaint(self) -> str:
-        """Why children ended with no exit code."""
+        """Explain why children ended with no exit code: say how the supervisor itself ended."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             code = self._process.wait(1)
             said = self._errors.read().decode(errors="replace").strip()
@@ -98,9 +98,9 @@ class Launcher:
         """Have the template import ``modules`` in the background."""
         self._send(("preload", modules, search_path()))
 
-    def note_leftover(self, leftover: tuple[str, str], *, exists: bool) -> None:
-        """Have the supervisor remove it if this process is killed."""
-        self._send(("leftover", leftover, exists))
+    def note_leftover(self, resource: NamedResource, *, exists: bool) -> None:
+        """Tell the supervisor whether to remove a named resource if this process is killed."""
+        self._send(("resource", resource, exists))
 
     def start(self, count: int) -> list[Child]:
         children: list[Child] = []
@@ -131,7 +131,7 @@ class Launcher:
             self._process.wait()
 
     def disown(self) -> None:
-        """Let go without ending anything, as a forked copy of the starter must."""
+        """Close the links without ending anything, as a forked copy of the kernel must."""
         self._control.close()
         self._errors.close()
 

@@ -1,12 +1,10 @@
-"""Passing descriptors over a Unix socket.
+"""This module passes descriptors over a Unix socket.
 
-macOS stops a socket from ever receiving again if its only descriptor is in transit while any
-other Unix socket on the machine closes (`unp_gc` in xnu's uipc_usrreq.c). So there the sender keeps
-a copy of each socket until it has arrived. It sends a *receipt* along to learn when: the writing
-end of a pipe, which closes on arrival, or when the message is thrown away.
+macOS stops a socket from ever receiving again if its only descriptor is in transit while any other
+Unix socket on the machine closes (`unp_gc` in xnu's uipc_usrreq.c). So there the sender keeps a
+copy of each socket until it has arrived. It sends a *receipt* along to learn when: the writing end
+of a pipe, which closes on arrival, or when the message is thrown away.
 """
-
-from __future__ import annotations
 
 import array
 import errno
@@ -46,7 +44,7 @@ def _send(end: socket.socket, mark: bytes, fds: list[int]) -> None:
             socket.send_fds(end, [mark], fds)
             return
         except OSError as error:
-            # How macOS says that the buffer is full, even on a socket that should block.
+            # This is how macOS says that the buffer is full, even on a socket that should block.
             if error.errno != errno.EMSGSIZE:
                 raise
         room = select.poll()
@@ -55,15 +53,15 @@ def _send(end: socket.socket, mark: bytes, fds: list[int]) -> None:
 
 
 def _keep_sockets(fds: list[int]) -> Handle | None:
-    """The receipt, if any of them is a socket."""
+    """Keep copies of any sockets among ``fds``, until the receipt that is returned has closed."""
     kept = [Handle(os.dup(fd)) for fd in fds if stat.S_ISSOCK(os.fstat(fd).st_mode)]
     if not kept:
         return None
-    stub, receipt = map(Handle, os.pipe())
+    reader, receipt = map(Handle, os.pipe())
 
     def keep() -> None:
-        os.read(stub.value, 1)
-        for handle in (stub, *kept):
+        os.read(reader.value, 1)
+        for handle in (reader, *kept):
             handle.close()
 
     threading.Thread(target=keep, name="nbpar-receipt", daemon=True).start()

@@ -1,6 +1,4 @@
-"""What `multiprocessing`'s objects need of the system."""
-
-from __future__ import annotations
+"""This module passes handles over `multiprocessing`'s pipes, and wakes threads that wait."""
 
 import contextlib
 import os
@@ -14,15 +12,6 @@ from .channel import Output
 from .passing import receive_handles, send_handles
 
 assert sys.platform != "win32"
-
-PIPES_CARRY_HANDLES = True
-#: Semaphores and a manager's socket have names, which someone must remove.
-NAMES_OUTLIVE_PROCESSES = True
-LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-
-
-def copy_handle(value: int) -> Handle:
-    return Handle.opened(os.dup, value)
 
 
 @contextlib.contextmanager
@@ -46,19 +35,19 @@ def collect(fd: int, count: int) -> list[Handle]:
 
 
 class WakeupPipe:
-    """Wakes a `wait` on ``output`` from another thread."""
+    """A pipe through which another thread wakes a `wait` on ``output``."""
 
     def __init__(self) -> None:
-        self.output, self._rope = Output.pair()
-        os.set_blocking(self._rope.value, False)
+        self.output, self._writer = Output.pair()
+        os.set_blocking(self._writer.value, False)
 
     def ring(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.write(self._rope.value, b".")
+            os.write(self._writer.value, b".")
 
 
 class Sentinel:
-    """``value`` is ready for `multiprocessing.connection.wait` once `set` has been called."""
+    """A flag whose ``value`` is ready for `multiprocessing.connection.wait` after `set`."""
 
     def __init__(self) -> None:
         self._wakeup = WakeupPipe()

@@ -1,11 +1,14 @@
-"""The process that owns every worker: it starts them, reaps them, and outlives the kernel
-just long enough to kill them.
+"""The supervisor is the process that starts, reaps and kills every worker.
 
-It runs no user code and never waits on a child, so it answers even when workers are stuck.
-The kernel only ever sends to it. A child's end is reported on that child's page and channel.
+A kernel can be killed or interrupted at any line, so it cannot be trusted to clean up. The
+supervisor runs no user code and never blocks on a worker, so it acts even when workers are stuck.
+On Linux it is a subreaper, which means that it adopts the workers' orphans and can kill them too.
+When the kernel is gone, it kills every descendant, removes the named resources, and exits.
+
+The kernel only sends requests, and the `on_*` methods handle them. The supervisor reports a child's
+end by writing to the child's page and shutting its channel down. If the supervisor is killed, its
+workers die too (`child.die_with`), but their own children may survive.
 """
-
-from __future__ import annotations
 
 import contextlib
 import os
@@ -21,37 +24,45 @@ from typing import Any
 
 import psutil
 
-from nbpar.system import descriptors, named_resources
+from nbpar.system.descriptors import raise_limit
+from nbpar.system.handle import Handle
 from nbpar.system.launch import command
+from nbpar.system.named_resources import NamedResource, list_existing, remove
 from nbpar.system.tree import children_of, is_live, kill_trees
 
 from . import child, template
 from .channel import Channel, Output, wait
-from .memory import Handle
 
 assert sys.platform != "win32"
 
-#: At the start of a child's page, and of the template's: its pid, whether it has ended, and how.
+#: A child's page, and the template's, starts with its pid, whether it has ended, and its exit code.
 STATUS = struct.Struct("iii")
 
-_CHILD = f"{child.__name__}:run"
+_CHILD = f"{child.__name__}:main"
 _TEMPLATE = f"{template.__name__}:main"
 
 
 @dataclass
-class _Ward:
+class _ChildRecord:
+    """A child that was requested and is not yet reaped. Its pid is None until it has started."""
+
     handles: list[Handle]
     pid: int | None = None
-    doomed: bool = False
+    kill_requested: bool = False
 
     def started(self, pid: int) -> None:
         self.pid = pid
         del self.handles[2:]
         os.pwrite(self.handles[1].value, STATUS.pack(pid, 0, 0), 0)
 
+    def signal_group(self, number: int) -> None:
+        if self.pid:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, number)
+
     def ended(self, code: int) -> None:
         os.pwrite(self.handles[1].value, STATUS.pack(self.pid or 0, 1, code), 0)
-        # A shutdown reaches the kernel even if a stray grandchild holds a copy of the socket.
+        # A shutdown reaches the kernel even if an orphaned grandchild holds a copy of the socket.
         with socket.socket(fileno=self.handles[0].detach()) as end, contextlib.suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)
 
@@ -61,29 +72,29 @@ class _Supervisor:
         self.page = page
         self.entry = entry
         self.control = control
-        self.wards: dict[int, _Ward] = {}
+        self.children: dict[int, _ChildRecord] = {}
         self.env: dict[str, str] = {}
         self.path: list[str] = []
         self.forking = False
-        #: What the kernel made and has not yet removed, and whether it is still there to do so.
-        self.leftovers: set[named_resources.NamedResource] = set()
-        self.dismissed = False
+        #: The kernel made these, and will remove them itself if it was alive to say "exit".
+        self.resources: set[NamedResource] = set()
+        self.orderly_exit = False
         self.modules: list[str] = []
         self.template: Channel | None = None
         self.template_pid = 0
         # A Popen that is dropped gets reaped by the next one, which would steal the exit code.
         self.spawned: dict[int, subprocess.Popen[bytes]] = {}
-        # Open to the end: Python can deadlock in a signal's handler if it cannot write to this.
+        # This stays open: Python can deadlock in a signal's handler if it cannot write to it.
         self.wakeup = Output.pair()
 
     def serve(self, kernel: int) -> None:
-        alarm, wakeup = self.wakeup
+        signals, wakeup = self.wakeup
         os.set_blocking(wakeup.value, False)
         signal.set_wakeup_fd(wakeup.value, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        # The control socket alone cannot tell: a forked child of the kernel keeps it open.
+        # The control socket does not show the kernel's death if a fork of it keeps the socket open.
         while os.getppid() == kernel:
-            sources: list[Channel | Output] = [alarm, self.control]
+            sources: list[Channel | Output] = [signals, self.control]
             if self.control in wait([*sources, *filter(None, [self.template])], 0.25):
                 try:
                     data, handles = self.control.receive()
@@ -91,11 +102,11 @@ class _Supervisor:
                     return
                 kind, *args = pickle.loads(data)
                 if kind == "exit":
-                    self.dismissed = True
+                    self.orderly_exit = True
                     return
                 getattr(self, f"on_{kind}")(handles, *args)
                 del handles
-            alarm.read()
+            signals.read()
             self.reap()
 
     def on_renew(self, _: list[Handle], env: dict[str, str], path: list[str], fork: bool) -> None:
@@ -106,30 +117,28 @@ class _Supervisor:
         self.modules, self.path = modules, path
         self.tell_template(("preload", modules, path))
 
-    def on_leftover(self, _: list[Handle], leftover: tuple[str, str], exists: bool) -> None:
-        (self.leftovers.add if exists else self.leftovers.discard)(leftover)
+    def on_resource(self, _: list[Handle], resource: NamedResource, exists: bool) -> None:
+        (self.resources.add if exists else self.resources.discard)(resource)
 
     def on_start(self, handles: list[Handle], tokens: list[int], path: list[str]) -> None:
         self.path = path
         for at, token in enumerate(tokens):
             first = at * child.FDS_PER_CHILD
-            self.wards[token] = _Ward(handles[first : first + child.FDS_PER_CHILD])
+            self.children[token] = _ChildRecord(handles[first : first + child.FDS_PER_CHILD])
         if self.forking:
             self.tell_template(("fork", tokens), handles)
         else:
-            self.spawn_owed()
+            self.spawn_pending()
 
-    def on_kill(self, _: list[Handle], tokens: list[int], strays: bool) -> None:
-        wards = [self.wards[token] for token in tokens if token in self.wards]
-        for ward in wards:
-            ward.doomed = True
-            if ward.pid:
-                with contextlib.suppress(OSError):
-                    os.killpg(ward.pid, signal.SIGSTOP)  # at one stroke, unlike a walk of the tree
-        kill_trees([ward.pid for ward in wards if ward.pid])
+    def on_kill(self, _: list[Handle], tokens: list[int], orphans: bool) -> None:
+        records = [self.children[token] for token in tokens if token in self.children]
+        for record in records:
+            record.kill_requested = True
+            record.signal_group(signal.SIGSTOP)  # This stops them all at once, unlike a walk.
+        kill_trees([record.pid for record in records if record.pid])
         # A process that forks and exits slips away from each walk, and is adopted.
-        for _round in range(20 if strays else 0):
-            if not (left := list(filter(is_live, self.strays()))):
+        for _round in range(20 if orphans else 0):
+            if not (left := list(filter(is_live, self.orphans()))):
                 break
             kill_trees(left)
 
@@ -144,20 +153,20 @@ class _Supervisor:
         self.spawned[process.pid] = process
         return process.pid
 
-    def spawn_owed(self) -> None:
-        for token, ward in list(self.wards.items()):
-            if ward.pid is not None:
+    def spawn_pending(self) -> None:
+        for token, record in list(self.children.items()):
+            if record.pid is not None:
                 continue
-            channel, page, stdout, stderr = (handle.value for handle in ward.handles)
-            if ward.doomed:
-                self.wards.pop(token).ended(-signal.SIGKILL)
+            channel, page, stdout, stderr = (handle.value for handle in record.handles)
+            if record.kill_requested:
+                self.children.pop(token).ended(-signal.SIGKILL)
                 continue
             try:
-                ward.started(self.popen(_CHILD, [channel, page], stdout=stdout, stderr=stderr))
+                record.started(self.popen(_CHILD, [channel, page], stdout=stdout, stderr=stderr))
             except OSError as error:
                 with contextlib.suppress(OSError):
                     os.write(stderr, f"{error}\n".encode())
-                self.wards.pop(token).ended(1)
+                self.children.pop(token).ended(1)
 
     def tell_template(self, message: object, handles: list[Handle] | None = None) -> None:
         if not self.forking:
@@ -172,7 +181,7 @@ class _Supervisor:
         except (OSError, EOFError):
             self.drop_template()
 
-    def hear_template(self) -> None:
+    def read_template(self) -> None:
         while self.template and wait([self.template], 0):
             try:
                 pids = pickle.loads(self.template.receive()[0])
@@ -181,26 +190,26 @@ class _Supervisor:
                 return
             for token, pid in pids.items():
                 _await_adoption(pid)
-                self.wards[token].started(pid)
-            kill_trees([pid for token, pid in pids.items() if self.wards[token].doomed])
+                self.children[token].started(pid)
+            kill_trees([pid for token, pid in pids.items() if self.children[token].kill_requested])
 
     def drop_template(self) -> None:
-        """End the template and any worker that it has not reported; spawn those plainly."""
+        """Kill the template and the workers that it has not reported, and spawn those anew."""
         if self.template:
             self.template.close()
             self.template = None
-            kill_trees(self.strays() + ([self.template_pid] if self.template_pid else []))
+            kill_trees(self.orphans() + ([self.template_pid] if self.template_pid else []))
             self.template_pid = 0
-        self.spawn_owed()
+        self.spawn_pending()
 
-    def strays(self) -> list[int]:
-        """Adopted processes: the orphans of workers, and of their children."""
+    def orphans(self) -> list[int]:
+        """Return the adopted processes, which are orphans of workers or of their children."""
         adopted = children_of(os.getpid())
-        self.hear_template()  # after listing: a worker is reported before it is adopted
-        known = {self.template_pid, *(ward.pid for ward in self.wards.values())}
+        self.read_template()  # This comes second, as a worker is reported before it is adopted.
+        known = {self.template_pid, *(record.pid for record in self.children.values())}
         return [pid for pid in adopted if pid not in known]
 
-    def collect(self) -> dict[int, int]:
+    def wait_for_exits(self) -> dict[int, int]:
         codes = {}
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -210,36 +219,35 @@ class _Supervisor:
         return codes
 
     def reap(self) -> None:
-        codes = self.collect()
+        codes = self.wait_for_exits()
         if self.template_pid in codes:
             self.template_pid = 0
-        self.hear_template()
-        for token, ward in list(self.wards.items()):
-            if ward.pid in codes:
-                del self.wards[token]
-                with contextlib.suppress(OSError):
-                    os.killpg(ward.pid, signal.SIGKILL)
-                kill_trees([p for p in self.strays() if not self.wards or _session(p) == ward.pid])
-                ward.ended(codes[ward.pid])
+        self.read_template()
+        for token, record in list(self.children.items()):
+            if record.pid in codes:
+                del self.children[token]
+                record.signal_group(signal.SIGKILL)
+                pid = record.pid
+                kill_trees([p for p in self.orphans() if not self.children or _session(p) == pid])
+                record.ended(codes[record.pid])
 
     def end_everything(self) -> None:
         deadline = time.monotonic() + 5
         while (left := children_of(os.getpid())) and time.monotonic() < deadline:
             kill_trees(left)
-            for ward in self.wards.values():
-                if ward.pid in left:
+            for record in self.children.values():
+                if record.pid in left:
                     # Without a subreaper (macOS), the group is the only way to a worker's orphans.
-                    with contextlib.suppress(OSError):
-                        os.killpg(ward.pid, signal.SIGKILL)
+                    record.signal_group(signal.SIGKILL)
             time.sleep(0.002)
-            self.collect()
-        found = named_resources.find(os.getpid())
-        for leftover in found - self.leftovers if self.dismissed else found | self.leftovers:
-            named_resources.remove(leftover)
+            self.wait_for_exits()
+        found = list_existing(os.getpid())
+        for resource in found - self.resources if self.orderly_exit else found | self.resources:
+            remove(resource)
 
 
 def _await_adoption(pid: int) -> None:
-    """Until the go-between has exited, killing the template's tree would kill this worker too."""
+    """Wait until a forked worker has left the template's tree, with which it could be killed."""
     deadline = time.monotonic() + 1
     with contextlib.suppress(psutil.Error):
         while psutil.Process(pid).ppid() != os.getpid() and time.monotonic() < deadline:
@@ -254,7 +262,7 @@ def _session(pid: int) -> int | None:
 
 def main(entry: str, kernel: int, control_fd: int, page_fd: int) -> None:
     child.prctl(child.PR_SET_CHILD_SUBREAPER, 1)
-    descriptors.raise_limit()
+    raise_limit()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))
     supervisor = _Supervisor(entry, Channel(Handle(control_fd)), Handle(page_fd))

@@ -1,10 +1,13 @@
-"""A clean process that imports heavy libraries once and forks workers that share them.
+"""The template is a clean process that imports heavy libraries once, and forks the workers.
 
-It must never run a torch operation or touch CUDA: their threads do not survive a fork.
-After each import it calls `prepare`, beside the workers' entry, for what they can all inherit.
+Importing torch takes seconds and much memory in each spawned worker, and forking the kernel would
+copy its threads' locks. Workers forked from the template start at once and share its pages. It must
+never run a torch operation or touch CUDA, because their threads do not survive a fork.
+
+The supervisor sends it "preload" and "fork" requests. After a preload it calls `prepare`, in the
+module of the workers' entry point, to set up what all of them inherit. If the template dies, the
+supervisor spawns the workers that were not yet forked.
 """
-
-from __future__ import annotations
 
 import contextlib
 import gc
@@ -17,11 +20,11 @@ import traceback
 import warnings
 from typing import NoReturn
 
+from nbpar.system.handle import Handle
 from nbpar.system.launch import resolve
 
 from . import child
 from .channel import Channel
-from .memory import Handle
 
 assert sys.platform != "win32"
 
@@ -64,25 +67,25 @@ def _fork() -> int:
 def _fork_all(
     entry: str, supervisor: int, channel: Channel, tokens: list[int], handles: list[Handle]
 ) -> None:
-    """Fork through a go-between that exits, so that the supervisor adopts the workers.
+    """Fork the workers from an intermediate process that exits, so the supervisor adopts them.
 
     The supervisor then learns how each one ends, and the template's death harms none of them.
     """
     gc.freeze()  # A collection in a worker would write to, and so copy, every object's page.
-    if between := _fork():
-        if os.waitpid(between, 0)[1]:
-            os._exit(1)  # The supervisor spawns what is still owed.
+    if parent := _fork():
+        if os.waitpid(parent, 0)[1]:
+            os._exit(1)  # The supervisor spawns the workers that are missing.
         return
     status = 1
     try:
-        between, pids = os.getpid(), {}
+        parent, pids = os.getpid(), {}
         for token in tokens:
             own = [handles.pop(0) for _ in range(child.FDS_PER_CHILD)]
             pids[token] = _fork()
             if not pids[token]:
                 channel.close()
                 handles.clear()
-                _become_worker(entry, supervisor, between, own)
+                _become_worker(entry, supervisor, parent, own)
         channel.send(pickle.dumps(pids))
         status = 0
     except BaseException:
@@ -91,13 +94,13 @@ def _fork_all(
         os._exit(status)
 
 
-def _become_worker(entry: str, supervisor: int, between: int, own: list[Handle]) -> NoReturn:
+def _become_worker(entry: str, supervisor: int, parent: int, own: list[Handle]) -> NoReturn:
     os.setsid()
     channel, page, stdout, stderr = own
     for handle, fd in ((stdout, 1), (stderr, 2)):
         os.dup2(handle.value, fd)
         handle.close()
     gc.enable()
-    while os.getppid() == between:
+    while os.getppid() == parent:
         time.sleep(0.001)
-    child.run(entry, supervisor, channel.detach(), page.detach())
+    child.main(entry, supervisor, channel.detach(), page.detach())

@@ -1,1 +1,1 @@
-"""Windows."""
+"""This package implements the system interface for Windows."""

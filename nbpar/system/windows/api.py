@@ -1,6 +1,4 @@
-"""The few kernel32 calls that the standard library does not wrap."""
-
-from __future__ import annotations
+"""This module declares the few kernel32 calls that the standard library does not wrap."""
 
 import ctypes
 import sys
@@ -32,9 +30,7 @@ def _checked(name: str, result: Any, *args: Any) -> Any:
 CreateFileMapping = _checked(
     "CreateFileMappingW", c_void_p, c_void_p, c_void_p, c_uint32, c_uint32, c_uint32, c_void_p
 )
-MapViewOfFile = _checked(
-    "MapViewOfFile", c_void_p, c_void_p, c_uint32, c_uint32, c_uint32, c_size_t
-)
+MapViewOfFile = _checked("MapViewOfFile", c_void_p, c_void_p, *[c_uint32] * 3, c_size_t)
 UnmapViewOfFile = _checked("UnmapViewOfFile", c_int, c_void_p)
 LockFile = _checked("LockFile", c_int, c_void_p, *[c_uint32] * 4)
 UnlockFile = _checked("UnlockFile", c_int, c_void_p, *[c_uint32] * 4)
@@ -55,7 +51,7 @@ Process32Next = _plain("Process32NextW", c_int, c_void_p, c_void_p)
 
 
 class ProcessEntry(ctypes.Structure):
-    """PROCESSENTRY32W."""
+    """Windows's PROCESSENTRY32W structure."""
 
     _fields_ = (
         ("size", c_uint32),
@@ -72,7 +68,7 @@ class ProcessEntry(ctypes.Structure):
 
 
 class JobLimits(ctypes.Structure):
-    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, with only the flags named."""
+    """Windows's JOBOBJECT_EXTENDED_LIMIT_INFORMATION structure. Only the flags are used."""
 
     _fields_ = (
         ("times", ctypes.c_int64 * 2),

@@ -1,4 +1,4 @@
-"""Messages and handles over an inherited pipe."""
+"""This module carries messages and handles over a pipe, and reads children's output."""
 
 from __future__ import annotations
 
@@ -18,16 +18,15 @@ assert sys.platform == "win32"
 _POLL = 0.005  # Anonymous pipes cannot be waited on.
 
 
-def duplicate(handle: int, source: int, target: int, *, move: bool = False) -> int:
+def copy_between(handle: int, source: int, target: int, *, move: bool = False) -> int:
     options = _winapi.DUPLICATE_SAME_ACCESS | (_winapi.DUPLICATE_CLOSE_SOURCE if move else 0)
     return _winapi.DuplicateHandle(source, handle, target, 0, False, options)
 
 
 class Channel:
-    """One end of a two-way link. A closed other end is an ``EOFError`` in either direction.
+    """One end of a two-way link, on which every handle that is sent belongs to the child.
 
-    Handles on the wire always belong to the child. The starter, which holds the child's process
-    as ``peer``, copies them in and out.
+    The kernel, which holds the child's process as ``peer``, copies the handles in and out.
     """
 
     def __init__(self, pipe: Any, peer: Handle | None = None) -> None:
@@ -38,7 +37,7 @@ class Channel:
         me = _winapi.GetCurrentProcess()
         target = self.peer.value if self.peer else me
         try:
-            values = [duplicate(handle.value, me, target) for handle in handles]
+            values = [copy_between(handle.value, me, target) for handle in handles]
             self.pipe.send_bytes(array.array("q", [len(values), *values]).tobytes() + data)
         except (ConnectionError, PermissionError):
             raise EOFError from None
@@ -50,7 +49,7 @@ class Channel:
             values = list(array.array("q", data[8:end]))
             if self.peer:
                 me = _winapi.GetCurrentProcess()
-                values = [duplicate(value, self.peer.value, me, move=True) for value in values]
+                values = [copy_between(value, self.peer.value, me, move=True) for value in values]
         except (ConnectionError, PermissionError):
             raise EOFError from None
         return bytearray(memoryview(data)[end:]), [Handle(value) for value in values]
@@ -77,7 +76,6 @@ class Output:
         return 0
 
     def read(self) -> bytes:
-        """What has been written so far. Never waits."""
         size = self.waiting()
         return _winapi.ReadFile(self._handle.value, size)[0] if size else b""
 
@@ -89,7 +87,6 @@ Source = TypeVar("Source", bound=Channel | Output)
 
 
 def wait(sources: Iterable[Source], timeout: float) -> list[Source]:
-    """The sources that have something to read, after at most ``timeout`` seconds."""
     sources = list(sources)
     pipes: dict[Any, Source] = {
         s.pipe: s for s in sources if isinstance(s, Channel) and not s.pipe.closed

@@ -1,6 +1,4 @@
-"""Children in Job Objects, which Windows empties when the starter's handles close."""
-
-from __future__ import annotations
+"""This module starts children in Job Objects, so Windows needs no supervisor to end them."""
 
 import _winapi
 import contextlib
@@ -23,7 +21,8 @@ from .memory import create_segment, map_segment
 
 assert sys.platform == "win32"
 
-_CREATE_SUSPENDED = 4
+_SUSPENDED = 4
+_CREATION_FLAGS = _SUSPENDED | subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
 _CRASHES = {
     0xC0000005: "an access violation",
     0xC00000FD: "a stack overflow",
@@ -82,7 +81,7 @@ def _spawn(
     path = list(map(os.path.abspath, search_path()))
     if added := env.get("PYTHONPATH"):
         env = {**env, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, added.split(os.pathsep)))}
-    executable, *args = command(f"{__name__}:run", path, entry, *handles)
+    executable, *args = command(f"{__name__}:main", path, entry, *handles)
     # A virtual environment's python.exe only starts the real one, which is the peer we need.
     real = getattr(sys, "_base_executable", executable)
     if real != executable:
@@ -97,16 +96,14 @@ def _spawn(
             stdout=out,
             stderr=err,
             startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)}),
-            creationflags=_CREATE_SUSPENDED
-            | subprocess.CREATE_NEW_PROCESS_GROUP
-            | subprocess.CREATE_NO_WINDOW,
+            creationflags=_CREATION_FLAGS,
         )
     finally:
         os.close(out)
         os.close(err)
 
 
-def run(entry: str, pipe: int, page: int) -> None:
+def main(entry: str, pipe: int, page: int) -> None:
     os.set_handle_inheritable(pipe, False)
     channel = Channel(connection.PipeConnection(pipe))
     resolve(entry)(channel, map_segment(Handle(page), PAGE_SIZE, "shared"))
@@ -114,7 +111,7 @@ def run(entry: str, pipe: int, page: int) -> None:
 
 
 class Launcher:
-    """Starts children that run ``entry(channel, page)``. Each child's job ends its whole tree."""
+    """An object that starts children to run ``entry(channel, page)``, each in a job of its own."""
 
     def __init__(self, entry: str) -> None:
         self._entry = entry
@@ -133,10 +130,10 @@ class Launcher:
         self._env = env
 
     def preload(self, modules: list[str]) -> None:
-        """Windows cannot fork, so there is no template."""
+        """Do nothing: Windows cannot fork, so there is no template."""
 
-    def note_leftover(self, leftover: tuple[str, str], *, exists: bool) -> None:
-        """Windows frees semaphores and pipes with their last handle."""
+    def note_leftover(self, resource: tuple[str, str], *, exists: bool) -> None:
+        """Do nothing: Windows frees semaphores and pipes with their last handle."""
 
     def start(self, count: int) -> list[Child]:
         return [Child(self._entry, self._env) for _ in range(count)]
@@ -146,7 +143,7 @@ class Launcher:
             child.kill()
 
     def close(self) -> None:
-        """Nothing runs but the children."""
+        """Do nothing: there is no helper process to end."""
 
     disown = close
 

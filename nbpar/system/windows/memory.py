@@ -1,6 +1,4 @@
-"""Shared segments: nameless sections that Windows frees with their last handle and view."""
-
-from __future__ import annotations
+"""This module creates, fills and maps segments: nameless sections, freed with their last use."""
 
 import _winapi
 import ctypes
@@ -10,10 +8,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from nbpar.system.address import Access, Piece, address_of, in_slices, own
+from nbpar.system.address import Access, Piece, address_of, in_slices, owned_view
 from nbpar.system.handle import Handle
 
 from . import api
+from .channel import copy_between
 
 assert sys.platform == "win32"
 
@@ -32,26 +31,23 @@ def write_segment(handle: Handle, size: int, pieces: Sequence[Piece]) -> None:
     in_slices(lambda piece: ctypes.memmove(start + piece.offset, piece.address, piece.size), pieces)
 
 
-def duplicate(handle: Handle) -> Handle:
+def copy_handle(value: int) -> Handle:
     me = _winapi.GetCurrentProcess()
-    same = _winapi.DUPLICATE_SAME_ACCESS
-    return Handle(_winapi.DuplicateHandle(me, handle.value, me, 0, False, same))
+    return Handle(copy_between(value, me, me))
 
 
 def map_segment(handle: Handle, size: int, access: Access, offset: int = 0) -> memoryview:
     address = api.MapViewOfFile(handle.value, _ACCESS[access], *divmod(offset, 1 << 32), size)
-    return own(address, size, functools.partial(api.UnmapViewOfFile, address))
+    return owned_view(address, size, functools.partial(api.UnmapViewOfFile, address))
 
 
 def map_file(fd: int, size: int, offset: int) -> memoryview:
-    """Map part of an open file copy-on-write. The file may then be closed."""
     file = msvcrt.get_osfhandle(fd)
     section = Handle(api.CreateFileMapping(file, None, _PAGE_WRITECOPY, 0, 0, None))
     return map_segment(section, size, "private", offset)
 
 
 def export(handle: Handle) -> Any:
-    """A stand-in that multiprocessing's own pickler carries. Its ``detach()`` gives the value."""
     from multiprocessing import reduction
 
     return reduction.DupHandle(handle.value, _winapi.FILE_MAP_ALL_ACCESS)

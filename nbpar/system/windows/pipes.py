@@ -1,6 +1,4 @@
-"""What `multiprocessing`'s objects need of the system."""
-
-from __future__ import annotations
+"""This module wakes threads that wait. Pipes cannot carry handles here."""
 
 import _winapi
 import sys
@@ -9,18 +7,9 @@ from collections.abc import Sequence
 from nbpar.system.handle import Handle
 
 from . import api
-from .channel import Output, duplicate
+from .channel import Output
 
 assert sys.platform == "win32"
-
-#: A handle is copied into one process, and a queue's reader is not known in advance.
-PIPES_CARRY_HANDLES = False
-NAMES_OUTLIVE_PROCESSES = False
-LOOPBACK = ""
-
-
-def copy_handle(value: int) -> Handle:
-    return Handle(duplicate(value, _winapi.GetCurrentProcess(), _winapi.GetCurrentProcess()))
 
 
 def attach(fd: int, handles: Sequence[Handle]) -> None:
@@ -32,18 +21,18 @@ def collect(fd: int, count: int) -> list[Handle]:
 
 
 class WakeupPipe:
-    """Wakes a `wait` on ``output`` from another thread."""
+    """A pipe through which another thread wakes a `wait` on ``output``."""
 
     def __init__(self) -> None:
-        self.output, self._rope = Output.pair()
+        self.output, self._writer = Output.pair()
 
     def ring(self) -> None:
         if not self.output.waiting():
-            _winapi.WriteFile(self._rope.value, b".")
+            _winapi.WriteFile(self._writer.value, b".")
 
 
 class Sentinel:
-    """``value`` is ready for `multiprocessing.connection.wait` once `set` has been called."""
+    """A flag whose ``value`` is ready for `multiprocessing.connection.wait` after `set`."""
 
     def __init__(self) -> None:
         self._event = Handle(api.CreateEvent(None, True, False, None))

@@ -1,6 +1,4 @@
-"""The table of processes, with their names. It needs no right to open any of them."""
-
-from __future__ import annotations
+"""This module lists all processes, with their names. It needs no right to open any of them."""
 
 import ctypes
 import sys
@@ -16,16 +14,18 @@ assert sys.platform == "win32"
 
 _SNAP_PROCESSES = 2
 
-#: By pid, the job of each worker that this process started.
+#: This maps the pid of each worker that this process started to its job.
 jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
 
 
-class Entry(NamedTuple):
+class ProcessRow(NamedTuple):
+    """One row of the table of processes."""
+
     parent: int
     name: str
 
 
-def table() -> dict[int, Entry]:
+def table() -> dict[int, ProcessRow]:
     value = api.CreateToolhelp32Snapshot(_SNAP_PROCESSES, 0)
     if value == -1:
         raise ctypes.WinError(ctypes.get_last_error())
@@ -33,19 +33,18 @@ def table() -> dict[int, Entry]:
     found = {}
     more = api.Process32First(snapshot.value, ctypes.byref(entry))
     while more:
-        found[entry.pid] = Entry(entry.parent, entry.name)
+        found[entry.pid] = ProcessRow(entry.parent, entry.name)
         more = api.Process32Next(snapshot.value, ctypes.byref(entry))
     return found
 
 
 def parents() -> dict[int, int]:
-    """Each process's parent. Windows has no subreaper, so a worker stands in for a dead one."""
-    # Each worker has a console host, which would make it count twice. Under Wine it starts nameless.
+    """Map each process to its parent. Windows has no subreaper, so a worker's orphans go to it."""
+    # A worker's console host, which under Wine starts nameless, would make it count twice.
     found = {p: e.parent for p, e in table().items() if e.name.lower() not in ("conhost.exe", "")}
     for reference in jobs.valuerefs():
         if job := reference():
             members = found.keys() & job.pids()
-            found |= {
-                pid: job.leader for pid in members - {job.leader} if found[pid] not in members
-            }
+            orphans = [pid for pid in members - {job.leader} if found[pid] not in members]
+            found |= dict.fromkeys(orphans, job.leader)
     return found

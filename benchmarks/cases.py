@@ -1,4 +1,7 @@
-"""What is measured beside the peers. `SCALE` multiplies the sizes, and `WORKERS` is a count."""
+"""This module lists the cases on which nbpar and its peers are compared.
+
+In their code, `SCALE` multiplies the sizes, and `WORKERS` is the number of workers.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,18 @@ from tools import PEERS, SPAWNING
 
 
 class Target(NamedTuple):
-    #: "seconds" or "mib".
+    """A limit on one of nbpar's figures, as a multiple of a peer's or of the data's size."""
+
+    #: This is "seconds" or "mib".
     figure: str
-    #: A size in MiB, or tools of which the best counts.
+    #: This is a size in MiB, or some tools, of which the best counts.
     against: int | tuple[str, ...]
     most: float
 
 
 class Case(NamedTuple):
+    """One timed call, with the code that sets it up and the code that checks its result."""
+
     name: str
     title: str
     setup: str
@@ -23,15 +30,15 @@ class Case(NamedTuple):
     check: str
     targets: tuple[Target, ...]
     repeats: int = 1
-    #: Measured beside the usual tools.
+    #: These tools are measured as well as the suite's.
     also: tuple[str, ...] = ()
 
 
 class Suite(NamedTuple):
-    """Cases that one kernel runs in turn."""
+    """A list of cases that one kernel runs in turn."""
 
     imports: str
-    #: With none, loading the tool is part of the first case.
+    #: If this is empty, the first case's time includes loading the tool.
     warm_up: str
     cases: tuple[Case, ...]
     tools: tuple[str, ...] = ("nbpar", *PEERS)

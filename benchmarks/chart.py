@@ -1,4 +1,4 @@
-"""Draws every tool's time on every case."""
+"""This module draws a chart of every tool's time on every case."""
 
 from __future__ import annotations
 

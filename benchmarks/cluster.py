@@ -1,4 +1,4 @@
-"""`on=client` against hand-written `scatter` and `client.map`, on one warm cluster.
+"""This benchmark times `on=client` against plain `scatter` and `client.map`, on one warm cluster.
 
 It is the tests' `LocalCluster`, whose two Dask workers count as two hosts, so that both sides
 send the data twice. A round is the mean of both orders, each with new data: Dask is three times

@@ -1,4 +1,4 @@
-"""Measures `nbpar.share` and `nbpar.map(..., to=)` against their targets, in real kernels.
+"""This benchmark measures `nbpar.share` and `nbpar.map(..., to=)` against their targets.
 
 Private memory is read from /proc, so this needs Linux. `write` needs 4 GiB in the temporary folder.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import statistics
 import threading
-from collections.abc import Iterator
 
 import psutil
 from kernels import Kernel, fresh_kernel
@@ -27,13 +26,6 @@ def timed(call):
 nbpar.configure(workers=4, quiet=True)
 nbpar.map(time.sleep, [0.3] * 4);
 """
-
-
-@contextlib.contextmanager
-def notebook(start: str) -> Iterator[Kernel]:
-    with fresh_kernel(start) as kernel:
-        kernel.run(PRELUDE)
-        yield kernel
 
 
 class PeakPrivate:
@@ -71,7 +63,7 @@ def report(what: str, target: str, met: bool) -> None:
 
 def records(start: str) -> None:
     print("records: 4 workers each scan a million small dicts")
-    with notebook(start) as kernel:
+    with fresh_kernel(start, PRELUDE) as kernel:
         kernel.run(
             """
             began = time.perf_counter()
@@ -99,7 +91,7 @@ def records(start: str) -> None:
 
 def warm(start: str) -> None:
     print("warm: 4 items that each read one element of a shared 2 GiB array, against an empty call")
-    with notebook(start) as kernel:
+    with fresh_kernel(start, PRELUDE) as kernel:
         kernel.run(
             """
             data = nbpar.share(np.ones(2 << 30, np.uint8))
@@ -115,7 +107,7 @@ def warm(start: str) -> None:
 
 def write(start: str) -> None:
     print("write: 4 GiB of arrays of 0.5 to 3.5 MiB, against one process writing one file")
-    with notebook(start) as kernel:
+    with fresh_kernel(start, PRELUDE) as kernel:
         kernel.run(
             """
             def ragged(i): return np.full((128 + i * 389 % 769, 1024), i, np.float32)
@@ -156,7 +148,7 @@ def growth(start: str) -> None:
     }
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in steps}
     for count in (100_000, 1_000_000):
-        with notebook(start) as kernel:
+        with fresh_kernel(start, PRELUDE) as kernel:
             for name, code in steps.items():
                 with PeakPrivate(kernel) as memory:
                     seconds = kernel.eval(f"timed(lambda: {code.format(count)})")

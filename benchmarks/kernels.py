@@ -1,4 +1,4 @@
-"""Fresh kernels to measure in."""
+"""This module starts the fresh kernels that the benchmarks measure in."""
 
 from __future__ import annotations
 
@@ -14,10 +14,13 @@ from support.kernel import Kernel
 
 
 @contextlib.contextmanager
-def fresh_kernel(start: str) -> Iterator[Kernel]:
+def fresh_kernel(start: str, *setup: str) -> Iterator[Kernel]:
+    """Start a kernel with this start method, and run the ``setup`` cells in it."""
     with tempfile.TemporaryDirectory() as folder:
         kernel = Kernel(Path(folder), {"NBPAR_START": start}, load=False)
         try:
+            for cell in setup:
+                kernel.run(cell)
             yield kernel
         finally:
             # A kernel that is killed leaves the peers' workers, semaphores and folders behind.

@@ -1,4 +1,4 @@
-"""A DataLoader epoch over a 192 MiB cell-defined dataset, with 4 workers, in real kernels."""
+"""This benchmark times a DataLoader epoch over a 192 MiB cell-defined dataset, with 4 workers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ SETUP = """
         assert sum(len(labels) for _, labels in loader) == len(dataset)
         return time.perf_counter() - began
 """
-#: How to get each context, and how many epochs to run.
+#: Each entry says how to get a context, and how many epochs to run.
 CONTEXTS = {
     "nbpar": ("import nbpar; context = nbpar.get_context()", 8),
     "fork": ("context = 'fork'", 8),
@@ -35,8 +35,7 @@ def main(start: str, rounds: int) -> None:
     times: dict[str, list[float]] = {name: [] for name in CONTEXTS}
     for _ in range(rounds):
         for name, (context, epochs) in CONTEXTS.items():
-            with fresh_kernel(start) as kernel:
-                kernel.run(SETUP)
+            with fresh_kernel(start, SETUP) as kernel:
                 times[name] += kernel.eval(f"{context}\n[epoch() for _ in range({epochs})]")[1:]
     medians = {name: statistics.median(seconds) for name, seconds in times.items()}
     for name, seconds in times.items():

@@ -1,4 +1,4 @@
-"""`%%nbpar --loop` beside a plain cell, bare processes and `nbpar.map`, in interleaved rounds."""
+"""This benchmark times `%%nbpar --loop` against a plain cell, bare processes and `nbpar.map`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from kernels import fresh_kernel
+from kernels import Kernel, fresh_kernel
 from targets import verdict
-
-if TYPE_CHECKING:
-    from support.kernel import Kernel
 
 WORK = """
 import random
@@ -30,7 +26,7 @@ PLAIN = f"exec({LOOP!r})"
 SPLIT = f"get_ipython().run_cell_magic('nbpar', '--loop --workers 2 --quiet', {LOOP!r})"
 MAP = "out = nbpar.map(work, items, workers=2, quiet=True)"
 
-#: Name, items, and calls to a timing.
+#: Each case has a name, its items, and the number of calls in one timing.
 OVERHEADS = (
     ("4 empty items", "[0] * 4", 100),
     ("200,000 empty items", "[0] * 200_000", 3),
@@ -48,7 +44,7 @@ def timed(kernel: Kernel, statement: str, calls: int = 1) -> float:
 
 
 def bare(processes: int) -> float:
-    """Seconds for plain processes that each do an exact share of the same work."""
+    """Return the seconds taken by plain processes that each do an exact share of the same work."""
     code = f"{WORK}\nprint(flush=True); input()\nfor n in sizes: work(n // {processes})\nprint()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = [sys.executable, "-u", "-c", code]
@@ -115,7 +111,7 @@ def overhead(kernel: Kernel, rounds: int) -> None:
 
 def main(start: str, rounds: int) -> None:
     print("\nloop: the speed-up of --loop, and its time as a multiple of nbpar.map's")
-    with fresh_kernel(start) as kernel:
-        kernel.run(f"%load_ext nbpar\nimport nbpar, time\n{WORK}\nitems = [0] * 4\n{SPLIT}")
+    setup = f"%load_ext nbpar\nimport nbpar, time\n{WORK}\nitems = [0] * 4\n{SPLIT}"
+    with fresh_kernel(start, setup) as kernel:
         speedup(kernel, rounds)
         overhead(kernel, rounds)

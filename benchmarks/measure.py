@@ -1,4 +1,4 @@
-"""Runs a suite's cases with one tool, in a fresh kernel."""
+"""This module runs a suite's cases with one tool, in a fresh kernel."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ from tools import TOOLS
 
 
 class Figures(NamedTuple):
+    """A case's time, and the peak growth of the machine's memory during it."""
+
     seconds: float
-    #: The peak growth of the machine's memory.
     mib: float
 
 
 def used_memory() -> int:
-    """The machine's private and shared memory, so that data which is shared counts once."""
+    """Return the machine's private and shared memory, so that shared data counts once."""
     if sys.platform != "linux":
         return psutil.virtual_memory().used
     fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
@@ -33,6 +34,8 @@ def used_memory() -> int:
 
 
 class PeakMemory:
+    """A context manager that samples the machine's memory, and records its peak growth."""
+
     def __enter__(self) -> PeakMemory:
         self.before = self.peak = used_memory()
         self._done = threading.Event()
@@ -50,7 +53,7 @@ class PeakMemory:
         self.growth = max(self.peak, used_memory()) - self.before
 
 
-def _one(kernel: Kernel, case: Case, load: str) -> Figures:
+def _measure_case(kernel: Kernel, case: Case, load: str) -> Figures:
     kernel.run(f"result = None\n{case.setup}".replace("\n    ", "\n") + "\ngc.collect();")
     time.sleep(0.3)
     with PeakMemory() as memory:
@@ -69,7 +72,7 @@ def _one(kernel: Kernel, case: Case, load: str) -> Figures:
 def measure(
     suite: Suite, cases: Sequence[Case], tool: str, start: str, *, scale: int = 1, workers: int = 4
 ) -> dict[str, Figures | str]:
-    """By case: its figures, or why there are none. The cases after a failure get a new kernel."""
+    """Return each case's figures, or why it has none. Cases after a failure get a new kernel."""
     found: dict[str, Figures | str] = {}
     while waiting := [case for case in cases if case.name not in found]:
         case = waiting[0]
@@ -80,7 +83,9 @@ def measure(
                     kernel.run(TOOLS[tool])
                     kernel.run(suite.warm_up)
                 for case in waiting:
-                    found[case.name] = _one(kernel, case, "" if suite.warm_up else TOOLS[tool])
+                    found[case.name] = _measure_case(
+                        kernel, case, "" if suite.warm_up else TOOLS[tool]
+                    )
             except queue.Empty:
                 found[case.name] = "timed out"
             except AssertionError as error:

@@ -1,4 +1,4 @@
-"""What nbpar adds to a cell, and to a process's descriptors."""
+"""This benchmark measures the time that nbpar adds to a cell, and the descriptors that it opens."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ def cell(start: str, rounds: int) -> None:
     print("\ncell: a warm `%%nbpar` cell that captures nothing, timed from the front end")
     for imports in ("pass", "import numpy, pandas, torch"):
         times: dict[str, list[float]] = {"": [], "%%nbpar --workers 4\n": []}
-        with fresh_kernel(start) as kernel:
-            kernel.run(f"{imports}\n%load_ext nbpar")
+        with fresh_kernel(start, f"{imports}\n%load_ext nbpar") as kernel:
             for _ in range(100 * rounds):
                 for magic, seconds in times.items():
                     began = time.perf_counter()
@@ -29,10 +28,8 @@ def cell(start: str, rounds: int) -> None:
 
 def descriptors(start: str, _rounds: int) -> None:
     print("\ndescriptors: open in the kernel and in a worker, with 4 KiB tensors sent to all")
-    with fresh_kernel(start) as kernel:
-        kernel.run(
-            "import nbpar, psutil, torch\ncount = lambda _: len(data) and psutil.Process().num_fds()"
-        )
+    count = "count = lambda _: len(data) and psutil.Process().num_fds()"
+    with fresh_kernel(start, f"import nbpar, psutil, torch\n{count}") as kernel:
         counts = []
         for n in (10, 10, 20_000):
             kernel.run(f"data = [torch.ones(1024) for _ in range({n})]")

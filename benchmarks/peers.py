@@ -1,4 +1,4 @@
-"""The cases beside the peers, in interleaved rounds, and the verdict on each target."""
+"""This module compares nbpar with its peers in interleaved rounds, and judges each target."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tools import PEERS, SPAWNING
 #: A peer that takes longer than this on a case is measured once, or a run would take an hour.
 SLOW = 4.0
 
-#: By case and tool: the median figures, or why there are none.
+#: This maps a case and a tool to the median figures, or to the reason why there are none.
 Medians = dict[str, dict[str, Figures | str]]
 
 

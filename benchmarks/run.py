@@ -1,4 +1,4 @@
-"""Measures nbpar, beside its peers where it has any, in fresh real kernels."""
+"""This script measures nbpar, beside its peers where it has any, in fresh real kernels."""
 
 from __future__ import annotations
 

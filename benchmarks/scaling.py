@@ -1,4 +1,4 @@
-"""Whether the time grows linearly: with ten times each size, and with 32 workers.
+"""This benchmark checks that time grows linearly, with ten times each size and with 32 workers.
 
 The largest case holds 6.5 GiB, and the array's two copies take 10 GiB.
 """
@@ -9,7 +9,7 @@ from cases import SUITES
 from measure import Figures, measure
 from targets import verdict
 
-#: What is varied, the most that the time may grow by, and the cases that it has no bearing on.
+#: Each variant has a title, its change, the most that time may grow by, and the cases it skips.
 #: With eight times the workers, the cases that send to all have eight times the items too.
 _VARIANTS = (
     ("10x the size", {"scale": 10}, 12, ("first", "warmed")),

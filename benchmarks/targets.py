@@ -1,4 +1,4 @@
-"""How every benchmark reports on a target."""
+"""This module words every benchmark's verdict on a target."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""nbpar and its peers, each set up as its documentation advises.
+"""This module holds the code that sets up nbpar and each peer, as its documentation advises.
 
 Each defines `pmap(fn, items, *data)`, which returns `[fn(item, *data) for item in items]` from
 4 workers, and `close()`. Tools that do not size chunks themselves get 64 chunks, made by hand.
@@ -107,7 +107,7 @@ FORKING = ("mpire", "fork")
 SPAWNING = tuple(name for name in TOOLS if name not in ("nbpar", *FORKING))
 PEERS = SPAWNING + FORKING
 
-# Not a peer: two bare processes that know each item's cost, and so get exactly half the work.
+# This is no peer. It is two bare processes that know each item's cost, and so halve the work.
 TOOLS["ceiling"] = """
     import multiprocessing
     def half(fn, items): return [fn(item) for item in items]
@@ -124,7 +124,7 @@ TOOLS["ceiling"] = """
         if pool: pool.terminate()
     """
 
-# Nor this: the three round trips of a run to each of 4 bare processes, with nothing else done.
+# This is no peer either. It makes a run's three round trips to 4 bare processes, and no more.
 TOOLS["floor"] = """
     import multiprocessing
     def echo(pipe):

@@ -1,4 +1,4 @@
-"""What the monitor and the widget cost a CPU-bound run whose 4 workers each map 4 GiB.
+"""This benchmark finds what the monitor and widget cost a busy run whose 4 workers each map 4 GiB.
 
 Wall time varies by more than the target from one run to the next, so this counts CPU time: all
 that the kernel uses during the run, against what the workers use. That includes the scheduler.
@@ -30,8 +30,7 @@ SETUP = """
 
 def main(start: str, rounds: int) -> None:
     print("\nwatching: the kernel's CPU time during a 15 s run, as a share of the workers'")
-    with fresh_kernel(start) as kernel:
-        kernel.run(SETUP)
+    with fresh_kernel(start, SETUP) as kernel:
         shares = [kernel.eval("cost()") for _ in range(rounds)]
     share = statistics.median(shares)
     outcome = verdict("under 2%", share < 0.02)

@@ -1,6 +1,4 @@
-"""`nbpar.share`: data that is held once, however many processes use it."""
-
-from __future__ import annotations
+"""`nbpar.share` holds data once, however many processes use it."""
 
 import errno
 import sys
@@ -17,6 +15,8 @@ from nbpar.transfer.objects.lazy import LazyList
 from . import numeric, objects
 from .dicts import SharedDict, pack_dict
 from .lists import pack_list
+
+_SHORTAGES = (errno.EMFILE, errno.ENOMEM, errno.ENOSPC, errno.EFBIG)
 
 
 def share(obj: Any) -> Any:
@@ -39,32 +39,27 @@ def share(obj: Any) -> Any:
         except OSError as error:
             if error.errno not in _SHORTAGES or isinstance(obj, Iterator):
                 raise  # It may be the generator's own.
-            remedy = (
-                "Close some files" if error.errno == errno.EMFILE else "Free some memory or disk"
-            )
+            out_of_files = error.errno == errno.EMFILE
+            remedy = "Close some files" if out_of_files else "Free some memory or disk"
             raise TransferError(
                 f"`{label}` could not be put in shared memory: {error.strerror}.\n"
                 f"  Nothing was changed. {remedy} and try again."
             ) from None
 
 
-_SHORTAGES = (errno.EMFILE, errno.ENOMEM, errno.ENOSPC, errno.EFBIG)
-
-
 def _share(obj: Any, label: str) -> Any:
     if isinstance(obj, (LazyList, SharedDict, range)):
         return obj
     if numeric.is_numeric(obj):
-        if obstacle := numeric.obstacle(obj):
-            raise TransferError(f"`{label}` cannot be shared: {obstacle}.")
-        if numeric.is_settled(obj):
+        if reason := numeric.why_unshareable(obj):
+            raise TransferError(f"`{label}` cannot be shared: {reason}.")
+        if numeric.needs_no_move(obj):
             return obj
-        return numeric.adopt(obj, *numeric.shared_copies([obj], [label]))
+        return numeric.replacement(obj, *numeric.shared_copies([obj], [label]))
     if type(obj) in objects.DICTS:
         return pack_dict(obj, label)
-    is_stream = isinstance(obj, Iterator) and not (
-        hasattr(obj, "__getitem__") or objects.is_torch_dataset(obj)
-    )
+    is_stream = isinstance(obj, Iterator) and not hasattr(obj, "__getitem__")
+    is_stream = is_stream and not objects.is_torch_dataset(obj)
     if type(obj) in (list, tuple, deque) or isinstance(obj, MappingView) or is_stream:
         return pack_list(obj, label)
     if isinstance(obj, tuple):  # A named tuple cannot change in place.

@@ -1,4 +1,4 @@
-"""A dict packed into shared memory: a list of keys, a list of values, and a hash table."""
+"""A shared dict is a list of keys, a list of values and a hash table, all in the shared heap."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class _Unstable(Exception):
 
 
 def _hash(key: Any) -> int:
-    """Equal for equal keys in every process, which ``hash`` is not for text."""
+    """Return a hash that is the same in every process, which ``hash`` is not for text."""
     if isinstance(key, str):
         return zlib.crc32(key.encode("utf-8", "surrogatepass"))
     if isinstance(key, int):
@@ -68,7 +68,7 @@ def _hash(key: Any) -> int:
 
 
 def _probe(key: Any, slots: int) -> tuple[int, int]:
-    """The first slot to try, and the mark that the key's slot has."""
+    """Return the first slot to try, and the mark that the key's slot has."""
     mixed = (_hash(key) * _GOLDEN) & _MASK
     mixed = ((mixed ^ mixed >> 32) * _GOLDEN) & _MASK
     return mixed * slots >> 64, (mixed << 32) & _MASK & ~_ROW
@@ -82,7 +82,7 @@ class SharedDict(LazyDict):
         self._slots = self._table.cast("Q")
         self._keys: SharedList
         self._values: SharedList
-        #: Makes the value for a key that is not there, as in a defaultdict.
+        #: This makes the value for a key that is not there, as in a defaultdict.
         self._default: Any = None
 
     def _row(self, key: Any) -> int:
@@ -139,11 +139,10 @@ class SharedDict(LazyDict):
         state = {"_keys": self._keys, "_values": self._values, "_default": self._default}
         return SharedDict, (picklable_buffer(self._table, protocol),), state
 
-    def __copy__(self) -> SharedDict:
+    def __deepcopy__(self, memo: object = None) -> SharedDict:
         return self
 
-    def __deepcopy__(self, memo: object) -> SharedDict:
-        return self
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         pairs = zip(self._keys[:3], self._values[:3], strict=True)

@@ -1,4 +1,4 @@
-"""A list packed into one run of shared memory.
+"""A shared list is packed into one run of bytes in the shared heap.
 
 Python objects cannot be shared as they are: reading one writes its reference count, and so copies
 its page. Here each item is a record of bytes, and the list ends with where each one starts.
@@ -7,9 +7,10 @@ its page. Here each item is a record of bytes, and the list ends with where each
 from __future__ import annotations
 
 import array
+import itertools
 import mmap
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 from nbpar import units
@@ -23,11 +24,12 @@ from nbpar.transfer.objects.lazy import LazyList, picklable_buffer
 
 #: From this size on, an item's arrays are mapped copy-on-write instead of being copied.
 _MAPPED = 256 << 10
-_SHEET = 16 << 20
+_BUFFER = 16 << 20
+_REMEDY = "Nothing was changed. Keep what is needed to open it, such as a path, in its place."
 
 
 def _definition(number: int) -> Any:
-    """Stands in a record for a class or function of the notebook; the list has the real one."""
+    """Stand in a record for a class or function of the notebook. The list has the real one."""
     raise TransferError("This record can only be read through the shared list that holds it.")
 
 
@@ -56,15 +58,14 @@ class SharedList(LazyList):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         layout = len(self._starts) - 1, self._rows
-        # As state, because a class's methods may refer back to this list.
+        # These go as state, because the methods of a class may refer back to this list.
         state = {"_definitions": self._definitions}
         return SharedList, (picklable_buffer(self._memory, protocol), *layout), state
 
-    def __copy__(self) -> SharedList:
+    def __deepcopy__(self, memo: object = None) -> SharedList:
         return self
 
-    def __deepcopy__(self, memo: object) -> SharedList:
-        return self
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         first = [reprlib.repr(item) for item in self[:3]] + ["..."] * (len(self) > 3)
@@ -78,35 +79,35 @@ def _private(record: memoryview) -> memoryview:
 
 
 class _Spool:
-    """Bytes of unknown total size, in sheets that go back to the OS one by one as they move."""
+    """Bytes of unknown total size, in buffers that are each freed once moved to the heap."""
 
     def __init__(self) -> None:
-        self._sheets: list[mmap.mmap] = []
+        self._buffers: list[mmap.mmap] = []
         self._room = 0
 
     def add(self, data: Any) -> None:
         while len(data) > self._room:
             if self._room:
                 data = memoryview(data)
-                self._sheets[-1].write(data[: self._room])
+                self._buffers[-1].write(data[: self._room])
                 data = data[self._room :]
-            if self._sheets:
-                require_room(_SHEET)
-            self._sheets.append(mmap.mmap(-1, _SHEET, access=mmap.ACCESS_COPY))
-            self._room = _SHEET
+            if self._buffers:
+                require_room(_BUFFER)
+            self._buffers.append(mmap.mmap(-1, _BUFFER, access=mmap.ACCESS_COPY))
+            self._room = _BUFFER
         if data:
-            self._room -= self._sheets[-1].write(data)
+            self._room -= self._buffers[-1].write(data)
 
     def move(self) -> memoryview:
-        memory = shared_heap.allocate(sum(sheet.tell() for sheet in self._sheets))
-        for at, sheet in enumerate(self._sheets):
-            shared_heap.write(memory, at * _SHEET, address_of(sheet), sheet.tell())
-            sheet.close()
+        memory = shared_heap.allocate(sum(buffer.tell() for buffer in self._buffers))
+        for at, buffer in enumerate(self._buffers):
+            shared_heap.write_into(memory, at * _BUFFER, address_of(buffer), buffer.tell())
+            buffer.close()
         return memory
 
 
 def pack_list(items: Iterable[Any], label: str, names: Iterable[Any] | None = None) -> SharedList:
-    """``names`` are the items' keys, for errors."""
+    """Return a shared list of the items. ``names`` are their keys, for errors."""
     definitions: list[Any] = []
     numbers: dict[int, int] = {}
 
@@ -121,8 +122,8 @@ def pack_list(items: Iterable[Any], label: str, names: Iterable[Any] | None = No
         try:
             pieces = encoder.encode(item)
         except Exception as error:
-            where = f"{label}[{_name(names, len(starts))!r}]"
-            raise records.refusal(error, encoder, f"`{where}` cannot be shared", _REMEDY) from None
+            key = next(itertools.islice(names or (), len(starts), None), len(starts))
+            raise encoder.failure(error, f"`{label}[{key!r}]` cannot be shared", _REMEDY) from None
         if len(pieces) > 1:
             spool.add(bytes(gap := -end % records.ALIGNMENT))
             end += gap
@@ -136,11 +137,3 @@ def pack_list(items: Iterable[Any], label: str, names: Iterable[Any] | None = No
     shared = SharedList(spool.move(), len(starts) - 1, range(len(starts) - 1))
     shared._definitions = definitions
     return shared
-
-
-_REMEDY = "Nothing was changed. Keep what is needed to open it, such as a path, in its place."
-
-
-def _name(names: Iterable[Any] | None, at: int) -> Any:
-    keys: Iterator[Any] = iter(names or ())
-    return next((key for number, key in enumerate(keys) if number == at), at)

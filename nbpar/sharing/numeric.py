@@ -1,6 +1,4 @@
-"""Arrays, tensors and frames. Each is sent to this same process, and lands in shared memory."""
-
-from __future__ import annotations
+"""This module shares arrays, tensors and frames, by sending them to this same process."""
 
 import importlib.util
 import io
@@ -8,7 +6,7 @@ import sys
 from typing import Any
 
 from nbpar.errors import warn
-from nbpar.transfer.code.variables import known
+from nbpar.transfer.code.variables import by_token
 from nbpar.transfer.memory import shared_heap
 from nbpar.transfer.objects.type_checks import (
     has_plain_dtype,
@@ -17,22 +15,23 @@ from nbpar.transfer.objects.type_checks import (
     is_frame,
     is_tensor,
 )
-from nbpar.transfer.payload import Unpacker, move
+from nbpar.transfer.payload import Endpoint, Unpacker, make_heap_payload
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers.arrays import array_address
+
+_OTHER_DTYPE = "Share its .tolist(), or convert it with .astype()"
+_DENSE_PARTS = "Share the dense tensors that it is made of"
 
 
 def is_numeric(value: object) -> bool:
     return is_array(value) or is_tensor(value) or is_frame(value)
 
 
-def obstacle(value: Any) -> str | None:
-    """Why an array or tensor cannot be shared, and what to do."""
+def why_unshareable(value: Any) -> str | None:
+    """Return why an array or tensor cannot be shared and what to do, or None if it can be."""
     if is_array(value):
         if not has_plain_dtype(value):
-            return (
-                f"its dtype is {value.dtype}.\n  Share its .tolist(), or convert it with .astype()"
-            )
+            return f"its dtype is {value.dtype}.\n  {_OTHER_DTYPE}"
     elif is_tensor(value):
         torch = sys.modules["torch"]
         if torch.nn.parameter.is_lazy(value):
@@ -40,16 +39,14 @@ def obstacle(value: Any) -> str | None:
         if not value.is_cpu:
             return f"it is on the device {value.device}.\n  Share its .cpu()"
         if not is_dense(value):
-            return (
-                "it is sparse, quantized or nested.\n  Share the dense tensors that it is made of"
-            )
+            return f"it is sparse, quantized or nested.\n  {_DENSE_PARTS}"
         if value.grad_fn is not None:
             return "it has a grad_fn.\n  Share its .detach()"
     return None
 
 
-def is_settled(value: Any) -> bool:
-    """Whether there is nothing to move: it is empty, or other processes can see it already."""
+def needs_no_move(value: Any) -> bool:
+    """Return whether an array or tensor is empty, or is in the shared heap already."""
     if is_tensor(value):
         return not value.numel() or shared_heap.holds(value.untyped_storage().data_ptr())
     if is_array(value):
@@ -57,27 +54,28 @@ def is_settled(value: Any) -> bool:
     return False
 
 
-class _Mover(Pickler):
-    """The receiver is this process, so classes and functions stay the ones that they are."""
+class _LocalPickler(Pickler):
+    """A pickler whose receiver is this process, so classes and functions keep their identity."""
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
-        self.known: list[Any] = []
+        self.receiver = Endpoint({})
 
     def token(self, obj: object) -> Any:
         if str(getattr(obj, "__module__", "")).startswith(("nbpar.", "builtins")):
             return None
-        self.known.append(obj)
-        return known, (len(self.known) - 1,)
+        self.receiver.known.append(obj)
+        return by_token, (len(self.receiver.known) - 1,)
 
 
 def shared_copies(values: list[Any], labels: list[str]) -> list[Any]:
-    """Values that overlap in memory still do afterwards. The originals are not changed."""
-    mover = _Mover()
-    mover.dump([_movable(*pair) for pair in zip(values, labels, strict=True)])
-    assert isinstance(mover.sink, io.BytesIO)
-    payload = move(mover.sink.getbuffer(), mover.views, mover.buffers, mover.handles)
-    copies: list[Any] = Unpacker(payload, mover).load()
+    """Return copies of the values in the shared heap. Those that overlap in memory still do."""
+    pickler = _LocalPickler()
+    pickler.dump([_movable(*pair) for pair in zip(values, labels, strict=True)])
+    assert isinstance(pickler.sink, io.BytesIO)
+    stream = pickler.sink.getbuffer()
+    payload = make_heap_payload(stream, pickler.views, pickler.buffers, pickler.handles)
+    copies: list[Any] = Unpacker(payload, pickler.receiver).load()
     return copies
 
 
@@ -87,8 +85,8 @@ def _movable(value: Any, label: str) -> Any:
     return _with_arrow_text(value, label) if is_frame(value) else value
 
 
-def adopt(original: Any, copy: Any) -> Any:
-    """What to use for ``original``. A tensor stays itself, so its optimizer still has it."""
+def replacement(original: Any, copy: Any) -> Any:
+    """Return what to use for ``original``. A tensor stays itself, so its optimizer still has it."""
     if not is_tensor(original):
         return copy
     # A view would keep its base, and so the old memory, alive.
@@ -101,7 +99,7 @@ def adopt(original: Any, copy: Any) -> Any:
 
 
 def _with_arrow_text(frame: Any, label: str) -> Any:
-    """Strings that are Python objects cannot be shared; Arrow's can."""
+    """Convert a frame's strings to Arrow's, since Python objects cannot be shared."""
     pd = sys.modules["pandas"]
     left: list[str] = []
 
@@ -145,5 +143,5 @@ def _with_arrow_text(frame: Any, label: str) -> Any:
 def _text_dtype(old: Any, pd: Any) -> Any:
     try:
         return pd.StringDtype("pyarrow", na_value=getattr(old, "na_value", float("nan")))
-    except TypeError:  # before pandas 2.3
+    except TypeError:  # pandas has `na_value` only from version 2.3.
         return pd.StringDtype("pyarrow")

@@ -1,9 +1,7 @@
-"""Finds the data in an object, and swaps it for shared data.
+"""This module finds the data in an object, and swaps it for shared data.
 
 All the copies are made before anything is swapped, so a failure leaves the object as it was.
 """
-
-from __future__ import annotations
 
 import collections
 import itertools
@@ -13,12 +11,7 @@ from typing import Any
 from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.objects.lazy import LazyList
 from nbpar.transfer.objects.members import attributes_of, entries_of
-from nbpar.transfer.objects.type_checks import (
-    ATOMS,
-    is_code,
-    is_instance,
-    is_torch_module,
-)
+from nbpar.transfer.objects.type_checks import ATOMS, is_code, is_instance, is_torch_module
 
 from . import numeric
 from .dicts import SharedDict, pack_dict
@@ -34,7 +27,7 @@ def is_torch_dataset(value: object) -> bool:
 
 
 def _is_searched(value: object) -> bool:
-    """Another library's objects are left alone: they may rely on owning their arrays."""
+    """Return whether to look inside a value. Other libraries may rely on owning their arrays."""
     if isinstance(value, (list, tuple, dict, SimpleNamespace)):
         return True
     if is_code(value) or isinstance(value, (LazyList, SharedDict)):
@@ -51,13 +44,13 @@ def _is_packed(value: Any) -> bool:
     return not (in_torch or is_torch_dataset(first))
 
 
-class _Search:
+class _DataSearch:
     def __init__(self) -> None:
         self.numeric: list[tuple[Any, str]] = []
         self.long: list[tuple[Any, str]] = []
         self.holders: list[Any] = []
-        #: Whether anything was met that is shared already.
-        self.settled = False
+        #: This says whether any of the data was shared already.
+        self.found_shared = False
 
     def run(self, root: Any, label: str) -> None:
         seen, pending = {id(root): root}, [(root, label, False)]
@@ -76,13 +69,13 @@ class _Search:
                     continue
                 seen[id(value)] = value
                 if numeric.is_numeric(value):
-                    if numeric.obstacle(value) is None:
-                        if numeric.is_settled(value):
-                            self.settled = True
+                    if numeric.why_unshareable(value) is None:
+                        if numeric.needs_no_move(value):
+                            self.found_shared = True
                         else:
                             self.numeric.append((value, route))
                 elif isinstance(value, (LazyList, SharedDict)):
-                    self.settled = True
+                    self.found_shared = True
                 elif _is_packed(value) and not in_module:
                     self.long.append((value, route))
                 elif _is_searched(value):
@@ -90,8 +83,8 @@ class _Search:
 
 
 def share_inside(root: Any, label: str) -> bool:
-    """Whether the object now has any shared data."""
-    search = _Search()
+    """Share the data in an object in place, and return whether it has any shared data."""
+    search = _DataSearch()
     search.run(root, label)
     swaps = {
         id(value): (pack_dict if isinstance(value, dict) else pack_list)(value, route)
@@ -100,7 +93,7 @@ def share_inside(root: Any, label: str) -> bool:
     if search.numeric:
         values, routes = map(list, zip(*search.numeric, strict=True))
         for value, copy in zip(values, numeric.shared_copies(values, routes), strict=True):
-            swaps[id(value)] = numeric.adopt(value, copy)
+            swaps[id(value)] = numeric.replacement(value, copy)
     tuples = {id(holder) for holder in search.holders if isinstance(holder, tuple)}
 
     def swapped(value: Any) -> Any:
@@ -115,7 +108,7 @@ def share_inside(root: Any, label: str) -> bool:
         for name, value in attributes_of(holder).items():
             if (new := swapped(value)) is value:
                 continue
-            # Not setattr: a frozen dataclass or a torch module would object.
+            # A frozen dataclass or a torch module would refuse setattr.
             if name in getattr(holder, "__dict__", ()):
                 vars(holder)[name] = new
             else:
@@ -123,7 +116,7 @@ def share_inside(root: Any, label: str) -> bool:
         for key, value in [] if isinstance(holder, tuple) else entries_of(holder):
             if (new := swapped(value)) is not value:
                 holder[key] = new
-    return bool(swaps) or search.settled
+    return bool(swaps) or search.found_shared
 
 
 def has_attributes(obj: object) -> bool:

@@ -1,10 +1,8 @@
-"""Digests of code and data that are the same in every kernel.
+"""This module makes digests of code and data that are the same in every kernel.
 
 A pickle's bytes are not: they hold the cell's file name, line numbers, the order of sets, and which
-equal strings happen to be one object.
+equal strings happen to be one object. Stores keep the digests, so none of them may ever change.
 """
-
-from __future__ import annotations
 
 import dis
 import enum
@@ -31,7 +29,7 @@ from nbpar.transfer.reducers import arrays, rng, stdlib
 from . import index
 from .results import Results
 
-#: Whether a function takes ``*args`` or ``**kwargs``, and whether it is a generator or coroutine.
+#: These flags mark ``*args``, ``**kwargs``, generators and coroutines.
 _CODE_FLAGS = 0x4 | 0x8 | 0x20 | 0x80 | 0x200
 #: Values of these types are digested as `marshal` writes them. Stored digests depend on the set.
 _MARSHALLED = frozenset({int, float, complex, bool, str, bytes, type(None)})
@@ -47,18 +45,18 @@ def _joined(*parts: bytes | str) -> bytes:
 
 
 class Digester:
-    """With ``split``, each global gets a digest of its own in `parts`, so that a change has a name."""
+    """A maker of digests. With ``split``, each global gets its own in `parts`, to name a change."""
 
     def __init__(self, *, split: bool) -> None:
         self.parts: dict[str, bytes] = {}
         self._split = split
         self._open: dict[int, int] = {}
-        #: By id. The object is kept, so that its id is not used again.
+        #: These hold digests by id. The object is kept too, so that its id is not used again.
         self._code: dict[int, tuple[Any, bytes]] = {}
         self._data: dict[int, tuple[Any, bytes]] = {}
 
     def key(self, item: Any) -> bytes:
-        """Eight bytes for one item. An iterator may refill one object, so no data is remembered."""
+        """Return an item's key. An iterator may refill one object, so no data is remembered."""
         if type(item) in _MARSHALLED:
             return hashlib.sha256(marshal.dumps(item, 2)).digest()[:8]
         try:
@@ -100,9 +98,8 @@ class Digester:
             return self._all("per_worker", value._nbpar_factory)
         if kind is Results:
             sizes, places = value._table[1 :: index.WIDTH], value._table[2 :: index.WIDTH]
-            return self._sequence(
-                "results", (sizes[r] << 32 | places[r] % 2**32 for r in value._rows)
-            )
+            rows = (sizes[r] << 32 | places[r] % 2**32 for r in value._rows)
+            return self._sequence("results", rows)
         if kind is FunctionType:
             return self._function(value)
         if kind is CodeType:
@@ -110,7 +107,7 @@ class Digester:
         if kind is type_checks.CachedFunction:
             return self.digest(value.__wrapped__)
         if kind is functools.cached_property:
-            return self._all("cached_property", value.func)  # without its lock
+            return self._all("cached_property", value.func)  # Its lock is left out.
         if issubclass(kind, type):
             return self._class(value)
         if issubclass(kind, ModuleType):
@@ -129,7 +126,7 @@ class Digester:
         return _joined(name, *map(self.digest, values))
 
     def _sequence(self, name: str, values: Iterable[Any], *, fleeting: bool = False) -> bytes:
-        """``fleeting`` values are made as they are read, and must not pile up."""
+        """Digest values in order. ``fleeting`` ones are made on reading, and must not pile up."""
         digest, source, outer = hashlib.sha256(name.encode()), iter(values), self._data
         while True:
             block = []
@@ -150,7 +147,7 @@ class Digester:
         try:
             reduction = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
-            # A lock or an open file. Sending it to a worker is an error that says more.
+            # It is a lock or an open file, say. Sending it to a worker raises a clearer error.
             return self._all("opaque", kind)
         if isinstance(reduction, str):
             return _joined("name", reduction)
@@ -161,7 +158,7 @@ class Digester:
         return self._all("object", kind, args, *rest)
 
     def _instructions(self, code: CodeType) -> bytes:
-        """Not the raw bytecode, where adding a docstring would renumber the constants."""
+        """Digest instructions. In raw bytecode, adding a docstring would renumber the constants."""
         steps = [
             (s.opname, code.co_consts[s.arg or 0] if s.opcode in dis.hasconst else s.argval)
             for s in dis.get_instructions(code)
@@ -210,7 +207,7 @@ class Digester:
         return _joined(label)
 
     def _attributes(self, module: Any, mentioned: frozenset[str], seen: set[int]) -> list[bytes]:
-        """What the code may read of one of the user's modules, as in ``config.LR``."""
+        """Digest what the code may read of one of the user's modules, as in ``config.LR``."""
         if id(module) in seen or not users_file(module):
             return []
         seen.add(id(module))
@@ -223,7 +220,7 @@ class Digester:
 
     def _class(self, kind: type) -> bytes:
         if not is_users_module(kind.__module__) and "<locals>" not in kind.__qualname__:
-            # Only the package: libraries move their classes between private modules.
+            # Only the package counts, since libraries move their classes between private modules.
             return _joined("class", kind.__module__.partition(".")[0], kind.__qualname__)
         members = {
             name: member
@@ -276,7 +273,7 @@ class Digester:
         return self._all("tensor", str(dense.dtype), tuple(dense.shape), digest.digest())
 
     def _frame(self, frame: Any) -> bytes:
-        """By column: how pandas groups columns into blocks depends on the frame's history."""
+        """Digest a frame by column, since its blocks of columns depend on its history."""
         pd = sys.modules["pandas"]
         if isinstance(frame, pd.DataFrame):
             columns = [self._column(frame.iloc[:, at]) for at in range(frame.shape[1])]
@@ -296,8 +293,8 @@ class Digester:
         return _joined(str(getattr(dtype, "tz", "")), self._array(values))
 
 
-def fingerprint(function: Any, datasets: Iterable[Any], seed: int | None) -> dict[str, str]:
-    """By name, a digest of all that decides the results, apart from the items."""
+def job_fingerprint(function: Any, datasets: Iterable[Any], seed: int | None) -> dict[str, str]:
+    """Return, by name, a digest of each thing that decides the results, apart from the items."""
     digester = Digester(split=True)
     parts = {"the function": digester.digest(function), "the seed": digester.digest(seed)}
     if datasets := list(datasets):

@@ -20,7 +20,7 @@ from nbpar.runtime.run.run import Run
 from nbpar.runtime.run.scheduler import Scheduler
 from nbpar.transfer.sender import Sender
 
-from .fingerprint import fingerprint
+from .fingerprint import job_fingerprint
 from .folder import Folder
 from .results import Finished, Results, open_results
 from .resume import ResumeState
@@ -171,7 +171,7 @@ def map_to(
     function = task.function.function if isinstance(task.function, Apply) else task.function
     with contextlib.ExitStack() as stack:
         try:
-            parts = fingerprint(function, feed.datasets.values(), options.seed)
+            parts = job_fingerprint(function, feed.datasets.values(), options.seed)
             stack.callback(folder.claim().release)
             if options.site:
                 folder.require_shared(options.site.hosts_lacking)

@@ -1,6 +1,7 @@
-"""One value as one run of bytes: a pickle, and after it the bytes of its arrays and tensors."""
+"""A record is one value as bytes: a pickle, and then the data of its arrays and tensors.
 
-from __future__ import annotations
+Stores and shared lists hold records. Their pickles name the functions in `v1`.
+"""
 
 import ctypes
 import io
@@ -17,13 +18,13 @@ from nbpar.transfer.objects.type_checks import CachedFunction, has_plain_dtype, 
 
 from . import v1
 
-#: The pickle's size and the number of buffers; then each buffer's offset and size.
+#: A header has the pickle's size and the number of buffers. Each buffer's offset and size follow.
 _HEADER = struct.Struct("<QI")
 _BUFFER = struct.Struct("<QQ")
 #: A record that has buffers must start at a multiple of this, as the buffers do inside it.
 ALIGNMENT = 64
 
-#: One type for memory of any size, since making a ctypes type for each size is slow.
+#: This one type covers memory of any size, since making a ctypes type for each size is slow.
 _Anywhere = ctypes.c_ubyte * (sys.maxsize >> 8)
 
 Finder = Callable[[str, str], Any]
@@ -34,17 +35,17 @@ class _Sink(list[bytes]):
 
 
 class Encoder:
-    """``define`` reduces the classes and functions that no module has."""
+    """A writer of records. ``define`` reduces the classes and functions that no module has."""
 
     def __init__(self, define: Callable[[Any], Any]) -> None:
         self._sink = _Sink()
         self._buffers: list[pickle.PickleBuffer] = []
-        self.pickler = _Pickler(self._sink, 5, buffer_callback=self._buffers.append)
+        self.pickler = _RecordPickler(self._sink, 5, buffer_callback=self._buffers.append)
         self.pickler.define, self.pickler.keep, self.pickler.last = define, [], None
         self.pickler.importable = set()
 
     def encode(self, value: object) -> list[Any]:
-        """The record in pieces, which last until the next call. It has buffers if there are several."""
+        """Return the record in pieces that last until the next call. Only buffers make several."""
         pickler, sink, buffers = self.pickler, self._sink, self._buffers
         self.release()
         try:
@@ -72,8 +73,22 @@ class Encoder:
             self.pickler.keep.clear()
             self.pickler.last = None
 
+    def failure(self, error: Exception, what: str, remedy: str) -> TransferError:
+        """Return the error that says why `encode` failed."""
+        if isinstance(error, TransferError):
+            return error
+        last = self.pickler.last
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, RecursionError):
+            cause = "It is nested too deeply."
+        elif last is not None and type(last).__name__ in str(error):
+            kind = type(last)
+            name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+            cause = f"It holds a {name}, which cannot be pickled."
+        return TransferError(f"{what}.\n  {cause}\n  {remedy}")
 
-class _Pickler(pickle.Pickler):
+
+class _RecordPickler(pickle.Pickler):
     define: Callable[[Any], Any]
     importable: set[int]
     keep: list[Any]
@@ -125,13 +140,13 @@ class _Pickler(pickle.Pickler):
 
 
 def _out_of_band(address: int, size: int) -> pickle.PickleBuffer | bytes:
-    """Writable, or the pickle would tell the reader to make its buffer read-only."""
+    """Wrap memory as a writable buffer, or the reader would make its own buffer read-only."""
     if not size:
         return b""
     return pickle.PickleBuffer(memoryview(_Anywhere.from_address(address)).cast("B")[:size])
 
 
-class _Unpickler(pickle.Unpickler):
+class _RecordUnpickler(pickle.Unpickler):
     finder: Finder
 
     def find_class(self, module: str, name: str) -> Any:
@@ -144,7 +159,7 @@ def has_buffers(record: memoryview) -> bool:
 
 
 def decode(record: memoryview, finder: Finder | None) -> Any:
-    """The value's arrays and tensors are views of ``record``."""
+    """Return a record's value, whose arrays and tensors are views of ``record``."""
     size, count = _HEADER.unpack_from(record)
     start = _HEADER.size + _BUFFER.size * count
     buffers = None
@@ -153,21 +168,6 @@ def decode(record: memoryview, finder: Finder | None) -> Any:
         buffers = [record[offset : offset + length] for offset, length in places]
     if finder is None:
         return pickle.loads(record[start : start + size], buffers=buffers)
-    unpickler = _Unpickler(io.BytesIO(record[start : start + size]), buffers=buffers)
+    unpickler = _RecordUnpickler(io.BytesIO(record[start : start + size]), buffers=buffers)
     unpickler.finder = finder
     return unpickler.load()
-
-
-def refusal(error: Exception, encoder: Encoder, what: str, remedy: str) -> TransferError:
-    """Why `Encoder.encode` failed."""
-    if isinstance(error, TransferError):
-        return error
-    last = encoder.pickler.last
-    cause = f"{type(error).__name__}: {error}"
-    if isinstance(error, RecursionError):
-        cause = "It is nested too deeply."
-    elif last is not None and type(last).__name__ in str(error):
-        kind = type(last)
-        name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-        cause = f"It holds a {name}, which cannot be pickled."
-    return TransferError(f"{what}.\n  {cause}\n  {remedy}")

@@ -1,16 +1,14 @@
-"""The functions that version 1 records name in their pickles.
+"""The pickles in version 1 records name these functions.
 
 Folders are kept for ever, so this module's name, and these names and arguments, never change.
 """
-
-from __future__ import annotations
 
 import math
 from typing import Any
 
 
 def array(data: Any, descr: Any, shape: tuple[int, ...], order: str) -> Any:
-    """``descr`` is the element type as in a .npy file."""
+    """Rebuild an array. ``descr`` is the element type, as in a .npy file."""
     import numpy as np
 
     dtype = descr if isinstance(descr, str) else np.lib.format.descr_to_dtype(descr)

@@ -137,7 +137,7 @@ class Writer(TaskHooks):
                 pieces = self._encoder.encode(result)
             except Exception as error:
                 what = "The result cannot be stored"
-                raise records.refusal(error, self._encoder, what, _REMEDY) from None
+                raise self._encoder.failure(error, what, _REMEDY) from None
             self._append(number, pieces)
         finally:
             self._encoder.release()

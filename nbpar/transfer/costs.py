@@ -1,12 +1,11 @@
-"""What each variable costs to send."""
-
-from __future__ import annotations
+"""This module measures what a variable costs to send."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from .memory.views import SMALL
-from .pickler import Discard, Pickler
+from .pickler import Pickler
+from .reducers.base import Discard
 
 #: The pickler writes in frames of 64 KiB, so smaller sizes are only known by measuring again.
 FRAMES = 128 << 10
@@ -22,7 +21,7 @@ class VariableCost:
     copied: int
 
 
-class _Short(Discard):
+class _LimitedSink(Discard):
     def write(self, data: Any) -> None:
         super().write(data)
         if self.size > FRAMES:
@@ -30,8 +29,8 @@ class _Short(Discard):
 
 
 def small_size(value: object, tokens: dict[int, int]) -> int | None:
-    """The bytes that a value adds to each worker, if they are few."""
-    pickler = Pickler(sink := _Short(), tokens)
+    """Return the bytes that a value adds to each worker, or None if they are many."""
+    pickler = Pickler(sink := _LimitedSink(), tokens)
     if not pickler.survey(value):
         return None
     return sink.size + sum(view.extent for view in pickler.views if view.extent <= SMALL)

@@ -1,6 +1,4 @@
-"""Turns a pickling failure into the route to the object at fault, and a remedy."""
-
-from __future__ import annotations
+"""This module turns a pickling failure into the route to the object at fault, and a remedy."""
 
 import functools
 import io
@@ -38,7 +36,7 @@ def _parts(obj: Any) -> Iterator[tuple[str, Any]]:
         return
     for name, held in attributes_of(obj).items():
         if name in ("_modules", "_parameters", "_buffers") and isinstance(held, dict):
-            yield from ((f".{k}", v) for k, v in held.items())  # A torch module shows these so.
+            yield from ((f".{k}", v) for k, v in held.items())  # It is a torch module.
         yield f".{name}", held
     yield "", kind
 
@@ -58,9 +56,8 @@ def _route(label: str, root: object, culprit: object) -> str | None:
 
 def _type_name(kind: type) -> str:
     module = kind.__module__.lstrip("_")
-    return (
-        kind.__qualname__ if module in ("builtins", "main__") else f"{module}.{kind.__qualname__}"
-    )
+    prefix = "" if module in ("builtins", "main__") else f"{module}."
+    return prefix + kind.__qualname__
 
 
 def _diagnosis(error: Exception, culprit: Any, route: str, returning: bool) -> tuple[str, str]:
@@ -83,10 +80,8 @@ def _diagnosis(error: Exception, culprit: Any, route: str, returning: bool) -> t
     if issubclass(kind, io.IOBase):
         reason = "is an open file, which belongs to one process"
     if "fork context" in str(error):
-        return (
-            "was made for forked processes",
-            "Make it with nbpar.get_context(), or after nbpar.install().",
-        )
+        remedy = "Make it with nbpar.get_context(), or after nbpar.install()."
+        return "was made for forked processes", remedy
     if returning:
         return reason, "Return plain data in its place."
     if issubclass(kind, io.IOBase) and not culprit.closed and culprit.writable():
@@ -104,7 +99,7 @@ def _diagnosis(error: Exception, culprit: Any, route: str, returning: bool) -> t
 def explain(
     error: Exception, culprit: object, roots: list[tuple[str, Any]], direction: str
 ) -> TransferError:
-    """``roots`` are the named values that were being pickled, innermost first."""
+    """Return the error to raise. ``roots`` are the values being pickled, innermost first."""
     label, root = roots[0]
     named = " " not in label
     start = label if named else "result" if "result" in label else "item"
@@ -114,10 +109,8 @@ def explain(
         remedy = "Use the client in the notebook only, and pass it as on=client or --on client."
     subject = route or (start if isinstance(error, RecursionError) else f"Something in {start}")
     title = f"`{label}`" if named else label[:1].upper() + label[1:]
-    refusal = TransferError(
-        f"{title} cannot be sent {direction}.\n  {subject} {reason}.\n  {remedy}"
-    )
-    users = [name for name, _ in roots[1:] if name != label and name.isidentifier()]
-    if users:
+    message = f"{title} cannot be sent {direction}.\n  {subject} {reason}.\n  {remedy}"
+    refusal = TransferError(message)
+    if users := [name for name, _ in roots[1:] if name != label and name.isidentifier()]:
         add_note(refusal, f"It is needed by `{users[0]}`.")
     return refusal

@@ -1,10 +1,8 @@
-"""Keeps the garbage collector out of pickling.
+"""This decorator keeps the garbage collector out of pickling.
 
 A large pickle makes objects by the hundred thousand and frees none until it ends. Each full
 collection that they set off walks the whole notebook for nothing, which can double the time.
 """
-
-from __future__ import annotations
 
 import functools
 import gc

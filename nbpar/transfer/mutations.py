@@ -1,9 +1,9 @@
-"""Notices writes to captured objects, which stay in the worker.
+"""This module is the lost-write check. It notices writes that stay in a worker's copy of the data.
 
-The baseline is taken in the worker: an unchanged object can pickle differently after a trip.
+Objects are compared by a digest of their pickle, and mapped arrays with the segment they came in.
+The baseline is taken in the worker, because an unchanged object can pickle differently after a
+trip. `Baseline` works within a time budget, so it can miss a write to large data.
 """
-
-from __future__ import annotations
 
 import hashlib
 import math
@@ -21,11 +21,12 @@ from .memory import shared_heap
 from .memory.views import SMALL, View
 from .objects.type_checks import ATOMS, is_code
 from .payload import MappedSegment
-from .pickler import Discard, Pickler
+from .pickler import Pickler
 from .receiver import Receiver
 from .reducers import dataframes, rng, tensors
+from .reducers.base import Discard
 
-#: Seconds that each worker may spend on the baseline. Comparing takes about as long again.
+#: Each worker may spend this many seconds on the baseline. Comparing takes about as long again.
 BUDGET = 0.05
 _SIZED = (list, dict, set, bytearray)
 _INERT = {*ATOMS, ModuleType}
@@ -53,21 +54,19 @@ def _by_identity(_: Pickler, obj: object) -> Any:
 
 
 def _by_buffers(_: Pickler, column: Any) -> Any:
-    """Arrow's buffers never change, but pandas copies them each time it pickles a column."""
-    chunks = column.__arrow_array__().chunks
+    """Reduce an Arrow column to the addresses of its buffers, which pickling would copy."""
+    chunks = column.__arrow_array__().chunks  # Arrow's buffers never change.
     return list, ([(c.offset, len(c), [b.address for b in c.buffers() if b]) for c in chunks],)
 
 
 class _DataPickler(Pickler):
-    """Looks at data only. Code stands for itself, and generators are meant to change."""
+    """A pickler of data only. Code counts by identity, as do generators, which may change."""
 
-    sends_process_objects = (
-        True  # A view of a multiprocessing Array then fails to pickle, and is not watched.
-    )
+    #: A view of a multiprocessing Array then fails to pickle, and so is not watched.
+    sends_process_objects = True
 
     def choose(self, kind: type) -> Any:
-        opaque = issubclass(kind, ModuleType) or rng.is_generator(kind)
-        if opaque:
+        if issubclass(kind, ModuleType) or rng.is_generator(kind):
             return _by_identity
         reducer = super().choose(kind)
         if reducer is dataframes.reduce_arrow_column:
@@ -88,72 +87,68 @@ class _DataPickler(Pickler):
         return None if ours else _by_identity(self, obj)
 
 
-def _digest(pickler: Pickler, value: object) -> tuple[bytes, int] | None:
-    """Large arrays count by address alone."""
+def _digest(pickler: Pickler, value: object) -> bytes | None:
+    """Return a digest of a value's pickle, in which large arrays count by address alone."""
     assert isinstance(pickler.sink, _Hasher)
     digest = pickler.sink.hash
     if not pickler.survey(value):
         return None
     for view in pickler.views:
-        size = view.high - view.low
-        by_value = size <= SMALL and not shared_heap.holds(view.low)
-        digest.update(borrow(view.low, size) if by_value else b"%d" % view.low)
-    return digest.digest(), pickler.sink.size
+        digest.update(b"%d" % view.low if _by_address(view) else borrow(view.low, view.span))
+    return digest.digest()
+
+
+def _by_address(view: View) -> bool:
+    return view.span > SMALL or shared_heap.holds(view.low)
 
 
 def fingerprint(value: object) -> bytes | None:
-    """Equal for two values only if their code and data are."""
+    """Return a digest of a value's code and data, or None if the value is too large to read."""
     pickler = Pickler(_Hasher(time.perf_counter() + BUDGET))
     found = _digest(pickler, value)
-    large = any(
-        view.high - view.low > SMALL or shared_heap.holds(view.low) for view in pickler.views
-    )
-    return found[0] if found and not large else None
+    return None if any(map(_by_address, pickler.views)) else found
 
 
 def state_of(value: object, mapped: Sequence[MappedSegment] = ()) -> object:
-    """Differs after any change to the value, however long that takes to see.
+    """Return something that differs after any change to a value, however long that takes.
 
-    Data in ``mapped`` counts by address alone, since `written` is quicker. None if unknown.
+    Data in ``mapped`` counts by address alone, since `written` is quicker. None means unknown.
     """
     pickler = _DataPickler(_Hasher(math.inf))
     found = _digest(pickler, value)
     segments = [(start := address_of(m.private), start + len(m.private)) for m in mapped]
     sums = [
-        zlib.crc32(borrow(view.low, view.high - view.low))
+        zlib.crc32(borrow(view.low, view.span))
         for view in pickler.views
-        if view.high - view.low > SMALL and not any(a <= view.low < b for a, b in segments)
+        if view.span > SMALL and not any(a <= view.low < b for a, b in segments)
     ]
-    return found and (found[0], sums)
+    return found and (found, sums)
 
 
 def spans_of(value: object) -> list[tuple[int, int]]:
-    """The addresses between which the value's arrays and tensors lie."""
+    """Return the addresses between which a value's arrays and tensors lie."""
     pickler = _DataPickler(Discard())
     return [(view.low, view.high) for view in pickler.views] if pickler.survey(value) else []
 
 
 def written(mapped: Sequence[MappedSegment]) -> set[str]:
-    """The labels of the mapped data that differs from its segment, with no limit on time."""
+    """Return the labels of the mapped data that differs from its segment, with no time limit."""
     return {label for segment in mapped for label in _written_regions(segment, math.inf)}
 
 
 def _contents(value: Any, deadline: float) -> bytes | None:
     if isinstance(value, type):
-        value = {
-            k: v for k, v in vars(value).items() if k[0] != "_" and type(v) in {*_INERT, *_SIZED}
-        }
-    found = _digest(_DataPickler(_Hasher(deadline)), value)
-    return found[0] if found else None
+        kinds = {*_INERT, *_SIZED}
+        value = {k: v for k, v in vars(value).items() if k[0] != "_" and type(v) in kinds}
+    return _digest(_DataPickler(_Hasher(deadline)), value)
 
 
 class Baseline:
-    """The captured variables as they arrived."""
+    """A record of the watched variables as they arrived, to compare them with later."""
 
     def __init__(self, receiver: Receiver, budget: float = BUDGET) -> None:
         self._receiver = receiver
         self._budget = budget
-        self._lengths: dict[int, int] = {}
         self._digests: dict[int, bytes | None] = {}
         deadline = time.perf_counter() + budget
         data = {
@@ -163,28 +158,24 @@ class Baseline:
             and (not is_code(value) or (isinstance(value, type) and id(value) in receiver.tokens))
         }
         self._lengths = {at: len(value) for at, value in data.items() if isinstance(value, _SIZED)}
-        # Short containers first: they are the likely accumulators.
+        # Short containers come first, because they are the likely accumulators.
         for at in sorted(data, key=lambda at: self._lengths.get(at, 1000)):
             if (now := time.perf_counter()) < deadline:
                 self._digests[at] = _contents(data[at], now + (deadline - now) / 2)
 
     def changed(self) -> tuple[set[str], set[str]]:
-        """The labels of the objects that were changed, and of the names that were rebound."""
+        """Return the labels of the objects that were changed, and of the names rebound."""
         mutated, rebound = set(), set()
         deadline = time.perf_counter() + 2 * self._budget
         for at, (label, value, home, name) in enumerate(self._receiver.watched):
-            scope = (
-                home if isinstance(home, dict) else {name: value} if home is None else vars(home)
-            )
+            scope = home if home is None or isinstance(home, dict) else vars(home)
             # A global that starts as None is being set up once in each worker.
-            if scope.get(name) is not value and value is not None:
+            if scope is not None and value is not None and scope.get(name) is not value:
                 rebound.add(label)
-            if at in self._lengths and len(value) != self._lengths[at]:
+            resized = at in self._lengths and len(value) != self._lengths[at]
+            before = self._digests.get(at)
+            if resized or (before and _contents(value, deadline) not in (before, None)):
                 mutated.add(label)
-            elif before := self._digests.get(at):
-                after = _contents(value, deadline)
-                if after is not None and after != before:
-                    mutated.add(label)
         deadline = time.perf_counter() + self._budget
         for mapped in self._receiver.mapped:
             mutated |= _written_regions(mapped, deadline)
@@ -192,7 +183,7 @@ class Baseline:
 
 
 def _written_regions(mapped: MappedSegment, deadline: float) -> set[str]:
-    """Compare mapped data with its segment: only the written pages, where the OS names them."""
+    """Return the labels of changed regions. Where it can, this reads only the written pages."""
     labels: set[str] = set()
     private, pristine = address_of(mapped.private), address_of(mapped.pristine)
     pages = written_pages(private, len(mapped.private))

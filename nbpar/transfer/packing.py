@@ -1,63 +1,58 @@
-"""From a pickler to a payload, with errors and warnings in the user's terms."""
-
-from __future__ import annotations
+"""These functions make payloads from picklers, with errors and warnings in the user's terms."""
 
 import errno
 import io
-from typing import Any
 
 from nbpar.errors import NbparError, TransferError, warn
 from nbpar.system.descriptors import census
 
 from .explain import explain
 from .memory.views import Region
-from .payload import INLINE, Keeper, Payload, wrap
+from .payload import INLINE, Payload, Placer, make_payload
 from .pickler import Pickler, dump_plain
 
 
-def payload_of(pickler: Pickler, keeper: Keeper | None, what: str) -> tuple[Payload, list[Region]]:
+def payload_of(pickler: Pickler, placer: Placer | None, what: str) -> tuple[Payload, list[Region]]:
     assert isinstance(pickler.sink, io.BytesIO)
-    stream = pickler.sink.getbuffer()
-    payload, regions = _fitted(
-        what, stream, pickler.views, pickler.buffers, pickler.handles, keeper
-    )
+    parts = pickler.sink.getbuffer(), pickler.views, pickler.buffers, pickler.handles
+    try:
+        payload, regions = make_payload(*parts, placer)
+    except OSError as error:
+        raise _no_room(what, error) from None
     payload.keep = pickler.keep
     return payload, regions
 
 
-def _fitted(what: str, *parts: Any) -> tuple[Payload, list[Region]]:
-    try:
-        return wrap(*parts)
-    except OSError as error:
-        remedy = census() if error.errno == errno.EMFILE else "Free some memory or disk space."
-        raise TransferError(
-            f"{what} could not be put in shared memory: {error.strerror}.\n  {remedy}"
-        ) from None
+def _no_room(what: str, error: OSError) -> TransferError:
+    remedy = census() if error.errno == errno.EMFILE else "Free some memory or disk space."
+    return TransferError(f"{what} could not be put in shared memory: {error.strerror}.\n  {remedy}")
 
 
 def pack_plain(obj: object, what: str) -> Payload | None:
+    """Return the payload of plain data, or None if the object needs the full pickler."""
     if (stream := dump_plain(obj)) is None:
         return None
     if len(stream) <= INLINE:
         return Payload(bytes(stream), nbytes=len(stream))
-    return _fitted(what, stream, [], [], [], None)[0]
+    try:
+        return make_payload(stream, [], [], [], None)[0]
+    except OSError as error:
+        raise _no_room(what, error) from None
 
 
-def warn_of(pickler: Pickler, what: str, told: set[object]) -> None:
+def warn_of(pickler: Pickler, what: str, warned: set[object]) -> None:
     for label, text in pickler.cautions:
-        if (label, text) not in told:
-            told.add((label, text))
+        if (label, text) not in warned:
+            warned.add((label, text))
             warn(f"An array or tensor in {f'`{label}`' if label else what} {text}.")
 
 
-def dump(pickler: Pickler, obj: object, what: str, direction: str) -> None:
+def dump_or_explain(pickler: Pickler, obj: object, what: str, direction: str) -> None:
     try:
         pickler.dump(obj)
     except NbparError:
         raise
     except Exception as error:
         root = obj[0] if isinstance(obj, list) and len(obj) == 1 else obj
-        roots = [(v.label, v.value) for v in reversed(pickler.open_variables) if v.label] or [
-            (what, root)
-        ]
-        raise explain(error, pickler.last, roots, direction) from None
+        named = [(v.label, v.value) for v in reversed(pickler.open_variables) if v.label]
+        raise explain(error, pickler.last, named or [(what, root)], direction) from None

@@ -1,4 +1,4 @@
-"""A pickled object on its way: a little data, and handles to the segments with the rest."""
+"""This module builds and opens payloads: a pickle, and the segments that hold its large data."""
 
 from __future__ import annotations
 
@@ -15,25 +15,28 @@ from .memory import shared_heap
 from .memory.mappings import count_mapping, may_map
 from .memory.mappings import live_mappings as live_mappings
 from .memory.segment_cache import Place, Segment, fill
-from .memory.views import LENT, SMALL, Position, Region, View, plan
+from .memory.views import IN_HEAP, SMALL, Position, Region, View, plan
 
 #: Up to this size, copying through the channel is faster than making a segment.
 INLINE = 128 << 10
 
-#: Bytes; a segment's number with an offset and size in it; or memory that is shared for good.
-Block = bytes | bytearray | tuple[int, int, int] | shared_heap.SharedRef
-Keeper = Callable[[list[Region]], dict[Region, Place]]
+#: Data travels as bytes, as a segment's number with an offset and a size, or in the shared heap.
+_Data = bytes | bytearray | tuple[int, int, int] | shared_heap.SharedRef
+#: A placer puts the regions that are worth reusing into cached segments.
+Placer = Callable[[list[Region]], dict[Region, Place]]
 
 
 @dataclass(slots=True)
 class Payload:
-    stream: Block
-    table: Block = b""
-    #: The sizes of the segments, which are the last of the handles.
+    """A pickled object in transit. ``stream`` is the pickle, and ``table`` locates its regions."""
+
+    stream: _Data
+    table: _Data = b""
+    #: These are the sizes of the segments, whose handles come last in `handles`.
     segments: list[int] = field(default_factory=list)
     handles: list[system.Handle] = field(default_factory=list)
     nbytes: int = 0
-    #: Objects that must outlive the trip.
+    #: This holds the objects that must stay alive until the payload has arrived.
     keep: object = None
 
     def wire(self) -> tuple[Any, ...]:
@@ -41,62 +44,55 @@ class Payload:
 
     @classmethod
     def from_wire(cls, wire: tuple[Any, ...], handles: list[system.Handle]) -> Payload:
-        """Takes its own handles off the front of ``handles``."""
+        """Rebuild a payload, and remove its handles from the front of ``handles``."""
         stream, table, segments, count, nbytes = wire
         payload = cls(stream, table, segments, handles[:count], nbytes)
         del handles[:count]
         return payload
 
 
-class _Landing(NamedTuple):
-    """A region's row in the table."""
+class _RegionRow(NamedTuple):
+    """A region's row in a payload's table."""
 
-    block: Block
+    block: _Data
     kinds: int
     views: int
     label: str
 
 
-def wrap(
+def make_payload(
     stream: memoryview,
     views: list[View],
     buffers: list[int],
     handles: list[system.Handle],
-    keeper: Keeper | None,
+    placer: Placer | None,
 ) -> tuple[Payload, list[Region]]:
-    """Make a payload. ``keeper`` places those regions that are worth reusing."""
+    """Return the payload for a pickle and its views, and the regions that it holds."""
     regions, positions = _plan(views)
-    copied = [region for region in regions if not region.kinds & LENT]
-    lent = [(region.address, region.size) for region in regions[len(copied) :]]
-    loans, leases = shared_heap.lend(lent, len(handles))
+    copied = [region for region in regions if not region.kinds & IN_HEAP]
+    in_heap = [(region.address, region.size) for region in regions[len(copied) :]]
+    refs, leases = shared_heap.refs_to(in_heap, len(handles))
     large = [region for region in copied if region.size > SMALL]
-    places = keeper(large) if keeper and large else {}
+    places = placer(large) if placer and large else {}
     loose = [region for region in large if region not in places]
     if sum(region.size for region in loose) > INLINE:
         places.update(zip(loose, fill([(r.address, r.size) for r in loose]), strict=True))
     numbers: dict[Segment, int] = {}
 
-    def located(place: Place, size: int) -> Block:
+    def located(place: Place, size: int) -> _Data:
         return numbers.setdefault(place.segment, len(numbers)), place.offset, size
 
-    def carried(data: memoryview | bytes) -> Block:
+    def carried(data: memoryview | bytes) -> _Data:
         if len(data) <= INLINE:
             return bytes(data)
         return located(fill([(address_of(data), len(data))])[0], len(data))
 
-    rows: list[tuple[Block, int, int, str]] = [
-        (
-            located(places[r], r.size) if r in places else bytearray(borrow(r.address, r.size)),
-            r.kinds,
-            r.views,
-            r.view.label,
-        )
+    blocks = [
+        located(places[r], r.size) if r in places else bytearray(borrow(r.address, r.size))
         for r in copied
     ]
-    rows += [
-        (loan, r.kinds, r.views, r.view.label)
-        for loan, r in zip(loans, regions[len(copied) :], strict=True)
-    ]
+    pairs = zip([*blocks, *refs], regions, strict=True)
+    rows = [(block, r.kinds, r.views, r.view.label) for block, r in pairs]
     payload = Payload(carried(stream), nbytes=len(stream) + sum(r.size for r in copied))
     if rows:
         payload.table = carried(pickle.dumps((rows, positions, buffers), 5))
@@ -106,7 +102,7 @@ def wrap(
 
 
 def _plan(views: list[View]) -> tuple[list[Region], list[tuple[int, int, bool]]]:
-    """As `plan`, with the regions that are already shared last. Those go whole, at no cost."""
+    """Do as `plan` does, but put the regions in the shared heap last. They go whole, at no cost."""
     spans = {view: span for view in views if (span := shared_heap.span_of(view))}
     if not spans:
         return plan(views)
@@ -116,38 +112,66 @@ def _plan(views: list[View]) -> tuple[list[Region], list[tuple[int, int, bool]]]
     for view, span in spans.items():
         if span not in numbers:
             numbers[span] = len(regions)
-            regions.append(Region(*span, view, LENT, 0))
+            regions.append(Region(*span, view, IN_HEAP, 0))
         found[view] = numbers[span], view.first - span[0], False
     return regions, [found[view] for view in views]
 
 
-def move(
+def make_heap_payload(
     stream: memoryview, views: list[View], buffers: list[int], handles: list[system.Handle]
 ) -> Payload:
-    """A payload whose regions have all been put in memory that is shared for good."""
+    """Return a payload whose regions have all been moved into the shared heap."""
     regions, positions = _plan(views)
-    fresh = shared_heap.copy_in([(r.address, r.size) for r in regions if not r.kinds & LENT])
+    fresh = shared_heap.copy_in([(r.address, r.size) for r in regions if not r.kinds & IN_HEAP])
     spans = [(address_of(memory), len(memory)) for memory in fresh]
     spans += [(region.address, region.size) for region in regions[len(fresh) :]]
-    loans, leases = shared_heap.lend(spans, len(handles))
-    table = pickle.dumps(([(loan, LENT, 0, "") for loan in loans], positions, buffers), 5)
+    refs, leases = shared_heap.refs_to(spans, len(handles))
+    table = pickle.dumps(([(ref, IN_HEAP, 0, "") for ref in refs], positions, buffers), 5)
     return Payload(bytes(stream), table, handles=handles + leases, keep=fresh)
 
 
 class MappedSegment(NamedTuple):
+    """A segment mapped twice, so that writes to ``private`` show against ``pristine``."""
+
     private: memoryview
     pristine: memoryview
-    #: The label, offset and size of each region.
+    #: These are the label, offset and size of each region.
     regions: list[tuple[str, int, int]]
 
 
+class Endpoint:
+    """One end of a transfer, as the functions that rebuild a payload's objects see it."""
+
+    #: These say whether a class that arrives again updates the one that is here, and whether the
+    #: payloads come from the process that started this one.
+    updates_classes = from_starter = False
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        #: Both ends have these definitions. A token is an index into them, and is found by id.
+        self.known: list[Any] = []
+        self.tokens: dict[int, int] = {}
+
+    def add_known(self, definitions: list[Any]) -> None:
+        for definition in definitions:
+            self.tokens[id(definition)] = len(self.known)
+            self.known.append(definition)
+
+    def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
+        """Store a `Variable` that has arrived. Here its home can only be a function's globals."""
+        if home is not None:
+            home[name] = value
+
+
 class Unpacker:
-    """One payload being opened. The rebuild functions reach it through `current_unpacker`."""
+    """A payload that is being opened. The rebuild functions reach it through `current_unpacker`.
+
+    With ``copies``, data in the shared heap arrives copy-on-write, on one mapping for each block.
+    """
 
     def __init__(
-        self, payload: Payload, receiver: Any, copies: dict[int, memoryview] | None = None
+        self, payload: Payload, receiver: Endpoint, copies: dict[int, memoryview] | None = None
     ) -> None:
-        """With ``copies``, shared arrays arrive copy-on-write, on these mappings of their blocks."""
         self.receiver, self._copies = receiver, copies
         self._isolated: dict[int, MappedSegment] = {}
         self.handles = payload.handles
@@ -158,13 +182,11 @@ class Unpacker:
         ]
         self._copies_out = not may_map()
         self._stream = payload.stream
-        table: list[list[Any]] = [[], [], []]
-        if payload.table:
-            table = pickle.loads(self._read(payload.table))
+        table: Any = pickle.loads(self._read(payload.table)) if payload.table else ((), (), ())
         self._rows, self._positions, self._buffers = table
         self._memory: dict[int, memoryview | bytearray] = {}
-        #: What was built on a region, for the next view of it.
-        self.storages: dict[object, Any] = {}
+        #: The rebuild functions keep here what they have built, for the next object that shares it.
+        self.rebuilt: dict[object, Any] = {}
 
     def load(self) -> Any:
         reset = current_unpacker.set(self)
@@ -175,18 +197,19 @@ class Unpacker:
 
     def locate(
         self, view: int, *, writable: bool = True
-    ) -> tuple[Position, _Landing, memoryview | bytearray]:
+    ) -> tuple[Position, _RegionRow, memoryview | bytearray]:
+        """Return a view's position, and the row and the memory of its region."""
         position = Position(*self._positions[view])
-        landing = _Landing(*self._rows[position.region])
-        if writable and self._copies is not None and landing.kinds & LENT:
-            copy = self._isolate(self._read(landing.block), landing.label, self._copies)
-            return position, landing._replace(kinds=0), copy
+        row = _RegionRow(*self._rows[position.region])
+        if writable and self._copies is not None and row.kinds & IN_HEAP:
+            copy = self._isolate(self._read(row.block), row.label, self._copies)
+            return position, row._replace(kinds=0), copy
         if position.region not in self._memory:
-            memory = self._read(landing.block)
-            if self._copies_out and isinstance(landing.block, tuple):
+            memory = self._read(row.block)
+            if self._copies_out and isinstance(row.block, tuple):
                 memory = bytearray(memory)
             self._memory[position.region] = memory
-        return position, landing, self._memory[position.region]
+        return position, row, self._memory[position.region]
 
     def _isolate(self, memory: memoryview, label: str, copies: dict[int, memoryview]) -> memoryview:
         block = shared_heap.whole_block(memory)
@@ -201,26 +224,23 @@ class Unpacker:
         return copies[start][offset : offset + len(memory)]
 
     def mapped(self) -> list[MappedSegment]:
-        """The segments that hold regions. They can be compared later with no descriptor open."""
+        """Return the segments that hold regions. Comparing them later needs no open descriptor."""
         regions: dict[int, list[tuple[str, int, int]]] = {}
         for block, _, _, label in self._rows:
             if isinstance(block, tuple):
                 regions.setdefault(block[0], []).append((label, *block[1:]))
-        return [*self._isolated.values()] + [
-            MappedSegment(
-                view := self.mappings[at],
-                system.map_segment(self.segments[at], len(view), "read"),
-                found,
-            )
-            for at, found in regions.items()
-        ]
+        mapped = list(self._isolated.values())
+        for at, found in regions.items():
+            pristine = system.map_segment(self.segments[at], len(self.mappings[at]), "read")
+            mapped.append(MappedSegment(self.mappings[at], pristine, found))
+        return mapped
 
     def _foreign_buffers(self) -> Any:
         for view, size in zip(self._buffers[::2], self._buffers[1::2], strict=True):
             position, _, memory = self.locate(view, writable=False)
             yield memoryview(memory)[position.offset : position.offset + size]
 
-    def _read(self, block: Block) -> Any:
+    def _read(self, block: _Data) -> Any:
         if isinstance(block, tuple):
             segment, offset, size = block
             return self.mappings[segment][offset : offset + size]
@@ -229,4 +249,4 @@ class Unpacker:
         return block
 
 
-current_unpacker: ContextVar[Unpacker] = ContextVar("arriving")
+current_unpacker: ContextVar[Unpacker] = ContextVar("current_unpacker")

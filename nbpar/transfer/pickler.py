@@ -1,6 +1,4 @@
-"""The one pickler. It picks a reducer for each type and keeps the books on what it met."""
-
-from __future__ import annotations
+"""The pickler picks a reducer for each type, and records the variables that it meets."""
 
 import io
 import pickle
@@ -11,7 +9,7 @@ from typing import Any
 import cloudpickle
 
 from .code.code_names import is_importable
-from .code.variables import Variable, bind, nothing, same
+from .code.variables import Variable, bind, identity, nothing
 from .objects.type_checks import HEAP_TYPE, loaded_classes
 from .reducers import arrays, dataframes, definitions, exceptions, remote, rng, stdlib, tensors
 from .reducers.base import BasePickler, Reducer, Sink
@@ -19,7 +17,7 @@ from .reducers.base import Discard as Discard
 
 
 class _EndOfVariable:
-    pass
+    """A marker that is pickled after a variable's value."""
 
 
 class Pickler(BasePickler):
@@ -57,11 +55,12 @@ class Pickler(BasePickler):
         reducer = self._reducers.get(id(type(obj)))
         if reducer is None:
             reducer = self.choose(kind := type(obj))
-            reducer = remote.guarded(reducer, kind) if self.remote else reducer
+            reducer = remote.for_remote(reducer, kind) if self.remote else reducer
             self._reducers[id(kind)] = reducer
         return reducer(self, obj)
 
     def choose(self, kind: type) -> Reducer:
+        """Return the reducer for a type."""
         cls = type(self)
         own: dict[type, Reducer] = {
             Variable: cls._reduce_variable,
@@ -134,7 +133,7 @@ class Pickler(BasePickler):
         if variable.key in self.skipped:
             return nothing, ()
         if variable.key in self.bound:
-            return (same, (variable.value,)) if variable.home is None else (nothing, ())
+            return (identity, (variable.value,)) if variable.home is None else (nothing, ())
         self.bound[variable.key] = variable
         self.open_variables.append(variable)
         self._switch_label(variable.label)
@@ -173,7 +172,7 @@ class _PlainPickler(pickle.Pickler):
 
 
 def dump_plain(obj: object) -> memoryview | None:
-    """The fast path: numbers, strings, ranges and containers of them need none of the above."""
+    """Pickle numbers, strings, ranges and containers of them quickly. Return None for the rest."""
     sink = io.BytesIO()
     try:
         _PlainPickler(sink, 5).dump(obj)

@@ -1,6 +1,7 @@
-"""A worker's end of one run's transfers."""
+"""The receiver is a worker's end of one run's transfers. The sender's module explains both.
 
-from __future__ import annotations
+A worker outlives its run, so the receiver notes what each definition changes, and undoes that.
+"""
 
 import io
 import linecache
@@ -9,14 +10,16 @@ from typing import Any, NamedTuple
 
 from . import gc_pause
 from .code import class_ids
-from .packing import dump, pack_plain, payload_of, warn_of
-from .payload import MappedSegment, Payload, Unpacker
+from .packing import dump_or_explain, pack_plain, payload_of, warn_of
+from .payload import Endpoint, MappedSegment, Payload, Unpacker
 from .pickler import Pickler
 
 _MISSING = object()
 
 
 class Binding(NamedTuple):
+    """A watched variable as it arrived in a worker."""
+
     label: str
     value: Any
     home: Any
@@ -28,34 +31,35 @@ def note_sources(sources: dict[str, list[str]]) -> None:
         linecache.cache[file] = sum(map(len, lines)), None, lines, file
 
 
-class Receiver:
+class Receiver(Endpoint):
+    """A worker's end of a run, which opens definitions and items, and pickles results.
+
+    If it is ``isolated``, writes to the shared heap stay in this process, as other writes do.
+    """
+
     updates_classes = from_starter = True
 
     def __init__(
         self, namespace: dict[str, Any], *, remote: bool = False, isolated: bool = False
     ) -> None:
-        """If ``isolated``, writes to `nbpar.share`'s arrays stay here, as those to other data do."""
-        self.namespace, self._remote = namespace, remote
+        super().__init__(namespace)
+        self._remote = remote
         self._copies: dict[int, memoryview] | None = {} if isolated else None
-        self.known: list[Any] = []
-        self.tokens: dict[int, int] = {}
         self.generators: list[tuple[str, Any]] = []
         self.watched: list[Binding] = []
         self.mapped: list[MappedSegment] = []
         self.files: set[str] = set()
-        #: The globals and attributes that were set, as home, name and value.
+        #: These are the globals and attributes that were set, each as its home, name and value.
         self.bound: list[tuple[Any, str, Any]] = []
         self._originals: dict[tuple[Any, str], Any] = {}
-        self._told: set[object] = set()
+        self._warned: set[object] = set()
 
     @gc_pause.paused
     def define(self, payload: Payload) -> Any:
         unpacker = Unpacker(payload, self, self._copies)
         obj, (defined, generators, sources) = unpacker.load()
         self.mapped += unpacker.mapped()
-        for definition in defined:
-            self.tokens[id(definition)] = len(self.known)
-            self.known.append(definition)
+        self.add_known(defined)
         self.generators += generators
         note_sources(sources)
         self.files.update(sources)
@@ -71,8 +75,8 @@ class Receiver:
             return payload
         pickler = Pickler(io.BytesIO(), self.tokens)
         pickler.remote = self._remote
-        dump(pickler, obj, what, "back from the worker")
-        warn_of(pickler, "a result", self._told)
+        dump_or_explain(pickler, obj, what, "back from the worker")
+        warn_of(pickler, "a result", self._warned)
         return payload_of(pickler, None, what)[0]
 
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
@@ -86,7 +90,7 @@ class Receiver:
             self.watched.append(Binding(label, value, home, name))
 
     def assign(self, home: Any, name: str, value: Any) -> None:
-        """A module's or class's attribute is put back when the run ends."""
+        """Set a global or an attribute. A module's or class's is put back when the run ends."""
         if isinstance(home, dict):
             home[name] = value
             return

@@ -1,10 +1,14 @@
-"""The notebook's end of one run's transfers.
+"""The sender is the kernel's end of one run's transfers. Each worker has a `Receiver`.
 
-A function or class crosses once, from the `Sender` to each `Receiver`. From then on both ends
-refer to it by a token, so a result that comes back cannot alter the original.
+Functions and classes from cells cannot be imported, and sending them with every item would be slow
+and would give each item a class of its own. So they cross once, in a *definition*: a payload that
+also holds every global that their code reads. Each worker opens all the definitions in order, and
+both ends number what they hold. From then on a function or class travels as its number, a *token*,
+so a result that comes back cannot alter the original. An item that brings a new class or global
+adds a definition.
+
+The globals are found by reading the code, so a name that is computed at run time is missed.
 """
-
-from __future__ import annotations
 
 import functools
 import inspect
@@ -22,25 +26,30 @@ from nbpar.errors import MemoryLimitError, TransferError, add_note
 from . import gc_pause
 from .code import class_ids
 from .code.code_names import name_in, names_in
-from .code.modules import ModuleReach
+from .code.modules import ReachedModules
 from .code.variables import NOTEBOOK, Variable
 from .costs import FRAMES, VariableCost, small_size
 from .explain import explain
 from .memory.segment_cache import Place, SegmentCache
 from .memory.views import SMALL, Region
 from .objects.type_checks import ATOMS, CachedFunction, is_code
-from .packing import dump, pack_plain, payload_of, warn_of
-from .payload import Keeper, Payload, Unpacker
-from .pickler import Discard, Pickler
+from .packing import dump_or_explain, pack_plain, payload_of, warn_of
+from .payload import Endpoint, Payload, Unpacker
+from .pickler import Pickler
 from .reducers import definitions, process_objects
+from .reducers.base import Discard
 from .reducers.rng import Repeats
 
 #: An item's array is worth keeping a segment for from this size on.
 _KEEP_ITEMS = 1 << 20
 
 
-class Sender:
-    updates_classes = from_starter = False
+class Sender(Endpoint):
+    """The kernel's end of a run, which pickles definitions and items, and opens results.
+
+    With no ``segment_cache``, nothing is copied, and pickling only finds what the code can reach.
+    ``limit`` bounds the bytes to share. A ``standalone`` sender writes one standalone message.
+    """
 
     def __init__(
         self,
@@ -48,44 +57,41 @@ class Sender:
         segment_cache: SegmentCache | None,
         limit: int | None = None,
         *,
-        letter: bool = False,
+        standalone: bool = False,
     ) -> None:
-        """With no ``segment_cache``, nothing is copied: the pickling only finds what is in reach."""
-        self.namespace = namespace
-        self.known: list[Any] = []
-        self.tokens: dict[int, int] = {}
+        super().__init__(namespace)
         #: Every worker opens these, in order, before any later item.
         self.definitions: list[Payload] = []
         self.generators: list[tuple[str, Any]] = []
-        self.modules = ModuleReach()
+        self.modules = ReachedModules()
         self.files: set[str] = set()
-        #: Names that the worker defines itself, and names that it may not need.
+        #: The worker defines the `provided` names itself, and may not need the `optional` ones.
         self.provided: set[str] = set()
         self.optional: set[str] = set()
-        #: Why each optional variable that was left out could not be sent.
+        #: This says why each optional variable that was left out could not be sent.
         self.refused: dict[str, TransferError] = {}
-        #: Whether the items cannot change during the run, which saves comparing them again.
+        #: If the items cannot change during the run, they need not be compared again.
         self.frozen = False
-        #: Whether the workers are on other machines.
+        #: This says whether the workers are on other hosts.
         self.remote = False
         self._segment_cache = segment_cache
         self._limit = limit
         self._final: list[VariableCost] | None = None
         self._repeats = Repeats()
-        self.letter = letter
-        #: Whether the data was passed to a process or a queue, which may be meant to get a socket.
-        self.sockets = letter
+        self.standalone = standalone
+        #: Sockets may be sent if the data was passed to a process or a queue, which may expect one.
+        self.sockets = standalone
         self.read_by_functions: set[str] = set()
         self._bound: dict[tuple[int, str], Variable] = {}
         self._skipped: set[tuple[int, str]] = set()
         self._shared: Counter[str] = Counter()
         self._copied: Counter[str] = Counter()
         self._sources_sent: set[str] = set()
-        self._told: set[object] = set()
+        self._warned: set[object] = set()
         self._epoch = object()
 
     def variables(self, reads: Iterable[str], maybe: Iterable[str] = ()) -> list[Variable]:
-        """The notebook's variables of these names that the workers do not have yet."""
+        """Return the notebook's variables of these names that the workers do not have yet."""
         wanted = dict.fromkeys(maybe, True) | {name: name in self.optional for name in reads}
         return [
             Variable(name, self.namespace[name], NOTEBOOK, name, optional)
@@ -98,7 +104,7 @@ class Sender:
         ]
 
     def forget_values(self) -> None:
-        """Once the only worker has them. What they cost is remembered."""
+        """Let go of the values, once the only worker has them, but remember what they cost."""
         self._final = self.sent(exact=True)
         self.definitions, self._bound, self.generators = [], {}, []
 
@@ -106,11 +112,10 @@ class Sender:
         return {name for home, name in self._bound if home == id(NOTEBOOK)}
 
     def labelled(self, value: Any, fallback: str) -> list[Variable]:
-        """An argument, after the parts of it that have names of their own in the notebook."""
+        """Return variables that name an argument in errors: its named parts, and then itself."""
         parts: list[Variable] = []
-        if isinstance(value, (MethodType, BuiltinMethodType)) and not isinstance(
-            value.__self__, ModuleType | None
-        ):
+        is_method = isinstance(value, (MethodType, BuiltinMethodType))
+        if is_method and not isinstance(value.__self__, ModuleType | None):
             parts = self.labelled(value.__self__, fallback)
         elif isinstance(value, functools.partial):
             inside = {f"{fallback}.args[{at}]": arg for at, arg in enumerate(value.args)}
@@ -136,31 +141,28 @@ class Sender:
                 return self._record(pickler)
 
     def _leave_out(self, pickler: Pickler, obj: Any, error: Exception) -> None:
+        """Leave the innermost optional variable out of the next try, or raise if there is none."""
         roots = [(v.label, v.value) for v in reversed(pickler.open_variables)] or [("an item", obj)]
         refusal = explain(error, pickler.last, roots, "to the workers")
-        spare = next((v for v in reversed(pickler.open_variables) if v.optional), None)
-        if spare is None and not self._segment_cache and pickler.open_variables:
-            spare = pickler.open_variables[-1]
-        if spare is None or spare.key in self._skipped:
+        dropped = next((v for v in reversed(pickler.open_variables) if v.optional), None)
+        if dropped is None and not self._segment_cache and pickler.open_variables:
+            dropped = pickler.open_variables[-1]
+        if dropped is None or dropped.key in self._skipped:
             raise refusal from None
-        self._skipped.add(spare.key)
-        self.refused[spare.label] = refusal
+        self._skipped.add(dropped.key)
+        self.refused[dropped.label] = refusal
 
     def _record(self, pickler: Pickler) -> None:
         if self._segment_cache:
-            payload, regions = payload_of(
-                pickler, self._keeper(_KEEP_ITEMS * self.letter), "The data"
-            )
+            placer = functools.partial(self._place, _KEEP_ITEMS if self.standalone else 0)
+            payload, regions = payload_of(pickler, placer, "The data")
             self.definitions.append(payload)
             self._copied.update(pickler.sizes)
             for region in regions:
-                (self._shared if region.size > SMALL else self._copied)[region.view.label] += (
-                    region.size
-                )
-            warn_of(pickler, "the data", self._told)
-        for obj in pickler.defined:
-            self.tokens[id(obj)] = len(self.known)
-            self.known.append(obj)
+                sizes = self._shared if region.size > SMALL else self._copied
+                sizes[region.view.label] += region.size
+            warn_of(pickler, "the data", self._warned)
+        self.add_known(pickler.defined)
         self.generators += pickler.generators
         self._bound.update(pickler.bound)
         self._sources_sent |= self.files
@@ -171,26 +173,21 @@ class Sender:
         if payload := pack_plain(obj, what):
             return payload
         pickler = _ItemPickler(self, io.BytesIO())
-        dump(pickler, obj, what, "to the workers")
+        dump_or_explain(pickler, obj, what, "to the workers")
         if more := self.modules.pending():
             self.define(more)
-        warn_of(pickler, "the items", self._told)
+        warn_of(pickler, "the items", self._warned)
         self._repeats.note(pickler.generators, items)
-        return payload_of(pickler, self._keeper(_KEEP_ITEMS), what)[0]
+        return payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
 
     @gc_pause.paused
     def unpack(self, payload: Payload) -> Any:
         return Unpacker(payload, self).load()
 
-    def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
-        if home is not None:
-            home[name] = value  # always a returned function's own globals
-
     def sources(self) -> dict[str, list[str]]:
-        """The text of the cells whose code travels, for the workers' tracebacks."""
-        cached: Any = {
-            file: linecache.cache.get(file, ()) for file in self.files - self._sources_sent
-        }
+        """Return the text of the cells whose code travels, for the workers' tracebacks."""
+        new = self.files - self._sources_sent
+        cached: Any = {file: linecache.cache.get(file, ()) for file in new}
         return {file: e[2] for file, e in cached.items() if len(e) == 4 and e[1] is None}
 
     @property
@@ -198,7 +195,7 @@ class Sender:
         return sum(list(self._shared.values()))
 
     def sent(self, *, exact: bool = False) -> list[VariableCost]:
-        """The data that went to every worker, largest first.
+        """Return the cost of each variable that went to every worker, largest first.
 
         Copied sizes are known to a 64 KiB frame; ``exact`` measures the small ones again.
         """
@@ -214,31 +211,26 @@ class Sender:
                 rows.append(VariableCost(label, type(value).__name__, shared, copied))
         return sorted(rows, key=lambda row: -row.shared - row.copied)
 
-    def _keeper(self, least: int) -> Keeper:
-        def keep(regions: list[Region]) -> dict[Region, Place]:
-            assert self._segment_cache
-            worth = [region for region in regions if region.size >= least]
-            if not worth:
-                return {}
-            try:
-                if self._limit and (size := sum(region.size for region in worth)) > self._limit:
-                    raise MemoryLimitError(
-                        f"The data is {units.size(size)}, and the run may use {units.size(self._limit)}. "
-                        "Nothing was copied.\n  Raise --max-memory (max_memory=), or send a part at a time."
-                    )
-                places = self._segment_cache.place(worth, self._epoch, frozen=self.frozen)
-            except MemoryLimitError as error:
-                if (largest := max(worth, key=lambda region: region.size)).view.label:
-                    add_note(
-                        error, f"{units.size(largest.size)} of it is in `{largest.view.label}`."
-                    )
-                raise
-            return dict(zip(worth, places, strict=True))
-
-        return keep
+    def _place(self, least: int, regions: list[Region]) -> dict[Region, Place]:
+        """Put the regions of ``least`` bytes or more in cached segments."""
+        assert self._segment_cache
+        if not (worth := [region for region in regions if region.size >= least]):
+            return {}
+        try:
+            if self._limit and (size := sum(region.size for region in worth)) > self._limit:
+                raise MemoryLimitError(
+                    f"The data is {units.size(size)}, and the run may use {units.size(self._limit)}. "
+                    "Nothing was copied.\n  Raise --max-memory (max_memory=), or send a part at a time."
+                )
+            places = self._segment_cache.place(worth, self._epoch, frozen=self.frozen)
+        except MemoryLimitError as error:
+            if (largest := max(worth, key=lambda region: region.size)).view.label:
+                add_note(error, f"{units.size(largest.size)} of it is in `{largest.view.label}`.")
+            raise
+        return dict(zip(worth, places, strict=True))
 
 
-def _is_slight(value: Any) -> bool:
+def _is_small_constant(value: Any) -> bool:
     if type(value) in (tuple, list, set, frozenset, dict) and len(value) <= 100:
         parts = (*value, *value.values()) if isinstance(value, dict) else value
         return all(type(part) in ATOMS for part in parts)
@@ -251,11 +243,11 @@ class _SenderPickler(Pickler):
     def __init__(self, sender: Sender, sink: Any) -> None:
         super().__init__(sink, sender.tokens)
         self.sender, self.remote = sender, sender.remote
-        #: The code of classes that came from this process's starter.
+        #: These are the ids of the code in classes that came from this process's starter.
         self._inherited: set[int] = set()
 
     def dump(self, obj: Any) -> None:
-        process_objects.depart(self.handles, functools.partial(super().dump, obj))
+        process_objects.dump_as_if_spawning(self.handles, functools.partial(super().dump, obj))
 
     def choose(self, kind: type) -> Any:
         reducer = process_objects.reducer_for(kind, sockets=self.sender.sockets)
@@ -270,8 +262,8 @@ class _SenderPickler(Pickler):
         sender.read_by_functions.update(names.reads)
         variables = sender.variables(names.reads, names.quoted)
         if id(code) in self._inherited:
-            # Whoever reads this letter almost surely has the class. Its data would go with each.
-            variables = [v for v in variables if is_code(v.value) or _is_slight(v.value)]
+            # The reader almost surely has this class, so do not send its data with every message.
+            variables = [v for v in variables if is_code(v.value) or _is_small_constant(v.value)]
             self._note_inherited(v.value for v in variables)
         return NOTEBOOK, variables
 
@@ -291,15 +283,15 @@ class _SenderPickler(Pickler):
 
 
 class _Tail:
-    """Pickled last, when the rest has shown what else is in reach."""
+    """A marker that is pickled last, when the rest has shown what else must be sent."""
 
 
 class _DefiningPickler(_SenderPickler):
-    """Sends definitions and globals in full."""
+    """The pickler for definitions, which sends functions, classes and globals in full."""
 
     def define_class(self, kind: type) -> Any:
         self.defined.append(kind)
-        if self.sender.letter and class_ids.is_copy(kind):
+        if self.sender.standalone and class_ids.is_copy(kind):
             self._note_inherited(vars(kind).values())
         return definitions.reduce_class(kind, fresh=True)
 
@@ -308,11 +300,9 @@ class _DefiningPickler(_SenderPickler):
 
     def _reduce_tail(self, _: _Tail) -> Any:
         sender = self.sender
-        # Under its own name too, so that stock pickle (torch.save) can find it in the worker.
-        names = [getattr(obj, "__name__", "") for obj in self.defined]
-        named = [
-            n for n, obj in zip(names, self.defined, strict=True) if sender.namespace.get(n) is obj
-        ]
+        # Bind each definition to its name too, so that stock pickle (torch.save) finds it there.
+        pairs = [(getattr(obj, "__name__", ""), obj) for obj in self.defined]
+        named = [name for name, obj in pairs if sender.namespace.get(name) is obj]
         more: list[Any] = [v for v in sender.variables(named) if v.key not in self.bound]
         more += sender.modules.pending()
         if more:
@@ -325,7 +315,7 @@ def _last(*values: Any) -> Any:
 
 
 class _ItemPickler(_SenderPickler):
-    """Hoists classes and globals into definitions, which each worker then receives once."""
+    """The pickler for items, which moves their classes and globals into definitions."""
 
     def define_class(self, kind: type) -> Any:
         self.sender.define(kind)

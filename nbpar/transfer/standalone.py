@@ -1,8 +1,8 @@
-"""Self-contained messages, for queues and executors, where the sender cannot know what the
-receiver already has.
+"""Standalone messages serve queues and executors, where the sender cannot know what the receiver
+already has.
 
-A letter carries the definitions and globals that it needs. The receiver decides what to do with
-them: a class that it has is left alone, and only its own starter's globals enter its namespace.
+Such a message carries the definitions and globals that it needs. The receiver decides what to do
+with them: it leaves alone a class that it has, and takes globals only from its starter.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from nbpar import system
 from nbpar.system.address import Piece, address_of
 
 from .memory.segment_cache import SegmentCache
-from .payload import INLINE, Payload, Unpacker
+from .payload import INLINE, Endpoint, Payload, Unpacker
 from .pickler import dump_plain
 from .receiver import Binding, Receiver, note_sources
-from .reducers.process_objects import Carried
+from .reducers.process_objects import CarriedHandle
 from .sender import Sender
 from .worker_globals import WorkerGlobals
 
@@ -31,14 +31,12 @@ from .worker_globals import WorkerGlobals
 _MARK = b"\0"
 
 
-class _Reader:
-    updates_classes = False
-
+class _MessageReader(Endpoint):
     def __init__(self, sender_pid: int, own: WorkerGlobals | None) -> None:
         self._home = own if own and own.starter == sender_pid else None
         self.from_starter = self._home is not None
         self.watched: list[Binding] = []
-        self.namespace = self._home.receiver.namespace if self._home else {"__name__": "__main__"}
+        super().__init__(self._home.receiver.namespace if self._home else {"__name__": "__main__"})
 
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
         if isinstance(home, dict) and not (self._home and home is self.namespace):
@@ -51,9 +49,11 @@ class _Reader:
 
 @dataclass(eq=False)
 class StandaloneMessage:
+    """A pickled object that any process can open, with no definitions sent before it."""
+
     body: bytes | memoryview
     handles: list[system.Handle]
-    #: What the sender must hold on to while the letter is on its way.
+    #: The sender must hold on to this while the message is on its way.
     keep: object = None
     generators: Sequence[tuple[str, Any]] = ()
 
@@ -61,13 +61,12 @@ class StandaloneMessage:
     def write(
         cls, obj: object, segment_cache: SegmentCache, named: Sequence[tuple[Any, str]] = ()
     ) -> StandaloneMessage:
-        """``named`` are parts of ``obj``, with what to call each in an error."""
+        """Pickle an object. ``named`` are parts of it, with what to call each in an error."""
         if (plain := dump_plain(obj)) is not None:
             return cls(plain, [])
-        sender = Sender(vars(sys.modules["__main__"]), segment_cache, letter=True)
-        labels = [
-            v for value, name in named or [(obj, "item")] for v in sender.labelled(value, name)
-        ]
+        sender = Sender(vars(sys.modules["__main__"]), segment_cache, standalone=True)
+        named = named or [(obj, "item")]
+        labels = [v for value, name in named for v in sender.labelled(value, name)]
         sender.define((labels, obj))
         [payload] = sender.definitions
         body = _MARK + pickle.dumps((os.getpid(), payload.wire(), {}), 5)
@@ -75,32 +74,30 @@ class StandaloneMessage:
 
     @staticmethod
     def handles_in(body: bytes) -> int:
-        """How many handles follow a body on the wire."""
+        """Return how many handles follow a body on the wire."""
         if body[:1] != _MARK:
             return 0
         _, wire, flat = pickle.loads(memoryview(body)[1:])
         return int(wire[3]) - len(flat)
 
     def flattened(self, spare: Collection[int] = ()) -> StandaloneMessage:
-        """The same letter with its segments' bytes inside, except those with a handle in ``spare``."""
+        """Return a copy with the segments' bytes inside, unless their handles are in ``spare``."""
         if not self.handles:
             return self
         sender_pid, wire, _ = pickle.loads(memoryview(self.body)[1:])
         payload = Payload.from_wire(wire, list(self.handles))
+        first = len(payload.handles) - len(payload.segments)
         flat = {
             at: bytes(system.map_segment(self.handles[at], size, "read"))
-            for at, size in enumerate(
-                payload.segments, len(payload.handles) - len(payload.segments)
-            )
+            for at, size in enumerate(payload.segments, first)
             if self.handles[at].value not in spare
         }
         handles = [handle for at, handle in enumerate(self.handles) if at not in flat]
-        return StandaloneMessage(
-            _MARK + pickle.dumps((sender_pid, wire, flat), 5), handles, self.keep
-        )
+        body = _MARK + pickle.dumps((sender_pid, wire, flat), 5)
+        return StandaloneMessage(body, handles, self.keep)
 
     def open(self, own: WorkerGlobals | None, record: Receiver | None = None) -> Any:
-        """``record`` is told what was brought, so that a `Baseline` can be taken of it."""
+        """Return the object. ``record`` is told which variables came, for a `Baseline` of them."""
         if self.body[:1] != _MARK:
             return pickle.loads(self.body)
         sender_pid, wire, flat = pickle.loads(memoryview(self.body)[1:])
@@ -108,7 +105,8 @@ class StandaloneMessage:
         for at, data in flat.items():
             handles.insert(at, segment := system.create_segment(len(data)))
             system.write_segment(segment, len(data), [Piece(0, address_of(data), len(data))])
-        unpacker = Unpacker(Payload.from_wire(wire, handles), reader := _Reader(sender_pid, own))
+        reader = _MessageReader(sender_pid, own)
+        unpacker = Unpacker(Payload.from_wire(wire, handles), reader)
         (_, obj), (_, _, sources) = unpacker.load()
         note_sources(sources)
         if record:
@@ -119,26 +117,26 @@ class StandaloneMessage:
     def __reduce__(self) -> Any:
         # Out of band, a large body is copied once on its way and not four times.
         body = pickle.PickleBuffer(self.body) if len(self.body) > INLINE else bytes(self.body)
-        return StandaloneMessage, (body, list(map(Carried, self.handles)))
+        return StandaloneMessage, (body, list(map(CarriedHandle, self.handles)))
 
 
 class Backlog:
-    """Bounds the descriptors that a sender's waiting letters hold."""
+    """A bound on the descriptors that a process's waiting messages hold."""
 
     MOST = 32
 
     def __init__(self) -> None:
-        self._letters: weakref.WeakSet[StandaloneMessage] = weakref.WeakSet()
+        self._waiting: weakref.WeakSet[StandaloneMessage] = weakref.WeakSet()
         self._lock = threading.Lock()
 
-    def admit(self, letter: StandaloneMessage) -> StandaloneMessage:
-        if not letter.handles:
-            return letter
+    def admit(self, message: StandaloneMessage) -> StandaloneMessage:
+        if not message.handles:
+            return message
         with self._lock:
-            held = {handle.value for waiting in self._letters for handle in waiting.handles}
-            if held.issuperset(handle.value for handle in letter.handles):
-                return letter
+            held = {handle.value for waiting in self._waiting for handle in waiting.handles}
+            if held.issuperset(handle.value for handle in message.handles):
+                return message
             if len(held) < self.MOST:
-                self._letters.add(letter)
-                return letter
-        return letter.flattened(held)
+                self._waiting.add(message)
+                return message
+        return message.flattened(held)

@@ -1,6 +1,4 @@
-"""The notebook's variables in a worker, which later messages from its starter keep up to date."""
-
-from __future__ import annotations
+"""This module keeps a worker's globals up to date with the standalone messages that it gets."""
 
 import sys
 from typing import Any
@@ -12,11 +10,11 @@ from .receiver import Receiver
 
 
 class WorkerGlobals:
-    """A worker's namespace, as its starter's letters keep it up to date."""
+    """A worker's namespace, which messages from the process that started it can refresh."""
 
     def __init__(self, receiver: Receiver, starter: int) -> None:
         self.receiver, self.starter = receiver, starter
-        #: By namespace and name: the value that the worker was given, and its fingerprint then.
+        #: By home and name, this has the value that the worker was given, and its digest then.
         self._given: dict[int, dict[str, tuple[Any, bytes | None]]] = {}
 
     def remember(self) -> None:
@@ -24,7 +22,7 @@ class WorkerGlobals:
         for module in filter(users_file, list(sys.modules.values())):
             self._given_to(module)
         for home, name, value in self.receiver.bound:
-            self._given_to(home)[name] = value, _print(value)
+            self._given_to(home)[name] = value, _digest(value)
 
     def _given_to(self, home: Any) -> dict[str, tuple[Any, bytes | None]]:
         if id(home) not in self._given:
@@ -38,14 +36,14 @@ class WorkerGlobals:
         Returns the worker's copy of the starter's value, or None if the worker has set its own.
         """
         given, current = self._given_to(home), home if isinstance(home, dict) else vars(home)
-        before, printed = given.get(name, (self, None))
+        before, digest = given.get(name, (self, None))
         if name in current and current[name] is not before:
             return None
-        if (now := _print(value)) is None or now != printed:
+        if (now := _digest(value)) is None or now != digest:
             given[name] = value, now
             self.receiver.assign(home, name, value)
         return given[name][0]
 
 
-def _print(value: Any) -> bytes | None:
+def _digest(value: Any) -> bytes | None:
     return None if is_code(value) else fingerprint(value)

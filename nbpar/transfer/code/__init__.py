@@ -1,1 +1,1 @@
-"""Finds the variables and modules that code uses, and sends functions and classes by value."""
+"""This folder finds the variables, modules and classes that a piece of code uses."""

@@ -1,46 +1,44 @@
-"""Names that identify a cell-defined class in every process that has a copy of it."""
-
-from __future__ import annotations
+"""Each class from a cell gets an id, which identifies it in every process that has a copy."""
 
 import os
 import weakref
 from collections.abc import Container
 
-_names: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_ids: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _copies: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def name_of(kind: type) -> str:
-    name = _names.setdefault(kind, os.urandom(12).hex())
-    _classes.setdefault(name, kind)
-    return name
+def id_of(kind: type) -> str:
+    class_id = _ids.setdefault(kind, os.urandom(12).hex())
+    _classes.setdefault(class_id, kind)
+    return class_id
 
 
-def find(name: str) -> type | None:
-    return _classes.get(name)
+def class_with_id(class_id: str) -> type | None:
+    return _classes.get(class_id)
 
 
-def require(name: str, qualname: str) -> type:
-    if (kind := find(name)) is None:
+def require(class_id: str, qualname: str) -> type:
+    if (kind := class_with_id(class_id)) is None:
         raise LookupError(f"this process does not have the class {qualname}")
     return kind
 
 
-def adopt(name: str, kind: type, *, copy: bool) -> None:
-    """``copy`` says that the class came from the process that started this one."""
-    _names[kind], _classes[name] = name, kind
+def register_class(class_id: str, kind: type, *, copy: bool) -> None:
+    """Record a class that has arrived. It is a ``copy`` if this process's starter sent it."""
+    _ids[kind], _classes[class_id] = class_id, kind
     if copy:
         _copies.add(kind)
 
 
 def is_copy(kind: type) -> bool:
-    return kind in _copies and _classes.get(_names[kind]) is kind
+    return kind in _copies and _classes.get(_ids[kind]) is kind
 
 
 def forget_copies(keep: Container[type]) -> None:
     """Have the next run make its classes anew, except those to ``keep``."""
     for kind in list(_copies):
         if kind not in keep:
-            _classes.pop(_names[kind], None)
+            _classes.pop(_ids[kind], None)
             _copies.discard(kind)

@@ -1,6 +1,4 @@
-"""What a piece of code can reach by name, and which modules are the user's own."""
-
-from __future__ import annotations
+"""This module finds the names that code uses, and tells the user's modules from libraries."""
 
 import dis
 import functools
@@ -18,14 +16,16 @@ from cloudpickle import cloudpickle
 PACKAGE_FOLDER = os.path.abspath(sys.modules["nbpar"].__path__[0]) + os.sep
 
 _READS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
-#: Calls that look up variables which are named inside a string.
+#: These calls look up variables that are named inside a string.
 _EVALUATORS = {"eval", "exec", "globals", "query"}
 
 
 class Names(NamedTuple):
-    reads: tuple[str, ...]  # globals
-    quoted: tuple[str, ...]  # words in strings that may be evaluated
-    mentioned: frozenset[str]  # any name: also attributes and imports
+    """The names that a piece of code uses."""
+
+    reads: tuple[str, ...]  # These are the globals that it reads.
+    quoted: tuple[str, ...]  # These are the words in strings that it may evaluate.
+    mentioned: frozenset[str]  # These are all of its names, with attributes and imports.
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -62,21 +62,18 @@ def _library_folders() -> tuple[str, ...]:
 
 @functools.cache
 def is_users_file(path: str) -> bool:
-    """Whether code comes from outside Python, nbpar and the installed packages."""
-    if (
-        path.startswith(("<frozen", "<string>"))
-        or "site-packages" in path
-        or "dist-packages" in path
-    ):
+    """Return whether a file lies outside Python, nbpar and the installed packages."""
+    installed = "site-packages" in path or "dist-packages" in path
+    if installed or path.startswith(("<frozen", "<string>")):
         return False
     return not os.path.normcase(os.path.realpath(path)).startswith(_library_folders())
 
 
 def users_file(module: object) -> str | None:
-    """The source file of one of the user's own modules."""
+    """Return a module's source file, if the module is one of the user's own."""
     if not issubclass(type(module), ModuleType):
         return None
-    # Not getattr: that would make a lazy module import itself.
+    # Using getattr would make a lazy module import itself.
     attributes = object.__getattribute__(module, "__dict__")
     path = attributes.get("__file__")
     if not isinstance(path, str) or attributes.get("__name__") == "__main__":

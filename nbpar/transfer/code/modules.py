@@ -1,4 +1,8 @@
-"""The part of the loaded modules that travels: submodules, and the user's own attributes."""
+"""This module finds what must travel with an imported module.
+
+A worker imports each module afresh. It then lacks the submodules that the notebook imported, and
+the attributes that the notebook set on the user's own modules and classes.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ _SETTINGS = (bool, int, float, complex, str, bytes, type(None), tuple, list, dic
 
 
 class Submodule:
-    """``import a.b`` binds only ``a``, so code that says ``a.b`` needs this import."""
+    """A submodule for the receiver to import, since sending ``a`` does not bring ``a.b``."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -32,29 +36,29 @@ def _import_if_possible(name: str) -> None:
         importlib.import_module(name)
 
 
-class ModuleReach:
-    """Crosses the modules that a pickle holds with the names that its code mentions."""
+class ReachedModules:
+    """The modules that a pickle holds, and the names that its code may look up in them."""
 
     def __init__(self) -> None:
-        #: Names in the notebook's own code, and those plus the names in the user's modules.
+        #: The notebook's code has the `direct` names. `mentioned` adds those in the user's modules.
         self.direct: set[str] = set()
         self.mentioned: set[str] = set()
         self.holders: dict[int, Any] = {}
-        #: The names of the user's modules whose code is in reach.
+        #: These are the names of the user's modules whose code may run.
         self.users: set[str] = set()
         self._done: set[tuple[int, str]] = set()
         self._walked: set[int] = set()
         self._found: list[Variable] = []
         self._defaults: set[int] = set()
 
-    def snapshot(self) -> ModuleReach:
-        twin = ModuleReach()
-        vars(twin).update((name, value.copy()) for name, value in vars(self).items())
-        return twin
+    def snapshot(self) -> ReachedModules:
+        copy = ReachedModules()
+        vars(copy).update((name, value.copy()) for name, value in vars(self).items())
+        return copy
 
     def add_names(self, names: frozenset[str], *, direct: bool) -> None:
         for name in names - self.mentioned:
-            if users_file(module := sys.modules.get(name)):  # imported inside a function
+            if users_file(module := sys.modules.get(name)):  # A function may import it.
                 self.add_module(module)
         self.mentioned |= names
         if direct:
@@ -84,7 +88,7 @@ class ModuleReach:
             self._walk(member.fget if isinstance(member, property) else member)
 
     def _walk(self, function: Any) -> None:
-        for _ in range(20):  # through decorators
+        for _ in range(20):  # Look through decorators.
             if isinstance(function, FunctionType):
                 module = sys.modules.get(function.__globals__.get("__name__", ""))
                 if users_file(module) and vars(module) is function.__globals__:
@@ -101,7 +105,7 @@ class ModuleReach:
         self._found += [v for name in names.reads for v in self._attribute(module, name, False)]
 
     def pending(self) -> list[Variable | Submodule]:
-        """What has come into reach since the last call."""
+        """Return the attributes and submodules that have been reached since the last call."""
         found: list[Variable | Submodule] = []
         for holder in list(self.holders.values()):
             own = isinstance(holder, type) or users_file(holder)
@@ -112,7 +116,7 @@ class ModuleReach:
                     if sys.modules.get(path := f"{holder.__name__}.{name}") is value:
                         found.append(Submodule(path))
                     else:
-                        found.append(Submodule(holder.__name__))  # only to look again
+                        found.append(Submodule(holder.__name__))  # This only forces another pass.
                 if own:
                     self._found += self._attribute(holder, name, name in self.direct)
         # A default argument is often compared by identity, which a copy would break.

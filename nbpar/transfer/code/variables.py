@@ -1,6 +1,4 @@
-"""Named values in a pickle. Each is bound where it belongs as soon as it is rebuilt."""
-
-from __future__ import annotations
+"""A variable is a named value in a pickle. It is stored in its home as soon as it is rebuilt."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +7,14 @@ from nbpar.transfer.objects.type_checks import ATOMS as ATOMS
 from nbpar.transfer.payload import current_unpacker
 
 
-class Notebook:
-    """Stands for the receiver's main namespace."""
+class _Notebook:
+    """A stand-in for the receiver's main namespace."""
 
     def __reduce__(self) -> Any:
         return _notebook, ()
 
 
-NOTEBOOK = Notebook()
+NOTEBOOK = _Notebook()
 
 
 def _notebook() -> Any:
@@ -25,15 +23,17 @@ def _notebook() -> Any:
 
 @dataclass(slots=True, eq=False)
 class Variable:
-    #: What the user calls it, such as ``dataset`` or ``config.LR``.
+    """A value to send, with what to call it and where the receiver stores it."""
+
+    #: This is what the user calls it, such as ``dataset`` or ``config.LR``.
     label: str
     value: Any
-    #: A namespace, module or class that gets the value as ``name``. None only labels it.
+    #: This namespace, module or class gets the value as ``name``. With None, nothing does.
     home: Any = None
     name: str = ""
-    #: Left out if it cannot be pickled, because the code may not need it.
+    #: An optional variable is left out if it cannot be pickled, because the code may not need it.
     optional: bool = False
-    #: Whether a change to it in a worker is worth a warning.
+    #: A change to a watched variable in a worker is worth a warning.
     watched: bool = True
 
     @property
@@ -46,11 +46,11 @@ def bind(home: Any, name: str, label: str, watched: bool, value: Any, _end: None
     return value
 
 
-def known(token: int) -> Any:
+def by_token(token: int) -> Any:
     return current_unpacker.get().receiver.known[token]
 
 
-def same(value: Any) -> Any:
+def identity(value: Any) -> Any:
     return value
 
 

@@ -1,1 +1,1 @@
-"""The shared memory in which the bytes of arrays and tensors travel."""
+"""This folder manages the shared memory in which the bytes of arrays and tensors travel."""

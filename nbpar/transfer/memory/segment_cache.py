@@ -1,6 +1,14 @@
-"""Puts regions in shared segments, and reuses those segments while the data is unchanged."""
+"""This module copies data into segments, and reuses a segment while its data is unchanged.
 
-from __future__ import annotations
+A notebook sends the same large arrays in cell after cell, and comparing bytes is cheaper than
+copying them. So the cache remembers where it put each storage's bytes, under the storage's id and
+with a weak reference to it. An array can change in place without a trace, so the id only finds a
+candidate: the segment is reused after its bytes compare equal. A segment never changes, because
+workers may still have it mapped.
+
+The price is a second copy of the data for as long as the original lives. A storage that allows no
+weak reference is copied on every use.
+"""
 
 import functools
 import threading
@@ -22,27 +30,29 @@ _KEPT = 32
 #: The largest few regions get a segment each, so that each is freed as soon as its data is.
 _ALONE = 8
 _ALONE_SIZE = 16 << 20
-#: A kept segment is given up when less than this share of it still has an original.
+#: A kept segment is dropped when less than this share of it still has a live original.
 _LIVE_SHARE = 0.75
 
 
 @dataclass(eq=False)
 class Segment:
-    """Shared memory that never changes once it is filled."""
+    """A piece of shared memory that never changes once it is filled."""
 
     handle: system.Handle
     size: int
-    live: int = 0
+    live: int = 0  # This many of its bytes still have an original, in the storages `owners`.
     owners: set[int] = field(default_factory=set)
 
 
 class Place(NamedTuple):
+    """The place of a region in a segment."""
+
     segment: Segment
     offset: int
 
 
 def require_room(nbytes: int) -> None:
-    """Filling a segment past the limit would get the kernel killed, with no error to catch."""
+    """Raise if the data does not fit. Filling a segment past the limit would kill the kernel."""
     if nbytes >= _ALONE_SIZE and nbytes > (memory := system.memory()).spare:
         raise MemoryLimitError(
             f"{units.size(nbytes)} of data does not fit in shared memory: {units.size(max(0, memory.spare))} "
@@ -54,10 +64,8 @@ def require_room(nbytes: int) -> None:
 def fill(blocks: Sequence[tuple[int, int]]) -> list[Place]:
     """Copy blocks, given as address and size, into a few new segments."""
     require_room(sum(size for _, size in blocks))
-    largest = sorted(
-        (i for i, b in enumerate(blocks) if b[1] >= _ALONE_SIZE), key=lambda i: -blocks[i][1]
-    )
-    alone = set(largest[:_ALONE])
+    large = [i for i, (_, size) in enumerate(blocks) if size >= _ALONE_SIZE]
+    alone = set(sorted(large, key=lambda i: -blocks[i][1])[:_ALONE])
     groups = [[i] for i in alone] + [[i for i in range(len(blocks)) if i not in alone]]
     places: dict[int, Place] = {}
     for group in filter(None, groups):
@@ -75,9 +83,9 @@ def fill(blocks: Sequence[tuple[int, int]]) -> list[Place]:
 
 @dataclass(slots=True)
 class _Owner:
-    """The shared copies of one storage, by where in it they start and their size."""
+    """A storage that has copies in segments. Each copy is found by its tag, offset and size."""
 
-    watch: object
+    reference: object
     epoch: object
     copies: dict[tuple[int, int, int], Place]
 
@@ -87,7 +95,7 @@ def _key(region: Region) -> tuple[int, int, int]:
 
 
 class SegmentCache:
-    """Identity only finds a candidate. A segment is reused after its bytes compare equal."""
+    """The segments that were filled for earlier transfers, found by the storages that they copy."""
 
     def __init__(self) -> None:
         self._owners: dict[int, _Owner] = {}
@@ -96,16 +104,19 @@ class SegmentCache:
         self._lock = threading.Lock()
 
     def place(self, regions: list[Region], epoch: object, *, frozen: bool) -> list[Place]:
-        """``epoch`` marks one run; ``frozen`` says that no user code ran since it began."""
+        """Return where each region is in a segment, after copying those that are new or changed.
+
+        ``epoch`` identifies the run. ``frozen`` says that no user code has run since it began.
+        """
         try:
             with self._lock:
-                self._bury()
+                self._forget_dead()
                 return self._place(regions, epoch, frozen)
         except BaseException:
             self.clear()  # An interrupt can land between any two lines of the bookkeeping.
             raise
         finally:
-            self._tidy()
+            self._forget_dead_if_unlocked()
 
     def sizes(self) -> list[int]:
         return [segment.size for segment in list(self._segments)]
@@ -123,9 +134,9 @@ class SegmentCache:
             places[i] = place
             self._remember(regions[i], place, epoch)
         for segment in {place.segment for place in fresh}:
-            self._review(segment)
+            self._drop_if_mostly_dead(segment)
         for segment in sorted(self._segments, key=lambda s: -s.size)[_KEPT:]:
-            self._give_up(segment)
+            self._drop(segment)
         return [place for place in places if place]
 
     def _find(self, region: Region) -> Place | None:
@@ -139,12 +150,8 @@ class SegmentCache:
         for region in regions:
             if not (place := self._find(region)):
                 continue
-            ident = id(region.view.owner)
-            same = (
-                frozen
-                and self._owners[ident].epoch is epoch
-                and len(self._owners[ident].copies) == 1
-            )
+            cached = self._owners[ident := id(region.view.owner)]
+            same = frozen and cached.epoch is epoch and len(cached.copies) == 1
             if not same:
                 if (segment := place.segment) not in mapped:
                     view = system.map_segment(segment.handle, segment.size, "read")
@@ -161,26 +168,26 @@ class SegmentCache:
                 touched.add(segment)
             owner.epoch = epoch
         for segment in touched:
-            self._review(segment)
+            self._drop_if_mostly_dead(segment)
 
     def _remember(self, region: Region, place: Place, epoch: object) -> None:
         ident = id(region.view.owner)
         if ident not in self._owners:
             try:
-                watch = weakref.ref(region.view.owner, functools.partial(self._died, ident))
+                reference = weakref.ref(region.view.owner, functools.partial(self._died, ident))
             except TypeError:
                 return
-            self._owners[ident] = _Owner(watch, epoch, {})
+            self._owners[ident] = _Owner(reference, epoch, {})
         self._owners[ident].copies[_key(region)] = place
         place.segment.live += region.size
         place.segment.owners.add(ident)
         self._segments.add(place.segment)
 
-    def _review(self, segment: Segment) -> None:
+    def _drop_if_mostly_dead(self, segment: Segment) -> None:
         if segment.live < segment.size * _LIVE_SHARE:
-            self._give_up(segment)
+            self._drop(segment)
 
-    def _give_up(self, segment: Segment) -> None:
+    def _drop(self, segment: Segment) -> None:
         self._segments.discard(segment)
         while segment.owners:
             if owner := self._owners.get(ident := segment.owners.pop()):
@@ -191,16 +198,16 @@ class SegmentCache:
     def _died(self, ident: int, _: object) -> None:
         # The collector may call this in any thread, including one that holds the lock.
         self._dead.append(ident)
-        run_finalizer(self._tidy)
+        run_finalizer(self._forget_dead_if_unlocked)
 
-    def _tidy(self) -> None:
+    def _forget_dead_if_unlocked(self) -> None:
         while self._dead and not self._lock.locked():
             with self._lock:  # After a bare `acquire`, an interrupt could leave it held.
-                self._bury()
+                self._forget_dead()
 
-    def _bury(self) -> None:
+    def _forget_dead(self) -> None:
         while self._dead:
             if owner := self._owners.pop(self._dead.popleft(), None):
                 for key, place in owner.copies.items():
                     place.segment.live -= key[2]
-                    self._review(place.segment)
+                    self._drop_if_mostly_dead(place.segment)

@@ -1,4 +1,4 @@
-"""Which bytes must travel for a set of arrays and tensors.
+"""This module works out which bytes must travel for a set of arrays and tensors.
 
 Views are matched by address, so aliasing survives even between numpy and torch.
 """
@@ -22,33 +22,39 @@ _SPARSE = 4
 _SPARSE_SPAN = 64 << 10
 ALIGNMENT = 64
 
+#: These bits say whose view it is. FOREIGN is a buffer from any other library.
 NUMPY, TORCH, FOREIGN = 1, 2, 4
-#: Among a region's kinds: it is in `nbpar.share`'s memory, so it must never arrive as a copy.
-LENT = 8
+#: A region with this bit in its kinds is in the shared heap, so it must never arrive as a copy.
+IN_HEAP = 8
 
 
 @dataclass(slots=True, eq=False)
 class View:
-    """Elements that start at ``first`` in the storage ``owner``, which spans ``base`` on."""
+    """The elements of one array or tensor. They start at the address ``first``, in the storage
+    ``owner``, which covers ``extent`` bytes from the address ``base``."""
 
     kind: int
-    keep: object  # keeps the memory alive
+    keep: object  # This keeps the memory alive.
     owner: object
     base: int
     extent: int
     first: int
     itemsize: int
     shape: Sequence[int]
-    strides: Sequence[int]  # in bytes
-    gather: Callable[[View], View] | None = None
-    tag: int = 0  # tells apart the buffers of one owner
+    strides: Sequence[int]  # They count bytes.
+    gather: Callable[[View], View] | None = None  # This makes a dense copy.
+    tag: int = 0  # This tells apart the buffers of one owner.
     label: str = ""
-    low: int = 0
+    low: int = 0  # The bytes from `low` up to `high` are sent.
     high: int = 0
-    remote: bool = False  # It goes to another machine, so as a copy even if it is shared.
+    remote: bool = False  # A view for another host is copied even if it is in the shared heap.
 
     def __post_init__(self) -> None:
         self.low, self.high = bounds(self.first, self.itemsize, self.shape, self.strides)
+
+    @property
+    def span(self) -> int:
+        return self.high - self.low
 
     @property
     def nbytes(self) -> int:
@@ -67,7 +73,7 @@ class Region:
 
 
 class Position(NamedTuple):
-    """Where a view's first element is after the trip."""
+    """The place of a view's first element in the regions that arrive."""
 
     region: int
     offset: int
@@ -85,7 +91,7 @@ def bounds(first: int, item: int, shape: Sequence[int], strides: Sequence[int]) 
 
 
 def plan(views: list[View]) -> tuple[list[Region], list[tuple[int, int, bool]]]:
-    """The regions to send, and each view's `Position` (as a plain tuple, which pickles fast)."""
+    """Return the regions to send, and each view's `Position` as a tuple, which pickles faster."""
     gathered = _gather_sparse(views)
     final = [gathered.get(view, view) for view in views]
     _widen(final)
@@ -129,18 +135,14 @@ def _widen(views: list[View]) -> None:
 
 
 def _gather_sparse(views: list[View]) -> dict[View, View]:
-    """Dense copies of thin slices, such as one column of a matrix, that alias nothing."""
+    """Return dense copies of the thin slices, such as a column of a matrix, that alias nothing."""
     copies: dict[View, View] = {}
-    if not any(
-        v.high - v.low > _SPARSE_SPAN and v.nbytes * _SPARSE < v.high - v.low for v in views
-    ):
+    if not any(v.span > _SPARSE_SPAN and v.span > _SPARSE * v.nbytes for v in views):
         return copies
     for group, low, high in _overlapping(views):
-        if (
-            high - low > max(_SPARSE_SPAN, _SPARSE * sum(view.nbytes for view in group))
-            and all(view.gather and not _repeats(view) for view in group)
-            and _disjoint(group, low, high)
-        ):
+        sparse = high - low > max(_SPARSE_SPAN, _SPARSE * sum(view.nbytes for view in group))
+        can_gather = sparse and all(view.gather and not _overlaps_itself(view) for view in group)
+        if can_gather and _disjoint(group, low, high):
             for view in group:
                 assert view.gather
                 copies[view] = view.gather(view)
@@ -148,8 +150,8 @@ def _gather_sparse(views: list[View]) -> dict[View, View]:
     return copies
 
 
-def _repeats(view: View) -> bool:
-    """Whether two of the view's elements may share an address, as in a broadcast or a window."""
+def _overlaps_itself(view: View) -> bool:
+    """Return whether two of a view's elements may share an address, as in a broadcast."""
     reach = view.itemsize
     for stride, length in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if length > 1:
@@ -162,8 +164,7 @@ def _repeats(view: View) -> bool:
 def _disjoint(group: list[View], low: int, high: int) -> bool:
     if len(group) == 1:
         return True
-    np = sys.modules.get("numpy")
-    if np is None:
+    if (np := sys.modules.get("numpy")) is None:
         return False
     unit = math.gcd(*(n for v in group for n in (v.itemsize, v.first - low, *v.strides)))
     taken = np.zeros((high - low) // unit, bool)

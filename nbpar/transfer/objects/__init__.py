@@ -1,1 +1,1 @@
-"""Questions about any object that can be answered without running the user's code."""
+"""This folder answers questions about any object without running the user's code."""

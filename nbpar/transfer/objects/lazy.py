@@ -1,6 +1,4 @@
-"""What the containers whose items are decoded on access have in common."""
-
-from __future__ import annotations
+"""These are the bases of the containers that decode an item each time that it is read."""
 
 import operator
 import pickle
@@ -9,15 +7,15 @@ from typing import Any, NoReturn, SupportsIndex
 
 
 def picklable_buffer(memory: memoryview, protocol: SupportsIndex) -> Any:
-    """Shared memory in a reduction. nbpar's pickler lends it; any other writes a copy."""
+    """Wrap shared memory for a reduction. nbpar's pickler refers to it; any other copies it."""
     return pickle.PickleBuffer(memory) if int(protocol) >= 5 else bytes(memory)
 
 
 class LazyList(Sequence[Any]):
-    """Read-only. A slice is another such sequence over the same data."""
+    """A read-only sequence of decoded items. A slice is another one over the same data."""
 
     _READ_ONLY: str
-    #: Which of the underlying items this sequence has.
+    #: These are the numbers of the underlying items that this sequence has.
     _rows: range
 
     def _get(self, row: int) -> Any:
@@ -56,4 +54,4 @@ class LazyList(Sequence[Any]):
 
 
 class LazyDict(Mapping[Any, Any]):
-    """Stands for a dict. Each access makes its keys and values anew."""
+    """A mapping that stands for a dict, and makes its keys and values anew on each access."""

@@ -1,1 +1,1 @@
-"""The functions that tell the pickler how to send each kind of object."""
+"""The reducers tell the pickler how to send each kind of object, and rebuild it on arrival."""

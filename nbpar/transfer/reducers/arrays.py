@@ -1,6 +1,4 @@
-"""numpy arrays as views of regions, and memory-mapped files as paths."""
-
-from __future__ import annotations
+"""These reducers send numpy arrays as views of regions, and memory-mapped files as paths."""
 
 import ctypes
 import mmap
@@ -26,12 +24,12 @@ def array_address(array: Any) -> int:
 
 
 def _root(array: Any) -> Any:
-    """The array that all the others are views of."""
+    """Return the array that ``array`` is a view of, or else ``array`` itself."""
     root, link = array, array.base
     while link is not None:
         if isinstance(link, sys.modules["numpy"].ndarray):
             root = link
-        elif type(link).__name__ != "DummyArray":  # stands between as_strided and its source
+        elif type(link).__name__ != "DummyArray":  # as_strided puts one before its source.
             break
         link = link.base
     return root
@@ -61,7 +59,7 @@ def reduce_array(pickler: BasePickler, array: Any) -> Any:
     kind = type(array)
     if not has_plain_dtype(array):
         return NotImplemented
-    if not array.nbytes:  # numpy's own pickle would change the byte order
+    if not array.nbytes:  # numpy's own pickle would change the byte order.
         return (np.empty, (array.shape, array.dtype)) if kind is np.ndarray else NotImplemented
     layout = array.dtype, array.shape, array.strides, array.flags.writeable
     if array.base is not None and (file := mapped_file(array, np)):
@@ -69,21 +67,14 @@ def reduce_array(pickler: BasePickler, array: Any) -> Any:
     if array.base is not None and kind is np.ndarray:
         source = _root(array).base
         source = getattr(source, "obj", source)
-        if (
-            isinstance(source, ctypes.Array)
-            and hasattr(source, "_wrapper")
-            and pickler.sends_process_objects
-        ):
-            # A view of a multiprocessing Array, which is there to be written to.
+        # A multiprocessing Array is there to be written to, so a view of one must stay a view.
+        in_mp_array = isinstance(source, ctypes.Array) and hasattr(source, "_wrapper")
+        if in_mp_array and pickler.sends_process_objects:
             return _rebuild_over, (source, array_address(array) - ctypes.addressof(source), *layout)
-        if (
-            isinstance(source, mmap.mmap)
-            and array.flags.writeable
-            and not isinstance(_root(array), np.memmap)
-        ):
-            pickler.caution(
-                "is a view of shared or mapped memory, but arrives as a copy. Use nbpar.share"
-            )
+        mapped = isinstance(source, mmap.mmap) and not isinstance(_root(array), np.memmap)
+        if mapped and array.flags.writeable:
+            text = "is a view of shared or mapped memory, but arrives as a copy. Use nbpar.share"
+            pickler.caution(text)
     if kind in (np.ndarray, np.memmap):
         return _rebuild, (pickler.add_view(_view(array)), *layout)
     plain = np.ndarray.view(array, np.ndarray)
@@ -97,11 +88,10 @@ def reduce_array(pickler: BasePickler, array: Any) -> Any:
 def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, writeable: bool) -> Any:
     import numpy as np
 
-    position, landing, memory = current_unpacker.get().locate(view)
-    array = np.ndarray(
-        shape, dtype, memory, position.offset, None if position.gathered else strides
-    )
-    if landing.views == 1 and len(memory) <= SMALL and array.flags.c_contiguous:
+    position, row, memory = current_unpacker.get().locate(view)
+    strides = None if position.gathered else strides
+    array = np.ndarray(shape, dtype, memory, position.offset, strides)
+    if row.views == 1 and len(memory) <= SMALL and array.flags.c_contiguous:
         owning = array.copy()
         array = owning if owning.strides == array.strides and not dtype.fields else array
     if not writeable:
@@ -109,11 +99,10 @@ def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, writeable: bool) -
     return array
 
 
-def _rebuild_over(
-    source: Any, offset: int, dtype: Any, shape: Any, strides: Any, writeable: bool
-) -> Any:
+def _rebuild_over(source: Any, offset: int, *layout: Any) -> Any:
     import numpy as np
 
+    dtype, shape, strides, writeable = layout
     array = np.ndarray(shape, dtype, source, offset, strides)
     array.flags.writeable = writeable
     return array
@@ -133,7 +122,7 @@ def _rebuild_masked(plain: Any, mask: Any, fill_value: Any, hard: bool) -> Any:
 
 
 def mapped_file(array: Any, np: Any) -> tuple[Any, int] | None:
-    """The file behind a view of an ``np.memmap``, if the file holds what the view shows."""
+    """Return the file and offset of a view of an ``np.memmap``, if the file holds what it shows."""
     root = _root(array)
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
         return None
@@ -144,17 +133,15 @@ def mapped_file(array: Any, np: Any) -> tuple[Any, int] | None:
     return file, array_address(array) - array_address(root)
 
 
-def _rebuild_file_view(
-    file: Any, offset: int, as_memmap: bool, dtype: Any, shape: Any, strides: Any, writeable: bool
-) -> Any:
+def _rebuild_file_view(file: Any, offset: int, as_memmap: bool, *layout: Any) -> Any:
     import numpy as np
 
     path, mode, start, size, _ = file
+    dtype, shape, strides, writeable = layout
     if (root := _open_files.get(file)) is None:
         root = _open_files[file] = np.memmap(path, np.uint8, mode, start, (size,))
-    array = np.ndarray.__new__(
-        np.memmap if as_memmap else np.ndarray, shape, dtype, root, offset, strides
-    )
+    kind = np.memmap if as_memmap else np.ndarray
+    array = np.ndarray.__new__(kind, shape, dtype, root, offset, strides)
     if as_memmap:
         vars(array).update(vars(root))
     if not writeable:

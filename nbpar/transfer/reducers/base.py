@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from nbpar import system
 from nbpar.system.address import address_of
 from nbpar.transfer.code.code_names import names_in
-from nbpar.transfer.code.variables import Variable, known
+from nbpar.transfer.code.variables import Variable, by_token
 from nbpar.transfer.memory import shared_heap
 from nbpar.transfer.memory.views import FOREIGN, SMALL, View
 
@@ -18,12 +18,14 @@ Reducer = Callable[[Any, Any], Any]
 
 
 class Sink(Protocol):
+    """The file that a pickler writes to."""
+
     def write(self, data: Any, /) -> object: ...
     def tell(self) -> int: ...
 
 
 class Discard:
-    """A sink that only counts."""
+    """A sink that only counts the bytes."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -81,14 +83,16 @@ class BasePickler(pickle.Pickler):
         return len(self.views) - 1
 
     def caution(self, text: str) -> None:
+        """Record a warning about the array or tensor that is being pickled."""
         self.cautions[self.label, text] = None
 
     def token(self, obj: object) -> Any:
-        """The reduction of a definition that the receiver already has."""
+        """Return the reduction of a definition that the receiver already has, or else None."""
         token = self.tokens.get(id(obj))
-        return None if token is None else (known, (token,))
+        return None if token is None else (by_token, (token,))
 
     def by_name(self, obj: Any) -> bool:
+        """Return whether an object can be imported by its name, and note it if so."""
         module = sys.modules.get(getattr(obj, "__module__", "__main__"))
         found: Any = module
         for part in getattr(obj, "__qualname__", getattr(obj, "__name__", "?")).split("."):
@@ -99,7 +103,7 @@ class BasePickler(pickle.Pickler):
         return True
 
     def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
-        """The stand-in for a function's globals, and the variables to put in it."""
+        """Return the stand-in for a function's globals, and the variables to put in it."""
         special = {k: scope[k] for k in ("__name__", "__package__", "__file__") if k in scope}
         home = self.notes.setdefault(("globals", id(scope)), special)
         users = scope.get("__name__") == "__main__"
@@ -110,10 +114,10 @@ class BasePickler(pickle.Pickler):
         ]
 
     def met_importable(self, obj: Any) -> None:
-        """A function or class goes by name."""
+        """Note that a function or class is sent by its name."""
 
     def _add_buffer(self, buffer: pickle.PickleBuffer) -> bool:
-        """Takes a buffer from a library with no reducer here, such as Arrow."""
+        """Take a buffer from a library such as Arrow. Return True to leave it in the pickle."""
         raw = buffer.raw()
         address, size = address_of(raw), raw.nbytes
         if size <= SMALL and not (size and shared_heap.holds(address)):

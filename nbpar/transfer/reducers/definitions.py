@@ -1,10 +1,8 @@
-"""Functions and classes that exist in no importable module, by value.
+"""These reducers send by value the functions and classes that no module can supply.
 
-cloudpickle's own function reducer copies the globals into each pickle. Ours binds them in the
-worker's one namespace, so that a global set by one function is seen by the others.
+cloudpickle's own function reducer copies the globals into each pickle. This one binds them in the
+worker's one namespace, so that a global that one function sets is seen by the others.
 """
-
-from __future__ import annotations
 
 import builtins
 import contextlib
@@ -22,14 +20,8 @@ from nbpar.transfer.payload import current_unpacker
 
 from .base import BasePickler
 
-_ATTRIBUTES = (
-    "__name__",
-    "__qualname__",
-    "__module__",
-    "__doc__",
-    "__defaults__",
-    "__kwdefaults__",
-)
+_NAMES = "__name__", "__qualname__", "__module__"
+_ATTRIBUTES = *_NAMES, "__doc__", "__defaults__", "__kwdefaults__"
 
 
 class _EmptyCell:
@@ -50,7 +42,7 @@ def reduce_function(pickler: BasePickler, function: FunctionType) -> Any:
     if function.__globals__.get("__name__") == "__main__":
         contents = {n: v if n == "__class__" else Variable(n, v) for n, v in contents.items()}
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
-    with contextlib.suppress(NameError):  # Python 3.14 evaluates them only now
+    with contextlib.suppress(NameError):  # Python 3.14 evaluates annotations on access.
         attributes["__annotations__"] = function.__annotations__
     state = variables, contents, attributes, vars(function)
     return _make_function, (code, home, closure), state, None, None, _fill_function
@@ -71,21 +63,20 @@ def _fill_function(function: Any, state: Any) -> None:
 
 
 def reduce_class(kind: type, *, fresh: bool) -> Any:
-    """Without ``fresh``, the receiver is this process's starter, and has the classes that it sent."""
-    name = class_ids.name_of(kind)
+    """Send a class by value. Unless it must be ``fresh``, one that this process's starter sent goes
+    back by its id."""
+    name = class_ids.id_of(kind)
     if not fresh and class_ids.is_copy(kind):
         return class_ids.require, (name, kind.__qualname__)
     make, args, state, *_ = cloudpickle._dynamic_class_reduce(kind)
-    # Not cloudpickle's tracking id: with it, a class that arrives overwrites the one that is there.
+    # Drop cloudpickle's tracking id, with which an arriving class overwrites the one that is there.
     args = (*args[:-2], None, args[-1])
     members = {}
     if issubclass(kind, enum.Enum):
         # cloudpickle drops aliases, and what an Enum's __init__ stored on its members.
         for alias, member in kind.__members__.items():
             state[0].pop(alias, None)
-            extras = {
-                k: v for k, v in vars(member).items() if not k.startswith("_") or k[-1] != "_"
-            }
+            extras = {k: v for k, v in vars(member).items() if not k[:1] == k[-1:] == "_"}
             members[alias] = member.name, extras
     bases = type(kind), *kind.__bases__
     return _make_class, (name, make, args, bases), (state, members), None, None, _fill_class
@@ -93,22 +84,22 @@ def reduce_class(kind: type, *, fresh: bool) -> Any:
 
 def _make_class(name: str, make: Any, args: Any, parents: tuple[type, ...]) -> Any:
     unpacker = current_unpacker.get()
-    if (kind := class_ids.find(name)) is not None:
+    if (kind := class_ids.class_with_id(name)) is not None:
         if not unpacker.receiver.updates_classes:
-            unpacker.storages["complete", id(kind)] = True
+            unpacker.rebuilt["complete", id(kind)] = True
         return kind
     meta, *bases = parents
     hooks = [(k, name) for k in meta.__mro__ for name in ("__new__", "__init__")]
     hooks += [(k, "__init_subclass__") for base in bases for k in base.__mro__]
-    with _without(hooks):
+    with _hooks_removed(hooks):
         made = make(*args)
-    class_ids.adopt(name, made, copy=unpacker.receiver.from_starter)
+    class_ids.register_class(name, made, copy=unpacker.receiver.from_starter)
     return made
 
 
 @contextlib.contextmanager
-def _without(hooks: list[tuple[type, str]]) -> Iterator[None]:
-    """The user's class-creation hooks have run once, and their effects travel as state."""
+def _hooks_removed(hooks: list[tuple[type, str]]) -> Iterator[None]:
+    """Hide the user's class-creation hooks. They have run once, and their effects are sent."""
     removed = {(k, n): vars(k)[n] for k, n in hooks if k.__module__ == "__main__" and n in vars(k)}
     try:
         for kind, name in removed:
@@ -120,7 +111,7 @@ def _without(hooks: list[tuple[type, str]]) -> Iterator[None]:
 
 
 def _fill_class(kind: Any, both: Any) -> None:
-    if ("complete", id(kind)) in current_unpacker.get().storages:
+    if ("complete", id(kind)) in current_unpacker.get().rebuilt:
         return
     state, members = both
     cloudpickle._class_setstate(kind, state)

@@ -1,16 +1,10 @@
-"""Exceptions with their tracebacks and causes, whatever their constructor takes."""
-
-from __future__ import annotations
+"""This reducer sends any exception with its traceback and causes, whatever its constructor."""
 
 from types import FunctionType
 from typing import Any
 
 from .base import BasePickler
 from .tracebacks import frames_of, traceback_of
-
-
-def _is_builtin(kind: type) -> bool:
-    return kind.__module__ == "builtins"
 
 
 def reduce_exception(pickler: BasePickler, error: BaseException) -> Any:
@@ -26,7 +20,7 @@ def reduce_exception(pickler: BasePickler, error: BaseException) -> Any:
         # when __init__ takes something else.
         make, args = _make, (kind, tuple(map(safe, args)))
         if isinstance(error, (AttributeError, NameError)):
-            state = {**vars(error), "name": error.name}  # not `obj`, which may be anything
+            state = {**vars(error), "name": error.name}  # Leave out `obj`, which may be anything.
     if isinstance(state, dict):
         state = {name: safe(value) for name, value in state.items()}
     chain = safe(error.__cause__), safe(error.__context__), error.__suppress_context__
@@ -34,7 +28,7 @@ def reduce_exception(pickler: BasePickler, error: BaseException) -> Any:
 
 
 def _make(kind: Any, args: tuple[Any, ...]) -> Any:
-    base: Any = next(filter(_is_builtin, kind.__mro__))
+    base: Any = next(k for k in kind.__mro__ if k.__module__ == "builtins")
     error = base.__new__(kind, *args)
     base.__init__(error, *args)
     return error
@@ -46,7 +40,7 @@ def _fill(error: BaseException, parts: Any) -> None:
         error.__setstate__(state)
     elif state:
         for name, value in state.items():
-            object.__setattr__(error, name, value)  # also for a frozen dataclass
+            object.__setattr__(error, name, value)  # This works on a frozen dataclass too.
     for name, link in (("__cause__", cause), ("__context__", context)):
         object.__setattr__(error, name, link if isinstance(link, BaseException) else None)
     object.__setattr__(error, "__suppress_context__", suppress)

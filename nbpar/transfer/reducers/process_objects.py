@@ -1,10 +1,8 @@
-"""Lets `multiprocessing`'s pipes, locks and shared values travel, with their descriptors.
+"""This module lets `multiprocessing`'s pipes, locks and values travel with their descriptors.
 
-They agree to be pickled only while a process is being started, and hand their descriptors to
-whatever is starting it. `Departure` plays that part.
+They agree to be pickled only while a process is being started, and hand their descriptors to the
+Popen object that starts it. `_FakePopen` plays that part.
 """
-
-from __future__ import annotations
 
 import socket
 import sys
@@ -19,11 +17,11 @@ from nbpar.transfer.payload import current_unpacker
 _PACKAGES = ("multiprocessing", "multiprocess")
 
 
-class Carried:
-    """A handle in the payload's list."""
+class CarriedHandle:
+    """A handle that travels in the payload's list of handles."""
 
     def __init__(self, handle: system.Handle) -> None:
-        handles = _departing.get().handles
+        handles = _popen.get().handles
         self._index = len(handles)
         handles.append(handle)
 
@@ -35,17 +33,17 @@ def _arrived(index: int) -> system.Handle:
     return current_unpacker.get().handles[index]
 
 
-class _Number:
-    """Arrives as a descriptor of the receiver's own."""
+class _Descriptor:
+    """A descriptor that arrives as a new one, which the receiver owns."""
 
     def __init__(self, value: int) -> None:
-        self._carried = Carried(system.copy_handle(value))
+        self._carried = CarriedHandle(system.copy_handle(value))
 
     def __reduce__(self) -> Any:
-        return _own_number, (self._carried,)
+        return _own_descriptor, (self._carried,)
 
 
-def _own_number(handle: system.Handle) -> int:
+def _own_descriptor(handle: system.Handle) -> int:
     return system.copy_handle(handle.value).detach()
 
 
@@ -57,50 +55,56 @@ class _Detachable:
         return self._value
 
 
-class Departure:
+class _FakePopen:
     DupFd = _Detachable
 
     def __init__(self, handles: list[system.Handle]) -> None:
         self.handles = handles
 
-    def duplicate_for_child(self, value: int) -> _Number:
-        return _Number(value)
+    def duplicate_for_child(self, value: int) -> _Descriptor:
+        return _Descriptor(value)
 
 
-_departing: ContextVar[Departure] = ContextVar("departing")
+_popen: ContextVar[_FakePopen] = ContextVar("popen")
 
 
-def depart(handles: list[system.Handle], dump: Callable[[], None]) -> None:
-    """Not a context manager, whose exit an interrupt can skip. Every stock queue would then fail."""
+def dump_as_if_spawning(handles: list[system.Handle], dump: Callable[[], None]) -> None:
+    """Call ``dump`` while `multiprocessing` believes that a process is being started.
+
+    A context manager will not do: an interrupt can skip its exit, and stock queues would then fail.
+    """
     loaded: list[Any] = [sys.modules.get(f"{name}.context") for name in _PACKAGES]
     # Another thread may be halfway through importing one.
     contexts = [module for module in loaded if hasattr(module, "set_spawning_popen")]
-    before = _departing.get(None), [context.get_spawning_popen() for context in contexts]
+    before = _popen.get(None), [context.get_spawning_popen() for context in contexts]
 
-    def become(departure: Any, popens: list[Any]) -> None:
+    def install(ours: Any, popens: list[Any]) -> None:
         for context, popen in zip(contexts, popens, strict=True):
             context.set_spawning_popen(popen)
-        _departing.set(departure)
+        _popen.set(ours)
 
     try:
-        become(departure := Departure(handles), [departure] * len(contexts))
+        install(popen := _FakePopen(handles), [popen] * len(contexts))
         dump()
     finally:
-        try:  # Not in a helper, which could be interrupted on its way in.
-            become(*before)
+        try:  # A helper for this could itself be interrupted on its way in.
+            install(*before)
         except KeyboardInterrupt:
-            become(*before)
+            install(*before)
             raise
 
 
 def _reduce_pipe(end: Any) -> Any:
-    """Windows's own reducer has the receiver close a handle in the sender. A second receiver
-    would close whatever has that number by then."""
-    return type(end), (_Number(end.fileno()), end.readable, end.writable)
+    """Reduce a Windows pipe. The stock reducer has the receiver close a handle in the sender, so a
+    second receiver would close whatever has that number by then."""
+    return type(end), (_Descriptor(end.fileno()), end.readable, end.writable)
 
 
 def reducer_for(kind: type, *, sockets: bool) -> Any:
-    """``sockets`` is off for captured data: workers that share a client's socket garble it."""
+    """Return `multiprocessing`'s own reducer for a type, if it has one that is safe to use.
+
+    ``sockets`` is off for captured data, since workers that share a client's socket garble it.
+    """
     module = str(kind.__module__).partition(".")[0]
     if module in ("builtins", "functools", "torch") or (kind is socket.socket and not sockets):
         return None

@@ -1,6 +1,4 @@
-"""What cannot go to another machine: whatever is there for several processes to write to."""
-
-from __future__ import annotations
+"""These reducers refuse to send another host anything that several processes write to."""
 
 import mmap
 from typing import Any
@@ -17,11 +15,11 @@ _SHARED = "is in shared memory, and writes to that cannot cross hosts"
 
 
 class HostBound(Exception):
-    """Its arguments are what ties an object to its machine, and the remedy."""
+    """An object cannot leave its host. The arguments are the reason and the remedy."""
 
 
-def guarded(reducer: Reducer, kind: type) -> Reducer:
-    """The reducer for a pickle that leaves this machine."""
+def for_remote(reducer: Reducer, kind: type) -> Reducer:
+    """Return what to use in place of ``reducer`` in a pickle that leaves this host."""
     if any(b.__module__ in _ONE_MACHINE or b.__name__ == "BaseProxy" for b in kind.__mro__):
         return _refuse
     if reducer is arrays.reduce_array:
@@ -38,7 +36,7 @@ def _refuse(_: BasePickler, obj: object) -> Any:
 
 def _reduce_array(pickler: BasePickler, array: Any) -> Any:
     if array.flags.writeable and array.nbytes:
-        if shared_heap.holds(array.__array_interface__["data"][0]):
+        if shared_heap.holds(arrays.array_address(array)):
             raise HostBound(_SHARED, "Send a .copy() of it: each host holds that once too.")
         if _writes_to_file(array):
             raise HostBound(
@@ -59,7 +57,7 @@ def _writes_to_file(array: Any) -> bool:
 def _reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
     views = len(pickler.views)
     reduction = tensors.reduce_tensor(pickler, tensor)
-    by_torch = reduction is not NotImplemented and reduction[0] is tensors._rebuild_shared
+    by_torch = reduction is not NotImplemented and reduction[0] is tensors.rebuild_torch_shared
     if by_torch or any(shared_heap.holds(view.low) for view in pickler.views[views:]):
         raise HostBound(_SHARED, "Send a .clone() of it: each host holds that once too.")
     return reduction

@@ -1,6 +1,4 @@
-"""Random number generators: finding them in a pickle, and giving each its own stream."""
-
-from __future__ import annotations
+"""This module finds the random generators in a pickle, and gives each a stream of its own."""
 
 import pickle
 import random
@@ -54,7 +52,7 @@ def reseed(generator: Any, stream: int, index: int) -> None:
         if hasattr(generator, "seed") and type(bits).__name__ == "MT19937":
             generator.seed(words)
         else:
-            bits.__init__(words)  # also renews what `spawn` draws on
+            bits.__init__(words)  # This also renews what `spawn` draws on.
 
 
 def state_of(generator: Any) -> Any:
@@ -80,7 +78,7 @@ def restore(generator: Any, state: Any) -> None:
 
 
 class Repeats:
-    """Warns when separate items or calls bring one generator, since each then gets a copy of it."""
+    """A check that warns when several items or calls each get a copy of one generator."""
 
     def __init__(self) -> None:
         self._seen: dict[int, tuple[Any, range]] = {}

@@ -1,6 +1,4 @@
-"""Objects that cloudpickle sends by a name that the worker lacks, refuses, or copies wrongly."""
-
-from __future__ import annotations
+"""These reducers handle what cloudpickle refuses, copies wrongly, or sends by a missing name."""
 
 import functools
 import io
@@ -9,13 +7,12 @@ import pickle
 import sys
 import typing
 import weakref
-from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 from nbpar.transfer.objects.type_checks import CachedFunction
 
-from .base import BasePickler
+from .base import BasePickler, Reducer
 
 
 def _reduce_cached(pickler: BasePickler, cached: Any) -> Any:
@@ -26,7 +23,7 @@ def _reduce_cached(pickler: BasePickler, cached: Any) -> Any:
 
 
 class _Forward:
-    """Lets a cache be made before its function, whose globals may name the cache."""
+    """A stand-in that lets a cache be made before its function, whose globals may name it."""
 
     __slots__ = ("cache",)
     cache: Any
@@ -44,7 +41,7 @@ class _Forward:
 
 
 def reduce_dispatcher(function: Any) -> Any:
-    """A ``functools.singledispatch`` function, whose own state is full of weak references."""
+    """Reduce a ``functools.singledispatch`` function, whose own state has weak references."""
     return _make_dispatcher, (), dict(function.registry), None, None, _fill_dispatcher
 
 
@@ -80,7 +77,7 @@ def _reduce_dispatch_method(_: BasePickler, method: Any) -> Any:
 
 
 def _reduce_cached_property(_: BasePickler, prop: Any) -> Any:
-    return type(prop), (prop.func,), {"attrname": prop.attrname}  # without its lock
+    return type(prop), (prop.func,), {"attrname": prop.attrname}  # Its lock is left out.
 
 
 def _reduce_param_spec(pickler: BasePickler, spec: Any) -> Any:
@@ -106,7 +103,7 @@ def reduce_stream(_: BasePickler, stream: Any) -> Any:
 
 
 def reduce_custom(pickler: BasePickler, obj: Any) -> Any:
-    """An object with its own ``__reduce__``, which may answer with its name in ``__main__``."""
+    """Reduce an object by its own ``__reduce__``, which may answer with a name in ``__main__``."""
     reduction = obj.__reduce_ex__(5)
     if not isinstance(reduction, str) or getattr(obj, "__module__", None) != "__main__":
         return reduction
@@ -118,7 +115,7 @@ def reduce_custom(pickler: BasePickler, obj: Any) -> Any:
     return object.__new__, (type(obj),), vars(obj)
 
 
-REDUCERS: dict[Any, Callable[[BasePickler, Any], Any]] = {
+REDUCERS: dict[Any, Reducer] = {
     CachedFunction: _reduce_cached,
     CodeType: _reduce_code,
     functools.singledispatchmethod: _reduce_dispatch_method,

@@ -1,10 +1,8 @@
-"""torch storages on `nbpar.share`'s memory.
+"""This module makes torch storages on the shared heap.
 
 torch does not know that they are shared. Left alone, ``share_memory_()`` and its queues would
 copy one to /dev/shm, and later writes would no longer be seen by the other processes.
 """
-
-from __future__ import annotations
 
 import functools
 import weakref
@@ -15,23 +13,23 @@ from nbpar.system import file_ranges
 from nbpar.transfer.memory import shared_heap
 
 
-def attached(memory: memoryview | bytearray) -> Any:
+def heap_storage(memory: memoryview | bytearray) -> Any:
     import torch
 
-    _teach_queues()
+    _register_queue_reducer()
     storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
     # Calling the weak reference gives the storage, and makes no cycle that would delay freeing.
     storage.share_memory_ = weakref.ref(storage)
-    storage.is_shared = _yes
+    storage.is_shared = _always_shared
     return storage
 
 
-def _yes() -> bool:
+def _always_shared() -> bool:
     return True
 
 
 @functools.cache
-def _teach_queues() -> None:
+def _register_queue_reducer() -> None:
     from multiprocessing.reduction import ForkingPickler
 
     import torch
@@ -40,11 +38,11 @@ def _teach_queues() -> None:
     def reduce(storage: Any) -> Any:
         if storage.device.type != "cpu" or not shared_heap.holds(storage.data_ptr()):
             return reduce_storage(storage)
-        (loan,), (lease,) = shared_heap.lend([(storage.data_ptr(), storage.nbytes())], 0)
-        return _rebuild, (loan, file_ranges.export(lease))
+        (ref,), (lease,) = shared_heap.refs_to([(storage.data_ptr(), storage.nbytes())], 0)
+        return _rebuild, (ref, file_ranges.export(lease))
 
     ForkingPickler.register(torch.UntypedStorage, reduce)
 
 
-def _rebuild(loan: shared_heap.SharedRef, exported: Any) -> Any:
-    return attached(loan.attach(system.Handle(exported.detach())))
+def _rebuild(ref: shared_heap.SharedRef, exported: Any) -> Any:
+    return heap_storage(ref.attach(system.Handle(exported.detach())))

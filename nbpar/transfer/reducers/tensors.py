@@ -1,6 +1,4 @@
-"""torch tensors as views of regions, or of the memory that torch itself has shared."""
-
-from __future__ import annotations
+"""These reducers send tensors as views of regions, or of memory that torch itself has shared."""
 
 import contextlib
 import ctypes
@@ -10,9 +8,9 @@ from typing import Any
 
 from nbpar import system
 from nbpar.system.address import address_of
-from nbpar.transfer.code.variables import same
+from nbpar.transfer.code.variables import identity
 from nbpar.transfer.memory import shared_heap
-from nbpar.transfer.memory.views import LENT, SMALL, TORCH, View
+from nbpar.transfer.memory.views import IN_HEAP, SMALL, TORCH, View
 from nbpar.transfer.objects.type_checks import is_dense
 from nbpar.transfer.payload import current_unpacker
 
@@ -20,8 +18,8 @@ from . import storages
 from .base import BasePickler
 
 
-class _Borrowed(system.Handle):
-    """A descriptor that belongs to a torch storage."""
+class _StorageHandle(system.Handle):
+    """A descriptor that belongs to a torch storage, and so is not closed here."""
 
     __slots__ = ("storage",)
     storage: object
@@ -35,9 +33,8 @@ def _view(tensor: Any, storage: Any) -> View:
     first = base + tensor.storage_offset() * item
     strides = [stride * item for stride in tensor.stride()]
     gather = None if tensor.is_conj() or tensor.is_neg() else _gather
-    return View(
-        TORCH, tensor, storage, base, storage.nbytes(), first, item, tensor.shape, strides, gather
-    )
+    layout = item, tensor.shape, strides
+    return View(TORCH, tensor, storage, base, storage.nbytes(), first, *layout, gather)
 
 
 def _gather(view: View) -> View:
@@ -54,17 +51,16 @@ def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
     if tensor.requires_grad:
         if tensor.grad_fn is not None:
             pickler.caution("has a grad_fn, so it arrives detached: gradients cannot flow back")
-            return same, (tensor.detach(),)
+            return identity, (tensor.detach(),)
         if tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None):
             pickler.caution("has hooks, which cannot travel, so it arrives detached")
-            return _dress, (tensor.detach(), kind, False, None, vars(tensor))
+            return _with_state, (tensor.detach(), kind, False, None, vars(tensor))
     if not (tensor.is_cpu and is_dense(tensor)):
         if tensor.grad is None:
             return NotImplemented
-        return _dress, (tensor.detach(), kind, tensor.requires_grad, tensor.grad, vars(tensor))
+        return _reduce_with_state(tensor.detach(), tensor)
     if kind is not torch.Tensor or tensor.requires_grad or tensor.grad is not None or vars(tensor):
-        plain = torch.Tensor.detach(tensor).as_subclass(torch.Tensor)
-        return _dress, (plain, kind, tensor.requires_grad, tensor.grad, vars(tensor))
+        return _reduce_with_state(torch.Tensor.detach(tensor).as_subclass(torch.Tensor), tensor)
 
     bits = tensor.is_conj() + 2 * tensor.is_neg()
     layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), bits
@@ -73,22 +69,22 @@ def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
         return _rebuild_empty, layout
     by_torch = storage.is_shared() and not shared_heap.holds(storage.data_ptr())
     if by_torch and (shared := _shared_by_torch(pickler, storage)):
-        return _rebuild_shared, (shared, tensor.storage_offset(), *layout)
+        return rebuild_torch_shared, (shared, tensor.storage_offset(), *layout)
     return _rebuild, (pickler.add_view(_view(tensor, storage)), *layout)
 
 
 def reduce_for_changes(pickler: BasePickler, tensor: Any) -> Any:
-    """Writes to a shared tensor are not lost, and its gradient is only a step towards them."""
+    """Reduce a tensor for the lost-write check.
+
+    Writes to a shared tensor are not lost, and its gradient is only a step towards them.
+    """
     if tensor.requires_grad and tensor.layout is sys.modules["torch"].strided:
         with contextlib.suppress(RuntimeError, ValueError):  # It has no storage.
-            if shared_heap.holds(address := tensor.data_ptr()) or _writes_through(tensor):
+            # In a worker, is_shared() is true only for what was shared in the notebook.
+            address = tensor.data_ptr()
+            if shared_heap.holds(address) or (tensor.is_cpu and tensor.is_shared()):
                 return int, (address,)
     return reduce_tensor(pickler, tensor)
-
-
-def _writes_through(tensor: Any) -> bool:
-    """Here, in a worker, only what torch shared in the notebook has arrived as shared."""
-    return bool(tensor.is_cpu and tensor.is_shared())
 
 
 def _is_simple_subclass(kind: Any, torch: Any) -> bool:
@@ -100,7 +96,11 @@ def _is_simple_subclass(kind: Any, torch: Any) -> bool:
     )
 
 
-def _dress(plain: Any, kind: Any, requires_grad: bool, grad: Any, attributes: Any) -> Any:
+def _reduce_with_state(plain: Any, tensor: Any) -> Any:
+    return _with_state, (plain, type(tensor), tensor.requires_grad, tensor.grad, vars(tensor))
+
+
+def _with_state(plain: Any, kind: Any, requires_grad: bool, grad: Any, attributes: Any) -> Any:
     import torch
 
     if kind is torch.Tensor:
@@ -113,7 +113,7 @@ def _dress(plain: Any, kind: Any, requires_grad: bool, grad: Any, attributes: An
     return tensor
 
 
-def _on(storage: Any, offset: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
+def _tensor_on(storage: Any, offset: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
     torch = sys.modules["torch"]
     tensor = torch.empty(0, dtype=dtype, device="cpu")
     tensor.set_(storage, offset, shape, *(() if strides is None else (strides,)))
@@ -127,29 +127,29 @@ def _rebuild_empty(dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
 
 
 def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
-    torch = sys.modules["torch"]  # imported for `dtype`
+    torch = sys.modules["torch"]  # Unpickling `dtype` has imported it.
     unpacker = current_unpacker.get()
-    position, landing, memory = unpacker.locate(view)
+    position, row, memory = unpacker.locate(view)
     # An offset counts whole elements, and a region shared with numpy can start anywhere.
     offset, skew = divmod(position.offset, dtype.itemsize)
-    if (storage := unpacker.storages.get((position.region, skew))) is None:
-        if landing.kinds & LENT:
-            storage = storages.attached(memory[skew:])
-        elif len(memory) <= SMALL and landing.kinds == TORCH and not skew:
+    if (storage := unpacker.rebuilt.get((position.region, skew))) is None:
+        if row.kinds & IN_HEAP:
+            storage = storages.heap_storage(memory[skew:])
+        elif len(memory) <= SMALL and row.kinds == TORCH and not skew:
             storage = torch.UntypedStorage(len(memory), device="cpu")
             ctypes.memmove(storage.data_ptr(), address_of(memory), len(memory))
         elif strides == (1,) and not bits and shape[0] * dtype.itemsize == len(memory):
             tensor = torch.frombuffer(memory, dtype=dtype)  # It is the whole region as it is.
-            unpacker.storages[position.region, skew] = tensor.untyped_storage()
+            unpacker.rebuilt[position.region, skew] = tensor.untyped_storage()
             return tensor
         else:
             storage = torch.frombuffer(memory, dtype=torch.uint8, offset=skew).untyped_storage()
-        unpacker.storages[position.region, skew] = storage
-    return _on(storage, offset, dtype, shape, None if position.gathered else strides, bits)
+        unpacker.rebuilt[position.region, skew] = storage
+    return _tensor_on(storage, offset, dtype, shape, None if position.gathered else strides, bits)
 
 
 def _shared_by_torch(pickler: BasePickler, storage: Any) -> tuple[Any, ...] | None:
-    """How another process attaches to a storage. ``is_shared()`` is also true for private files."""
+    """Return how another process attaches to a storage. A private file ``is_shared()`` too."""
     if (key := ("storage", storage._cdata)) not in pickler.notes:
         pickler.keep.append(storage)
         pickler.notes[key] = _describe_shared(pickler, storage)
@@ -163,7 +163,7 @@ def _describe_shared(pickler: BasePickler, storage: Any) -> tuple[Any, ...] | No
     try:
         fd = storage._get_shared_fd()
     except RuntimeError:
-        # The "file_system" strategy, where this call only reads the name.
+        # torch uses its "file_system" strategy, under which this call only reads the name.
         manager, name, size = storage._share_filename_cpu_()
         reductions.shared_cache[name] = reductions.StorageWeakRef(storage)
         return "name", name, size, manager
@@ -171,26 +171,24 @@ def _describe_shared(pickler: BasePickler, storage: Any) -> tuple[Any, ...] | No
         path = getattr(storage, "filename", None)
         return ("file", os.path.abspath(path), storage.nbytes()) if path else None
     reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
-    handle = _Borrowed(fd)
+    handle = _StorageHandle(fd)
     handle.storage = storage
     pickler.handles.append(handle)
     return "fd", len(pickler.handles) - 1, storage.nbytes()
 
 
-def _rebuild_shared(shared: tuple[Any, ...], offset: int, *layout: Any) -> Any:
+def rebuild_torch_shared(shared: tuple[Any, ...], offset: int, *layout: Any) -> Any:
     unpacker = current_unpacker.get()
-    if shared not in unpacker.storages:
-        unpacker.storages[shared] = _attach(unpacker.handles, *shared)
-    return _on(unpacker.storages[shared], offset, *layout)
+    if shared not in unpacker.rebuilt:
+        unpacker.rebuilt[shared] = _attach(*shared)
+    return _tensor_on(unpacker.rebuilt[shared], offset, *layout)
 
 
-def _attach(
-    handles: list[system.Handle], how: str, what: Any, size: int, manager: Any = None
-) -> Any:
+def _attach(how: str, what: Any, size: int, manager: Any = None) -> Any:
     import torch
     from torch.multiprocessing import reductions
 
-    kind = torch.UntypedStorage
+    kind, handles = torch.UntypedStorage, current_unpacker.get().handles
     if how == "file":
         return kind.from_file(what, True, size)
     key = reductions.fd_id(handles[what].value) if how == "fd" else what

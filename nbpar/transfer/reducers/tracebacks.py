@@ -1,10 +1,8 @@
-"""Tracebacks as plain data, and back.
+"""This module turns tracebacks into plain data, and back.
 
 tblib does this too, but its frames have no first line or columns: IPython then shows the wrong
 lines of a cell, and Python underlines the wrong part of a line.
 """
-
-from __future__ import annotations
 
 import ast
 import itertools
@@ -17,16 +15,18 @@ _DEEPEST = 200
 
 
 class Frame(NamedTuple):
+    """One frame of a traceback, as plain data."""
+
     file: str
     function: str
     module: str
     first_line: int
-    #: Line, last line, column and last column of what was running.
+    #: These are the line, last line, column and last column of what was running.
     span: tuple[int, int, int, int]
 
 
 def frames_of(error: BaseException) -> list[Frame]:
-    """The traceback without nbpar's frames."""
+    """Return an error's traceback without nbpar's frames."""
     links, link = [], error.__traceback__
     while link:
         if not link.tb_frame.f_code.co_filename.startswith((PACKAGE_FOLDER, "<frozen importlib")):
@@ -37,8 +37,8 @@ def frames_of(error: BaseException) -> list[Frame]:
 
 
 def line_of(link: TracebackType) -> int:
-    """Some instructions have no line, such as the jump that ends a loop's body, and an interrupt
-    can land on one. The last line before it stands in."""
+    """Return a traceback entry's line. An interrupt can land on an instruction that has none, such
+    as the jump that ends a loop's body. The last line before it then stands in."""
     if (link.tb_lineno or 0) > 0:
         return link.tb_lineno
     code = link.tb_frame.f_code
@@ -47,8 +47,8 @@ def line_of(link: TracebackType) -> int:
 
 
 def relink(link: TracebackType, rest: TracebackType | None) -> TracebackType:
-    """A copy that goes on with ``rest``. IPython cannot show a frame that stopped on no line, so
-    such a one gets a stand-in."""
+    """Return a copy of a traceback entry that goes on with ``rest``. IPython cannot show a frame
+    that stopped on no line, so such a frame gets a stand-in."""
     if line_of(link) != link.tb_lineno:
         link = _raise_at(_describe(link))
     return TracebackType(rest, link.tb_frame, link.tb_lasti, link.tb_lineno)
@@ -56,7 +56,7 @@ def relink(link: TracebackType, rest: TracebackType | None) -> TracebackType:
 
 def _describe(link: TracebackType) -> Frame:
     code, line = link.tb_frame.f_code, line_of(link)
-    positions: Any = getattr(code, "co_positions", tuple)()  # from Python 3.11
+    positions: Any = getattr(code, "co_positions", tuple)()  # Python 3.10 has none.
     span: Any = next(itertools.islice(positions, max(0, link.tb_lasti) // 2, None), (None,))
     if None in span or span[0] != line:
         span = line, line, 0, 0
@@ -72,7 +72,7 @@ def traceback_of(frames: list[Frame]) -> TracebackType | None:
 
 
 def _raise_at(frame: Frame) -> TracebackType:
-    """A real frame can only be had by running code, so run a `raise` placed at the same spot."""
+    """Make a real frame, which only running code can do, by running a `raise` at the same spot."""
     line, last_line, column, last_column = frame.span
     in_function = frame.function != "<module>"
     tree = ast.parse("def stub():\n raise LookupError" if in_function else "raise LookupError")
@@ -84,9 +84,7 @@ def _raise_at(frame: Frame) -> TracebackType:
     code = compile(tree, frame.file, "exec", dont_inherit=True)
     if in_function:
         code = next(c for c in code.co_consts if isinstance(c, type(code)))
-    names: Any = {
-        name: frame.function for name in ("co_name", "co_qualname") if hasattr(code, name)
-    }
+    names: Any = {n: frame.function for n in ("co_name", "co_qualname") if hasattr(code, n)}
     try:
         exec(code.replace(**names), {"__name__": frame.module})
     except LookupError as error:

@@ -1,6 +1,4 @@
-"""What an object holds, found without running any of the user's code."""
-
-from __future__ import annotations
+"""This module walks the objects that a loop can reach, without running any of the user's code."""
 
 import collections
 import functools
@@ -20,13 +18,14 @@ from nbpar.transfer.reducers import rng
 
 T = TypeVar("T")
 
-#: How a type is looked into. FIXED never changes, or is meant to differ in each process.
-#: OPAQUE keeps its state in C, where only pickling can see it.
+#: A type's nature says how to look into it. A FIXED value never changes, or is meant to differ in
+#: each process. A PLAIN one has only attributes. An OPAQUE one keeps its state in C, where only
+#: pickling can see it.
 FIXED, CONTAINER, PLAIN, CODE, OPAQUE = range(5)
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _BUILT_IN = frozenset(_CONTAINERS)
-#: The types that hold most data, and that `members_of` takes in bulk.
+#: These types hold most data, and `members_of` reads them in bulk.
 COMMON = frozenset({dict, list, tuple})
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinMethodType, CachedFunction)
 _WRAPPERS = (functools.partial, staticmethod, classmethod, property, functools.cached_property)
@@ -94,14 +93,14 @@ nature = _NATURES.__getitem__
 
 
 def forget_types() -> None:
-    """After each loop: the tables would keep the notebook's classes alive."""
+    """Empty the tables after a loop, or they would keep the notebook's classes alive."""
     for table in (_NATURES, _SLOTS):
         for kind in [kind for kind in table if kind.__flags__ & HEAP_TYPE]:
             del table[kind]
 
 
 def is_simple(values: Sequence[Any]) -> bool:
-    """Whether none of the values can change or needs to keep its identity."""
+    """Return whether none of the values can change or needs to keep its identity."""
     if ATOMS.issuperset(map(type, values)):
         return True
     for value in values:
@@ -112,7 +111,7 @@ def is_simple(values: Sequence[Any]) -> bool:
 
 
 def contents(obj: Any) -> list[Any]:
-    """A container's members; for a dict, its keys and then its values."""
+    """Return a container's members. For a dict, they are its keys and then its values."""
     kind = type(obj)
     if kind is dict:
         return [*obj, *obj.values()]
@@ -128,7 +127,7 @@ def contents(obj: Any) -> list[Any]:
 
 
 def members_of(containers: list[Any]) -> list[Any]:
-    """All that some `COMMON` containers hold, in no order, with no Python code run for each."""
+    """Return all that some `COMMON` containers hold, in no order, with no Python code for each."""
     # The collector is shown every member, except for keys that are all strings.
     return gc.get_referents(*containers)
 
@@ -136,9 +135,8 @@ def members_of(containers: list[Any]) -> list[Any]:
 def without_atoms(values: list[Any]) -> list[Any]:
     if ATOMS.issuperset(map(type, values)):
         return []
-    return list(
-        itertools.compress(values, map(operator.not_, map(ATOMS.__contains__, map(type, values))))
-    )
+    is_atom = map(ATOMS.__contains__, map(type, values))
+    return list(itertools.compress(values, map(operator.not_, is_atom)))
 
 
 def attributes(obj: Any) -> dict[str, Any]:
@@ -166,7 +164,7 @@ def _parts_of_code(obj: Any) -> dict[str, Any]:
 
 
 def held(obj: Any) -> list[Any]:
-    """The objects one step in. An iterator shows what it iterates over."""
+    """Return the objects that are one step inside this one. An iterator shows its source."""
     kind = type(obj)
     found = contents(obj)
     if kind not in _BUILT_IN:
@@ -189,9 +187,9 @@ def walk(
     stop: Callable[[Any], bool] | None = None,
     passed: Iterable[int] = (),
 ) -> Iterator[Any]:
-    """Each object within ``depth`` steps that is not FIXED, without entering those that ``stop``.
+    """Yield each object within ``depth`` steps of the roots that is not FIXED, breadth first.
 
-    Those whose id is in ``passed`` are left out.
+    Those for which ``stop`` is true are not entered. Those whose id is in ``passed`` are left out.
     """
     seen: dict[int, Any] = dict.fromkeys(passed)
     level = list(roots)
@@ -214,7 +212,7 @@ def walk(
 
 
 def dense_bytes(obj: Any) -> int:
-    """About the size of an array, tensor or frame; 0 for anything else."""
+    """Return about the size of an array, tensor or frame, and 0 for anything else."""
     if nature(type(obj)) != OPAQUE:
         return 0
     if is_a(obj, "pandas", "DataFrame Series"):
@@ -225,12 +223,12 @@ def dense_bytes(obj: Any) -> int:
 
 
 def is_data(obj: Any) -> bool:
-    """Whether the object itself can be changed, as the user's data is."""
+    """Return whether the object itself can be changed, as the user's data can."""
     return nature(type(obj)) != CODE and type(obj) not in (tuple, frozenset)
 
 
 def is_sealed(obj: Any) -> bool:
-    """For a walk through data alone."""
+    """Return whether a walk through data alone stops at this object."""
     if type(obj) in (types.MethodType, functools.partial):
         return False
     return nature(type(obj)) in (CODE, OPAQUE) or issubclass(type(obj), BaseException)

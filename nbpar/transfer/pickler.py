@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from collections import Counter
 from types import FunctionType, ModuleType
 from typing import Any
@@ -81,7 +82,7 @@ class Pickler(BasePickler):
         if rng.is_generator(kind):
             return rng.reduce_generator
         for module, name, reducer in _LIBRARY_REDUCERS:
-            if issubclass(kind, loaded_classes(module, name)):
+            if module in sys.modules and issubclass(kind, loaded_classes(module, name)):
                 return reducer
         if registered := cloudpickle.Pickler.dispatch_table.get(kind):
             return lambda _, obj: registered(obj)

@@ -29,9 +29,12 @@ _DATASETS = (
 
 def loaded_classes(module: str, *names: str) -> tuple[type, ...]:
     """Return the named classes of a library, or none of them if it has not been imported."""
-    if (library := sys.modules.get(module)) is None:
-        return ()
-    return tuple([kind for name in names if isinstance(kind := getattr(library, name, None), type)])
+    found: tuple[type, ...] = ()
+    if (library := sys.modules.get(module)) is not None:
+        for name in names:
+            if isinstance(kind := getattr(library, name, None), type):
+                found += (kind,)
+    return found
 
 
 def is_instance(value: object, module: str, *names: str) -> bool:

@@ -18,7 +18,7 @@ from . import doctor, flags, ranks
 from .display import top
 from .keeping import KEEPER
 from .loop.kernel import cell as loop
-from .source import Source
+from .source import parse_cell
 
 
 @magic_arguments("%nbpar")
@@ -63,9 +63,9 @@ def cell_magic(line: str, cell: str) -> Any:
         with flags.as_usage():
             options = api.options_for(**flags.given(arguments))
         shell = get_ipython()
-        namespace, source = shell.user_global_ns, Source(shell, line, cell)
+        namespace, source = shell.user_global_ns, parse_cell(shell, line, cell)
         if arguments.loop or arguments.private:
-            return loop.run(namespace, source, options, loop.private_names(arguments))
+            return loop.LoopCell(namespace, source, options, loop.private_names(arguments)).run()
         source.refuse_magics(source.tree)
         with KEEPER.arranged(
             namespace,

@@ -28,7 +28,8 @@ def run(
 ) -> Any:
     usage = name_usage.analyse(source.tree.body, outs)
     needed = {name for name, first in usage.reads.items() if first}
-    cell = Cell(*source.split(), list(usage.reads), usage.bound - needed, outs)
+    code = source.compile_with_value(source.tree.body)
+    cell = Cell(*code, list(usage.reads), usage.bound - needed, outs)
     returned = frozenset(outs)
     if cell.last:
         returned |= _shown(source.tree.body[-1])

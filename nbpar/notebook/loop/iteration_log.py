@@ -1,4 +1,4 @@
-"""What a worker sends back for its iterations: values, with events between them."""
+"""A worker sends back a log for each iteration: the values that it recorded, and events."""
 
 from __future__ import annotations
 
@@ -6,33 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .errors import CannotSplit
 from .tracking.early_reads import EarlyRead
 from .tracking.object_state import Patch
 
 
-class CannotSplit(Exception):
-    """Found at run time: a reason why the iterations from here on cannot be split."""
-
-    def __init__(
-        self, name: str, problem: str, remedy: str = "", refuse: bool = False, line: int = 0
-    ) -> None:
-        super().__init__(name, problem, remedy, refuse, line)
-        self.name, self.problem, self.remedy, self.line = name, problem, remedy, line
-        #: Otherwise the loop may be sound, and is run in the notebook.
-        self.refuse = refuse
-
-
-class Conflict(Exception):
-    """Found in the notebook, too late to go on serially. The loop is undone and refused."""
-
-    def __init__(self, problem: str, remedy: str, line: int = 0) -> None:
-        self.problem, self.remedy, self.line = problem, remedy, line
-
-
 @dataclass(slots=True)
 class LogEvent:
-    """``kind`` is "stdout", "stderr", "display", "log", "raise", "lend" or "mark"."""
+    """This is an entry of a log that the kernel acts on, instead of passing it to its program."""
 
+    #: This is one of `output.KINDS`, or "raise", "bind" (some variables) or "mark" (a position).
     kind: str
     body: Any
 
@@ -40,30 +23,31 @@ class LogEvent:
         return LogEvent, (self.kind, self.body)
 
 
-def bodies(log: list[Any]) -> list[Any]:
-    return [entry.body if type(entry) is LogEvent else entry for entry in log]
+def bodies(entries: list[Any]) -> list[Any]:
+    """Return the entries with each event replaced by its body."""
+    return [entry.body if type(entry) is LogEvent else entry for entry in entries]
 
 
 @dataclass(slots=True)
 class IterationLog:
-    """An iteration with more to tell than values. The others are plain lists."""
+    """This is a log that has more than entries. For speed, all others are plain lists."""
 
     entries: list[Any] = field(default_factory=list)
-    #: Changes to the item, each with the position from which it applies.
+    #: These are the changes to the item, each with the position from which it applies.
     patches: list[tuple[int, Patch]] = field(default_factory=list)
     early_reads: list[EarlyRead] = field(default_factory=list)
-    #: The position and line of each entry that the worker went on using.
+    #: This gives the position and line of each entry that the worker went on using.
     still_used: dict[int, int] = field(default_factory=dict)
-    #: In the worker: whether it ended the loop, by `break` or an exception, and where it ended.
+    #: Only the worker knows whether the iteration ended the loop, and where its entries end.
     last: bool = False
     end: int = 0
 
     def __reduce__(self) -> Any:
         return IterationLog, (self.entries, self.patches, self.early_reads, self.still_used)
 
-    def cut(self, log: list[Any], start: int) -> IterationLog | list[Any]:
-        """Its part of the chunk's tape, with the positions counted from ``start``."""
-        entries = log[start : self.end]
+    def cut(self, chunk_log: list[Any], start: int) -> IterationLog | list[Any]:
+        """Return this iteration's part of the chunk's log, with positions counted from ``start``."""
+        entries = chunk_log[start : self.end]
         if not (self.patches or self.early_reads or self.still_used):
             return entries
         patches = [(at - start, patch) for at, patch in self.patches]
@@ -72,27 +56,27 @@ class IterationLog:
 
 
 class ChunkResult(NamedTuple):
-    """A chunk's results, which travel in the place of its first."""
+    """This is all that a chunk's iterations recorded. It travels as the first item's result."""
 
     worker: int
     caches: set[str]
     cannot_split: CannotSplit | None
     done: int = 0
-    #: All the iterations' values end to end, if that is all there is. Or else a tape for each.
+    #: If the iterations recorded only simple values, they are here end to end, and `logs` is None.
     values: Sequence[Any] = ()
     logs: list[Any] | None = None
-    #: Whether a tape may hold more than values, and whether the last one ends the loop.
+    #: These say whether a log may hold more than values, and whether the last one ends the loop.
     has_events: bool = False
     ends: bool = False
-    #: Those of the last iteration's temporaries that are small.
+    #: These are the small ones among the last iteration's temporaries.
     small_values: dict[str, Any] | None = None
-    #: Each file that was opened: its path, how, and in which iteration.
+    #: This gives the path, the use and the iteration for each file that was opened.
     opened: Sequence[tuple[str, int, int]] = ()
 
 
 @dataclass
 class Drained:
-    """An iterator's items, and the exception that cut them short."""
+    """This stands in for an iterator: it has the items, and the exception that cut them short."""
 
     items: list[Any]
     error: Exception | None = None
@@ -101,15 +85,3 @@ class Drained:
         yield from self.items
         if self.error:
             raise self.error
-
-
-def drain(value: Any) -> Any:
-    """For an argument that is only iterated over, and could not travel as it is."""
-    if not isinstance(value, Iterator):
-        return value
-    drained = Drained([])
-    try:
-        drained.items.extend(value)
-    except Exception as error:
-        drained.error = error
-    return drained

@@ -1,53 +1,66 @@
-"""What the notebook sends a worker besides items, and the worker's reply."""
+"""These are the messages between the kernel and a loop's workers, besides items and logs."""
 
-from __future__ import annotations
-
+import enum
 import types
 from typing import Any, NamedTuple
 
 
 class WorkerProgram(NamedTuple):
+    """This is the workers' half of a split loop, with what they must know to check it."""
+
     code: types.CodeType
-    #: The notebook's names that travel, and those that must not: a worker's would be stale.
+    #: These names are sent, and these must not be, because a worker's copy would be stale.
     sent: tuple[str, ...]
     absent: frozenset[str]
     private: frozenset[str]
-    #: The names that the loop sets, and the notebook's objects that both programs read.
-    own: frozenset[str]
-    common: tuple[str, ...]
-    #: Temporaries that stay in the worker, and those that pass to the notebook partway.
+    #: The loop sets these names. Both programs read the mutable objects of `read_by_both`.
+    bound: frozenset[str]
+    read_by_both: tuple[str, ...]
+    #: These temporaries stay in the worker, and these go to the kernel partway through the body.
     temporaries: tuple[str, ...]
     handed_over: tuple[str, ...]
+    #: These were taken for temporaries. The worker stops if it reads one that is not set.
     maybe_carried: frozenset[str]
-    #: By line of the notebook's that more work follows: the temporaries which that work reads,
-    #: and those which it may change.
-    later: dict[int, tuple[str, ...]]
+    #: For each kernel line that more of the workers' program follows, these give the temporaries
+    #: which that part reads, and those which it may change.
+    read_later: dict[int, tuple[str, ...]]
     changed_later: dict[int, tuple[str, ...]]
-    #: Carried names that are written before the workers' part is over.
-    late: frozenset[str]
-    #: The notebook's lines: those in an inner loop, those that can `break`, and the last.
+    #: The kernel writes to these carried names before the workers' program is over.
+    written_early: frozenset[str]
+    #: These are the kernel's lines in an inner loop, those that can `break`, and its last.
     inner_lines: frozenset[int]
     break_lines: frozenset[int]
     last_line: int
-    #: Whether the notebook's part may change what it is sent, and may leave some of it unread.
+    #: The kernel's program may change a value from the log, or may leave some values unread.
     may_mutate: bool
     may_skip: bool
-    #: Whether it is known that no item can change.
+    #: This is set if it is known that no item can change.
     simple_items: bool = False
 
 
-class LastValuesQuery(NamedTuple):
-    """Asked in place of an item when the loop is over."""
+class NoValue(enum.Enum):
+    """This stands for a temporary's value where there is none."""
 
-    #: For each temporary, the last iteration that counts.
+    UNSET = enum.auto()
+    DELETED = enum.auto()
+    #: The iteration set it, but the value was dropped or cannot be sent.
+    LOST = enum.auto()
+
+
+class LastValuesQuery(NamedTuple):
+    """This asks a worker for its temporaries when the loop is over."""
+
+    #: This gives, for each temporary, the last iteration that counts.
     limits: dict[str, int]
-    #: The first iteration whose item the notebook still has, and those whose tapes it has.
+    #: The kernel still has the items from this iteration on, and the logs of these iterations.
     items_from: int
     logs: frozenset[int]
 
 
 class LastValuesReply(NamedTuple):
+    """This is a worker's answer to a `LastValuesQuery`."""
+
     worker: int
-    #: The iteration that last set each name here, or -1; and the value, if that is the limit.
+    #: These give the iteration that last set each name, or -1, and the value if that is the limit.
     indices: dict[str, int]
     values: dict[str, Any]

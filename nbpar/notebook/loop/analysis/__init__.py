@@ -1,1 +1,1 @@
-"""Finds out which names a loop uses, and which carry state between iterations."""
+"""This folder finds the names that a loop uses, and those that carry state between iterations."""

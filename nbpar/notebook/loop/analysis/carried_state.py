@@ -1,217 +1,122 @@
-"""Which names carry state from one iteration to the next, directly or through other names."""
+"""This module finds the names that carry state from one iteration to the next.
+
+A name is carried if an iteration reads it before setting it, if the body visibly changes its
+object, if its object cannot leave the kernel, or if it shares data with one that is changed.
+Changes that the syntax does not show are left for the workers' `WriteGuard` to find.
+"""
 
 from __future__ import annotations
 
 import ast
-import dis
-import functools
-import sys
 import types
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import Any
 
 from nbpar.notebook.loop.tracking import objects
-from nbpar.transfer import mutations
-from nbpar.transfer.code.code_names import names_in, nested, users_file
+from nbpar.transfer.code.code_names import users_file
 
-from . import syntax
-from .facts import SymbolTable
+from . import syntax, values
 from .outline import Outline
+from .symbols import SymbolTable
 from .syntax import ANY_DEPTH, Write
+from .values import MutatedObjects, Reachable, is_kernel_only
 
-_STORES = ("STORE_GLOBAL", "DELETE_GLOBAL")
-#: Objects that mean nothing in another process.
-_RESIDENTS = (
-    ("io", "IOBase"),
-    ("collections.abc", "Iterator"),
-    ("matplotlib.artist", "Artist"),
-    ("tqdm.std", "tqdm"),
-    ("ipywidgets", "Widget"),
-    ("sqlite3", "Connection Cursor"),
-    ("queue", "Queue SimpleQueue"),
-    ("tempfile", "_TemporaryFileWrapper"),
-)
-_ORDINARY = objects.ATOMS | {list, tuple, dict, set}
-_CANVASES = ("matplotlib.pyplot", "pylab", "seaborn")
-#: Methods of a torch module that often leave it as it was. If they do not, the workers notice.
-_SETTLING = syntax.words("eval train to cpu zero_grad requires_grad_")
-
-
-@functools.lru_cache(maxsize=1024)
-def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
-    return [(i.opname, i.argval) for part in nested(code) for i in dis.get_instructions(part)]
-
-
-@dataclass
-class Reachable:
-    """The objects that a value holds, and the globals that its code reads and sets."""
-
-    objects: list[Any] = field(default_factory=list)
-    reads: set[str] = field(default_factory=set)
-    sets: set[str] = field(default_factory=set)
-
-    @classmethod
-    def of(cls, value: Any, namespace: dict[str, Any]) -> Reachable:
-        reachable, roots = cls(), [] if type(value) in objects.ATOMS else [value]
-        known, others = {id(namespace)}, list[Any]()
-        while roots:
-            modules = [root for root in roots if users_file(root)]
-            found = [obj for obj in modules if id(obj) not in known]
-            known.update(map(id, found))
-            found += objects.walk(roots, passed=known)
-            reachable.objects += found
-            found = [obj for obj in found if type(obj) not in objects.COMMON]
-            others += found
-            if roots := [part for obj in found for part in module_state(obj)]:
-                known.update(map(id, reachable.objects))
-        for obj in others:
-            if type(obj) is types.FunctionType and obj.__globals__ is namespace:
-                code = obj.__code__
-            elif type(obj) is types.GeneratorType and obj.gi_frame:
-                if obj.gi_frame.f_globals is not namespace:
-                    continue
-                code = obj.gi_code
-            else:
-                continue
-            reachable.reads.update(names_in(code).reads, names_in(code).quoted)
-            reachable.sets.update(name for op, name in _instructions(code) if op in _STORES)
-        return reachable
-
-
-def module_state(obj: Any) -> list[Any]:
-    """The user's own modules may hold the notebook's objects, as after `from config import X`."""
-    if issubclass(type(obj), types.ModuleType):
-        return [value for name, value in vars(obj).items() if name[:2] != "__"]
-    if type(obj) is types.FunctionType:
-        module = sys.modules.get(obj.__globals__.get("__name__", ""))
-        if users_file(module):
-            scope = obj.__globals__
-            return [scope[name] for name in names_in(obj.__code__).reads if name in scope]
-    return []
-
-
-class MutatedObjects:
-    """Objects that are changed, and their memory."""
-
-    def __init__(self, found: Iterable[Any]) -> None:
-        self._objects = {
-            id(obj): obj for obj in found if type(obj) not in (tuple, frozenset, types.MethodType)
-        }
-        self._spans = [span for obj in self._objects.values() for span in self._memory(obj)]
-
-    @staticmethod
-    def _memory(obj: Any) -> list[tuple[int, int]]:
-        return mutations.spans_of(obj) if objects.nature(type(obj)) == objects.OPAQUE else []
-
-    def meets(self, others: Sequence[Any]) -> bool:
-        if not self._objects.keys().isdisjoint(map(id, others)):
-            return True
-        spans = (span for obj in others for span in self._memory(obj)) if self._spans else ()
-        return any(low < end and start < high for low, high in spans for start, end in self._spans)
-
-
-def draws(value: Any) -> bool:
-    """Whether a module or function works on matplotlib's current figure."""
-    if isinstance(value, types.ModuleType):
-        return value.__name__ in _CANVASES
-    return type(value) is types.FunctionType and str(value.__module__).startswith(_CANVASES)
-
-
-def is_kernel_only(value: Any) -> bool:
-    if type(value) in objects.ATOMS or type(value) is types.FunctionType:
-        return draws(value)
-    if objects.is_a(value, "numpy", "ndarray") and value.dtype == object and value.size:
-        value = value.flat[0]  # what plt.subplots returns
-    elif type(value) in (list, tuple, dict) and value:
-        value = next(iter(value.values() if type(value) is dict else value))
-    if type(value) in _ORDINARY:
-        return False
-    resident = any(objects.is_a(value, *kind) for kind in _RESIDENTS)
-    return resident or draws(value) or type(value).__module__ == "_csv"
+#: These methods of a torch module often leave it as it was. If they do not, the workers notice.
+_IDEMPOTENT = syntax.words("eval train to cpu zero_grad requires_grad_")
 
 
 class NameAnalysis:
+    """This is the role of each name that a loop uses, given what the notebook holds.
+
+    With ``optimistic``, the `maybe_carried` names are taken for temporaries, and the workers check
+    that they are. ``like`` is an earlier analysis of the same notebook, whose walks are reused.
+    """
+
     def __init__(
         self,
         outline: Outline,
         namespace: dict[str, Any],
-        private: frozenset[str],
+        private: frozenset[str] = frozenset(),
         *,
         optimistic: bool = False,
         like: NameAnalysis | None = None,
     ) -> None:
-        """With ``hopeful``, the `doubtful` names are taken for temporaries. Workers check that."""
         self.outline, self.namespace, self.private = outline, namespace, private
         self.bound = outline.bound
-        self._reaches: dict[str, Reachable] = like._reaches if like else {}
-        self.maybe_carried: set[str] = set()
+        self._reachable: dict[str, Reachable] = like._reachable if like else {}
         self.carried: dict[str, str] = {}
-        #: What the notebook's part of the loop changes, by name.
+        #: This gives, by name, the objects that the kernel's program changes.
         self.mutated: dict[str, MutatedObjects] = {}
-        self._unaliased: set[str] = set()
-        self.used = self.through(outline.reads)
-        self._find_rebound(optimistic)
-        self._find_changed()
+        self.used = self.expand(outline.reads)
+        read_first = outline.read_before_set(self.expand)
+        self.maybe_carried = {name for name, surely in read_first.items() if not surely}
+        self._find_rebound(read_first.keys() - (self.maybe_carried if optimistic else ()))
+        self._find_mutated()
+        self._unaliased = set(self.mutated)
         self._find_aliases()
 
     def reachable(self, name: str) -> Reachable:
-        if name not in self._reaches:
-            self._reaches[name] = Reachable.of(self.namespace.get(name), self.namespace)
-        return self._reaches[name]
+        if name not in self._reachable:
+            self._reachable[name] = Reachable(self.namespace.get(name), self.namespace)
+        return self._reachable[name]
 
-    def through(self, names: Iterable[str]) -> set[str]:
-        """These names, and the globals that their code can use."""
+    def objects_of(self, names: Iterable[str]) -> list[Any]:
+        """Return all the objects that can be reached from the names."""
+        return [obj for name in names for obj in self.reachable(name).objects]
+
+    def set_by(self, names: Iterable[str]) -> set[str]:
+        """Return the globals that the code behind the names can set."""
+        return {target for name in names for target in self.reachable(name).sets}
+
+    def is_temporary(self, name: str) -> bool:
+        return name in self.bound and name not in self.carried
+
+    def expand(self, names: Iterable[str]) -> set[str]:
+        """Return the names, and the globals that their code can use."""
         found, waiting = set(), list(names)
         while waiting:
             if (name := waiting.pop()) not in found:
                 found.add(name)
                 waiting += self.outline.functions.get(name, ())
-                if name not in self.bound or name in self.carried:
+                if not self.is_temporary(name):
                     waiting += self.reachable(name).reads | self.reachable(name).sets
         return found
 
     def symbols(self) -> SymbolTable:
-        values = {name: self.namespace.get(name) for name in self.used | self.bound}
-        outside = {name: value for name, value in values.items() if name not in self.bound}
-        set_by_code = (self.reachable(name).sets for name in outside)
+        every = {name: self.namespace.get(name) for name in self.used | self.bound}
+        outer = {name: value for name, value in every.items() if name not in self.bound}
+        modules = {name for name, value in outer.items() if isinstance(value, types.ModuleType)}
         return SymbolTable(
             self.bound,
             self.private,
             self.maybe_carried,
             self.carried,
-            links={name: self.through([name]) for name in values},
-            changed=set(self.mutated),
-            unaliased={
-                name: _columns(outside[name])
-                for name in self._unaliased & outside.keys()
-                if not isinstance(outside[name], types.ModuleType)
-            },
-            kernel_only={n for n, v in values.items() if n in self.carried and is_kernel_only(v)},
-            plotters={name for name, value in outside.items() if draws(value)},
-            users={n for n, v in values.items() if callable(v) and objects.is_users(v)},
-            mutable={name for name in outside if self.reachable(name).objects}.union(*set_by_code),
+            links={name: self.expand([name]) for name in every},
+            mutated=set(self.mutated),
+            unaliased={n: _columns(outer[n]) for n in self._unaliased & outer.keys() - modules},
+            kernel_only={n for n, v in every.items() if n in self.carried and is_kernel_only(v)},
+            plotters={name for name, value in outer.items() if values.is_plotter(value)},
+            user_callables={n for n, v in every.items() if callable(v) and objects.is_users(v)},
+            mutable={name for name in outer if self.reachable(name).objects} | self.set_by(outer),
         )
 
     def _carry(self, name: str, reason: str) -> None:
         if name not in self.private:
             self.carried.setdefault(name, reason)
 
-    def _find_rebound(self, optimistic: bool) -> None:
-        early = self.outline.read_before_set(self.through)
-        self.maybe_carried = {name for name, surely in early.items() if not surely}
-        for name in sorted(early.keys() - (self.maybe_carried if optimistic else set())):
+    def _find_rebound(self, read_first: set[str]) -> None:
+        for name in sorted(read_first):
             line = min(self.outline.lines_setting(name), default=self.outline.loop.lineno)
             self._carry(name, f"line {line} sets for later iterations")
-        self.used = self.through(self.used)
-        for user in sorted(self.used - self.bound):
-            for name in self.reachable(user).sets & (self.bound | self.outline.reads):
-                self._carry(name, f"`{user}` sets")
+        self.used = self.expand(self.used)
+        for function in sorted(self.used - self.bound):
+            for name in self.reachable(function).sets & (self.bound | self.outline.reads):
+                self._carry(name, f"`{function}` sets")
 
-    def _find_changed(self) -> None:
+    def _find_mutated(self) -> None:
         depths: dict[str, float] = {}
         for write in self.outline.writes:
-            for name, depth in self._senders(write):
+            for name, depth in self._targets(write):
                 depths[name] = max(depth, depths.get(name, 0))
                 self._carry(name, f"line {write.node.lineno} changes")
         for name in sorted(self.outline.reads - self.bound):
@@ -221,12 +126,12 @@ class NameAnalysis:
         for name in depths.keys() & self.carried.keys() & self.namespace.keys():
             value = self.namespace[name]
             if isinstance(value, types.ModuleType):
-                own = (o for n in self.used for o in self.reachable(n).objects)
-                found = [o for o in own if getattr(o, "__globals__", None) is vars(value)]
+                used = self.objects_of(self.used)
+                found = [o for o in used if getattr(o, "__globals__", None) is vars(value)]
                 if users_file(value):
-                    within = objects.walk(module_state(value), depths[name] - 1)
+                    within = objects.walk(values.module_state(value), depths[name] - 1)
                     found += [value, *filter(objects.is_data, within)]
-            elif objects.is_a(value, "tqdm.std", "tqdm"):
+            elif values.is_progress_bar(value):
                 continue  # Its description changes, and not what it iterates over.
             elif is_kernel_only(value) and not hasattr(value, "__next__"):
                 found = [value]
@@ -235,67 +140,62 @@ class NameAnalysis:
                 found = [o for o in within if o is value or objects.is_data(o)]
             self.mutated[name] = MutatedObjects(found)
 
-    def _senders(self, write: Write, hops: int = 0) -> list[tuple[str, float]]:
-        """The notebook's names that a write goes to, through temporaries such as ``row = table[k]``."""
+    def _targets(self, write: Write, hops: int = 0) -> list[tuple[str, float]]:
+        """Return the names and depths that a write reaches, also after ``row = table[k]``."""
         name, depth, node, method = write
-        if name in self.bound and name not in self.carried:
-            if hops > 4 or (depth == ANY_DEPTH and method) or self._is_augmented(node):
+        if self.is_temporary(name):
+            # `x += 1` makes a new number more often than it changes an object. A snapshot tells.
+            augmented = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+            if hops > 4 or (depth == ANY_DEPTH and method) or augmented:
                 return []
             return [
                 found
-                for root, steps in self._sources(name)
+                for root, steps in self._assigned_from(name)
                 if root != name and objects.nature(type(self.namespace.get(root))) != objects.OPAQUE
-                for found in self._senders(Write(root, depth + steps, node, method), hops + 1)
+                for found in self._targets(Write(root, depth + steps, node, method), hops + 1)
             ]
         value = self.namespace.get(name)
         if name not in self.bound and objects.nature(type(value)) == objects.FIXED:
             # A module's attribute can be set, but its functions are not methods.
             return [(name, depth)] if isinstance(value, types.ModuleType) and not method else []
         if depth == ANY_DEPTH and method and objects.is_a(value, "pandas", "DataFrame Series"):
-            return []  # It shows or saves something; a change would say inplace=True.
-        if method in _SETTLING and objects.is_a(value, "torch.nn", "Module"):
+            return []  # It shows or saves something, since a change would say inplace=True.
+        if method in _IDEMPOTENT and objects.is_a(value, "torch.nn", "Module"):
             return []
         if method in ("add", "subtract") and hasattr(type(value), "shape"):
-            return []  # An array's or a frame's gives a new one.
-        function = getattr(type(value), method, None) if isinstance(node, ast.Name) else None
-        if (
-            method
-            and not hops
-            and isinstance(function, types.FunctionType)
-            and objects.is_users(function)
-        ):
-            return [(name, ANY_DEPTH)] if _looks_stateful(function) else []
+            return []  # On an array or a frame, these methods return a new one.
+        is_direct_call = method and not hops and isinstance(node, ast.Name)
+        function = getattr(type(value), method, None) if is_direct_call else None
+        if isinstance(function, types.FunctionType) and objects.is_users(function):
+            return [(name, ANY_DEPTH)] if _looks_stateful(function.__code__) else []
         return [(name, depth)]
 
-    def _is_augmented(self, node: ast.expr) -> bool:
-        """``x += 1`` more often makes a new number than changes an object; the watch will tell."""
-        return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-
-    def _sources(self, name: str) -> list[tuple[str, int]]:
-        found = []
+    def _assigned_from(self, name: str) -> list[tuple[str, int]]:
+        """Return the root and depth of each expression such as ``table[k]`` that sets the name."""
+        found: list[tuple[str, int]] = []
         for node in self.outline.nodes:
             if isinstance(node, ast.Assign) and name in syntax.binds(*node.targets):
                 value = node.value
                 options = [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
-                copies = any(isinstance(n, ast.Slice) for n in ast.walk(value))
-                found += [start for v in options if (start := syntax.chain(v)) and not copies]
+                if not any(isinstance(n, ast.Slice) for n in ast.walk(value)):  # A slice copies.
+                    found += filter(None, map(syntax.root_of, options))
         return found
 
     def _find_aliases(self) -> None:
-        self._unaliased = set(self.mutated)
-        for name in sorted(self.used - (self.bound - self.carried.keys())):
+        for name in sorted(name for name in self.used if not self.is_temporary(name)):
             for other, mutated in self.mutated.items():
-                if other != name and mutated.meets(self.reachable(name).objects):
+                if other != name and mutated.overlaps(self.reachable(name).objects):
                     self._unaliased.discard(other)
                     self._carry(name, f"shares data with `{other}`, which {self.carried[other]}")
 
 
 def _columns(value: Any) -> set[str] | None:
+    """Return the columns that can be read as attributes, or None if it is not a DataFrame."""
     if not objects.is_a(value, "pandas", "DataFrame"):
         return None
     return {c for c in value.columns if isinstance(c, str) and not hasattr(type(value), c)}
 
 
-def _looks_stateful(method: types.FunctionType) -> bool:
-    stores = any(op in ("STORE_ATTR", "STORE_SUBSCR") for op, _ in _instructions(method.__code__))
-    return stores or not syntax.MUTATORS.isdisjoint(set(method.__code__.co_names) - {"write"})
+def _looks_stateful(code: types.CodeType) -> bool:
+    stores = any(op in ("STORE_ATTR", "STORE_SUBSCR") for op, _ in values.instructions(code))
+    return stores or not syntax.MUTATING_METHODS.isdisjoint(set(code.co_names) - {"write"})

@@ -1,160 +1,157 @@
-"""Questions about a piece of the loop's syntax tree."""
-
-from __future__ import annotations
+"""This module answers questions about parts of a syntax tree, and builds new parts from templates."""
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nbpar.notebook.name_usage import globals_read, names_bound
+from nbpar.notebook import name_usage
 
-DEFERRED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-SCOPES = DEFERRED + COMPREHENSIONS
+DEFINITIONS, COMPREHENSIONS = name_usage.DEFINITIONS, name_usage.COMPREHENSIONS
+SCOPES = DEFINITIONS + COMPREHENSIONS
 LOOPS = (ast.For, ast.While)
 ANY_DEPTH = float("inf")
 
 Block = list[ast.stmt]
+callee = name_usage.callee
 
 
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-#: Methods that change their own object and nothing inside it, in the types that Python has.
-MUTATORS = words(
+#: In Python's own types, these methods change their object and nothing inside it.
+MUTATING_METHODS = words(
     "append appendleft extend extendleft insert add update setdefault pop popleft popitem remove "
     "discard clear sort reverse rotate subtract move_to_end difference_update intersection_update "
     "write writelines writerow writerows flush put fill"
 )
-#: Those among them that store their argument as it is.
-KEEPERS = words("append appendleft add setdefault insert")
-#: Functions that change their first argument.
-CHANGERS = words(
+#: Those among them store their argument as it is.
+STORING_METHODS = words("append appendleft add setdefault insert")
+#: These functions change their first argument.
+MUTATING_FUNCTIONS = words(
     "heappush heappop heappushpop heapreplace heapify insort setattr shuffle copyto next"
 )
-#: Calls that change none of their arguments, and that are not what a loop is split for.
-LIGHT = words(
-    "len min max abs sum round int float str bool repr format print display sorted list tuple set "
-    "dict frozenset range enumerate zip reversed isinstance any all divmod get keys values items "
-    "copy index count join item most_common Counter defaultdict open tqdm trange dump"
-)
-#: And those of `math`.
-ELEMENTARY = words("sqrt exp log log2 log10 floor ceil isnan isinf isfinite isclose")
+MUTATING_CALLS = MUTATING_METHODS | MUTATING_FUNCTIONS
 
 
-def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes that run with this one, without the insides of functions and classes."""
-    yield node
-    if not isinstance(node, DEFERRED):
-        for child in ast.iter_child_nodes(node):
-            yield from own_nodes(child)
+def walk(*nodes: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes and all their descendants."""
+    return (part for node in nodes for part in ast.walk(node))
 
 
-def reads(node: ast.AST) -> set[str]:
-    """The notebook's names that the node may read, now or through a function that it makes."""
+def calls(*nodes: ast.AST) -> list[ast.Call]:
+    return [part for part in walk(*nodes) if isinstance(part, ast.Call)]
+
+
+def own_nodes(*nodes: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes and their descendants, without the insides of functions and classes."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, DEFINITIONS):
+            yield from own_nodes(*ast.iter_child_nodes(node))
+
+
+def reads(*nodes: ast.AST) -> set[str]:
+    """Return the globals that the nodes may read, at once or in a function that they define."""
+    return {name for node in nodes for name in _reads(node)}
+
+
+def _reads(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Name):
         return set() if isinstance(node.ctx, ast.Store) else {node.id}
     if isinstance(node, SCOPES):
-        return set(globals_read(node))
-    found = {name for child in ast.iter_child_nodes(node) for name in reads(child)}
+        return set(name_usage.globals_read(node))
+    found = reads(*ast.iter_child_nodes(node))
     if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
         found.add(node.target.id)
     if isinstance(node, ast.Call) and callee(node) in ("eval", "query"):
         pattern = r"@(\w+)" if callee(node) == "query" else r"\b[^\W\d]\w*"
-        texts = (n.value for n in ast.walk(node) if isinstance(n, ast.Constant))
-        found.update(
-            w for text in texts if isinstance(text, str) for w in re.findall(pattern, text)
-        )
+        for part in ast.walk(node):
+            if isinstance(part, ast.Constant) and isinstance(part.value, str):
+                found.update(re.findall(pattern, part.value))
     return found
 
 
 def binds(*nodes: ast.AST) -> set[str]:
+    """Return the globals that the nodes set or delete."""
     found: set[str] = set()
     for node in nodes:
-        found.update(names_bound(node))
+        found.update(name_usage.names_bound(node))
         if isinstance(node, COMPREHENSIONS):
             found.update(n.target.id for n in own_nodes(node) if isinstance(n, ast.NamedExpr))
-        elif not isinstance(node, DEFERRED):
+        elif not isinstance(node, DEFINITIONS):
             found |= binds(*ast.iter_child_nodes(node))
     return found
 
 
-def jumps(nodes: Iterable[ast.AST]) -> list[ast.stmt]:
-    """The `break` and `continue` statements that leave these nodes."""
+def jumps(*nodes: ast.AST) -> list[ast.stmt]:
+    """Return the `break` and `continue` statements that leave the nodes."""
     found: list[ast.stmt] = []
     for node in nodes:
         if isinstance(node, (ast.Break, ast.Continue)):
             found.append(node)
-        elif not isinstance(node, (*DEFERRED, ast.expr)):
-            found += jumps(node.orelse if isinstance(node, LOOPS) else ast.iter_child_nodes(node))
+        elif not isinstance(node, (*DEFINITIONS, ast.expr)):
+            found += jumps(*node.orelse if isinstance(node, LOOPS) else ast.iter_child_nodes(node))
     return found
 
 
-def breaks(nodes: Iterable[ast.AST]) -> list[ast.stmt]:
-    return [jump for jump in jumps(nodes) if isinstance(jump, ast.Break)]
+def can_break(*nodes: ast.AST) -> bool:
+    return any(isinstance(jump, ast.Break) for jump in jumps(*nodes))
 
 
-def callee(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-
-
-def chain(node: ast.AST) -> tuple[str, int] | None:
-    """The name that ``a.b[k].get(j)`` starts from, and how many steps in it leads."""
-    depth = 0
-    while not isinstance(node, ast.Name):
-        if isinstance(node, (ast.Attribute, ast.Subscript)):
-            node = node.value
-        elif (
-            isinstance(node, ast.Call)
-            and isinstance(node.func, ast.Attribute)
-            and node.func.attr in ("get", "setdefault", "values", "items")
-        ):
-            node = node.func.value
-        else:
-            return None
-        depth += 1
-    return node.id, depth
+def root_of(node: ast.AST, depth: int = 0) -> tuple[str, int] | None:
+    """Return the name that ``a.b[k].get(j)`` starts from, and the number of steps after it."""
+    match node:
+        case ast.Name(name):
+            return name, depth
+        case ast.Attribute(whole) | ast.Subscript(whole):
+            return root_of(whole, depth + 1)
+        case ast.Call(ast.Attribute(whole, "get" | "setdefault" | "values" | "items")):
+            return root_of(whole, depth + 1)
+    return None
 
 
 class Write(NamedTuple):
-    """A visible change to the objects within ``depth`` steps of a name."""
+    """This is a change, visible in the syntax, to the objects within ``depth`` steps of a name."""
 
     name: str
     depth: float
     node: ast.expr
-    #: For a call that is only suspected of a change, because its value is dropped.
+    #: A call of any method whose value is dropped is suspected of a change at `ANY_DEPTH`.
     method: str = ""
 
 
-def writes(node: ast.AST) -> list[Write]:
+def writes(*nodes: ast.AST) -> list[Write]:
+    """Return the changes that the nodes visibly make to objects."""
+    return [write for node in nodes if not isinstance(node, DEFINITIONS) for write in _writes(node)]
+
+
+def _writes(node: ast.AST) -> list[Write]:
     found: list[Write] = []
 
     def add(target: ast.expr, extra: float = 0, method: str = "") -> None:
-        if start := chain(target):
-            found.append(Write(start[0], start[1] + extra, target, method))
+        if root := root_of(target):
+            found.append(Write(root[0], root[1] + extra, target, method))
 
-    if isinstance(node, DEFERRED):
-        return found
     if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
         add(node.value)
     elif isinstance(node, ast.AugAssign):
         add(node.target)
     elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
-        if isinstance(call.func, ast.Attribute) and call.func.attr not in MUTATORS | CHANGERS:
+        if isinstance(call.func, ast.Attribute) and call.func.attr not in MUTATING_CALLS:
             add(call.func.value, ANY_DEPTH, call.func.attr)
     elif isinstance(node, ast.Call):
-        if isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:
+        if isinstance(node.func, ast.Attribute) and node.func.attr in MUTATING_METHODS:
             add(node.func.value, 0, node.func.attr)
-        elif node.args and callee(node) in CHANGERS:
+        elif node.args and callee(node) in MUTATING_FUNCTIONS:
             add(node.args[0])
         for keyword in node.keywords:
             if keyword.arg == "out":
                 add(keyword.value)
             elif keyword.arg == "inplace" and isinstance(node.func, ast.Attribute):
                 add(node.func.value)
-    found += [write for child in ast.iter_child_nodes(node) for write in writes(child)]
+    found += writes(*ast.iter_child_nodes(node))
     if isinstance(node, COMPREHENSIONS):
         local = binds(*(part.target for part in node.generators))
         return [write for write in found if write.name not in local]
@@ -162,7 +159,7 @@ def writes(node: ast.AST) -> list[Write]:
 
 
 def template(text: str, at: ast.AST, **holes: ast.expr | Sequence[ast.stmt]) -> Block:
-    """Statements placed at ``at``, with a node or a block for each capitalised name in ``holes``."""
+    """Parse statements, give them the position of ``at``, and replace the names in ``holes``."""
 
     class Fill(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> object:

@@ -1,16 +1,14 @@
-"""Finds reads of an element that no earlier iteration is likely to have written.
+"""This module finds reads of an element that no earlier iteration is likely to have written.
 
 That is ``a[i]`` in ``a[i] = f(a[i])``, and any column of a frame that gains columns. A worker can
-make those reads from its own copy. The notebook confirms each one: see `peeks`.
+make those reads from its own copy, and the kernel confirms each one: see `tracking.early_reads`.
 """
-
-from __future__ import annotations
 
 import ast
 from typing import NamedTuple
 
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.facts import SymbolTable
+from nbpar.notebook.loop.analysis.symbols import SymbolTable
 
 _INDEXERS = syntax.words("loc iloc at iat")
 
@@ -19,6 +17,11 @@ class _Element(NamedTuple):
     name: str
     indexer: str
     key: ast.expr
+
+    @property
+    def first_index(self) -> str:
+        key = self.key
+        return ast.dump(key.elts[0] if isinstance(key, ast.Tuple) and key.elts else key)
 
 
 def _element(node: ast.AST) -> _Element | None:
@@ -30,37 +33,31 @@ def _element(node: ast.AST) -> _Element | None:
     return None
 
 
-def _first_index(key: ast.expr) -> str:
-    return ast.dump(key.elts[0] if isinstance(key, ast.Tuple) and key.elts else key)
-
-
 def _written(statement: ast.stmt, write: syntax.Write) -> _Element | None:
-    """The ``a[i]`` of ``a[i] = ...`` or ``a[i].x = ...``."""
+    """Return the ``a[i]`` of ``a[i] = ...`` or ``a[i].x = ...``."""
     around = [n for n in ast.walk(statement) if getattr(n, "value", None) is write.node]
     found = map(_element, (*ast.walk(write.node), *around))
     return next((element for element in found if element and element.name == write.name), None)
 
 
 class ElementReads:
+    """This knows the reads that a worker can make early. ``at`` is a statement's index in the body."""
+
     def __init__(self, loop: ast.For, symbols: SymbolTable) -> None:
         self._symbols, self._body = symbols, loop.body
-        #: For each name, the first statement that writes to it, and the first index of its writes.
-        #: Frames that are written by the column have none.
+        #: This gives, for each name, the first statement that writes to it and the first index
+        #: that all its writes have. A frame that is written by the column has no such index.
         self._names: dict[str, tuple[int, str | None]] = {}
+        every = [(at, write) for at, s in enumerate(loop.body) for write in syntax.writes(s)]
         for name, columns in symbols.unaliased.items():
-            writes = [
-                (at, _written(statement, write))
-                for at, statement in enumerate(loop.body)
-                for write in syntax.writes(statement)
-                if write.name == name
-            ]
+            writes = [(at, _written(loop.body[at], w)) for at, w in every if w.name == name]
             elements = [e for _, e in writes if e and syntax.reads(e.key) & symbols.bound]
             if not writes or len(elements) < len(writes):
                 continue
             if columns is not None and not any(element.indexer for element in elements):
                 self._names[name] = writes[0][0], None
-            elif len({_first_index(element.key) for element in elements}) == 1:
-                self._names[name] = writes[0][0], _first_index(elements[0].key)
+            elif len({element.first_index for element in elements}) == 1:
+                self._names[name] = writes[0][0], elements[0].first_index
 
     def _reads(self, node: ast.AST, name: str, at: int) -> list[ast.Subscript | ast.Attribute]:
         first, index = self._names[name]
@@ -69,34 +66,33 @@ class ElementReads:
         found: list[ast.Subscript | ast.Attribute] = []
         for part in syntax.own_nodes(node):
             match part:
-                case ast.Subscript(ctx=ast.Load()) if (
-                    read := _element(part)
-                ) and read.name == name:
-                    if _first_index(read.key) == index if index else not read.indexer:
+                case ast.Subscript(ctx=ast.Load()) if (e := _element(part)) and e.name == name:
+                    if e.first_index == index if index else not e.indexer:
                         found.append(part)
                 case ast.Attribute(ast.Name(whole), column, ast.Load()) if whole == name:
                     if not index and column in (self._symbols.unaliased[name] or ()):
                         found.append(part)
         return found
 
-    def divert(self, node: ast.AST, at: int) -> set[str]:
-        """Has the node make its reads through ``__io.peek``. Returns the names that it reads so."""
+    def rewrite(self, node: ast.AST, at: int) -> set[str]:
+        """Make the node's early reads go through the recorder, and return the names that they read."""
         names = set()
         for name in sorted(syntax.reads(node) & self._names.keys()):
             for part in self._reads(node, name, at):
                 indexer = element.indexer if (element := _element(part)) else ""
-                part.value = syntax.expression(f"__io.peek({name!r}, {indexer!r})", part)
+                part.value = syntax.expression(f"__recorder.early({name!r}, {indexer!r})", part)
                 names.add(name)
         return names
 
     def suffice(self, node: ast.AST, name: str, at: int) -> bool:
-        """Cheap reads are left to the notebook, where a repeated key does no harm."""
-        if name not in self._names or name in self._symbols.through(syntax.reads(node) - {name}):
+        """Return whether the node uses the name only in early reads that are worth making."""
+        if name not in self._names or name in self._symbols.expand(syntax.reads(node) - {name}):
             return False
         if any(isinstance(n, syntax.SCOPES) for n in ast.walk(node)):
             return False
         if any(write.name == name for write in syntax.writes(node)):
             return False
         mentions = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
+        # A cheap read is left to the kernel, where a repeated key does no harm.
         worth = isinstance(node, ast.Assign) or any(map(self._symbols.is_work, ast.walk(node)))
         return worth and mentions == len(self._reads(node, name, at))

@@ -1,77 +1,71 @@
-"""Which side has each name, at each statement of the body."""
-
-from __future__ import annotations
+"""This module tracks whether the kernel or the worker has each name, at each statement."""
 
 import ast
 from collections.abc import Iterable
 
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.facts import SymbolTable
+from nbpar.notebook.loop.analysis.symbols import SymbolTable
 
 from .element_reads import ElementReads
 
-#: What is said to keep a statement in the notebook, when no variable does.
+#: A message blames one of these for keeping a statement in the kernel, when no variable does.
 IMPLICIT = {"plt": "draws on the notebook's figure", "open": "is for a file that iterations share"}
 
 
 class Ownership:
+    """This knows which names only the kernel has, at the statement that is being split.
+
+    Those are the carried names, and the temporaries that have been *handed over*: once a kernel
+    statement sets or changes a temporary, the worker's copy would be stale.
+    """
+
     def __init__(self, loop: ast.For, symbols: SymbolTable) -> None:
-        self._symbols, self._count = symbols, len(loop.body)
-        self.elements = ElementReads(loop, symbols)
-        #: The top-level statement that is being written.
+        self.symbols, self.element_reads = symbols, ElementReads(loop, symbols)
+        #: This is the index in the body of the statement that is being split.
         self.at = 0
-        #: Temporaries that pass to the notebook: before which top-level statement, and why.
+        #: This gives the index of the statement before which each name is handed over, and why.
         self.handovers: dict[str, tuple[int, str]] = {}
-        #: Temporaries that a function kept by the notebook may read at any time.
+        #: A function that the kernel defines may read these temporaries at any time.
         self.captured: set[str] = set()
-        #: Names that the loop binds to figures and axes.
-        self.kernel_only: set[str] = set()
-        calls = (n for s in loop.body for n in syntax.own_nodes(s) if isinstance(n, ast.Call))
-        self._paths = {ast.dump(_path(c)) for c in calls if _writes_common_file(c, symbols.bound)}
+        #: The loop binds these names to figures and axes.
+        self.figures: set[str] = set()
+        calls = (node for node in syntax.own_nodes(*loop.body) if isinstance(node, ast.Call))
+        self._paths = {ast.dump(_path(c)) for c in calls if _writes_shared_file(c, symbols.bound)}
 
     def reason(self, name: str) -> str | None:
-        """Why only the notebook has the name at this point."""
-        since, reason = self.handovers.get(name, (self._count, ""))
-        return self._symbols.carried.get(name) or (reason if since <= self.at else None)
+        """Return why only the kernel has the name at this point, if that is so."""
+        since, reason = self.handovers.get(name, (0, None))
+        return self.symbols.carried.get(name) or (reason if since <= self.at else None)
 
     def needs(self, node: ast.AST) -> str | None:
-        """A name that keeps the node in the notebook."""
-        symbols, reads = self._symbols, syntax.reads(node)
+        """Return a name that keeps the node in the kernel, if there is one."""
+        reads = syntax.reads(node)
         direct = reads | syntax.binds(node)
-        names = [*sorted(direct), *sorted(symbols.through(reads) - direct)]
+        names = [*sorted(direct), *sorted(self.symbols.expand(reads) - direct)]
         kept = [name for name in names if self.reason(name)]
-        if len(kept) == 1 and self.elements.suffice(node, kept[0], self.at):
-            kept = []
-        if kept:
-            return min(kept, key=lambda name: name not in symbols.carried)
-        parts = list(syntax.own_nodes(node))
-        if any(map(_plots, parts)):
+        if kept and not (len(kept) == 1 and self.element_reads.suffice(node, kept[0], self.at)):
+            return min(kept, key=lambda name: name not in self.symbols.carried)
+        calls = [part for part in syntax.own_nodes(node) if isinstance(part, ast.Call)]
+        if any(map(_plots, calls)):
             return "plt"
-        return "open" if any(map(self._uses_common_file, parts)) else None
+        return "open" if any(map(self._uses_shared_file, calls)) else None
 
-    def _uses_common_file(self, node: ast.AST) -> bool:
-        """The notebook writes such a file in order, so only the notebook sees it as it should be."""
-        if not isinstance(node, ast.Call):
-            return False
-        given = [*node.args, *(k.value for k in node.keywords), getattr(node.func, "value", node)]
+    def _uses_shared_file(self, call: ast.Call) -> bool:
+        """Return whether the call uses a file that the kernel writes in iteration order."""
+        given = [*call.args, *(k.value for k in call.keywords), getattr(call.func, "value", call)]
         named = self._paths and not self._paths.isdisjoint(map(ast.dump, given))
-        return bool(named) or _writes_common_file(node, self._symbols.bound)
+        return bool(named) or _writes_shared_file(call, self.symbols.bound)
 
-    def temporaries(self, names: Iterable[str]) -> list[str]:
-        """Those in reach of the names that a worker still has."""
-        ours = self._symbols.through(names) & self._symbols.bound - self._symbols.private
-        return sorted(name for name in ours if not self.reason(name))
-
-    def give(self, names: Iterable[str], reason: str, at: int) -> None:
-        for name in names:
-            if name in self._symbols.bound and not self.reason(name):
-                self.handovers[name] = at, reason
+    def in_worker(self, names: Iterable[str]) -> list[str]:
+        """Return the temporaries that a worker still has, among those that the names lead to."""
+        temporaries = self.symbols.expand(names) & self.symbols.bound - self.symbols.private
+        return sorted(name for name in temporaries if not self.reason(name))
 
     def is_work(self, node: ast.AST) -> bool:
-        return self._symbols.is_work(node, self.kernel_only)
+        return self.symbols.is_work(node, self.figures)
 
-    def is_fixture(self, name: str) -> bool:
-        return name in self._symbols.kernel_only or name in self.kernel_only or name in IMPLICIT
+    def is_kernel_only(self, name: str) -> bool:
+        return name in self.symbols.kernel_only or name in self.figures or name in IMPLICIT
 
 
 def _is_mode(node: ast.AST) -> bool:
@@ -80,29 +74,30 @@ def _is_mode(node: ast.AST) -> bool:
 
 
 def _path(call: ast.Call) -> ast.expr:
-    """The ``p`` of ``open(p, "a")``, ``frame.to_csv(p, mode="a")`` and ``p.open("a")``."""
+    """Return the ``p`` of ``open(p, "a")``, ``frame.to_csv(p, mode="a")`` or ``p.open("a")``."""
     if call.args and not _is_mode(call.args[0]):
         return call.args[0]
     return getattr(call.func, "value", call)
 
 
-def _writes_common_file(call: ast.Call, bound: set[str]) -> bool:
+def _writes_shared_file(call: ast.Call, bound: set[str]) -> bool:
+    """Return whether the call appends to a file, or rewrites the same one in every iteration."""
     opens = syntax.callee(call) == "open"
     if not opens and not syntax.callee(call).startswith("to_"):
         return False
-    chosen = [k.value for k in call.keywords if k.arg == "mode"] + call.args[1 : 2 * opens]
-    if any(syntax.reads(mode) & bound for mode in chosen):
-        return True  # as in mode="a" if i else "w"
-    modes = filter(_is_mode, [*call.args[:opens], *(n for m in chosen for n in ast.walk(m))])
-    letters = "".join(map(ast.unparse, modes))
+    positional = call.args if opens else []
+    chosen = [k.value for k in call.keywords if k.arg == "mode"] + positional[1:2]
+    if syntax.reads(*chosen) & bound:
+        return True  # The mode varies, as in mode="a" if i else "w".
+    letters = "".join(map(ast.unparse, filter(_is_mode, [*positional[:1], *syntax.walk(*chosen)])))
     return "a" in letters or "+" in letters or ("w" in letters and not syntax.reads(call) & bound)
 
 
-def _plots(node: ast.AST) -> bool:
-    """As ``df[c].hist()`` and ``counts.plot.bar()`` do."""
-    match node:
-        case ast.Call(ast.Attribute(_, "plot" | "hist" | "boxplot")):
-            return True
-        case ast.Call(ast.Attribute(ast.Attribute(_, "plot"))):
+def _plots(call: ast.Call) -> bool:
+    """Return whether the call draws, as ``df[c].hist()`` and ``counts.plot.bar()`` do."""
+    match call.func:
+        case ast.Attribute(_, "plot" | "hist" | "boxplot") | ast.Attribute(
+            ast.Attribute(_, "plot")
+        ):
             return True
     return False

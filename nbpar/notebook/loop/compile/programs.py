@@ -1,6 +1,14 @@
-"""Compiles a split loop's two programs. A cell that is run again reuses them."""
+"""This module compiles a split loop's two programs. A cell that is run again reuses them.
 
-from __future__ import annotations
+Each program is a function whose variables are the notebook's globals. Its parameters are:
+
+    worker   __item        the item
+             __record      appends a value to the log
+             __recorder    the `Recorder`, for all else that a worker does
+    kernel   __iterations  yields each iteration's `__read`, which returns its log's next value
+             __bind        sets the notebook's variables from a dict
+             __replay      the `Replay`, for all else that the kernel does
+"""
 
 import ast
 import copy
@@ -10,8 +18,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.facts import SymbolTable
-from nbpar.notebook.loop.analysis.outline import REMEMBERED, Outline
+from nbpar.notebook.loop.analysis.outline import CACHED_LOOPS, Outline
+from nbpar.notebook.loop.analysis.symbols import SymbolTable
 from nbpar.notebook.loop.analysis.syntax import Block, template
 from nbpar.notebook.loop.messages import WorkerProgram
 from nbpar.notebook.source import Source
@@ -19,11 +27,13 @@ from nbpar.notebook.source import Source
 from .split import Splitter
 
 
-class _InFunction(ast.NodeTransformer):
-    """Makes top-level statements fit for a function in which their names are global."""
-
+class _StatementTransformer(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
-        return node if isinstance(node, (*syntax.DEFERRED, ast.expr)) else super().visit(node)
+        return node if isinstance(node, (*syntax.DEFINITIONS, ast.expr)) else super().visit(node)
+
+
+class DeclarationRemover(_StatementTransformer):
+    """This drops annotations and `global`, which are errors once a function declares the names."""
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
         plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
@@ -33,44 +43,37 @@ class _InFunction(ast.NodeTransformer):
         return ast.copy_location(ast.Pass(), node)
 
 
-def prepare(loop: ast.For) -> None:
-    _InFunction().generic_visit(loop)
+class _Instrumenter(_StatementTransformer):
+    """This makes the workers' program report deleted names, and exceptions that it would hide.
 
-
-class _Reporting(ast.NodeTransformer):
-    """Tells the worker of deleted names, and of exceptions before the user's code hides them.
-
-    Also drops the calls that would have nothing to do, which count in a quick iteration.
+    It also drops the recorder's calls that have nothing to check, which slow a quick iteration.
     """
 
-    def __init__(self, unwatched: int, stops: set[int]) -> None:
-        self._unwatched, self._stops = unwatched, stops
-
-    def visit(self, node: ast.AST) -> Any:
-        return node if isinstance(node, (*syntax.DEFERRED, ast.expr)) else super().visit(node)
+    def __init__(self, final_line: int, checked_lines: set[int]) -> None:
+        self._final_line, self._checked_lines = final_line, checked_lines
 
     def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
         match node.value:
             case ast.Call(
                 ast.Name("__record"),
                 [ast.Call(ast.Attribute(_, "operand"), [value, ast.Constant(line)])] as arguments,
-            ) if line == self._unwatched:
+            ) if line == self._final_line:
                 arguments[0] = value
-            case ast.Call(ast.Attribute(ast.Name("__io"), "reached"), [ast.Constant(line)]):
-                return node if line in self._stops else None
+            case ast.Call(ast.Attribute(ast.Name("__recorder"), "reached"), [ast.Constant(line)]):
+                return node if line in self._checked_lines else None
         return node
 
     def visit_Delete(self, node: ast.Delete) -> Block:
-        return [node, *template(f"__io.deleted({sorted(syntax.binds(node))!r})", node)]
+        return [node, *template(f"__recorder.deleted({sorted(syntax.binds(node))!r})", node)]
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.ExceptHandler:
         self.generic_visit(node)
-        node.body[:0] = template(f"__io.caught({node.name!r})", node)
+        node.body[:0] = template(f"__recorder.caught({node.name!r})", node)
         return node
 
     def visit_With(self, node: ast.With) -> ast.With:
         self.generic_visit(node)
-        form = "try:\n BODY\nexcept NameError:\n __io.caught(None)\n raise"
+        form = "try:\n BODY\nexcept NameError:\n __recorder.caught(None)\n raise"
         node.body = template(form, node, BODY=node.body)
         return node
 
@@ -78,88 +81,80 @@ class _Reporting(ast.NodeTransformer):
 def function_code(
     source: Source, loop: ast.For, parameters: str, names: Iterable[str], body: Block
 ) -> types.CodeType:
-    """Code that runs as the cell's top level does, but with some names of its own."""
+    """Compile a function that sets ``names`` as globals, and looks like the cell in a traceback."""
     declared = "".join(f" global {name}\n" for name in sorted(names))
-    tree = ast.Module(template(f"def f({parameters}):\n{declared} BODY", loop, BODY=body), [])
-    tree.body[0].lineno = 1  # IPython numbers a traceback's lines from here.
-    module = source.compile(ast.fix_missing_locations(tree))
+    (function,) = template(f"def f({parameters}):\n{declared} BODY", loop, BODY=body)
+    function.lineno = 1  # IPython numbers a traceback's lines from here.
+    module = source.compile([ast.fix_missing_locations(function)])
     code = next(c for c in module.co_consts if isinstance(c, types.CodeType))
     titles: Any = {name: "<module>" for name in ("co_name", "co_qualname") if hasattr(code, name)}
     return code.replace(**titles)
 
 
 class Programs:
+    """This is the compiled code for both sides of a loop. It holds none of the notebook's objects."""
+
     def __init__(self, source: Source, loop: ast.For, symbols: SymbolTable) -> None:
-        split = Splitter(loop, symbols)
-        self.symbols, self.ownership, self.split_result = (
-            symbols,
-            split.ownership,
-            split.split_result,
-        )
-        self.notebook = split.pair.notebook
-        #: The names that the notebook's program can use.
-        self.used_in_kernel = symbols.through(
-            name for node in self.notebook for name in syntax.reads(node)
-        )
-        #: The loop variables that are the item's own parts from start to end.
+        splitter = Splitter(loop, symbols)
+        self.symbols, self.ownership, self.split = symbols, splitter.ownership, splitter.result
+        self.worker_body, self.kernel_body = splitter.body.worker, splitter.body.kernel
+        self.used_in_kernel = symbols.used_by(*self.kernel_body)
         starred = (node for node in ast.walk(loop.target) if isinstance(node, ast.Starred))
         others = syntax.binds(*loop.body, *starred) | {*symbols.carried, *symbols.private}
-        self.item_names = syntax.binds(loop.target) - others - split.ownership.handovers.keys()
-        form = "for __take in __iterations:\n BODY\nelse:\n return True"
-        body = template(form, loop, BODY=self.notebook)
-        self.replay = function_code(source, loop, "__iterations, __put, __run", symbols.bound, body)
-        assign = template("TARGET = __item", loop, TARGET=loop.target)
-        self.unpack = source.compile(ast.Module(assign, []))
-        self.workers = self._for_workers(source, loop, split.pair.workers)
+        #: These loop variables are the item's own parts from start to end, and `unpack` sets them.
+        self.item_names = syntax.binds(loop.target) - others - self.ownership.handovers.keys()
+        self.unpack = source.compile(template("TARGET = __item", loop, TARGET=loop.target))
+        form = "for __read in __iterations:\n BODY\nelse:\n return True"
+        body = template(form, loop, BODY=self.kernel_body)
+        parameters = "__iterations, __bind, __replay"
+        self.replay = function_code(source, loop, parameters, symbols.bound, body)
+        self.worker = self._worker_program(source, loop)
 
-    def _for_workers(self, source: Source, loop: ast.For, half: Block) -> WorkerProgram:
-        symbols, split_result, handovers = self.symbols, self.split_result, self.ownership.handovers
-        read = symbols.through(name for node in split_result.sent for name in syntax.reads(node))
-        absent = (
-            (symbols.bound | symbols.carried.keys()) - symbols.private - split_result.read_early
-        )
-        sent = (read | symbols.private) - absent
-        common = self.used_in_kernel & sent - split_result.read_early
-        later = split_result.used_after()
-        last_line = split_result.kept[-1].lineno if split_result.kept else loop.lineno
-        lines = {node.lineno for node in split_result.kept}
-        stops = lines if common & symbols.mutable else later.keys() | split_result.breaks
-        form = "for __once in (0,):\n TARGET = __item\n BODY"
-        if not syntax.jumps(half):
-            form = "TARGET = __item\nBODY"
-        body = ast.Module(template(form, loop, TARGET=loop.target, BODY=copy.deepcopy(half)), [])
-        _Reporting(0 if last_line in later else last_line, stops).visit(body)
+    def _worker_program(self, source: Source, loop: ast.For) -> WorkerProgram:
+        symbols, split, handovers = self.symbols, self.split, self.ownership.handovers
+        absent = (symbols.bound | symbols.carried.keys()) - symbols.private - split.read_early
+        sent = (symbols.used_by(*split.in_workers) | symbols.private) - absent
+        read_by_both = (self.used_in_kernel & sent & symbols.mutable) - split.read_early
+        read_later, lines = split.used_later(), [node.lineno for node in split.in_kernel]
+        last_line = lines[-1] if lines else loop.lineno
+        checked = set(lines) if read_by_both else read_later.keys() | split.break_lines
+        form = "TARGET = __item\nBODY"
+        if syntax.jumps(*self.worker_body):  # `break` and `continue` need a loop to leave.
+            form = "for __once in (0,):\n TARGET = __item\n BODY"
+        body = template(form, loop, TARGET=loop.target, BODY=copy.deepcopy(self.worker_body))
+        instrumenter = _Instrumenter(0 if last_line in read_later else last_line, checked)
+        body = instrumenter.visit(ast.Module(body, [])).body
+        temporaries = symbols.bound - {*symbols.carried, *symbols.private, *handovers}
         return WorkerProgram(
-            function_code(source, loop, "__item, __record, __io", symbols.bound, body.body),
+            function_code(source, loop, "__item, __record, __recorder", symbols.bound, body),
             sent=tuple(sorted(sent)),
             absent=frozenset(absent),
             private=symbols.private,
-            own=frozenset(symbols.bound),
-            common=tuple(sorted(common & symbols.mutable)),
-            temporaries=tuple(
-                sorted(symbols.bound - {*symbols.carried, *symbols.private, *handovers})
-            ),
+            bound=frozenset(symbols.bound),
+            read_by_both=tuple(sorted(read_by_both)),
+            temporaries=tuple(sorted(temporaries)),
             handed_over=tuple(sorted(handovers)),
             maybe_carried=frozenset(symbols.maybe_carried - symbols.carried.keys()),
-            later=later,
-            changed_later=split_result.used_after(changed=True),
-            late=frozenset(split_result.late),
-            inner_lines=frozenset(split_result.repeated),
-            break_lines=frozenset(split_result.breaks),
+            read_later=read_later,
+            changed_later=split.used_later(changed=True),
+            written_early=frozenset(split.written_early),
+            inner_lines=frozenset(split.inner_lines),
+            break_lines=frozenset(split.break_lines),
             last_line=last_line,
-            may_mutate=split_result.may_mutate,
-            may_skip=bool(split_result.skipping),
+            may_mutate=split.may_mutate,
+            may_skip=bool(split.skipping),
         )
 
 
-@functools.lru_cache(REMEMBERED)
-def _made_for(_: Outline) -> list[Programs]:
+@functools.lru_cache(CACHED_LOOPS)
+def _cache_for(_: Outline) -> list[Programs]:
     return []
 
 
-def of(source: Source, outline: Outline, symbols: SymbolTable) -> Programs:
-    made = _made_for(outline)
-    if not (found := next((each for each in made if each.symbols == symbols), None)):
+def programs_for(source: Source, outline: Outline, symbols: SymbolTable) -> Programs:
+    """Return the loop's programs, from the cache if its names had the same roles recently."""
+    cache = _cache_for(outline)
+    if not (found := next((each for each in cache if each.symbols == symbols), None)):
         found = Programs(source, outline.loop, symbols)
-        made[:] = *made[-3:], found
+        cache[:] = *cache[-3:], found
     return found

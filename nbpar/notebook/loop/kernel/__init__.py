@@ -1,1 +1,1 @@
-"""The part of a split loop that runs in the kernel."""
+"""This folder runs a split loop from the kernel, and replays its iterations there."""

@@ -1,31 +1,32 @@
-"""Finds the loop in a cell, and runs the cell around it."""
-
-from __future__ import annotations
+"""This module is the entry point of `--loop`. It finds the loop, and runs the cell around it."""
 
 import argparse
 import ast
+from dataclasses import dataclass
 from typing import Any
 
 from IPython.core.error import UsageError
 
 from nbpar.notebook import flags
-from nbpar.notebook.loop.analysis import normalize, outline, syntax
-from nbpar.notebook.loop.compile import programs
+from nbpar.notebook.loop.analysis import normalize, syntax
+from nbpar.notebook.loop.analysis.outline import outline_of
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.iteration_log import CannotSplit
+from nbpar.notebook.loop.compile.programs import DeclarationRemover
+from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.source import Source
 from nbpar.runtime.common.options import Options
 
 from . import refusals, serial, summary
 from .loop_runner import LoopRunner
+from .undo import Undo
 
+#: While the cell runs, a call of this name takes the place of its comprehension.
 _HOOK = "__nbpar_comprehension"
-_MISSING = object()
 
 
 def private_names(arguments: argparse.Namespace) -> frozenset[str]:
-    """Checks the flags that go with --loop."""
+    """Check the flags that go with --loop, and return the names given to --private."""
     if not arguments.loop:
         raise UsageError("--private goes with --loop. Without it, every variable is private.")
     if arguments.out:
@@ -35,14 +36,17 @@ def private_names(arguments: argparse.Namespace) -> frozenset[str]:
     return frozenset(flags.names("--private", arguments.private))
 
 
-class _Cell:
-    def __init__(
-        self, namespace: dict[str, Any], source: Source, options: Options, private: frozenset[str]
-    ) -> None:
-        self.namespace, self.source, self.options = namespace, source, options
-        self.private = private
+@dataclass
+class LoopCell:
+    """This is a cell with one top-level loop or comprehension, which is to be split."""
+
+    namespace: dict[str, Any]
+    source: Source
+    options: Options
+    private: frozenset[str]
 
     def run(self) -> Any:
+        """Run the cell, and return the value of its last expression."""
         body = self.source.tree.body
         loops = [node for node in body if isinstance(node, ast.For)]
         found: list[ast.For | normalize.Comprehension] = [*loops]
@@ -52,9 +56,9 @@ class _Cell:
         self.source.refuse_magics(loop := found[0])
         if isinstance(loop, ast.For):
             at = body.index(loop)
-            self._execute(body[:at])
+            exec(self.source.compile(body[:at]), self.namespace)
             if self._loop(loop, frozenset()):
-                self._execute(loop.orelse)
+                exec(self.source.compile(loop.orelse), self.namespace)
             return self._finish(body[at + 1 :])
         _Replace(loop).visit(self.source.tree)
         self.namespace[_HOOK] = lambda: self._comprehension(loop)
@@ -70,49 +74,44 @@ class _Cell:
                 f"--loop splits one loop, and this cell has {kind} on lines "
                 f"{', '.join(map(str, lines))}. Give the slow one a cell of its own."
             )
-        for node in (n for s in self.source.tree.body for n in syntax.own_nodes(s)):
+        for node in syntax.own_nodes(*self.source.tree.body):
             if isinstance(node, syntax.LOOPS):
-                why = (
-                    "a `while` loop has no items to share out"
-                    if isinstance(node, ast.While)
-                    else "it is inside another statement"
-                )
+                why = "it is inside another statement"
+                if isinstance(node, ast.While):
+                    why = "a `while` loop has no items to share out"
                 return (
-                    f"--loop cannot split line {node.lineno} ({self.source.text(node)}): {why}. "
+                    f"--loop cannot split {self.source.cite(node)}: {why}. "
                     "Write a `for` loop with no indentation; a `with` or `if` can go inside it."
                 )
         return "--loop needs a `for` loop or a comprehension at the top level of the cell."
 
-    def _execute(self, statements: list[ast.stmt]) -> None:
-        if statements:
-            exec(self.source.compile(ast.Module(statements, [])), self.namespace)
-
     def _finish(self, statements: list[ast.stmt]) -> Any:
-        if not statements:
-            return None
-        body, last = self.source.split(statements)
+        body, last = self.source.compile_with_value(statements)
         exec(body, self.namespace)
         return eval(last, self.namespace) if last else None
 
     def _loop(self, loop: ast.For, hidden: frozenset[str]) -> bool:
+        """Run the loop, and return whether it reached its end, so that its `else` is due."""
         source, namespace, options = self.source, self.namespace, self.options
         if unknown := self.private - namespace.keys():
             raise UsageError(f"--private {min(unknown)}: the notebook has no `{min(unknown)}`.")
-        programs.prepare(loop)
-        value = eval(source.compile(ast.Expression(loop.iter)), namespace)
+        DeclarationRemover().generic_visit(loop)
+        value = eval(source.compile(loop.iter), namespace)
         if not hasattr(type(value), "__iter__") and not hasattr(type(value), "__getitem__"):
-            options = options.with_(workers=0)  # for Python's own error
+            options = options.with_(workers=0)  # Python then raises its own error.
         if (workers := options.worker_count) == 0:
             return serial.run(source, loop, value, namespace, options)
-        written = loop
-        loop, value, lookups = normalize.with_fixtures_apart(source, loop, value, namespace)
+        rewriter = normalize.LoopRewriter(source, loop, value, namespace)
+        lookups = rewriter.index_kernel_only_parts()
         added = {*lookups, normalize.INDEX} if lookups else set()
         namespace.update(lookups)
         try:
-            loop, value = normalize.flattened(source, loop, value, namespace, workers)
-            text = outline.of(source, loop, rewritten=bool(hidden) or loop is not written)
-            refusals.check_readable(source, text)
-            plan = Plan(source, text, namespace, self.private, hidden | added)
+            rewriter.flatten(workers)
+            rewritten = bool(hidden) or rewriter.loop is not loop
+            loop, value = rewriter.loop, rewriter.items
+            outline = outline_of(source, loop, rewritten=rewritten)
+            refusals.check_readable(source, outline)
+            plan = Plan(source, outline, namespace, self.private, hidden | added)
             try:
                 refusals.check(plan)
             except CannotSplit as found:
@@ -130,17 +129,15 @@ class _Cell:
         loop, result, own = normalize.as_loop(node, namespace)
         hidden = frozenset({*own, normalize.RESULT})
         # A lambda may go on reading its variable, under the name that it was given.
-        lambdas = [part for part in ast.walk(loop) if isinstance(part, ast.Lambda)]
-        lasting = {name for part in lambdas for name in syntax.reads(part)}
-        before = {name: namespace.pop(name, _MISSING) for name in hidden - lasting}
+        local = hidden - syntax.reads(*(n for n in ast.walk(loop) if isinstance(n, ast.Lambda)))
+        undo = Undo(namespace, local)
+        for name in local:
+            namespace.pop(name, None)
         namespace[normalize.RESULT] = result
         try:
             self._loop(loop, hidden)
         finally:
-            for name, value in before.items():
-                namespace.pop(name, None)
-                if value is not _MISSING:
-                    namespace[name] = value
+            undo.restore()
         return result
 
 
@@ -152,10 +149,3 @@ class _Replace(ast.NodeTransformer):
         if node is self._comprehension:
             return syntax.expression(f"{_HOOK}()", node)
         return super().visit(node)
-
-
-def run(
-    namespace: dict[str, Any], source: Source, options: Options, private: frozenset[str]
-) -> Any:
-    """Returns the value of the cell's last expression."""
-    return _Cell(namespace, source, options, private).run()

@@ -5,8 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply
-from nbpar.notebook.loop.worker.last_values import NoValue
+from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply, NoValue
 from nbpar.runtime.common.status_page import CANCEL
 from nbpar.runtime.run.chunking import Chunk
 from nbpar.runtime.run.run import TICK, Run

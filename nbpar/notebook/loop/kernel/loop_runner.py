@@ -21,11 +21,11 @@ from typing import Any
 from nbpar import units
 from nbpar.errors import LoopError, TransferError, add_note
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.iteration_log import CannotSplit, ChunkResult, Conflict
-from nbpar.notebook.loop.messages import LastValuesQuery
+from nbpar.notebook.loop.errors import CannotSplit, Conflict
+from nbpar.notebook.loop.iteration_log import ChunkResult
+from nbpar.notebook.loop.messages import LastValuesQuery, NoValue
 from nbpar.notebook.loop.tracking import files, object_refs
 from nbpar.notebook.loop.worker.iterations import Iterations
-from nbpar.notebook.loop.worker.last_values import NoValue
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.run.run import Run
@@ -49,8 +49,8 @@ class LoopRunner:
     @gc_pause.paused
     def __init__(self, plan: Plan, value: Any, namespace: dict[str, Any], options: Options) -> None:
         self.plan, self.namespace, self.options = plan, namespace, options
-        self.items = items = LoopItems(plan, value, namespace)
-        self.replay = Replay(plan, items, namespace)
+        self.items = items = LoopItems(plan, value)
+        self.replay = Replay(plan, items)
         arguments = [] if items.dataset is None else [(items.dataset, "dataset")]
         task = Task(Iterations(items.program, items.members, items.dataset), namespace, arguments)
         size = min(workers := options.worker_count, items.feed.length or workers)
@@ -156,11 +156,11 @@ class LoopRunner:
             what = str(error).partition("\n")[0].rstrip(".")
             detail = "".join(str(error).splitlines()[1:2]).strip()
             detail = re.sub(r"^result\S* is", "It holds", detail)  # a route into the seal
-            raise CannotSplit("", f"{what[0].lower()}{what[1:]}", detail) from None
+            raise CannotSplit(f"{what[0].lower()}{what[1:]}", detail) from None
 
     def _release(self) -> Iterator[Iterator[LogReader]]:
         began = time.monotonic()
-        self.items.check_source()
+        self.items.lookahead.check_side_effects()
         self.replay.check_shared()
         now = time.monotonic()
         self._check_due = now + (now - began) / _CHECK_SHARE if now - began > 1e-3 else 0
@@ -197,7 +197,7 @@ class LoopRunner:
         values = {name: small_values[name] for name in small_values if limits.get(name) == index}
         if rest := {name: limit for name, limit in limits.items() if name not in values}:
             logs = frozenset(index for index, _ in self.replay.recent.values())
-            first = self.items.first_kept(self.replay.begun - 1)
+            first = 0 if self.items.in_memory else self.replay.begun - 1
             values |= self.fetcher.temporaries(LastValuesQuery(rest, first, logs))
         return values
 

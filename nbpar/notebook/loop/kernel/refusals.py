@@ -1,18 +1,16 @@
-"""The loops that are turned down before they start, and the way forward for each."""
-
-from __future__ import annotations
+"""This module refuses the loops that cannot be split before they start, each with a remedy."""
 
 import ast
-import types
 from collections import Counter
 from collections.abc import Iterable
 
 from nbpar.errors import LoopError
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.outline import Outline
+from nbpar.notebook.loop.analysis.values import notebook_code
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.compile.split_result import SerialCall
-from nbpar.notebook.loop.iteration_log import CannotSplit
+from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.source import Source
 from nbpar.transfer.code.code_names import names_in
@@ -32,6 +30,7 @@ def refusal(
 
 
 def check_readable(source: Source, outline: Outline) -> None:
+    """Raise `LoopError` if the syntax does not show which variables the loop uses."""
     for node in ast.walk(outline.loop.target):
         if isinstance(node, (ast.Attribute, ast.Subscript)):
             problem = f"the loop assigns each item to `{ast.unparse(node)}`"
@@ -48,7 +47,7 @@ def check_readable(source: Source, outline: Outline) -> None:
 
 
 def check(plan: Plan) -> None:
-    """Raises `LoopError`, or `CannotSplit` for a loop that had better run in the notebook."""
+    """Raise `LoopError`, or `CannotSplit` for a loop that had better run in the kernel."""
     _check_work(plan)
     if plan.analysis.private:
         _check_private(plan)
@@ -60,24 +59,26 @@ def _check_work(plan: Plan) -> None:
     serial_calls = plan.split.serial_calls
     if not serial_calls or plan.split.has_work:
         return
-    dependent = [each for each in serial_calls if not plan.programs.ownership.is_fixture(each.name)]
+    dependent = [
+        each for each in serial_calls if not plan.programs.ownership.is_kernel_only(each.name)
+    ]
     call, name, reason = first = (dependent or serial_calls)[0]
-    problem = f"`{plan.source.brief(call)}` depends on `{name}`, which {reason}"
     if not dependent:
-        raise CannotSplit(name, f"`{plan.source.brief(call)}` needs `{name}`", line=call.lineno)
-    raise refusal(plan.source, call.lineno, problem, _way_forward(plan, first))
+        raise CannotSplit(f"`{plan.source.brief(call)}` needs `{name}`", line=call.lineno)
+    problem = f"`{plan.source.brief(call)}` depends on `{name}`, which {reason}"
+    raise refusal(plan.source, call.lineno, problem, _remedy_for(plan, first))
 
 
-def _way_forward(plan: Plan, serial_calls: SerialCall) -> str:
-    analysis, (call, name, _) = plan.analysis, serial_calls
+def _remedy_for(plan: Plan, serial_call: SerialCall) -> str:
+    analysis, (call, name, _) = plan.analysis, serial_call
     if _optimizers(plan, analysis.mutated.keys() - analysis.bound):
         return (
             "Training steps follow one another: use %%nbpar --ddp, or split a loop over whole runs."
         )
-    if name not in analysis.through(syntax.reads(call)):
+    if name not in analysis.expand(syntax.reads(call)):
         blocks = (node for node in plan.outline.nodes if isinstance(node, (ast.With, ast.Try)))
         around = (node for node in blocks if node.lineno <= call.lineno <= (node.end_lineno or 0))
-        if any(name in syntax.reads(node) for node in around):
+        if name in syntax.reads(*around):
             return f"Use `{name}` after the `with` or `try` block, and not inside it."
         return (
             f"`{name}` decides whether the call is made: filter the items before the loop, or make "
@@ -93,7 +94,7 @@ def _way_forward(plan: Plan, serial_calls: SerialCall) -> str:
 
 
 def _is_overwritten(plan: Plan, name: str) -> bool:
-    """Whether the iterations use it in the same way, as opposed to collecting results in it."""
+    """Return whether each iteration uses the name alike, as opposed to collecting results in it."""
     stores = Counter(ast.dump(n) for n in plan.outline.nodes if isinstance(n, ast.Subscript))
     for node in plan.outline.nodes:
         match node:
@@ -101,7 +102,7 @@ def _is_overwritten(plan: Plan, name: str) -> bool:
                 # A second store to the same place may put the old value back.
                 if syntax.reads(key) & plan.analysis.bound and stores[ast.dump(node)] == 1:
                     return False
-            case ast.Call(ast.Attribute(whole, method)) if method in syntax.KEEPERS:
+            case ast.Call(ast.Attribute(whole, method)) if method in syntax.STORING_METHODS:
                 if name in syntax.reads(whole):
                     return False
     return True
@@ -114,12 +115,12 @@ def _optimizers(plan: Plan, names: Iterable[str]) -> list[str]:
 
 
 def _check_training(plan: Plan) -> None:
-    """With private copies, a training loop would run without error and train nothing."""
+    """Refuse a training loop with private copies, which would run without error and train nothing."""
     analysis, calls = plan.analysis, plan.outline.calls
     mentioned = set(map(syntax.callee, calls))
-    for obj in (obj for name in analysis.used for obj in analysis.reachable(name).objects):
-        if type(obj) is types.FunctionType and obj.__globals__ is analysis.namespace:
-            mentioned |= names_in(obj.__code__).mentioned
+    for obj in analysis.objects_of(analysis.used):
+        if callable(obj) and (code := notebook_code(obj, plan.namespace)):
+            mentioned |= names_in(code).mentioned
     names = _optimizers(plan, analysis.private & analysis.used)
     if names and "step" in mentioned and not mentioned & _RESETS:
         line = next((c.lineno for c in calls if syntax.callee(c) == "step"), plan.line_of(names[0]))
@@ -132,23 +133,20 @@ def _check_training(plan: Plan) -> None:
 
 
 def _check_seeding(plan: Plan) -> None:
-    """A global generator that is seeded in a worker is not the one that the notebook draws on."""
+    """Refuse a loop that seeds a global generator in the workers, and draws on it in the kernel."""
     seeds = [c for c in plan.outline.calls if syntax.callee(c) in ("seed", "manual_seed")]
-    parts = (part for node in plan.programs.notebook for part in ast.walk(node))
-    for call in (part for part in parts if isinstance(part, ast.Call)) if seeds else ():
+    for call in syntax.calls(*plan.programs.kernel_body) if seeds else ():
         if "rand" in (name := ast.unparse(call.func)) or syntax.callee(call) in _DRAWS:
-            problem = (
-                f"`{name}` must run in the notebook, where the seed from line {seeds[0].lineno} "
-                "does not reach"
-            )
+            seed = f"the seed from line {seeds[0].lineno}"
+            problem = f"`{name}` must run in the notebook, where {seed} does not reach"
             remedy = "Draw on a generator of the iteration's own, and into a new variable."
             raise refusal(plan.source, call.lineno, problem, remedy)
 
 
 def _check_private(plan: Plan) -> None:
     analysis = plan.analysis
-    for part in (part for node in plan.programs.notebook for part in ast.walk(node)):
-        if isinstance(part, ast.Name) and (names := analysis.through([part.id]) & analysis.private):
+    for part in syntax.walk(*plan.programs.kernel_body):
+        if isinstance(part, ast.Name) and (names := analysis.expand([part.id]) & analysis.private):
             problem = f"it runs in the notebook, and `{min(names)}` is private to each worker"
             remedy = f"Take what you need from `{min(names)}` on a line of its own before it."
             raise refusal(plan.source, part.lineno, problem, remedy)

@@ -1,6 +1,4 @@
-"""Feeds tapes to the notebook's program, one iteration after another."""
-
-from __future__ import annotations
+"""This module feeds the iteration logs to the kernel's program, one iteration after another."""
 
 import contextlib
 import itertools
@@ -11,33 +9,27 @@ from typing import Any
 
 from nbpar.notebook.loop import output
 from nbpar.notebook.loop.analysis import syntax
-from nbpar.notebook.loop.analysis.carried_state import is_kernel_only
+from nbpar.notebook.loop.analysis.values import is_kernel_only
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.iteration_log import (
-    CannotSplit,
-    ChunkResult,
-    Conflict,
-    IterationLog,
-    LogEvent,
-    bodies,
-)
-from nbpar.notebook.loop.tracking import object_refs, object_state
-from nbpar.notebook.loop.tracking.snapshot import Snapshot, same
+from nbpar.notebook.loop.errors import CannotSplit, Conflict
+from nbpar.notebook.loop.iteration_log import ChunkResult, IterationLog, LogEvent, bodies
+from nbpar.notebook.loop.tracking import object_state
+from nbpar.notebook.loop.tracking.object_refs import DATASET, LOG, MEMBERS, ObjectPath, follow
+from nbpar.notebook.loop.tracking.snapshot import Snapshot, rebound
 
 from .items import LoopItems
 from .undo import Undo
 
-_SHAPES = 8
-
-#: Gives an iteration's next value.
+_RECENT_LOGS = 8
+#: Such a function is the kernel program's ``__read``. It returns an iteration's next value.
 LogReader = Callable[[], Any]
 
 
-def _undo_for(plan: Plan, namespace: dict[str, Any]) -> Undo:
-    analysis, used = plan.analysis, plan.programs.used_in_kernel
-    undo = Undo(namespace, analysis.bound.union(*(analysis.reachable(name).sets for name in used)))
-    reached = used if plan.programs.workers.may_mutate else used & analysis.carried.keys()
-    for name in sorted(reached & namespace.keys() - (analysis.bound - analysis.carried.keys())):
+def _undo_for(plan: Plan) -> Undo:
+    analysis, used, namespace = plan.analysis, plan.programs.used_in_kernel, plan.namespace
+    undo = Undo(namespace, analysis.bound | analysis.set_by(used))
+    reached = used if plan.programs.worker.may_mutate else used & analysis.carried.keys()
+    for name in sorted(n for n in reached & namespace.keys() if not analysis.is_temporary(n)):
         if is_kernel_only(namespace[name]):
             undo.lasting.add(name)
         else:
@@ -46,21 +38,23 @@ def _undo_for(plan: Plan, namespace: dict[str, Any]) -> Undo:
 
 
 class Replay:
-    """The generated code knows it as ``__run``."""
+    """This reads logs for the kernel's program, which knows it as ``__replay``.
 
-    def __init__(self, plan: Plan, items: LoopItems, namespace: dict[str, Any]) -> None:
-        self._plan, self._items, self._namespace = plan, items, namespace
-        self._program = program = plan.programs.workers
-        #: The last tape of each length, and so of each path through the body, with its index.
-        #: A temporary that was stored there is the same object when it comes back.
+    It confirms what the worker assumed, acts on events, and applies changes to the item.
+    """
+
+    def __init__(self, plan: Plan, items: LoopItems) -> None:
+        self._plan, self._items, self._namespace = plan, items, plan.namespace
+        self._program = program = plan.programs.worker
+        #: This has the last log of each length, and so of each path through the body, with its
+        #: index. A temporary that was stored from one is the same object when it is fetched.
         self.recent: dict[int, tuple[int, list[Any]]] = {}
-        #: The last line that could have left the loop.
+        #: These are the last line that could have left the loop, the last exception that came
+        #: from a log, and the last iteration that changed its item.
         self.break_line = 0
-        #: The last exception that came from a tape.
         self.raised: BaseException | None = None
-        #: The last iteration that changed its item.
         self.patched = -1
-        #: The iterations that have been handed out, and those of them that are yet to begin.
+        #: This many iterations have been given readers, and those in `_waiting` are yet to begin.
         self._given = 0
         self._waiting: Iterator[LogReader] = iter(())
         self._log: list[Any] = []
@@ -68,47 +62,43 @@ class Replay:
         self._patches: list[tuple[int, object_state.Patch]] = []
         self._still_used: list[tuple[Snapshot, int]] = []
         self._worker_broke = self._items_saved = False
-        self._used: set[int] = set()
-        self._roots = {
-            **namespace,
-            object_refs.DATASET: items.dataset,
-            object_refs.MEMBERS: items.members,
-        }
+        self._items_used: set[int] = set()
+        self._roots = {**plan.namespace, DATASET: items.dataset, MEMBERS: items.members}
         self._members: dict[int, Any] = {}
-        self._undo = _undo_for(plan, namespace)
-        #: The objects that the workers read, and that the notebook's part could get at.
+        self._undo = _undo_for(plan)
+        #: The workers read these variables and objects, and the kernel's program could change them.
+        names = program.read_by_both if program.may_mutate else ()
+        self._bindings = {name: plan.namespace[name] for name in names if name in plan.namespace}
         self._shared = Snapshot()
-        self._fixed = {
-            n: namespace[n] for n in program.common if program.may_mutate and n in namespace
-        }
-        for name, value in self._fixed.items():
+        for name, value in self._bindings.items():
             self._shared.add(name, value, code=True)
 
     @property
     def begun(self) -> int:
-        """How many iterations have begun to take effect."""
+        """Return how many iterations have begun to take effect."""
         return self._given - operator.length_hint(self._waiting)
 
     def undo(self) -> set[str]:
-        """Undoes the iterations. Returns the names of what could not be put back."""
+        """Undo the iterations, and return the names of what could not be put back."""
         self._undo.restore()
-        opens = {"open"} & {n for node in self._plan.split.kept for n in syntax.reads(node)}
+        opens = {"open"} & syntax.reads(*self._plan.split.in_kernel)
         return (self._undo.lasting | opens) - self._plan.hidden
 
-    def find(self, route: object_refs.ObjectPath) -> Any:
-        key, may_mutate = route[0], self._program.may_mutate
-        if key[0] == "tape":
+    def find(self, path: ObjectPath) -> Any:
+        """Return the kernel's own object for a worker's reference, and protect it if need be."""
+        key, may_mutate = path[0], self._program.may_mutate
+        if key[0] == LOG:
             root = bodies(dict(self.recent.values())[key[1]])
         elif isinstance(key, tuple):
             root = self._items[key[1]]
-            self._used.add(key[1])
+            self._items_used.add(key[1])
             if may_mutate:
                 self._save_items()
         else:
             root = self._roots[key]
-        item_names = isinstance(key, str) and key not in self._plan.split.read_early
-        found = object_refs.follow(root, route[1:], self._members if item_names else {})
-        if item_names and may_mutate and id(found) not in self._shared.seen:
+        constant = isinstance(key, str) and key not in self._plan.split.read_early
+        found = follow(root, path[1:], self._members if constant else {})
+        if constant and may_mutate and id(found) not in self._shared.seen:
             self._shared.add(key, found)
             self._undo.save(key, found)
         return found
@@ -119,67 +109,65 @@ class Replay:
             self._undo.save(self._plan.source.brief(self._plan.loop.iter), self._items.value)
 
     def check_shared(self) -> None:
+        """Raise `Conflict` if the kernel's program has changed something that the workers read."""
         names = [change.label for change in self._shared.changes(caches=True)]
-        names += [n for n, v in self._fixed.items() if not same(v, self._namespace.get(n))]
-        if names:
+        if names := names + rebound(self._bindings, self._namespace):
             raise Conflict(
                 f"its part in the notebook changes `{names[0]}`, which the workers read",
                 "Store a copy, so that the carried state and what the workers read are apart.",
                 self._plan.line_of(names[0].partition(".")[0]),
             )
 
-    def readers(self, seal: ChunkResult) -> Iterator[LogReader]:
-        """A function for each of the chunk's iterations."""
-        if seal.logs is None:
-            self._given += seal.done
-            self._waiting = itertools.repeat(iter(seal.values).__next__, seal.done)
+    def readers(self, result: ChunkResult) -> Iterator[LogReader]:
+        """Return a reader for each of a chunk's iterations. Plain values are read at C speed."""
+        if result.logs is None:
+            self._given += result.done
+            self._waiting = itertools.repeat(iter(result.values).__next__, result.done)
             return self._waiting
-        plain = self._items.are_simple and not seal.has_events
-        return map(self._plain, seal.logs) if plain else self._eventful(seal.logs)
+        plain = self._items.are_simple and not result.has_events
+        return map(self._plain_reader, result.logs) if plain else self._full_readers(result.logs)
 
-    def _plain(self, log: list[Any]) -> LogReader:
-        self.recent[len(log) % _SHAPES] = self._given, log
+    def _plain_reader(self, log: list[Any]) -> LogReader:
+        self.recent[len(log) % _RECENT_LOGS] = self._given, log
         self._given += 1
         return iter(log).__next__
 
-    def _eventful(self, logs: list[Any]) -> Iterator[LogReader]:
+    def _full_readers(self, logs: list[Any]) -> Iterator[LogReader]:
         for log in logs:
             self._begin(log if type(log) is IterationLog else IterationLog(log))
-            yield self._take
+            yield self._read
             self._finish()
 
-    def _begin(self, record: IterationLog) -> None:
+    def _begin(self, log: IterationLog) -> None:
         index, may_mutate = self._given, self._program.may_mutate
-        for peek in record.early_reads:
-            if not peek.holds(self._namespace):
-                problem = f"it reads an element of `{peek.name}` that an earlier iteration sets"
-                raise CannotSplit(peek.name, problem)
-        if not all(object_state.fits(patch) for _, patch in record.patches):
-            raise CannotSplit("", "it changes the shape or type of its item")
-        self._items.confirm(
-            index, used=index in self._used, writing=may_mutate or self.patched >= 0
-        )
-        self._used.discard(index)
-        self._given, self._log, self._at = index + 1, record.entries, 0
-        self.recent[len(self._log) % _SHAPES] = index, self._log
-        self._patches, self._still_used = record.patches[::-1], []
-        if record.patches:
+        for read in log.early_reads:
+            if not read.is_current(self._namespace):
+                problem = f"it reads an element of `{read.name}` that an earlier iteration sets"
+                raise CannotSplit(problem, name=read.name)
+        if not all(object_state.fits(patch) for _, patch in log.patches):
+            raise CannotSplit("it changes the shape or type of its item")
+        matters = index in self._items_used or may_mutate or self.patched >= 0
+        self._items.confirm(index, matters=matters)
+        self._items_used.discard(index)
+        self._given, self._log, self._at = index + 1, log.entries, 0
+        self.recent[len(self._log) % _RECENT_LOGS] = index, self._log
+        self._patches, self._still_used = log.patches[::-1], []
+        if log.patches:
             self._save_items()
             self.patched = index
-        if may_mutate and record.still_used:
+        if may_mutate and log.still_used:
             self._last_value = max(at for at, e in enumerate(self._log) if type(e) is not LogEvent)
-            self._still_used = [
-                (Snapshot().add("", self._log[at]), line) for at, line in record.still_used.items()
-            ]
+            for at, line in log.still_used.items():
+                self._still_used.append((Snapshot().add("", self._log[at]), line))
 
-    def _patch(self) -> None:
+    def _apply_patches(self) -> None:
         while self._patches and self._patches[-1][0] <= self._at:
             object_state.apply(self._patches.pop()[1])
 
-    def _take(self) -> Any:
+    def _read(self) -> Any:
         while True:
             if self._patches:
-                self._patch()
+                self._apply_patches()
             entry = self._log[self._at]
             self._at += 1
             if type(entry) is not LogEvent:
@@ -191,86 +179,75 @@ class Replay:
     def _check_still_used(self) -> None:
         for snapshot, line in self._still_used:
             if snapshot.changes():
-                raise Conflict(
-                    "the notebook changes a value from this line, while the worker goes on with "
-                    "its own copy",
-                    "Finish changing the value before storing it.",
-                    line,
-                )
+                problem = "the notebook changes a value from this line, while the worker goes on with its own copy"
+                raise Conflict(problem, "Finish changing the value before storing it.", line)
 
     def _finish(self) -> None:
-        if self._program.last_line in self._program.later:
+        if self._program.last_line in self._program.read_later:
             self._check_still_used()
         while self._at < len(self._log):
-            self._patch()
+            self._apply_patches()
             self._at += 1
-            # Values are left over after a `continue` that the notebook decided on.
+            # Values are left over after a `continue` that the kernel decided on.
             if type(entry := self._log[self._at - 1]) is LogEvent:
                 self._play(entry)
-        self._patch()
+        self._apply_patches()
 
     def _play(self, event: LogEvent) -> None:
         if event.kind == "raise":
-            self._check_still_used()  # The stale copy may be what failed.
+            self._check_still_used()  # The worker's stale copy may be what failed.
             self.raised = event.body
             raise event.body
-        if event.kind == "lend":
+        if event.kind == "bind":
             self._namespace.update(event.body)
         elif event.kind != "mark":
             output.play(event)
-
-    # What the generated code calls.
-
-    def breaking(self, line: int, by_worker: bool) -> None:
-        """Called before each statement that may leave the loop."""
-        self.break_line, self._worker_broke = line, by_worker
-
-    def handling(self, line: int) -> None:
-        error = sys.exc_info()[1]
-        if error is not None and error is not self.raised:
-            raise _out_of_step(error, "except", line)
-
-    def seek(self, mark: str) -> None:
-        """A `finally` block runs even if the notebook left the `try` before the worker did."""
-        for at in range(self._at, len(self._log)):
-            if self._is_mark(at, mark):
-                self._at = at + 1
-                return
 
     def _is_mark(self, at: int, mark: str) -> bool:
         entry = self._log[at] if at < len(self._log) else None
         return type(entry) is LogEvent and entry.kind == "mark" and entry.body == mark
 
-    @contextlib.contextmanager
-    def context(self, line: int) -> Iterator[None]:
-        """Swallows what the worker's manager swallowed. One that is not known has a ``line``."""
-        try:
-            yield
-        except BaseException as error:
-            if error is not self.raised:
-                if line:
-                    raise _out_of_step(error, "with", line)  # noqa: B904
-                raise
-            at = self._at
-            while at < len(self._log) and getattr(self._log[at], "kind", "") in output.KINDS:
-                at += 1
-            if not self._is_mark(at, "swallowed"):
-                raise
-
     def after_break(self) -> None:
-        """What a worker did on its way out of the loop, such as leaving a `with` block."""
+        """Replay what a worker did on its way out of the loop, such as leaving a `with` block."""
         if self._worker_broke:
             self._finish()
 
+    # The generated code calls the remaining methods.
 
-def _out_of_step(error: BaseException, keyword: str, line: int) -> BaseException:
-    if isinstance(error, (Conflict, KeyboardInterrupt)):
-        return error
-    conflict = Conflict(
-        f"this `{keyword}` cannot handle the {type(error).__name__} above, which the notebook "
-        "raised after the worker had gone on",
-        "Move the statement that raised it out of the block.",
-        line,
-    )
-    conflict.__cause__ = error
-    return conflict
+    def may_break(self, line: int, by_worker: bool) -> None:
+        self.break_line, self._worker_broke = line, by_worker
+
+    def handling(self, line: int, keyword: str = "except") -> None:
+        """Raise `Conflict` if a block is about to handle an exception that the worker did not see."""
+        error = sys.exc_info()[1]
+        if error is None or error is self.raised:
+            return
+        if isinstance(error, (Conflict, KeyboardInterrupt)):
+            raise error
+        raise Conflict(
+            f"this `{keyword}` cannot handle the {type(error).__name__} above, which the notebook "
+            "raised after the worker had gone on",
+            "Move the statement that raised it out of the block.",
+            line,
+        ) from error
+
+    def seek(self, mark: str) -> None:
+        """Skip to a `finally` block's values, in case the kernel left the `try` before the worker."""
+        ahead = (at + 1 for at in range(self._at, len(self._log)) if self._is_mark(at, mark))
+        self._at = next(ahead, self._at)
+
+    @contextlib.contextmanager
+    def with_block(self, line: int) -> Iterator[None]:
+        """Swallow what the worker's manager swallowed. ``line`` is 0 if the manager is a known one."""
+        try:
+            yield
+        except BaseException as error:
+            if error is self.raised:
+                at = self._at
+                while at < len(self._log) and getattr(self._log[at], "kind", "") in output.KINDS:
+                    at += 1
+                if self._is_mark(at, "swallowed"):
+                    return
+            elif line:
+                self.handling(line, "with")
+            raise

@@ -1,6 +1,4 @@
-"""The one line that says what ran where."""
-
-from __future__ import annotations
+"""This module words the line that tells the user which part of a loop ran where."""
 
 from collections.abc import Iterable
 
@@ -16,9 +14,8 @@ def listed(names: Iterable[str]) -> str:
 
 
 def unset(names: list[str]) -> str:
-    return (
-        f"{listed(names)} could not be brought back and {'is' if len(names) == 1 else 'are'} unset"
-    )
+    verb = "is" if len(names) == 1 else "are"
+    return f"{listed(names)} could not be brought back and {verb} unset"
 
 
 def warn_of_serial(line: int, problem: str, remedy: str, begun: int = 0, more: str = "") -> None:
@@ -28,7 +25,7 @@ def warn_of_serial(line: int, problem: str, remedy: str, begun: int = 0, more: s
 
 
 def differences(caches: set[str], out_of_order: set[str], lost: list[str]) -> list[str]:
-    """What is not as a plain cell would have left it."""
+    """Describe what is not as a plain cell would have left it."""
     parts = [f"{listed(caches)} changed in the workers only"] if caches else []
     if out_of_order:
         parts.append(f"the workers appended to {listed(sorted(out_of_order)[:3])} out of order")
@@ -36,18 +33,16 @@ def differences(caches: set[str], out_of_order: set[str], lost: list[str]) -> li
 
 
 def show(plan: Plan, count: int, workers: int, seconds: float, more: list[str]) -> None:
-    """``seconds`` is the notebook's share of the time, if that is worth telling."""
+    """Show the summary. ``seconds`` is the kernel's share of the time, if that is worth telling."""
     parts = [f"{units.count(count, 'iteration')} ran in {units.count(workers, 'worker')}"]
-    kept, serial_calls = plan.split.kept, plan.split.serial_calls
-    if kept and RESULT not in plan.hidden:
-        lines = {at for node in kept for at in range(node.lineno, (node.end_lineno or 0) + 1)}
-        carried = listed(plan.carried_in(kept))
+    in_kernel, serial_calls = plan.split.in_kernel, plan.split.serial_calls
+    if in_kernel and RESULT not in plan.hidden:
+        lines = {at for node in in_kernel for at in range(node.lineno, (node.end_lineno or 0) + 1)}
+        carried = listed(plan.carried_in(*in_kernel))
         took = f", which took {units.duration(seconds)}" if seconds else ""
-        parts.append(
-            f"{units.numbered('line', lines)} took effect in order in the notebook"
-            f"{carried and f' ({carried})'}{took}"
-        )
-    if kept and not plan.split.sent:
+        which, names = units.numbered("line", lines), carried and f" ({carried})"
+        parts.append(f"{which} took effect in order in the notebook{names}{took}")
+    if in_kernel and not plan.split.in_workers:
         parts.append("that left nothing for the workers, so it was not parallel")
     if private := listed(plan.analysis.private):
         parts.append(f"the notebook's {private} stayed unchanged (--private)")
@@ -55,8 +50,6 @@ def show(plan: Plan, count: int, workers: int, seconds: float, more: list[str]) 
         call, name, _ = serial_calls[0]
         rest = len({each.call.lineno for each in serial_calls}) - 1
         others = f", like calls on {units.count(rest, 'other line')}" if rest else ""
-        parts.append(
-            f"`{plan.source.brief(call)}` on line {call.lineno} was not parallel because of "
-            f"`{name}`{others}"
-        )
+        which = f"`{plan.source.brief(call)}` on line {call.lineno}"
+        parts.append(f"{which} was not parallel because of `{name}`{others}")
     reporter.choose(quiet=False).hint(f"{'; '.join(parts + more)}.")

@@ -1,32 +1,30 @@
-"""Takes back a loop's effects, for the few conflicts that show only once some have been applied."""
-
-from __future__ import annotations
+"""This module undoes a loop, for the few conflicts that show only after it has had effects."""
 
 import contextlib
 import types
 from collections.abc import Iterable, MappingView
 from typing import Any
 
-from nbpar.notebook.loop.analysis.carried_state import is_kernel_only, module_state
+from nbpar.notebook.loop.analysis.values import is_kernel_only, module_state
 from nbpar.notebook.loop.tracking import object_state, objects
-from nbpar.notebook.loop.tracking.snapshot import same
+from nbpar.notebook.loop.tracking.snapshot import MISSING, same
 from nbpar.transfer.code.code_names import users_file
 
-#: The bytes that may be set aside, and what one object counts for besides its members.
+#: This many bytes may be set aside, and an object counts for this many besides its members.
 _BUDGET, _OBJECT = 64 << 20, 1024
-_MISSING = object()
 
 
 class Undo:
+    """This holds what the ``names`` and some saved objects were before a loop, and restores them."""
+
     def __init__(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
-        """``names`` are those that the loop may set."""
         self._namespace = namespace
-        self._bindings = {name: namespace.get(name, _MISSING) for name in names}
+        self._bindings = {name: namespace.get(name, MISSING) for name in names}
         self._saved: dict[int, tuple[str, object_state.Patch]] = {}
         self._cells: list[tuple[types.CellType, Any]] = []
         self._scopes: list[tuple[Any, dict[str, Any]]] = []
         self._room = _BUDGET
-        #: What cannot be put back: files and figures, and data beyond the budget.
+        #: These cannot be put back: files, figures, and data beyond the budget.
         self.lasting: set[str] = set()
 
     def save(self, name: str, value: Any) -> None:
@@ -39,22 +37,20 @@ class Undo:
             if not objects.is_data(obj):
                 self._save_definition(obj)
                 continue
-            self._room -= (size := _size(obj))
-            if self._room < 0:
-                self._room += size
+            members = len(obj) if type(obj) in (list, dict, set) else 0
+            if (size := _OBJECT + 16 * members + objects.dense_bytes(obj)) > self._room:
                 self.lasting.add(name)
                 return
-            if patch := None if is_kernel_only(obj) else object_state.describe(obj):
+            self._room -= size
+            if patch := None if is_kernel_only(obj) else object_state.capture(obj):
                 self._saved[id(obj)] = name, patch
             else:
                 self.lasting.add(name)
 
     def _save_definition(self, obj: Any) -> None:
-        if isinstance(obj, type) and objects.is_users(obj):
+        if isinstance(obj, (type, types.FunctionType)) and objects.is_users(obj):
             self._scopes.append((obj, dict(vars(obj))))
-        elif type(obj) is types.FunctionType and objects.is_users(obj):
-            self._scopes.append((obj, dict(vars(obj))))
-            for cell in obj.__closure__ or ():
+            for cell in () if isinstance(obj, type) else obj.__closure__ or ():
                 with contextlib.suppress(ValueError):  # It is empty.
                     self._cells.append((cell, cell.cell_contents))
 
@@ -70,23 +66,18 @@ class Undo:
             for name in {name for name in vars(holder) if name[:2] != "__"} - before.keys():
                 delattr(holder, name)
             for name, value in before.items():
-                if not same(value, vars(holder).get(name, _MISSING)):
+                if not same(value, vars(holder).get(name, MISSING)):
                     setattr(holder, name, value)
         for name, value in self._bindings.items():
             self._namespace[name] = value
-            if value is _MISSING:
+            if value is MISSING:
                 del self._namespace[name]
 
 
 def _is_dense(obj: Any) -> bool:
-    return objects.is_a(obj, "pandas", "DataFrame Series") or objects.is_a(obj, "torch", "Tensor")
+    return object_state.is_table(obj) or objects.is_a(obj, "torch", "Tensor")
 
 
 def _is_view(obj: Any) -> bool:
-    """As `enumerate` and `dict.items` give. What they look at is saved for itself."""
+    """Return whether the object only looks at another, which is saved separately."""
     return isinstance(obj, (enumerate, zip, MappingView)) or type(obj).__name__.endswith("iterator")
-
-
-def _size(obj: Any) -> int:
-    members = len(obj) if type(obj) in (list, dict, set) else 0
-    return _OBJECT + 16 * members + objects.dense_bytes(obj)

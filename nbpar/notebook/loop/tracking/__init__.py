@@ -1,1 +1,1 @@
-"""Follows objects and files while a loop runs. Both the kernel and a worker use this."""
+"""This folder follows objects and files while a loop runs, in the kernel and in the workers."""

@@ -1,6 +1,4 @@
-"""Reads of carried state that a worker makes ahead of time, and the notebook confirms."""
-
-from __future__ import annotations
+"""A worker may read an element of carried state early, and the kernel then confirms the read."""
 
 import hashlib
 import io
@@ -9,10 +7,11 @@ import pickle
 from typing import Any, NamedTuple
 
 from . import objects
+from .object_state import is_table
 
 
 class _ByValue(pickle.Pickler):
-    """Leaves out what differs between processes: layout, sharing, and where classes live."""
+    """This leaves out what differs between processes: layout, sharing, and where classes live."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type) and obj.__module__ == "__main__":
@@ -32,7 +31,7 @@ class _ByValue(pickle.Pickler):
 
 
 def value_digest(value: Any) -> bytes:
-    """Equal, in any two processes, only for equal values."""
+    """Return a digest that is the same, in any two processes, only for equal values."""
     pickler = _ByValue(sink := io.BytesIO(), 5)
     pickler.fast = True
     try:
@@ -45,26 +44,26 @@ def value_digest(value: Any) -> bytes:
 def element(namespace: dict[str, Any], name: str, indexer: str, key: Any) -> Any:
     whole = namespace[name]
     if isinstance(whole, dict) and key not in whole:
-        raise KeyError(key)  # before a defaultdict adds it
+        raise KeyError(key)  # A defaultdict would add it.
     return (getattr(whole, indexer) if indexer else whole)[key]
 
 
 def can_go_stale(value: Any) -> bool:
-    """Whether a later write to the container could show in a value taken from it."""
+    """Return whether a later write to the container could show in a value taken from it."""
     parts = objects.walk([value], stop=objects.is_sealed)
-    return any(
-        objects.is_data(p) and not objects.is_a(p, "pandas", "Series DataFrame") for p in parts
-    )
+    return any(objects.is_data(part) and not is_table(part) for part in parts)
 
 
 class EarlyRead(NamedTuple):
+    """This is a worker's read of ``name[key]`` or ``name.indexer[key]``, and what it found."""
+
     name: str
     indexer: str
     key: Any
-    seen: bytes
+    digest: bytes
 
-    def holds(self, namespace: dict[str, Any]) -> bool:
+    def is_current(self, namespace: dict[str, Any]) -> bool:
         try:
-            return value_digest(element(namespace, *self[:3])) == self.seen
+            return value_digest(element(namespace, *self[:3])) == self.digest
         except Exception:
             return False

@@ -1,10 +1,8 @@
-"""Notices a file through which iterations affect one another.
+"""This module notices a file through which iterations affect one another.
 
-Each side notes what it opens, and the notebook compares the notes. This wraps `open`, because an
+Each side notes what it opens, and the kernel compares the notes. This wraps `open`, because an
 audit hook could not be removed and would slow every `id()` down.
 """
-
-from __future__ import annotations
 
 import builtins
 import contextlib
@@ -15,14 +13,14 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nbpar.notebook.loop.iteration_log import Conflict
+from nbpar.notebook.loop.errors import Conflict
 
 from .snapshot import CACHE_NAME
 
-#: How a file was opened, as bits.
+#: These bits say how a file was opened.
 READ, APPEND, WRITE = 1, 2, 4
-#: Stands where a worker's key would.
-_NOTEBOOK = -1
+#: This stands for the kernel where a worker's key would be.
+_KERNEL = -1
 
 _listeners: dict[int, Callable[[str, int], None]] = {}
 _open = io.open
@@ -40,7 +38,7 @@ def _use_of(mode: object) -> int:
 
 
 class _Opener:
-    """Not a function, since a class that holds `open` must not gain a method."""
+    """This replaces `open`. A function would become a method of any class that holds it."""
 
     __name__ = __qualname__ = "open"
 
@@ -60,11 +58,11 @@ class _Opener:
 def reporting_opens(
     namespace: dict[str, Any], listener: Callable[[str, int], None]
 ) -> Iterator[None]:
-    """Tells ``listener`` of each file that this thread is about to open."""
+    """Tell ``listener`` of each file that this thread is about to open."""
     # IPython gives a notebook an `open` of its own, which calls `io_open`.
     wrapped = getattr(namespace.get("open"), "__globals__", {})
     places = [(vars(builtins), "open"), (vars(io), "open"), (wrapped, "io_open")]
-    if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10
+    if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10 has this.
         vars(accessor).setdefault("open", _open)
         places.append((vars(accessor), "open"))
     places = [(scope, name) for scope, name in places if scope.get(name) is _open]
@@ -80,43 +78,39 @@ def reporting_opens(
             scope[name] = _open
 
 
-def _brief(path: str) -> str:
-    return path.removeprefix(os.path.normcase(os.path.join(os.getcwd(), "")))
-
-
 class FileRegister:
-    """In the notebook: who has opened which file. One process keeps its own uses in order."""
+    """This is the kernel's record of who opened which file, starting with the files it ``held``."""
 
     def __init__(self, held: Iterable[Any]) -> None:
-        """``held`` are the objects that the notebook's part uses. Some may be open files."""
         self._uses: dict[str, dict[int, int]] = {}
-        #: By path, the last iteration to write the file, and the notebook's first to open it.
+        #: These give, by path, the last iteration to write it, and the kernel's first to open it.
         self._written: dict[str, int] = {}
         self._needed: dict[str, int] = {}
         self._conflict: Conflict | None = None
-        #: The files that several workers appended to.
+        #: Several workers appended to these files.
         self.out_of_order: set[str] = set()
         for file in (each for each in held if isinstance(each, io.IOBase)):
             with contextlib.suppress(ValueError):  # It is detached.
                 if isinstance(name := getattr(file, "name", None), str) and not file.closed:
                     self.note(_key(name), _use_of(getattr(file, "mode", "r")), -1)
 
-    def note(self, path: str, use: int, iteration: int, who: int = _NOTEBOOK) -> None:
-        """Raises `Conflict` if this use and another's may have been out of turn."""
+    def note(self, path: str, use: int, iteration: int, who: int = _KERNEL) -> None:
+        """Note a use. Raise `Conflict` if it may be out of turn with that of another process."""
         uses = self._uses.setdefault(path, {})
         uses[who] = uses.get(who, 0) | use
         if use != READ:
             self._written[path] = max(iteration, self._written.get(path, -1))
-        if who == _NOTEBOOK:
+        if who == _KERNEL:
             self._needed.setdefault(path, iteration)
         if len(uses) == 1 or path not in self._written:
             return
-        # The notebook may read what one worker has finished with.
+        # The kernel may read what one worker has finished with.
         finished = self._written[path] <= self._needed.get(path, -1)
-        if finished and len(uses) == 2 and uses.get(_NOTEBOOK) == READ:
+        if finished and len(uses) == 2 and uses.get(_KERNEL) == READ:
             return
         is_device = os.path.exists(path) and not os.path.isfile(path)
-        if is_device or CACHE_NAME.search(name := _brief(path)):
+        name = path.removeprefix(os.path.normcase(os.path.join(os.getcwd(), "")))
+        if is_device or CACHE_NAME.search(name):
             return
         if set(uses.values()) == {APPEND}:
             self.out_of_order.add(name)
@@ -129,10 +123,10 @@ class FileRegister:
         self.check()
 
     def close(self) -> None:
-        """An interrupt can delay the end of `noting`, and later cells must not be refused."""
+        """Forget all uses, in case an interrupt leaves `reporting_opens` on for later cells."""
         self._uses.clear()
 
     def check(self) -> None:
-        """The user's `except` may have swallowed the conflict."""
+        """Raise the conflict if there was one, since the user's `except` may have swallowed it."""
         if self._conflict:
             raise self._conflict

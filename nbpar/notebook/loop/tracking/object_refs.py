@@ -1,9 +1,15 @@
-"""Keeps identity across the trip: an object that both sides have travels as its address."""
+"""This module keeps an object's identity between the kernel and a worker.
+
+After ``best = models[k]``, the notebook must hold its own model, and not a copy of a worker's copy.
+So an object that both sides have travels as a *reference*: the path to it from a variable or an
+item, which the other side follows. A view travels as a reference to its base, and a layout.
+"""
 
 from __future__ import annotations
 
 import copy
 import dis
+import functools
 import itertools
 import sys
 import types
@@ -16,21 +22,23 @@ from nbpar.transfer.payload import current_unpacker
 from . import objects
 from .objects import ATOMS, COMMON, FIXED, OPAQUE
 
-#: A root's key, and then for each step in an attribute's name or a member's position.
+#: A path is a root's key, and then an attribute's name or a member's position for each step.
 ObjectPath = tuple[Any, ...]
+#: A place is an object, the id of its parent, and the step from there.
+_Place = tuple[Any, int | None, Any]
 
-#: The keys of the roots that are not variables.
-DATASET, MEMBERS = "the dataset", "a member of a set"
+#: These are the keys of the roots that are not variables. `LOG` is paired with an index.
+DATASET, MEMBERS, LOG = "the dataset", "a member of a set", "log"
 
-#: By `Sender` or `Receiver`: how that side finds the object at the end of a route.
+#: This gives, by `Sender` or `Receiver`, the function with which that side follows a path.
 finders: weakref.WeakKeyDictionary[Any, Callable[[ObjectPath], Any]] = weakref.WeakKeyDictionary()
 
 
 class ObjectPaths:
-    """The route to each object that some roots hold."""
+    """This knows a path to each object that some roots hold. It is keyed by id."""
 
     def __init__(self) -> None:
-        self._places: dict[int, tuple[Any, int | None, Any]] = {}
+        self._places: dict[int, _Place] = {}
 
     def __contains__(self, key: object) -> bool:
         return key in self._places
@@ -42,9 +50,9 @@ class ObjectPaths:
         self, key: Hashable, root: Any, *, depth: float = float("inf"), skip: Container[int] = ()
     ) -> ObjectPaths:
         places = self._places
-        level: list[tuple[Any, int | None, Any]] = [(root, None, key)]
+        level: list[_Place] = [(root, None, key)]
         while level and depth >= 0:
-            below: list[tuple[Any, int | None, Any]] = []
+            below: list[_Place] = []
             common = [place[0] for place in level if type(place[0]) in COMMON]
             leaves = COMMON if ATOMS.issuperset(map(type, objects.members_of(common))) else ()
             for place in level:
@@ -63,13 +71,13 @@ class ObjectPaths:
 
     @classmethod
     def of_all(cls, tables: Iterable[ObjectPaths]) -> ObjectPaths:
-        """An object that several have gets its route in the first."""
+        """Merge tables. An object that is in several gets its path from the first."""
         merged = cls()
         for paths in reversed(list(tables)):
             merged._places |= paths._places
         return merged
 
-    def route(self, obj: Any) -> ObjectPath:
+    def path_to(self, obj: Any) -> ObjectPath:
         steps: list[Any] = []
         key: int | None = id(obj)
         while key is not None:
@@ -78,7 +86,7 @@ class ObjectPaths:
         return tuple(reversed(steps))
 
 
-def _steps_into(obj: Any) -> list[tuple[Any, int, Any]]:
+def _steps_into(obj: Any) -> list[_Place]:
     members, named, here = objects.contents(obj), objects.attributes(obj), id(obj)
     if not named and ATOMS.issuperset(map(type, members)):
         return []
@@ -87,7 +95,7 @@ def _steps_into(obj: Any) -> list[tuple[Any, int, Any]]:
 
 
 def follow(obj: Any, steps: ObjectPath, members: dict[int, tuple[Any, list[Any]]]) -> Any:
-    """``members`` remembers the large dicts, which have no quick access by position."""
+    """Follow a path. ``members`` caches the large dicts, which have no quick access by position."""
     for step in steps:
         if isinstance(step, str):
             obj = objects.attributes(obj)[step]
@@ -104,7 +112,7 @@ def follow(obj: Any, steps: ObjectPath, members: dict[int, tuple[Any, list[Any]]
 
 
 class _Call:
-    """Arrives as the value of a call."""
+    """This is unpickled as the result of a call."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self._reduction = function, args
@@ -113,12 +121,12 @@ class _Call:
         return self._reduction
 
 
-def _find(route: ObjectPath) -> Any:
-    return finders[current_unpacker.get().receiver](route)
+def _find(path: ObjectPath) -> Any:
+    return finders[current_unpacker.get().receiver](path)
 
 
 def base_of(obj: Any) -> Any:
-    """The array or tensor that this one is a view of."""
+    """Return the array or tensor that this one is a view of, if any."""
     if type(obj) in objects.loaded("numpy", "ndarray"):
         return obj.base if type(obj.base) is type(obj) and not obj.dtype.hasobject else None
     if type(obj) in objects.loaded("torch", "Tensor") and not obj.requires_grad:
@@ -126,32 +134,30 @@ def base_of(obj: Any) -> Any:
     return None
 
 
-def _as_view(obj: Any, base: Any, twin: _Call) -> _Call:
+def _as_view(obj: Any, base: Any, ref: _Call) -> _Call:
     if hasattr(obj, "storage_offset"):
         offset = obj.storage_offset() - base.storage_offset()
-        return _Call(_tensor_view, twin, base.stride(), offset, tuple(obj.shape), obj.stride())
+        return _Call(_tensor_view, ref, base.stride(), offset, tuple(obj.shape), obj.stride())
     offset = obj.__array_interface__["data"][0] - base.__array_interface__["data"][0]
     layout = obj.shape, obj.strides, obj.dtype, obj.flags.writeable
-    return _Call(_array_view, twin, base.strides, offset, *layout)
+    return _Call(_array_view, ref, base.strides, offset, *layout)
 
 
-def _tensor_view(base: Any, laid: Any, offset: int, shape: Any, strides: Any) -> Any:
-    base = base.detach() if base.stride() == laid else base.detach().contiguous()
+def _tensor_view(base: Any, sent_strides: Any, offset: int, shape: Any, strides: Any) -> Any:
+    base = base.detach() if base.stride() == sent_strides else base.detach().contiguous()
     return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
-def _array_view(
-    base: Any, laid: Any, offset: int, shape: Any, strides: Any, dtype: Any, writeable: bool
-) -> Any:
-    np = sys.modules["numpy"]
-    if base.strides != laid:  # A thin slice travels as a dense copy.
+def _array_view(base: Any, sent_strides: Any, offset: int, *layout: Any) -> Any:
+    np, (shape, strides, dtype, writeable) = sys.modules["numpy"], layout
+    if base.strides != sent_strides:  # A thin slice travels as a dense copy.
         base = np.ascontiguousarray(base)
     if base.flags.forc:
         view = np.ndarray(shape, dtype, base.ravel("K").view(np.uint8), offset, strides)
     else:
         address = base.__array_interface__["data"][0] + offset
-        layout = {"shape": shape, "strides": strides, "typestr": dtype.str, "descr": dtype.descr}
-        interface = {**layout, "data": (address, not base.flags.writeable), "version": 3}
+        fields = {"shape": shape, "strides": strides, "typestr": dtype.str, "descr": dtype.descr}
+        interface = {**fields, "data": (address, not base.flags.writeable), "version": 3}
         view = np.asarray(types.SimpleNamespace(__array_interface__=interface, base=base))
     if not writeable:
         view.flags.writeable = False
@@ -166,8 +172,8 @@ def _function(code: types.CodeType, cells: list[Any], settings: dict[str, Any]) 
     return function
 
 
-def _as_notebooks(function: types.FunctionType, prepare: Callable[[Any], Any]) -> _Call:
-    """A function made in an iteration must read the notebook's globals, not a copy."""
+def _with_receivers_globals(function: types.FunctionType, prepare: Callable[[Any], Any]) -> _Call:
+    """Send a function that an iteration made so that it reads the notebook's globals, not a copy."""
     names = "__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__"
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     code, settings = function.__code__, {name: getattr(function, name) for name in names}
@@ -177,37 +183,38 @@ def _as_notebooks(function: types.FunctionType, prepare: Callable[[Any], Any]) -
     return _Call(_function, code, *prepare((cells, settings)))
 
 
-def detach(
+def with_refs(
     value: Any,
     tables: Sequence[ObjectPaths],
     inspect: Callable[[Any], Any] | None = None,
     home: dict[str, Any] | None = None,
 ) -> Any:
-    """``value``, or a copy to send in which the objects of ``atlases`` are routes.
+    """Return the value, or a copy to send in which the objects of ``tables`` are references.
 
     ``inspect`` sees each other function and opaque object, and returns what to send for it.
     Functions whose globals are ``home`` get the receiver's.
     """
     swaps: dict[int, Any] = {}
 
-    def twin(obj: Any) -> _Call | None:
+    def ref_to(obj: Any) -> _Call | None:
         for paths in tables:
             if id(obj) in paths:
-                return _Call(_find, paths.route(obj))
+                return _Call(_find, paths.path_to(obj))
         return None
 
     kept: dict[int, Any] = {}
     for obj in objects.walk([value], stop=lambda obj: id(obj) in swaps or objects.is_sealed(obj)):
-        if not isinstance(obj, type) and (known := twin(obj)):
+        if not isinstance(obj, type) and (known := ref_to(obj)):
             swaps[id(obj)] = known
         elif objects.is_sealed(obj):
             kept[id(obj)] = obj
             if inspect and (other := inspect(obj)) is not obj:
                 swaps[id(obj)] = other
-            elif (base := base_of(obj)) is not None and (known := twin(base)):
+            elif (base := base_of(obj)) is not None and (known := ref_to(base)):
                 swaps[id(obj)] = _as_view(obj, base, known)
             elif type(obj) is types.FunctionType and obj.__globals__ is home:
-                swaps[id(obj)] = _as_notebooks(obj, lambda v: detach(v, tables, inspect, home))
+                prepare = functools.partial(with_refs, tables=tables, inspect=inspect, home=home)
+                swaps[id(obj)] = _with_receivers_globals(obj, prepare)
     if not swaps:
         return value
     # Only the containers on the way to a swap are copied.
@@ -220,7 +227,7 @@ def detach(
 
 
 def _let_functions_be_swapped() -> None:
-    """From Python 3.14, `deepcopy` returns a function before it looks in the memo."""
+    """Make `deepcopy` look up functions in its memo, which from Python 3.14 on it does not."""
     scope, kinds = vars(copy), {types.FunctionType, types.BuiltinFunctionType}
     if kinds <= scope.get("_atomic_types", set()):
         scope["_deepcopy_dispatch"].update(dict.fromkeys(kinds, lambda function, _: function))

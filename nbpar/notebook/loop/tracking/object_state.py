@@ -1,6 +1,7 @@
-"""An object's state, to be given to another: the notebook's copy of an item, or its later self."""
+"""This module captures an object's state, and later gives the object that state again.
 
-from __future__ import annotations
+That both undoes a loop, and repeats on the kernel's item the changes that a worker made to its copy.
+"""
 
 import collections
 import contextlib
@@ -8,18 +9,22 @@ from typing import Any
 
 from . import objects
 
-#: An object, with its new members and attributes or, for an array, tensor or frame, a copy with
-#: the new values. A plain tuple, so that `twins.detach` looks into it.
+#: A patch is an object, its members, its attributes, and a copy if it is an array, tensor or frame.
+#: It is a plain tuple so that `object_refs.with_refs` looks into it.
 Patch = tuple[Any, list[Any], dict[str, Any], Any]
 
 
-def describe(obj: Any) -> Patch | None:
-    """None if the change cannot be repeated on another object."""
+def is_table(obj: Any) -> bool:
+    return objects.is_a(obj, "pandas", "DataFrame Series")
+
+
+def capture(obj: Any) -> Patch | None:
+    """Return the object's state, or None if there is no way to restore it."""
     if objects.nature(type(obj)) != objects.OPAQUE:
         return obj, objects.contents(obj), objects.attributes(obj), None
-    if type(obj) in objects.loaded("numpy", "ndarray") and not obj.dtype.hasobject:
-        return obj, [], {}, obj.copy()
-    if objects.is_a(obj, "pandas", "DataFrame Series"):
+    if is_table(obj) or (
+        type(obj) in objects.loaded("numpy", "ndarray") and not obj.dtype.hasobject
+    ):
         return obj, [], {}, obj.copy()
     if objects.is_a(obj, "torch", "Tensor") and obj.is_leaf and not obj.is_sparse:
         named = {"requires_grad": obj.requires_grad, "grad": obj.grad}
@@ -28,8 +33,9 @@ def describe(obj: Any) -> Patch | None:
 
 
 def fits(patch: Patch) -> bool:
+    """Return whether the object has the shape and dtype that the patch needs."""
     target, _, _, values = patch
-    if values is None or objects.is_a(target, "pandas", "DataFrame Series"):
+    if values is None or is_table(target):
         return True
     return bool((target.shape, target.dtype) == (values.shape, values.dtype))
 
@@ -48,7 +54,7 @@ def apply(patch: Patch) -> None:
         for name in objects.attributes(target).keys() - named.keys():
             with contextlib.suppress(AttributeError):
                 object.__delattr__(target, name)
-    elif objects.is_a(target, "pandas", "DataFrame Series"):
+    elif is_table(target):
         target._update_inplace(values)
     else:
         (target.data if named else target)[...] = values
@@ -57,7 +63,7 @@ def apply(patch: Patch) -> None:
 
 
 def _refill(target: Any, members: list[Any]) -> None:
-    """Through the base class, whose methods a subclass may have given other meanings."""
+    """Replace a container's members through its base class, since a subclass may override that."""
     half = len(members) // 2
     kinds: tuple[Any, ...] = collections.OrderedDict, dict, list, collections.deque, set
     base = next((kind for kind in kinds if isinstance(target, kind)), None)

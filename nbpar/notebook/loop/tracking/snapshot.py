@@ -1,4 +1,8 @@
-"""Notices any change to a set of objects, and tells a cache from state."""
+"""This module notices any change to a set of objects, and tells a cache from state.
+
+Python cannot report writes, so a snapshot holds each object's members and attributes and later
+compares them by identity. An object whose state is in C is compared through `mutations.state_of`.
+"""
 
 from __future__ import annotations
 
@@ -8,40 +12,41 @@ import itertools
 import operator
 import re
 import types
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from nbpar.transfer import mutations
 from nbpar.transfer.objects.type_checks import CachedFunction
+from nbpar.transfer.payload import MappedSegment
 
 from . import objects
 from .objects import ATOMS, CODE, COMMON, FIXED, OPAQUE
 
-if TYPE_CHECKING:
-    from nbpar.transfer.payload import MappedSegment
-
 CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
-_MISSING = object()
-#: How many cached containers to watch. They stay alive even if their cache lets them go.
+MISSING = object()
+#: At most this many cached containers are added, since that keeps them alive.
 _RESULTS = 64
-#: From this many members on, a container's own containers are watched as a `_Crowd`.
+#: From this many members on, a container's own containers are compared as a batch.
 _MANY = 32
-#: Up to this many objects and members, looking takes a few microseconds.
+#: Up to this many objects and members, a comparison takes a few microseconds.
 _SMALL = 100
 
 
 class Change(NamedTuple):
+    """This is an object that differs from its snapshot, with the name to show for it."""
+
     label: str
-    obj: Any
-    #: Whether it only gained entries or filled blanks, as a cache does.
-    grew: bool
+    obj: Any = None
+    #: This is set if it only gained entries or filled blanks, as a cache does.
+    grew: bool = False
 
 
-def names_a_cache(label: str) -> bool:
+def is_cache(label: str) -> bool:
     return bool(CACHE_NAME.search(label.rpartition(".")[2]))
 
 
 def same(old: Any, new: Any) -> bool:
+    """Return whether the two are one object, or are equal and immutable."""
     if old is new:
         return True
     if type(old) is not type(new):
@@ -51,12 +56,16 @@ def same(old: Any, new: Any) -> bool:
     return objects.nature(type(old)) == FIXED and bool(old == new)
 
 
+def rebound(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [name for name, value in before.items() if not same(value, now.get(name))]
+
+
 def _all_same(old: Sequence[Any], new: Sequence[Any]) -> bool:
     return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
 
 
 class _ContainerBatch:
-    """Many lists or many dicts, such as a table's records, which are compared all at once."""
+    """This is many lists or many dicts, such as a table's records, which are compared at once."""
 
     def __init__(self, label: str, containers: list[Any]) -> None:
         self._label, self._containers = label, containers
@@ -64,7 +73,7 @@ class _ContainerBatch:
         self._parts = [list(part) for part in self._read()]
 
     def _read(self) -> list[Iterable[Any]]:
-        """The members end to end: for dicts the keys, and then the values."""
+        """Return the members end to end. For dicts, that is the keys and then the values."""
         containers, flat = self._containers, itertools.chain.from_iterable
         if type(containers[0]) is list:
             return [flat(containers)]
@@ -72,9 +81,8 @@ class _ContainerBatch:
 
     def changes(self) -> list[Change]:
         pairs = zip(self._parts, self._read(), strict=True)
-        if self._sizes == list(map(len, self._containers)) and all(
-            all(map(operator.is_, old, new)) for old, new in pairs
-        ):
+        same_sizes = self._sizes == list(map(len, self._containers))
+        if same_sizes and all(all(map(operator.is_, old, new)) for old, new in pairs):
             return []
         found, start = [], 0
         for obj, size in zip(self._containers, self._sizes, strict=True):
@@ -85,22 +93,22 @@ class _ContainerBatch:
 
 
 class Snapshot:
-    """Objects as they were when added. Those whose id is in ``exempt`` are not entered."""
+    """This holds objects as they were when added. It does not enter those whose id is ``exempt``."""
 
     def __init__(self, exempt: Container[int] = (), mapped: Sequence[MappedSegment] = ()) -> None:
         self._exempt, self._mapped = exempt, mapped
         self.seen: set[int] = set()
-        self._open: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
+        self._plain: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
         self._opaque: list[tuple[str, Any, object]] = []
         self._batches: list[_ContainerBatch] = []
         self._size = 0
-        #: Whether it holds all there is: nothing exempt, no code, and no array that may be a view.
+        #: This stays set while it meets nothing exempt, no code, and no array that may be a view.
         self.is_whole = True
         self._memoized: list[tuple[str, Any]] = []
         self._room = _RESULTS
-        #: Whether any of the user's functions here calls `len`.
-        self._counts = False
-        #: The labels of the caches that have been filled.
+        #: This is set if any of the user's functions here calls `len`.
+        self._calls_len = False
+        #: These are the labels of the caches that have been filled.
         self.caches: set[str] = set()
 
     @property
@@ -108,7 +116,7 @@ class Snapshot:
         return self._size <= _SMALL and not self._opaque and not self._batches
 
     def add(self, label: str, root: Any, *, code: bool = False) -> Snapshot:
-        """With ``code``, also what functions and classes hold: closures, defaults, attributes."""
+        """Add all that the root holds. With ``code``, enter functions and classes too."""
         stack = [(label, root)]
         while stack:
             label, obj = stack.pop()
@@ -124,13 +132,13 @@ class Snapshot:
             if type(obj) is CachedFunction and objects.is_users(obj):
                 self._memoized.append((label, obj))
             if type(obj) is types.FunctionType and objects.is_users(obj):
-                self._counts |= "len" in obj.__code__.co_names
+                self._calls_len |= "len" in obj.__code__.co_names
             if nature == OPAQUE:
                 self._opaque.append((label, obj, mutations.state_of(obj, self._mapped)))
                 continue
             members, named = objects.contents(obj), objects.attributes(obj)
-            if type(obj) is dict or self._can_change(obj):
-                self._open.append((label, obj, members, named))
+            if objects.is_users(obj) if nature == CODE else type(obj) not in (tuple, frozenset):
+                self._plain.append((label, obj, members, named))
                 self._size += 1 + len(members) + len(named)
             if members := objects.without_atoms(members):
                 stack += [(label, member) for member in self._add_batches(label, members)]
@@ -139,14 +147,14 @@ class Snapshot:
                 stack += [
                     (label if name[:2] == "__" else f"{label}.{name}", value)
                     for name, value in named.items()
-                    if type(value) not in ATOMS and (ours or not names_a_cache(name))
+                    if type(value) not in ATOMS and (ours or not is_cache(name))
                 ]
             if code and nature != CODE and type(obj).__module__ == "__main__":
                 stack.append((type(obj).__name__, type(obj)))
         return self
 
     def _add_batches(self, label: str, members: list[Any]) -> list[Any]:
-        """Watches the plain containers among many members. Returns what is left to look into."""
+        """Add the plain containers among many members in bulk, and return the members left over."""
         others: list[Any] = []
         while len(members) >= _MANY:
             fresh = dict(zip(map(id, members), members, strict=True))
@@ -164,14 +172,8 @@ class Snapshot:
             members = objects.without_atoms(objects.members_of(common))
         return others + members
 
-    @staticmethod
-    def _can_change(obj: Any) -> bool:
-        if objects.nature(type(obj)) == CODE:
-            return objects.is_users(obj)
-        return type(obj) not in (tuple, frozenset)
-
     def _add_results(self, found: list[Change]) -> None:
-        """A cache is harmless only while nobody changes what it hands out."""
+        """Add what the caches hold, since a cache is harmless only while nobody changes that."""
         held = [(label, _results_of(function)) for label, function in self._memoized if self._room]
         held += [(c.label, objects.contents(c.obj)) for c in found if c.label in self.caches]
         for label, results in held:
@@ -181,29 +183,29 @@ class Snapshot:
                     self.add(f"{label}.results", result)
 
     def changes(self, *, caches: bool = False) -> list[Change]:
-        """With ``caches``, what the user's code names a cache may grow."""
+        """Return the changes so far. With ``caches``, an object that is named as one may grow."""
         found = [
-            Change(label, obj, False)
+            Change(label, obj)
             for label, obj, state in self._opaque
             if mutations.state_of(obj, self._mapped) != state
         ]
         for batch in self._batches:
             found += batch.changes()
-        for label, obj, members, named in self._open:
+        for label, obj, members, named in self._plain:
             found += _changed_members(label, obj, members)
             if type(obj) is not dict and type(obj) is not list:
                 found += _changed_attributes(label, obj, named)
         if caches:
-            grown = [c for c in found if c.grew and names_a_cache(c.label)]
+            grown = [c for c in found if c.grew and is_cache(c.label)]
             self.caches |= {c.label for c in grown}
-            self.caches -= {c.label for c in grown if self._counts and _is_numbering(c.obj)}
+            self.caches -= {c.label for c in grown if self._calls_len and _is_numbering(c.obj)}
             self._add_results(found)
             return [c for c in found if not (c.grew and c.label in self.caches)]
         return found
 
 
 def _is_numbering(obj: Any) -> bool:
-    """As `ids.setdefault(word, len(ids))` makes: its values depend on the order of the calls."""
+    """Return whether a dict numbers its keys in call order, by `ids.setdefault(w, len(ids))`."""
     if not isinstance(obj, dict) or type(last := next(reversed(obj.values()), None)) is not int:
         return False
     pairs = zip(reversed(obj.values()), itertools.count(last, -1))
@@ -211,7 +213,7 @@ def _is_numbering(obj: Any) -> bool:
 
 
 def _results_of(function: Any) -> list[Any]:
-    """What a `functools.lru_cache` holds. Only the garbage collector is shown it."""
+    """Return what a `functools.lru_cache` holds, which only the garbage collector is shown."""
     parts = [part for part in gc.get_referents(function) if part is not vars(function)]
     if function.cache_parameters()["maxsize"] is None:
         return [value for part in parts if type(part) is dict for value in part.values()]
@@ -232,16 +234,15 @@ def _gained(old: list[Any], new: list[Any]) -> bool:
 
 def _changed_attributes(label: str, obj: Any, before: dict[str, Any]) -> list[Change]:
     after, found = objects.attributes(obj), []
-    get: Callable[[str, Any], Any] = before.get
     for name in before.keys() | after.keys():
-        old = get(name, _MISSING)
-        if same(old, after.get(name, _MISSING)):
+        old = before.get(name, MISSING)
+        if same(old, after.get(name, MISSING)):
             continue
         if isinstance(getattr(type(obj), name, None), functools.cached_property):
             continue
         library = objects.nature(type(obj)) != CODE and not objects.is_users(type(obj))
-        blank = old is _MISSING or old is None
-        if library and (names_a_cache(name) or (old is _MISSING and name[0] == "_")):
+        blank = old is MISSING or old is None
+        if library and (is_cache(name) or (old is MISSING and name[0] == "_")):
             continue
         found.append(Change(f"{label}.{name}", obj, blank and (name[0] == "_" or not library)))
     return found

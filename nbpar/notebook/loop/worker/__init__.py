@@ -1,1 +1,1 @@
-"""The part of a split loop that runs in a worker."""
+"""This folder runs the workers' program of a split loop, and checks what it does."""

@@ -1,6 +1,9 @@
-"""A worker's checks that its iterations have left the notebook's objects as they were."""
+"""A worker checks here that its iterations have left the notebook's objects as they were.
 
-from __future__ import annotations
+The split assumes that the workers' program changes nothing that outlives an iteration, but any call
+might. So the worker takes a snapshot of all that it receives, and compares it after each chunk. A
+change that the same chunk reverts would pass, so quick checks also run where one would matter.
+"""
 
 import os
 import sys
@@ -8,82 +11,73 @@ import time
 from types import FunctionType
 from typing import Any
 
-from nbpar.notebook.loop.iteration_log import CannotSplit
+from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.messages import WorkerProgram
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.loop.tracking.object_refs import DATASET, ObjectPaths
-from nbpar.notebook.loop.tracking.snapshot import Change, Snapshot, names_a_cache, same
+from nbpar.notebook.loop.tracking.snapshot import MISSING, Change, Snapshot, is_cache, rebound, same
 from nbpar.transfer import mutations
 from nbpar.transfer.code.code_names import users_file
 from nbpar.transfer.payload import MappedSegment
 from nbpar.transfer.receiver import Receiver
 
-#: Looks during an iteration may take these seconds, and then this share of a worker's time.
-_CREDIT, _SHARE = 0.05, 0.2
-_MISSING = object()
+#: Quick checks may take this many seconds, and then this share of a worker's time.
+_FREE_SECONDS, _TIME_SHARE = 0.05, 0.2
 
 
 class WriteGuard:
+    """This raises `CannotSplit` if a worker has changed anything that the kernel sent it."""
+
     def __init__(self, receiver: Receiver, program: WorkerProgram, dataset: Any) -> None:
-        private = self._private = program.private
-        self._receiver, self._own = receiver, program.own | private
-        namespace = receiver.namespace
-        self.shared, self.scratch = ObjectPaths(), ObjectPaths()
-        for name in sorted(private & namespace.keys()):
-            self.scratch.add(name, namespace[name])
-        self._snapshot = Snapshot(self.scratch, receiver.mapped)
+        self._receiver, self._program, namespace = receiver, program, receiver.namespace
+        self._may_change = program.bound | program.private
+        #: The kernel has the `shared` objects too, and the `private` ones are free to change.
+        self.shared, self.private = ObjectPaths(), ObjectPaths()
+        for name in sorted(program.private & namespace.keys()):
+            self.private.add(name, namespace[name])
+        self._snapshot = Snapshot(self.private, receiver.mapped)
         self._globals: dict[str, Any] = {}
-        self._bindings, self._folder = 0, os.getcwd()
-        self._caches: set[str] = set()
-        #: What the quickest `check` has taken.
+        self._bindings, self._folder, self._caches = 0, os.getcwd(), set[str]()
+        #: This is how long the fastest `check` has taken.
         self.seconds = 0.0
-        self._began, self._glanced = time.perf_counter(), 0.0
-        self.adopt(first=True)
+        self._began, self._quick_seconds = time.perf_counter(), 0.0
+        self.add_arrivals(first=True)
         self._modules = Snapshot(self._snapshot.seen, receiver.mapped)
         self._module_globals: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
-        self._watch_modules()
+        self._add_modules()
         self.shared.add(DATASET, dataset)
         self._snapshot.add("dataset", dataset, code=True)
-        self._common = Snapshot(self.scratch, receiver.mapped)
-        self._common_names = [name for name in program.common if name in namespace]
-        for name in self._common_names:
-            self._common.add(name, namespace[name], code=True)
-        self._common_data = [
-            mapped
-            for mapped in receiver.mapped
-            if any(label in program.common for label, _, _ in mapped.regions)
-        ]
+        #: A quick check covers only these, which both programs read.
+        self._both = Snapshot(self.private, receiver.mapped)
+        self._both_names = [name for name in program.read_by_both if name in namespace]
+        for name in self._both_names:
+            self._both.add(name, namespace[name], code=True)
+        both = set(program.read_by_both)
+        self._both_mapped = [m for m in receiver.mapped if any(r[0] in both for r in m.regions)]
 
     @property
     def caches(self) -> set[str]:
+        """Return the labels of what has changed harmlessly, and only in this worker."""
         return self._caches | self._snapshot.caches
 
-    def _watch_modules(self) -> None:
-        """State in the user's own modules stays in the workers. That is told, but is no obstacle."""
+    def _add_modules(self) -> None:
+        """Add the user's own modules. A change to one is reported, but does not stop the split."""
         values = self._receiver.namespace.values()
-        homes: list[Any] = [
-            sys.modules.get(v.__module__) for v in values if isinstance(v, (type, FunctionType))
-        ]
+        definitions = (value for value in values if isinstance(value, (type, FunctionType)))
+        homes: list[Any] = [sys.modules.get(value.__module__) for value in definitions]
         for module in {id(m): m for m in (*values, *homes) if users_file(m)}.values():
             scope = {name: value for name, value in vars(module).items() if name[:2] != "__"}
             self._module_globals.append((module.__name__, vars(module), scope))
             for name, value in scope.items():
                 self._modules.add(f"{module.__name__}.{name}", value)
 
-    def _note_module_changes(self) -> None:
-        self._caches.update(change.label for change in self._modules.changes())
-        for module, now, before in self._module_globals:
-            self._caches.update(
-                f"{module}.{n}" for n, v in before.items() if not same(v, now.get(n))
-            )
-
-    def adopt(self, *, first: bool = False) -> None:
-        """Take on what has arrived. An item can bring globals for its own code."""
+    def add_arrivals(self, *, first: bool = False) -> None:
+        """Add what has arrived since the last call. An item can bring globals for its own code."""
         receiver = self._receiver
         if not first and len(receiver.watched) == self._bindings:
             return
         for name, value in list(receiver.namespace.items()):
-            if name not in self._globals and name not in self._own and name[:2] != "__":
+            if name not in self._globals and name not in self._may_change and name[:2] != "__":
                 self._globals[name] = value
                 self._snapshot.add(name, value, code=True)
                 if first:
@@ -94,103 +88,96 @@ class WriteGuard:
         self._bindings = len(receiver.watched)
 
     def check(self) -> None:
-        """Raises `CannotSplit` if anything is not as it arrived."""
+        """Raise `CannotSplit` if anything is not as it arrived."""
         began = time.perf_counter()
         check_figures()
         if os.getcwd() != self._folder:
-            raise CannotSplit("os", "it changes the working folder", "Use whole paths instead.")
-        self._note_module_changes()
-        self._judge(self._rebound() + self._snapshot.changes(caches=True), self._receiver.mapped)
+            raise CannotSplit(
+                "it changes the working folder", "Use whole paths instead.", name="os"
+            )
+        self._caches.update(change.label for change in self._modules.changes())
+        for module, now, before in self._module_globals:
+            self._caches.update(f"{module}.{name}" for name in rebound(before, now))
+        self._raise_for(
+            self._rebound() + self._snapshot.changes(caches=True), self._receiver.mapped
+        )
         took = time.perf_counter() - began
         self.seconds = min(self.seconds or took, took)
 
     def quick_check(self, *, everything: bool) -> None:
-        """At a statement of the notebook's, which would not see a change that is undone later.
-
-        That matters for what the statement reads, and for ``everything`` if it may `break`.
-        """
-        if not everything and not self._common_names:
+        """Check what a kernel statement reads, or ``everything`` if it may `break`, time allowing."""
+        if not everything and not self._both_names:
             return
         began = time.perf_counter()
-        spare = self._glanced < _CREDIT + _SHARE * (began - self._began)
-        if everything and spare:
+        has_time = self._quick_seconds < _FREE_SECONDS + _TIME_SHARE * (began - self._began)
+        if everything and has_time:
             self.check()
-        elif spare or self._common.is_small:
-            now = self._receiver.namespace.get
-            found = [
-                Change(name, None, False)
-                for name in self._common_names
-                if not same(self._globals[name], now(name, _MISSING)) and not names_a_cache(name)
-            ]
-            self._judge(found + self._common.changes(caches=True), self._common_data)
-        self._glanced += time.perf_counter() - began
+        elif has_time or self._both.is_small:
+            old, new = self._globals, self._receiver.namespace
+            names = (n for n in self._both_names if not same(old[n], new.get(n, MISSING)))
+            found = [Change(name) for name in names if not is_cache(name)]
+            self._raise_for(found + self._both.changes(caches=True), self._both_mapped)
+        self._quick_seconds += time.perf_counter() - began
 
-    def _judge(self, found: list[Change], mapped: list[MappedSegment]) -> None:
-        written = filter(self._is_public, mutations.written(mapped))
-        if found := found + [Change(label, None, False) for label in written]:
-            raise changed(min(found, key=lambda change: (change.grew, change.label)))
+    def _raise_for(self, found: list[Change], mapped: list[MappedSegment]) -> None:
+        found += map(Change, filter(self._is_shared_data, mutations.written(mapped)))
+        if found:
+            raise explain_change(min(found, key=lambda change: (change.grew, change.label)))
 
-    def _is_public(self, label: str) -> bool:
-        """MappedSegment data bears the label of the first variable that was seen to hold it."""
-        if label in self._private:
+    def _is_shared_data(self, label: str) -> bool:
+        """Return whether mapped data is not private. Its label is only one variable that holds it."""
+        if label in self._program.private:
             return False
         value = self._globals.get(label)
-        if not self.scratch or value is None:
+        if not self.private or value is None:
             return True
-        inside = objects.walk([value], stop=lambda obj: id(obj) in self.scratch)
-        return any(
-            objects.nature(type(obj)) == objects.OPAQUE and id(obj) not in self.scratch
-            for obj in inside
-        )
+        inside = objects.walk([value], stop=lambda obj: id(obj) in self.private)
+        shared = (obj for obj in inside if id(obj) not in self.private)
+        return any(objects.nature(type(obj)) == objects.OPAQUE for obj in shared)
 
     def _rebound(self) -> list[Change]:
         receiver, found = self._receiver, []
-        for name in (receiver.namespace.keys() | self._globals.keys()) - self._own:
-            old, new = self._globals.get(name, _MISSING), receiver.namespace.get(name, _MISSING)
+        for name in (receiver.namespace.keys() | self._globals.keys()) - self._may_change:
+            old, new = self._globals.get(name, MISSING), receiver.namespace.get(name, MISSING)
             if name[:2] != "__" and not same(old, new):
-                if old is None and names_a_cache(name):
+                if old is None and is_cache(name):
                     self._caches.add(name)
                 else:
-                    found.append(Change(name, None, old is None))
+                    found.append(Change(name, grew=old is None))
         for label, value, home, name in receiver.watched:
             on_module = home is not None and not isinstance(home, dict)
-            if on_module and not same(value, vars(home).get(name, _MISSING)):
-                found.append(Change(label, None, value is None))
+            if on_module and not same(value, vars(home).get(name, MISSING)):
+                found.append(Change(label, grew=value is None))
         return found
 
 
-def changed(change: Change) -> CannotSplit:
-    name = change.label.partition(".")[0]
+def explain_change(change: Change) -> CannotSplit:
+    """Return the error for a hidden change, with the remedy that suits its likely cause."""
+    name, obj = change.label.partition(".")[0], change.obj
     problem = f"it changes `{change.label}` out of sight, through a function, a method or an alias"
     if change.grew:
-        return CannotSplit(name, problem, f"If that is only a cache, add --private {name}.")
-    if change.label.endswith(".training"):
+        remedy = f"If that is only a cache, add --private {name}."
+    elif change.label.endswith(".training"):
         problem = f"it switches `{name}` between training and evaluation"
-        return CannotSplit(
-            name, problem, f"Call {name}.eval() or {name}.train() before the loop.", True
-        )
-    if (
-        objects.is_a(change.obj, "torch", "Tensor")
-        and change.obj.is_leaf
-        and change.obj.grad is not None
-    ):
+        remedy = f"Call {name}.eval() or {name}.train() before the loop."
+    elif objects.is_a(obj, "torch", "Tensor") and obj.is_leaf and obj.grad is not None:
+        problem = f"backward() leaves gradients in `{name}`"
         remedy = (
             f"If only the input's gradient is wanted, add --private {name}. "
             "To train a model, use %%nbpar --ddp."
         )
-        return CannotSplit(name, f"backward() leaves gradients in `{name}`", remedy, True)
-    remedy = (
-        "Return the value and store it in the loop's own body; "
-        f"or, if `{name}` is scratch that each iteration resets, add --private {name}."
-    )
-    return CannotSplit(name, problem, remedy, True)
+    else:
+        remedy = (
+            "Return the value and store it in the loop's own body; "
+            f"or, if `{name}` is scratch that each iteration resets, add --private {name}."
+        )
+    return CannotSplit(problem, remedy, name=name, refuse=not change.grew)
 
 
 def check_figures() -> None:
-    """A figure that outlives its iteration would have been drawn on by the next one."""
+    """Raise `CannotSplit` if a figure outlives its iteration, since the next would draw on it."""
     helpers = sys.modules.get("matplotlib._pylab_helpers")
     if helpers and helpers.Gcf.figs:
         helpers.Gcf.destroy_all()
-        problem = "it draws on a figure of `plt` out of sight"
         remedy = "Call `plt` in the loop's own body, or close the figure in the function."
-        raise CannotSplit("plt", problem, remedy)
+        raise CannotSplit("it draws on a figure of `plt` out of sight", remedy, name="plt")

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbpar.notebook.loop import output
-from nbpar.notebook.loop.iteration_log import CannotSplit, ChunkResult, IterationLog
-from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply, WorkerProgram
+from nbpar.notebook.loop.errors import CannotSplit
+from nbpar.notebook.loop.iteration_log import ChunkResult, IterationLog
+from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply, NoValue, WorkerProgram
 from nbpar.notebook.loop.tracking import files, object_refs, objects
 from nbpar.notebook.loop.tracking.object_refs import MEMBERS, ObjectPaths
 from nbpar.notebook.loop.tracking.objects import ATOMS, is_simple
@@ -30,7 +31,7 @@ from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.sender import Sender
 
 from .guard import WriteGuard
-from .last_values import ChunkValues, LastValues, NoValue
+from .last_values import ChunkValues, RecentValues
 from .recorder import Recorder
 from .sending import ValuePacker
 
@@ -105,7 +106,7 @@ class _Runner:
         self.io = Recorder(program, receiver.namespace, self.guard)
         self._packer = ValuePacker(program, receiver, self.guard)
         budget = _HISTORY_WITH_BREAK if program.break_lines else _HISTORY
-        self._history = LastValues(program.temporaries, budget)
+        self._history = RecentValues(program.temporaries, budget)
         self._chunk = ChunkValues(0)
         #: The iteration that ended the loop, if this worker has seen one.
         self._end = sys.maxsize
@@ -114,7 +115,7 @@ class _Runner:
 
     def begin(self, start: int) -> Callable[[Any], Any]:
         """What it returns gives for each item a `IterationLog`, or only where on the tape it ended."""
-        self.guard.adopt()
+        self.guard.add_arrivals()
         self._chunk, io, body = ChunkValues(start), self.io, self._body
         log, self.opened = io.begin(), {}
         record, keep, pop = log.append, self._chunk.values.extend, self._namespace.pop
@@ -185,11 +186,11 @@ class _Runner:
             elif not io.cannot_split:
                 logs = _cut(io.log, results[:count])
                 chunk.logs = [t.entries if type(t) is IterationLog else t for t in logs]
-                self._packer.detach(logs, chunk.items, io.lines)
+                self._packer.pack_logs(logs, [*chunk.items.values()], io.lines)
         except CannotSplit as cannot_split:
             io.stop(cannot_split)
         except Exception as error:
-            io.stop(CannotSplit("", f"a value that it needs cannot leave the worker ({error})"))
+            io.stop(CannotSplit(f"a value that it needs cannot leave the worker ({error})"))
         self._history.add(chunk)
         if io.cannot_split:
             return ChunkResult(current_rank.own_key(), self.guard.caches, io.cannot_split)
@@ -207,7 +208,7 @@ class _Runner:
         due = {name: last for name, last in lasts.items() if last.at == question.limits[name]}
         indices = {name: last.at for name, last in lasts.items()}
         return LastValuesReply(
-            current_rank.own_key(), indices, self._packer.temporaries(due, question)
+            current_rank.own_key(), indices, self._packer.pack_last_values(due, question)
         )
 
 

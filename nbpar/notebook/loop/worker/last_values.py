@@ -1,43 +1,34 @@
-"""A worker's recent temporaries. Only those of the loop's last iteration are ever sent."""
+"""A worker keeps its recent temporaries, since only those of the loop's last iteration are sent."""
 
-from __future__ import annotations
-
-import enum
 import itertools
 import sys
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nbpar.notebook.loop.messages import NoValue
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
 
-_CHUNKS = 24
-
-
-class NoValue(enum.Enum):
-    UNSET = enum.auto()
-    DELETED = enum.auto()
-    #: The iteration set it, but the value is no longer held or cannot travel.
-    LOST = enum.auto()
+_MOST_CHUNKS = 24
 
 
 @dataclass
 class ChunkValues:
-    """One chunk's iterations."""
+    """This is what a worker keeps of one chunk's iterations."""
 
     start: int
     count: int = 0
-    #: Each iteration's temporaries, end to end.
+    #: These are each iteration's temporaries, end to end.
     values: list[Any] = field(default_factory=list)
-    #: By offset: the items that are objects, and the tapes if any of them holds one.
+    #: These give, by offset, the items that are objects, and the logs if any of them holds one.
     items: dict[int, ObjectPaths] = field(default_factory=dict)
     logs: list[list[Any]] = field(default_factory=list)
     nbytes: int = 0
 
 
 class LastValue(NamedTuple):
-    """The last iteration that set a name, or -1, and the value."""
+    """This is the last iteration that set a name, or -1, and the value that it set."""
 
     at: int
     value: Any
@@ -46,21 +37,18 @@ class LastValue(NamedTuple):
 
 def _size(values: list[Any]) -> int:
     found = itertools.chain(values, itertools.islice(objects.walk(values, 6), 2000))
-    return sum(
-        sys.getsizeof(obj) if type(obj).__module__ == "builtins" else objects.dense_bytes(obj)
-        for obj in found
-    )
+    size, dense = sys.getsizeof, objects.dense_bytes
+    return sum(size(obj) if type(obj).__module__ == "builtins" else dense(obj) for obj in found)
 
 
-class LastValues:
-    """The loop may end before the iterations that ran ahead, so the last few chunks are held."""
+class RecentValues:
+    """This holds the last few chunks, because the loop may end before those that ran ahead."""
 
     def __init__(self, names: tuple[str, ...], budget: int) -> None:
         self._names, self._budget = names, budget
         self._chunks: deque[ChunkValues] = deque()
-        #: From the chunks that were let go: each name's last index and value.
+        #: Of the dropped chunks, there remain each name's last value, and the ranges they covered.
         self._older: dict[str, tuple[int, Any]] = {}
-        #: And the iterations that they covered.
         self._dropped: list[range] = []
 
     def add(self, chunk: ChunkValues) -> None:
@@ -68,9 +56,9 @@ class LastValues:
             return
         sample = chunk.values[-len(self._names) :] + chunk.logs[-1:]
         chunk.nbytes = chunk.count * _size(sample)
-        held = self._chunks
+        held, budget = self._chunks, self._budget
         held.append(chunk)
-        while len(held) > 1 and (len(held) > _CHUNKS or sum(s.nbytes for s in held) > self._budget):
+        while len(held) > 1 and (len(held) > _MOST_CHUNKS or sum(s.nbytes for s in held) > budget):
             old = held.popleft()
             self._dropped.append(range(old.start, old.start + old.count))
             for name in self._names:
@@ -86,7 +74,7 @@ class LastValues:
         return -1, NoValue.UNSET
 
     def last(self, name: str, limit: int) -> LastValue:
-        """Among this worker's iterations up to ``limit``."""
+        """Return the name's last value among this worker's iterations up to ``limit``."""
         best = LastValue(-1, NoValue.UNSET)
         if name in self._older:
             best = LastValue(*self._older[name])

@@ -1,110 +1,105 @@
-"""Makes a worker's values fit for the notebook, or finds why they are not."""
-
-from __future__ import annotations
+"""This module prepares a worker's values for the kernel, or finds why they cannot be sent."""
 
 import types
+from dataclasses import dataclass
 from typing import Any
 
-from nbpar.notebook.loop.iteration_log import CannotSplit, IterationLog, LogEvent, bodies
-from nbpar.notebook.loop.messages import LastValuesQuery, WorkerProgram
-from nbpar.notebook.loop.tracking import object_refs, objects
-from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
+from nbpar.notebook.loop.errors import CannotSplit
+from nbpar.notebook.loop.iteration_log import IterationLog, LogEvent, bodies
+from nbpar.notebook.loop.messages import LastValuesQuery, NoValue, WorkerProgram
+from nbpar.notebook.loop.tracking import objects
+from nbpar.notebook.loop.tracking.object_refs import LOG, ObjectPaths, base_of, with_refs
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.pickler import Discard, Pickler
 from nbpar.transfer.receiver import Receiver
 
 from .guard import WriteGuard
-from .last_values import LastValue, NoValue
+from .last_values import LastValue
 
 
+@dataclass
 class ValuePacker:
-    def __init__(self, program: WorkerProgram, receiver: Receiver, guard: WriteGuard) -> None:
-        self._program, self._receiver, self._guard = program, receiver, guard
+    """This replaces the objects that the kernel has too by references, in logs and last values."""
 
-    def detach(self, logs: list[Any], items: dict[int, ObjectPaths], lines: dict[int, int]) -> None:
-        """Replaces the tapes by those to send. ``lines`` has the line of each operand, by id."""
-        tables = [self._guard.shared, ObjectPaths.of_all(items.values())]
-        loaded = [t for t in logs if type(t) is IterationLog or not objects.is_simple(bodies(t))]
-        parts = [
-            (bodies(t.entries), t.patches) if type(t) is IterationLog else (bodies(t), [])
-            for t in loaded
-        ]
+    _program: WorkerProgram
+    _receiver: Receiver
+    _guard: WriteGuard
+
+    def pack_logs(self, logs: list[Any], items: list[ObjectPaths], lines: dict[int, int]) -> None:
+        """Replace the logs by those to send. ``lines`` has the line of each operand, by id."""
+        tables, chosen = [self._guard.shared, ObjectPaths.of_all(items)], {}
+        for at, log in enumerate(logs):
+            if type(log) is IterationLog or not objects.is_simple(bodies(log)):
+                chosen[at] = log if type(log) is IterationLog else IterationLog(log)
+        parts = [(bodies(log.entries), log.patches) for log in chosen.values()]
         try:
-            # In one piece, so that what is one object here is one object there.
-            detached = self._detached(parts, tables)
+            # They go in one piece, so that what is one object here is one object there.
+            packed = self._packed(parts, tables)
         except CannotSplit as found:
             values = [value for entries, _ in parts for value in entries]
-            found.line = found.line or self._blame(values, tables, lines)
+            found.line = found.line or self._first_failing_line(values, tables, lines)
             raise
-        if detached is parts:
+        if packed is parts:
             return
-        new = dict(zip(map(id, loaded), detached, strict=True))
-        for at, log in enumerate(logs):
-            if id(log) in new:
-                record = log if type(log) is IterationLog else IterationLog(log)
-                values, record.patches = new[id(log)]
-                record.entries = [
-                    LogEvent(entry.kind, value) if type(entry) is LogEvent else value
-                    for entry, value in zip(record.entries, values, strict=True)
-                ]
-                logs[at] = record if record is log else record.entries
+        for (at, log), (values, patches) in zip(chosen.items(), packed, strict=True):
+            log.patches, pairs = patches, zip(log.entries, values, strict=True)
+            log.entries = [LogEvent(e.kind, v) if type(e) is LogEvent else v for e, v in pairs]
+            logs[at] = log if log is logs[at] else log.entries
 
-    def _detached(self, value: Any, tables: list[ObjectPaths]) -> Any:
-        scratch = self._guard.scratch
-        for obj in objects.walk([value], stop=objects.is_sealed) if scratch else ():
-            for part in (obj, object_refs.base_of(obj)):
-                if id(part) in scratch and objects.is_data(part):
-                    name = scratch.route(part)[0]
+    def _packed(self, value: Any, tables: list[ObjectPaths]) -> Any:
+        private = self._guard.private
+        for obj in objects.walk([value], stop=objects.is_sealed) if private else ():
+            for part in (obj, base_of(obj)):
+                if id(part) in private and objects.is_data(part):
+                    name = private.path_to(part)[0]
                     problem = f"it keeps `{name}`, or a part of it, which is private to each worker"
-                    raise CannotSplit(name, problem, "Keep a copy of it instead.", True)
-        return object_refs.detach(value, tables, self._inspect, self._receiver.namespace)
+                    raise CannotSplit(problem, "Keep a copy of it instead.", name=name, refuse=True)
+        return with_refs(value, tables, self._check, self._receiver.namespace)
 
-    def _blame(self, values: list[Any], tables: list[ObjectPaths], lines: dict[int, int]) -> int:
-        """The line of the first value that cannot be sent."""
+    def _first_failing_line(
+        self, values: list[Any], tables: list[ObjectPaths], lines: dict[int, int]
+    ) -> int:
         for value in values:
             try:
-                self._detached(value, tables)
+                self._packed(value, tables)
             except CannotSplit:
                 parts = [value, *(value.values() if type(value) is dict else ())]
                 return next(filter(None, map(lines.get, map(id, parts))), self._program.last_line)
         return 0
 
-    def _inspect(self, obj: Any) -> Any:
+    def _check(self, obj: Any) -> Any:
         if _has_graph(obj):
-            problem = (
-                "{carried} would get a tensor with a grad_fn, and gradients cannot cross processes"
+            raise CannotSplit(
+                "{carried} would get a tensor with a grad_fn, and gradients cannot cross processes",
+                "Use .item() or .detach() on the tensor, or put the loop under torch.no_grad().",
+                refuse=True,
             )
-            remedy = (
-                "Use .item() or .detach() on the tensor, or put the loop under torch.no_grad()."
-            )
-            raise CannotSplit("", problem, remedy, True)
         made_here = type(obj) is types.FunctionType and obj.__globals__ is self._receiver.namespace
         if made_here and (names := self._program.absent & {*names_in(obj.__code__).reads}):
             problem = f"it keeps a function that reads `{min(names)}` whenever it is called"
             remedy = f"Bind the value as a default: {min(names)}={min(names)}."
-            raise CannotSplit(min(names), problem, remedy, line=obj.__code__.co_firstlineno)
+            raise CannotSplit(problem, remedy, obj.__code__.co_firstlineno, min(names))
         return obj
 
-    def temporaries(self, lasts: dict[str, LastValue], question: LastValuesQuery) -> dict[str, Any]:
-        shared = self._guard.shared
-        tables = [shared]
+    def pack_last_values(self, lasts: dict[str, LastValue], query: LastValuesQuery) -> Any:
+        """Return the values by name, with references into the items and logs that the kernel has."""
+        tables = [shared := self._guard.shared]
         for index, chunk in {last.at: last.chunk for last in lasts.values()}.items():
-            if chunk and index >= question.items_from:
+            if chunk and index >= query.items_from:
                 tables += filter(None, [chunk.items.get(index - chunk.start)])
-            if chunk and chunk.logs and index in question.logs:
+            if chunk and chunk.logs and index in query.logs:
                 log = bodies(chunk.logs[index - chunk.start])
-                tables.append(ObjectPaths().add(("tape", index), log, depth=3, skip=shared))
+                tables.append(ObjectPaths().add((LOG, index), log, depth=3, skip=shared))
         values = {name: self._sendable(last.value, tables) for name, last in lasts.items()}
-        return dict(object_refs.detach(values, tables, _without_graph, self._receiver.namespace))
+        return with_refs(values, tables, _without_graph, self._receiver.namespace)
 
     def _sendable(self, value: Any, tables: list[ObjectPaths]) -> Any:
         try:
-            trial = object_refs.detach([value], tables, _without_graph, self._receiver.namespace)
+            trial = with_refs([value], tables, _without_graph, self._receiver.namespace)
         except Exception:
             return NoValue.LOST
-        return (
-            value if Pickler(Discard(), self._receiver.tokens).can_pickle(trial) else NoValue.LOST
-        )
+        can_pickle = Pickler(Discard(), self._receiver.tokens).can_pickle(trial)
+        return value if can_pickle else NoValue.LOST
 
 
 def _has_graph(obj: Any) -> bool:

@@ -30,7 +30,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 TASKS = {
     "demo": [["demo_notebooks/show.py", "demo_notebooks/main_job.ipynb"]],
-    "test": [["-m", "pytest", "-n", "2", "--ignore", "tests/project/test_docs.py"]],
+    "test": [["-m", "pytest", "-n", "2", "--quick"]],
     "lint": [
         ["-m", "ruff", "check", "."],
         ["-m", "ruff", "format", "--check", "."],

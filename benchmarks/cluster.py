@@ -57,15 +57,15 @@ CASES = {"32 coarse items": 0, "32 items of a new 256 MiB array": 1 << 20}
 def main(start: str, rounds: int) -> None:
     print("\ncluster: nbpar's time as a multiple of Dask's own scatter and map")
     with tempfile.TemporaryDirectory() as folder:
-        lab = DaskCluster(Path(folder))
+        cluster = DaskCluster(Path(folder))
         try:
             with fresh_kernel(start) as kernel:
-                kernel.run(SETUP.format(address=lab.address))
+                kernel.run(SETUP.format(address=cluster.address))
                 kernel.run("race(8, 0);")
                 for name, rows in CASES.items():
                     report(name, [kernel.eval(f"race({rows}, {turn})") for turn in range(rounds)])
         finally:
-            lab.close()
+            cluster.close()
 
 
 def report(name: str, times: list[tuple[float, float]]) -> None:

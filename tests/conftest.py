@@ -1,3 +1,5 @@
+"""These fixtures give the tests real kernels, scripts and a Dask cluster."""
+
 import functools
 import os
 import shutil
@@ -8,9 +10,10 @@ import textwrap
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
-from support import cluster_selection, marks
+from support import marks
 from support.dask_cluster import DaskCluster
 from support.kernel import PATIENCE, Kernel
+from support.selection import DASK, START_METHODS, is_heavy
 
 settings.register_profile(
     "seeded",
@@ -26,90 +29,98 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-#: Not a way of starting workers, but a place for them.
-DASK = "dask"
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--on-cluster",
-        action="store_true",
-        help="run every behaviour test that applies on a Dask cluster, and nothing else",
-    )
-
-
-@pytest.fixture(
-    scope="session",
-    params=[
-        *(["template", "spawn"] if sys.platform == "linux" else ["spawn"]),
-        pytest.param(DASK, marks=marks.needs("distributed")),
-    ],
-)
+@pytest.fixture(params=[*START_METHODS, pytest.param(DASK, marks=marks.needs("distributed"))])
 def start(request):
-    """Every test that uses workers runs on both ways of starting them, and some on a cluster."""
+    """Return how the test's workers start. `support.selection` says which variants run."""
     return request.param
 
 
 @pytest.fixture(scope="session")
-def lab(tmp_path_factory):
-    """A Dask cluster of two hosts."""
-    lab = DaskCluster(tmp_path_factory.mktemp("cluster"))
-    yield lab
-    lab.close()
+def dask_cluster(tmp_path_factory):
+    """Return a Dask cluster of two hosts."""
+    cluster = DaskCluster(tmp_path_factory.mktemp("cluster"))
+    yield cluster
+    cluster.close()
 
 
-@pytest.fixture(scope="session")
-def _place(start, request):
-    """A kernel's environment, and its default for `on`."""
-    if start == DASK:
-        return {}, request.getfixturevalue("lab").address
-    return {"NBPAR_START": start}, None
+class KernelFactory:
+    """This starts kernels whose workers use one start method, or a cluster."""
 
+    def __init__(self, start, cluster):
+        self.start = start
+        self.address = cluster and cluster.address
 
-@pytest.fixture(scope="session")
-def _shared(_place, tmp_path_factory):
-    """Most tests share a kernel, as cells do. One that leaves it busy gets it replaced."""
-    kernels = []
-
-    def get():
-        if kernels and kernels[0].busy:
-            kernels.pop().close()
-        if not kernels:
-            kernels.append(Kernel(tmp_path_factory.mktemp("kernel"), _place[0]))
-        return kernels[0]
-
-    yield get
-    for kernel in kernels:
-        kernel.close()
+    def start_kernel(self, folder, load=True, **env):
+        method = {} if self.address else {"NBPAR_START": self.start}
+        kernel = Kernel(folder, method | env, load)
+        if self.address:
+            kernel.run(f"import nbpar; nbpar.configure(on={self.address!r});")
+        return kernel
 
 
 @pytest.fixture
-def nb(_shared, _place, tmp_path):
-    """A notebook with no variables, in an empty folder, that defaults to two workers."""
-    kernel = _shared()
+def kernel_factory(start, request):
+    return KernelFactory(start, request.getfixturevalue("dask_cluster") if start == DASK else None)
+
+
+class SharedKernel:
+    """This holds the kernel that consecutive tests share, as the cells of a notebook do.
+
+    A test gets a new kernel if the last test left it busy, or used another start method. Tests that
+    need a heavy library do not share a kernel with those that need none, which it would slow down.
+    """
+
+    def __init__(self, tmp_path_factory):
+        self._tmp_path_factory = tmp_path_factory
+        self._kernel = self._kind = None
+
+    def get(self, factory, heavy):
+        if self._kind != (factory.start, heavy) or self._kernel.busy:
+            self.close()
+            self._kernel = factory.start_kernel(self._tmp_path_factory.mktemp("kernel"))
+            self._kind = factory.start, heavy
+        return self._kernel
+
+    def close(self):
+        kernel, self._kernel, self._kind = self._kernel, None, None
+        if kernel:
+            kernel.close()
+
+
+@pytest.fixture(scope="session")
+def _shared_kernel(tmp_path_factory):
+    shared = SharedKernel(tmp_path_factory)
+    yield shared
+    shared.close()
+
+
+@pytest.fixture
+def nb(kernel_factory, _shared_kernel, tmp_path, request):
+    """Return a notebook with no variables, in an empty folder, that defaults to two workers."""
+    kernel = _shared_kernel.get(kernel_factory, is_heavy(request.node))
+    defaults = {"workers": 2, "on": kernel_factory.address}
     kernel.run(
         f"""
         import nbpar, os, sys, time
+        nbpar.uninstall()
         for _name in [n for n in globals() if n not in get_ipython().user_ns_hidden]:
             if _name not in ("nbpar", "os", "sys", "time"):
                 del globals()[_name]
         Out.clear()
         os.chdir({str(tmp_path)!r})
-        nbpar.configure(**dict.fromkeys(nbpar.configure()) | {{"workers": 2, "on": {_place[1]!r}}});
+        nbpar.configure(**dict.fromkeys(nbpar.configure()) | {defaults!r});
         """
     )
     return kernel
 
 
 @pytest.fixture
-def new_kernel(_place, tmp_path):
-    """Starts kernels for tests that change or kill theirs."""
+def new_kernel(kernel_factory, tmp_path):
+    """Return a function that starts a kernel, for a test that changes or kills its own."""
     kernels = []
 
     def make(load=True, **env):
-        kernels.append(Kernel(tmp_path, {**_place[0], **env}, load))
-        if _place[1]:
-            kernels[-1].run(f"import nbpar; nbpar.configure(on={_place[1]!r});")
+        kernels.append(kernel_factory.start_kernel(tmp_path, load, **env))
         return kernels[-1]
 
     yield make
@@ -119,7 +130,7 @@ def new_kernel(_place, tmp_path):
 
 @pytest.fixture
 def script(start, tmp_path):
-    """Runs code as a plain script."""
+    """Return a function that runs code as a plain script."""
 
     def run(code, *python_args, wrapper=(), **env):
         (tmp_path / "script.py").write_text(textwrap.dedent(code))
@@ -138,7 +149,7 @@ def script(start, tmp_path):
 
 @pytest.fixture
 def confined_script(script):
-    """Runs a script in a mount namespace of its own, with a 64 MB /dev/shm."""
+    """Return a function that runs a script in its own mount namespace, with a 64 MB /dev/shm."""
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
     if (
@@ -149,50 +160,35 @@ def confined_script(script):
     return functools.partial(script, wrapper=wrapper)
 
 
-def pytest_collection_modifyitems(config, items):
-    everything = config.getoption("--on-cluster")
-
-    def is_wanted(item):
-        start = getattr(item, "callspec", None) and item.callspec.params.get("start")
-        if item.path.stem.startswith("test_cluster"):
-            return start in (None, DASK) and not everything
-        if start == DASK or (everything and "kernel" in item.fixturenames):
-            return cluster_selection.is_selected(item, everything)
-        repeat = item.get_closest_marker("once") and start == "spawn" and sys.platform == "linux"
-        return not (repeat or everything)
-
-    items[:] = filter(is_wanted, items)
-
-
 @pytest.fixture(autouse=True)
-def _on_cluster(request):
-    """Sends a module's own kernel there too, and checks that no test costs a Dask worker."""
-    if not request.config.getoption("--on-cluster"):
+def _dask_workers_survive(request):
+    """Check, with --on-cluster, that no test costs a Dask worker."""
+    if request.config.getoption("tier") != "on-cluster":
         yield
         return
-    lab = request.getfixturevalue("lab")
-    if "kernel" in request.fixturenames:
-        request.getfixturevalue("kernel").run(f"nbpar.configure(on={lab.address!r});")
-    before = lab.dask_workers()
+    cluster = request.getfixturevalue("dask_cluster")
+    before = cluster.dask_workers()
     yield
-    assert lab.dask_workers() == before
+    assert cluster.dask_workers() == before
 
 
 @pytest.fixture(autouse=True)
-def _turn(request, tmp_path_factory):
-    """Tests run two at a time, except those that hold the product to a deadline, and those that
-    compare PSS or USS, which move when another test's process loads a library or ends."""
+def _lock_for_alone_tests(request, tmp_path_factory):
+    """Hold a lock that xdist's processes share, and that a test marked `alone` takes exclusively.
+
+    Such a test holds nbpar to a deadline, or compares PSS or USS. Those figures move when another
+    test's process loads a library or ends.
+    """
     if "PYTEST_XDIST_WORKER" not in os.environ or sys.platform == "win32":
         yield
         return
     import fcntl
 
     folder = tmp_path_factory.getbasetemp().parent
-    with open(folder / "gate", "w") as gate, open(folder / "room", "w") as room:
-        fcntl.flock(gate, fcntl.LOCK_EX)  # so that a test waiting for the room is not overtaken
-        fcntl.flock(
-            room, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH
-        )
-        fcntl.flock(gate, fcntl.LOCK_UN)
+    mode = fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH
+    with open(folder / "queue.lock", "w") as queue, open(folder / "tests.lock", "w") as lock:
+        fcntl.flock(queue, fcntl.LOCK_EX)  # This keeps a waiting test from being overtaken.
+        fcntl.flock(lock, mode)
+        fcntl.flock(queue, fcntl.LOCK_UN)
         yield
-        fcntl.flock(room, fcntl.LOCK_UN)  # A forked child may still have it open.
+        fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may still have it open.

@@ -96,9 +96,7 @@ class Linux:
         self.python("-m", "compileall", "-q", "nbpar")
         # The cache outlives the copy, so that --last-failed works.
         cache = f"cache_dir={self.folder}/pytest-cache"
-        self.python(
-            "-m", "pytest", "-o", cache, "--ignore", "tests/notebook/test_browser.py", *args
-        )
+        self.python("-m", "pytest", "-o", cache, "-m", "not browser", *args)
 
 
 class Oldest(Linux):

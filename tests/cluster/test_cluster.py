@@ -1,4 +1,4 @@
-"""What only a cluster has. `cluster_selection` lists the local tests that run there too."""
+"""These tests check what only a cluster has. Most other tests run there with `--on-cluster`."""
 
 import re
 import shutil
@@ -13,7 +13,7 @@ from support.dashboard import WAIT, views
 from support.dask_cluster import HOSTS
 from support.kernel import running, wait_until
 
-pytestmark = marks.needs("distributed")
+pytestmark = [marks.needs("distributed"), pytest.mark.cluster_only]
 
 HOST = "os.environ['NBPAR_HOST']"
 SENT = "nbpar.cluster.connected[0].bytes_sent()"
@@ -21,30 +21,32 @@ MIB = 1 << 20
 
 
 @pytest.fixture(autouse=True)
-def _both_hosts(lab):
-    lab.dask_workers()
+def _both_hosts(dask_cluster):
+    dask_cluster.dask_workers()
 
 
-def lose(lab, host):
+def lose(dask_cluster, host):
     """Returns the processes that nbpar had started there."""
-    worker = lab.dask_workers()[host]
+    worker = dask_cluster.dask_workers()[host]
     family = worker.children(recursive=True)
     worker.kill()
     return family
 
 
-def segments_on(lab):
+def segments_on(dask_cluster):
     """The sizes of the large segments that the Dask workers hold."""
-    held = [s for w in lab.dask_workers().values() for s in meters.segment_descriptors(w.pid)]
+    held = [
+        s for w in dask_cluster.dask_workers().values() for s in meters.segment_descriptors(w.pid)
+    ]
     return [status.st_size // MIB for status in held if status.st_size >= MIB]
 
 
-def test_a_client_from_the_notebook_serves_every_entry_point(nb, lab):
+def test_a_client_from_the_notebook_serves_every_entry_point(nb, dask_cluster):
     nb.run(
         f"""
         from distributed import Client
         nbpar.configure(on=None, workers=None)
-        client = Client({lab.address!r}, direct_to_workers=True)
+        client = Client({dask_cluster.address!r}, direct_to_workers=True)
         def host(_): return os.environ.get('NBPAR_HOST')
         """
     )
@@ -68,7 +70,7 @@ def test_a_client_from_the_notebook_serves_every_entry_point(nb, lab):
     nb.run("client.close()")
     assert "client is closed" in nb.fail("nbpar.spawn(host)", "NbparError").message
     nb.run("nbpar.shutdown()")
-    wait_until(lambda: not lab.started_by_nbpar())
+    wait_until(lambda: not dask_cluster.started_by_nbpar())
 
 
 @pytest.mark.parametrize(
@@ -125,11 +127,13 @@ def test_waits_are_bounded_and_ranks_start_together_or_not_at_all(nb, tmp_path):
     ],
     ids=["missing", "version", "python"],
 )
-def test_an_unfit_host_is_reported_before_any_work(nb, lab, tmp_path, change, undo, advice):
+def test_an_unfit_host_is_reported_before_any_work(
+    nb, dask_cluster, tmp_path, change, undo, advice
+):
     nb.run(
         f"""
         from distributed import Client
-        client = Client({lab.address!r})
+        client = Client({dask_cluster.address!r})
         def on_one(code): client.run(exec, 'import sys; ' + code, workers=[max(client.nthreads())])
         on_one({change!r})
         """
@@ -143,7 +147,7 @@ def test_an_unfit_host_is_reported_before_any_work(nb, lab, tmp_path, change, un
 
 
 @marks.linux
-def test_data_crosses_once_a_host_and_is_reused_until_it_changes(nb, lab):
+def test_data_crosses_once_a_host_and_is_reused_until_it_changes(nb, dask_cluster):
     def sent_by(cell):
         before = nb.eval(SENT)
         return nb.eval(cell), round((nb.eval(SENT) - before) / MIB)
@@ -151,13 +155,13 @@ def test_data_crosses_once_a_host_and_is_reused_until_it_changes(nb, lab):
     nb.run("import numpy as np\nnbpar.shutdown()\nnbpar.spawn(abs, workers=4)")
     nb.run("data = np.ones(3 << 20)\nwords = [f'{i:020}' for i in range(100_000)]")
     assert sent_by("%%nbpar -n 4\nint(data.sum())") == ([3 << 20] * 4, 2 * 24)
-    assert segments_on(lab) == [24, 24]
+    assert segments_on(dask_cluster) == [24, 24]
     assert sent_by("nbpar.map(lambda i: int(data[i]), range(8), workers=4)") == ([1] * 8, 0)
     nb.run("data[-1] = 5")
     assert sent_by("%%nbpar -n 4\nint(data[-1])") == ([5] * 4, 2 * 24)
-    assert segments_on(lab) == [24, 24]
+    assert segments_on(dask_cluster) == [24, 24]
     nb.run("del data")
-    wait_until(lambda: not segments_on(lab))
+    wait_until(lambda: not segments_on(dask_cluster))
 
     assert sent_by("%%nbpar -n 4\nlen(words)") == ([100_000] * 4, 4)
     assert sent_by("%%nbpar -n 4\nint(words[-1])") == ([99_999] * 4, 0)
@@ -213,7 +217,7 @@ def test_a_folder_that_a_host_does_not_see_is_refused_before_starting(nb):
     assert nb.eval("list(nbpar.load('out'))") == [0, 1, 2]
 
 
-def test_a_lost_hosts_items_run_elsewhere(nb, lab, tmp_path):
+def test_a_lost_hosts_items_run_elsewhere(nb, dask_cluster, tmp_path):
     nb.start(
         f"""
         def work(i):
@@ -226,13 +230,13 @@ def test_a_lost_hosts_items_run_elsewhere(nb, lab, tmp_path):
         """
     )
     nb.listen(lambda reply: reply.stdout.count("stuck") == 2)
-    family = lose(lab, "north")
+    family = lose(dask_cluster, "north")
     (tmp_path / "lost").touch()
     assert nb.listen().result == [i * i for i in range(40)]
     wait_until(lambda: not running(family))
 
 
-def test_a_map_that_loses_its_only_host_goes_on_when_there_is_another(nb, lab, tmp_path):
+def test_a_map_that_loses_its_only_host_goes_on_when_there_is_another(nb, dask_cluster, tmp_path):
     nb.start(
         """
         def work(i):
@@ -245,16 +249,16 @@ def test_a_map_that_loses_its_only_host_goes_on_when_there_is_another(nb, lab, t
     )
     nb.listen(lambda reply: reply.stdout)
     (tmp_path / "lost").touch()
-    for worker in lab.dask_workers().values():
+    for worker in dask_cluster.dask_workers().values():
         worker.kill()
     assert nb.listen().result == [0, 1, 2, 3]
 
 
-def test_a_lost_host_fails_a_rank_cell_and_is_named(nb, lab):
+def test_a_lost_host_fails_a_rank_cell_and_is_named(nb, dask_cluster):
     nb.run("%%nbpar -n 4 --keep mine\nmine = rank")
     nb.start("%%nbpar\nprint('began', mine); time.sleep(60)")
     nb.listen(lambda reply: reply.stdout.count("began") == 4)
-    lose(lab, "south")
+    lose(dask_cluster, "south")
     assert nb.listen().error == "WorkerDied"
     assert "The host south was lost" in nb.reply.message
     assert "is lost" in nb.fail("%%nbpar\nmine", "NbparError").message
@@ -270,11 +274,15 @@ def test_kept_names_say_where_they_are(nb):
 
 
 @marks.posix
-def test_a_bomb_a_crash_and_an_interrupt_cost_no_dask_worker(nb, lab):
+def test_a_bomb_a_crash_and_an_interrupt_cost_no_dask_worker(nb, dask_cluster):
     def left():
-        return [p for p in lab.started_by_nbpar() if running([p]) and p.name() in ("sleep", "sh")]
+        return [
+            p
+            for p in dask_cluster.started_by_nbpar()
+            if running([p]) and p.name() in ("sleep", "sh")
+        ]
 
-    before = lab.dask_workers()
+    before = dask_cluster.dask_workers()
     bomb = "for i in $(seq 100); do (setsid sleep 20 &); done"
     cell = f"%%nbpar -n 3 --max-procs 20\nif rank == 2: os.system({bomb!r})\ntime.sleep(20)"
     assert "Host: south" in nb.fail(cell, "ForkBombError").message
@@ -286,7 +294,7 @@ def test_a_bomb_a_crash_and_an_interrupt_cost_no_dask_worker(nb, lab):
     nb.manager.interrupt_kernel()
     assert nb.listen().error == "KeyboardInterrupt"
     wait_until(lambda: not running(workers) and not left(), 5)
-    assert lab.dask_workers() == before
+    assert dask_cluster.dask_workers() == before
     assert nb.eval("%%nbpar -n 4\nrank") == [0, 1, 2, 3]
 
 
@@ -308,7 +316,7 @@ def test_a_worker_waits_for_a_reader_that_is_away(nb, tmp_path):
 
 
 @marks.posix
-def test_a_dead_kernel_leaves_nothing_and_no_port_was_added(nb, new_kernel, lab):
+def test_a_dead_kernel_leaves_nothing_and_no_port_was_added(nb, new_kernel, dask_cluster):
     nb.run("nbpar.shutdown()")
     kernel = new_kernel()
     kernel.run(
@@ -323,7 +331,7 @@ def test_a_dead_kernel_leaves_nothing_and_no_port_was_added(nb, new_kernel, lab)
     try:
         kernel.start("%%nbpar -n 4\nos.system('(setsid sleep 60 &)'); print('up'); time.sleep(60)")
         kernel.listen(lambda reply: reply.stdout.count("up") == 4)
-        family = lab.started_by_nbpar()
+        family = dask_cluster.started_by_nbpar()
         assert len(family) >= 8
         assert meters.sockets_of(family, "inet") == []
         kernel.process.kill()
@@ -332,11 +340,11 @@ def test_a_dead_kernel_leaves_nothing_and_no_port_was_added(nb, new_kernel, lab)
         copy.kill()
 
 
-def test_the_view_groups_workers_by_host_and_dask_keeps_them(nb, lab, tmp_path):
+def test_the_view_groups_workers_by_host_and_dask_keeps_them(nb, dask_cluster, tmp_path):
     from distributed import Client
 
     nb.start(f"%%nbpar -n 3\n{WAIT}")
-    with Client(lab.address, set_as_default=False) as client:
+    with Client(dask_cluster.address, set_as_default=False) as client:
         try:
             nb.listen(
                 lambda r: any(

@@ -1,4 +1,4 @@
-"""`python -m nbpar doctor` and `%nbpar doctor`, on machines that really have the problems."""
+"""These tests run the doctor, as a command and a magic, on machines that have the problems."""
 
 import os
 import re
@@ -11,7 +11,8 @@ from support.kernel import PATIENCE
 
 from nbpar import doctor, system
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.local("The doctor examines the kernel's machine.")]
+
 
 MAIN = (
     "import runpy, sys; sys.argv[1:] = ['doctor']; runpy.run_module('nbpar', run_name='__main__')"

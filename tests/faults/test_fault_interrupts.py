@@ -1,7 +1,9 @@
-"""An interrupt at a sample of the points where one can land. The soak tries them all."""
+"""These tests interrupt a call at a sample of its points. `tools/soak.py` tries them all."""
 
 import pytest
 from support import faults
+
+pytestmark = pytest.mark.local("It looks for leftovers of the local pool.")
 
 
 @pytest.mark.once

@@ -1,4 +1,4 @@
-"""Every fault, at every stage where it can happen, through every entry point."""
+"""This test causes every fault, at every stage where it can happen, through every entry point."""
 
 import pytest
 from support import faults
@@ -10,6 +10,7 @@ def nb(nb):
     return nb
 
 
+@pytest.mark.local("It looks for leftovers of the local pool.")
 @pytest.mark.once
 @pytest.mark.parametrize("case", faults.CASES, ids="-".join)
 def test_a_fault_ends_in_its_error(nb, case):

@@ -1,16 +1,16 @@
-"""`--loop` with the rest of nbpar: flags, failures, output, and what it tells the user."""
+"""These tests check `--loop` with the rest of nbpar: flags, failures, output and messages."""
 
 import re
 
 import pytest
 from support import marks
 
-#: `test_loop_cases` has a sample for the other way of starting workers.
 pytestmark = pytest.mark.once
 
 WORK = "def work(x):\n    return 12 // (x - 7)"
 
 
+@pytest.mark.cluster_sample
 def test_the_work_is_in_the_workers_and_the_effects_are_in_the_notebook(nb):
     reply = nb.run("""
         %%nbpar --loop
@@ -38,6 +38,7 @@ def test_iterations_overlap(nb):
     assert (reply.result, reply.stderr) == ([0, 1], "")
 
 
+@pytest.mark.cluster_sample
 def test_only_the_last_temporary_travels(nb):
     nb.run("""
         class Big:
@@ -131,6 +132,7 @@ def test_a_late_change_finishes_in_the_notebook(nb):
     assert nb.eval("out, log") == (list(range(12)), [9])
 
 
+@pytest.mark.cluster_sample
 def test_a_seed_gives_the_same_draws_for_any_number_of_workers(nb):
     nb.run("import random\nrng = random.Random(0)")
     cell = "%%nbpar --loop --seed 3 -n {}\n[(rng.random(), random.random()) for _ in range(6)]"

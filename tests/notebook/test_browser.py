@@ -1,4 +1,4 @@
-"""The widget in real JupyterLab and Notebook 7. With CI set, a missing browser is a failure."""
+"""This test watches the widget in JupyterLab and Notebook 7. With CI set, it must have a browser."""
 
 import os
 
@@ -33,6 +33,7 @@ def server(chromium, tmp_path_factory):
     server.close()
 
 
+@pytest.mark.browser
 @pytest.mark.timeout(240)
 @pytest.mark.parametrize("app", ["lab", "notebook"])
 def test_the_numbers_change_while_the_cell_runs_and_a_summary_is_saved(chromium, server, app):

@@ -1,4 +1,4 @@
-"""`--keep`, and `nbpar.shard`'s options."""
+"""These tests check that `--keep` holds variables in their ranks from cell to cell."""
 
 import pytest
 
@@ -15,6 +15,7 @@ def kept(nb):
     nb.run("log = count = None")
 
 
+@pytest.mark.cluster_sample
 def test_kept_names_stay_in_their_ranks_and_see_current_globals(kept):
     nb = kept
     nb.run("def helper(): return list(log)")
@@ -64,23 +65,3 @@ def test_a_cell_that_assigns_its_kept_name_starts_over(nb):
         "did not leave a `nothing`" in nb.fail("%%nbpar --keep nothing\npass", "NameError").message
     )
     nb.run("del value")
-
-
-@pytest.mark.parametrize(
-    "kind", ["range(11)", "dict.fromkeys(range(11))", "__import__('numpy').arange(11)"]
-)
-def test_shuffled_and_even_shards(nb, kind):
-    def parts(options):
-        return nb.eval(f"%%nbpar -n 3\n[int(i) for i in nbpar.shard({kind}, {options})]")
-
-    first = parts("shuffle=True, seed=1")
-    assert sorted(i for part in first for i in part) == list(range(11))
-    assert parts("shuffle=True, seed=1") == first != parts("shuffle=True, seed=1, epoch=1")
-    even = parts("shuffle=True, even=True")
-    assert [len(part) for part in even] == [3] * 3
-    assert len({i for part in even for i in part}) == 9
-
-
-def test_an_iterator_can_be_even_but_not_shuffled(nb):
-    assert nb.eval("%%nbpar\nlist(nbpar.shard(iter(range(5)), even=True))") == [[0, 2], [1, 3]]
-    assert "list(items)" in nb.fail("nbpar.shard(iter([]), shuffle=True)", "TypeError").message

@@ -1,4 +1,4 @@
-"""The manual: its examples run as they are written, and its links lead somewhere."""
+"""These tests check that the manual's examples run as written, and that its links lead somewhere."""
 
 import importlib.util
 import re
@@ -10,6 +10,8 @@ from support.kernel import Kernel
 
 import nbpar
 from nbpar.notebook import magics
+
+pytestmark = pytest.mark.docs
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
@@ -57,6 +59,7 @@ def test_the_readme_lists_every_page():
     assert {name(page) for page in MANUAL} <= linked
 
 
+@pytest.mark.local("Nothing in it depends on where the workers are.")
 @pytest.mark.once
 @pytest.mark.parametrize(
     "example",

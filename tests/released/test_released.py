@@ -14,8 +14,11 @@ from support import marks
 
 import nbpar
 
+pytestmark = pytest.mark.local("It pins the calls as they work with no cluster.")
+
 HERE = Path(__file__).parent
 RUN_OPTIONS = "workers timeout seed threads max_memory max_procs quiet"
+
 KEYWORDS = {
     "map": f"fn {RUN_OPTIONS} on to if_changed errors retries",
     "imap": f"fn {RUN_OPTIONS} on errors retries",
@@ -26,6 +29,7 @@ KEYWORDS = {
     "share": "obj",
     "load": "path",
 }
+
 OPTION_FLAGS = (
     "--workers -n --seed --timeout --threads --max-memory --max-procs --on --quiet -q --no-quiet"
 )

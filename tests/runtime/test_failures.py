@@ -1,4 +1,4 @@
-"""A failure is an exception in the cell that says where, why and what to do."""
+"""These tests check that a failure is an exception that says where, why and what to do."""
 
 import os
 import re
@@ -24,6 +24,7 @@ CRASHES = [
 ]
 
 
+@pytest.mark.cluster_sample
 @pytest.mark.parametrize(("crash", "cause"), CRASHES)
 @pytest.mark.alone
 def test_a_crash_names_the_item_the_cause_and_the_line(nb, crash, cause):
@@ -49,6 +50,7 @@ def test_sys_exit_does_not_end_the_caller(nb):
     assert "item 0" in reply.traceback
 
 
+@pytest.mark.cluster_sample
 @pytest.mark.once
 def test_a_traceback_has_the_cells_lines_and_none_of_nbpars(nb):
     nb.run(
@@ -118,6 +120,7 @@ def test_data_that_fails_on_arrival(nb):
     assert "item 1" in nb.fail("nbpar.map(id, [0, bad])", "TransferError").traceback
 
 
+@pytest.mark.local("It needs more ranks than the cluster has slots.")
 @pytest.mark.alone
 @pytest.mark.once
 def test_identical_failures_show_once(new_kernel):
@@ -138,6 +141,7 @@ def test_different_failures_are_listed(nb):
     assert "On ranks 0-1: IndexError" in traceback
 
 
+@pytest.mark.local("It looks at the kernel's own children.")
 @pytest.mark.alone
 def test_one_rank_fails_while_the_others_wait_for_it(nb):
     pids = nb.eval("%%nbpar -n 3\nos.getpid()")
@@ -203,6 +207,7 @@ def test_an_interrupt_is_prompt_and_the_next_cell_works(nb, stuck):
     assert nb.eval("%%nbpar\nrank") == [0, 1]
 
 
+@pytest.mark.cluster_sample
 def test_an_interrupted_map_keeps_its_finished_results(nb):
     nb.start("nbpar.map(lambda s: print(s) or time.sleep(s) or s, [0, 60], workers=1)")
     nb.listen(lambda reply: "60" in reply.stdout)

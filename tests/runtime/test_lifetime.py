@@ -1,4 +1,4 @@
-"""Workers are warm while they are useful, and nothing outlives the kernel."""
+"""These tests check that workers stay warm while useful, and that nothing outlives the kernel."""
 
 import os
 import sys
@@ -7,6 +7,8 @@ import psutil
 import pytest
 from support import marks, meters
 from support.kernel import running, wait_until
+
+pytestmark = pytest.mark.local("It looks at the kernel's own children.")
 
 PIDS = "%%nbpar -n 2\nimport os\nos.getpid()"
 

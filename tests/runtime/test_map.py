@@ -1,8 +1,9 @@
-"""map, imap and spawn."""
+"""These tests check `nbpar.map`, `nbpar.imap` and `nbpar.spawn`."""
 
 import pytest
 
 
+@pytest.mark.cluster_sample
 @pytest.mark.parametrize("workers", [0, 2])
 def test_map_matches_the_builtin(nb, workers):
     nb.run(f"nbpar.configure(workers={workers})")
@@ -34,6 +35,7 @@ def test_many_tiny_items_travel_in_few_chunks(nb):
     assert 2 <= nb.eval("len(opened)") < 500
 
 
+@pytest.mark.cluster_sample
 @pytest.mark.once
 def test_slow_items_among_quick_ones_do_not_wait_for_each_other(nb):
     nb.run(
@@ -48,6 +50,7 @@ def test_slow_items_among_quick_ones_do_not_wait_for_each_other(nb):
     assert nb.eval("nbpar.map(work, range(20_000), timeout=20) == list(range(20_000))")
 
 
+@pytest.mark.cluster_sample
 @pytest.mark.once
 def test_every_item_runs_exactly_once_when_chunks_are_cut(nb):
     nb.run(
@@ -109,6 +112,7 @@ def test_imap_reads_only_a_little_ahead_of_an_endless_input(nb):
     assert "0 busy" in nb.run("%nbpar status").stdout
 
 
+@pytest.mark.cluster_sample
 @pytest.mark.once
 def test_imap_yields_everything_before_a_failure(nb):
     nb.run("def f(i):\n  time.sleep(1.3 if i == 0 else 0)\n  return 1 / (3 - i)\ngot = []")
@@ -154,6 +158,7 @@ def test_collect_puts_each_failure_in_its_place(nb):
     assert nb.eval("[type(r).__name__ for r in results]") == names
 
 
+@pytest.mark.cluster_sample
 @pytest.mark.parametrize("fault", ["1 / 0", "os._exit(1)", "Bad()", "Dies()"])
 @pytest.mark.once
 def test_one_bad_item_inside_a_large_chunk_is_singled_out(nb, fault):
@@ -195,6 +200,7 @@ def test_timeout_is_for_each_item(nb):
     assert "line 2, in nap" in reply.message
 
 
+@pytest.mark.cluster_sample
 def test_spawn(nb):
     assert nb.eval("nbpar.spawn(lambda r, a: (r, a, nbpar.shard([1, 2])), ('x',))") == [
         (0, "x", [1]),
@@ -264,3 +270,25 @@ def test_terminal_ipython(script, tmp_path):
         IPYTHONDIR=str(tmp_path),
     )
     assert "[0, 3]" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.once
+def test_a_stop_iteration_does_not_end_a_pools_imap_early(nb):
+    nb.run("def first(n): return next(iter(range(n)))")
+    cell = "with nbpar.get_context().Pool(1) as pool: list(pool.imap(first, [1, 0, 1]))"
+    assert "raised StopIteration" in nb.fail(cell, "RuntimeError").message
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        ("nbpar.map(abs, [1], n_jobs=2)", "'n_jobs'. Use workers="),
+        ("nbpar.spawn(abs, nprocs=2)", "'nprocs'. Use workers="),
+        ("nbpar.imap(abs, [1], chunksize=2)", "'chunksize'. Leave it out"),
+        ("nbpar.map(abs, [1], worker=2)", "Did you mean workers?"),
+        ("nbpar.map(round, [1], ndigits=2)", "functools.partial(function, ndigits=...)"),
+    ],
+)
+def test_a_keyword_that_is_not_an_option(nb, call, advice):
+    assert advice in nb.fail(call, "TypeError").message

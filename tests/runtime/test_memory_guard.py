@@ -1,4 +1,4 @@
-"""Memory and descriptor limits. Every hog here stops by itself at 1 GiB."""
+"""These tests check the limits on memory and descriptors. Every hog here stops at 1 GiB."""
 
 import contextlib
 import os
@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from support import marks
-from support.containers import V2, container
 from support.kernel import running, wait_until
 
 from nbpar.system import cgroups
@@ -20,6 +19,7 @@ HOG = """
 """
 
 
+@pytest.mark.cluster_sample
 def test_max_memory_names_the_worker_the_item_and_what_grew(nb):
     nb.run(HOG)
     reply = nb.fail(
@@ -76,43 +76,6 @@ def test_a_size_needs_its_unit(nb, value):
     )
 
 
-V1 = "4:memory:/box\n", "1 0 0:1 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n"
-
-
-@pytest.mark.parametrize(
-    ("layout", "files", "expected"),
-    [
-        (
-            V2,
-            {
-                "pod/box/memory.max": "900",
-                "pod/box/memory.current": "500",
-                "pod/box/memory.stat": "anon 1\ninactive_file 150\nactive_file 50",
-            },
-            (900, 300),
-        ),
-        (
-            V2,
-            {"pod/box/memory.max": "max", "pod/memory.max": "800", "pod/memory.current": "700"},
-            (800, 700),
-        ),
-        (V2, {"pod/box/memory.max": ""}, None),
-        (
-            V1,
-            {
-                "memory/box/memory.limit_in_bytes": "900",
-                "memory/box/memory.usage_in_bytes": "500",
-                "memory/box/memory.stat": "inactive_file 1\ntotal_inactive_file 100",
-            },
-            (900, 400),
-        ),
-        (V1, {"memory/box/memory.limit_in_bytes": "9223372036854771712"}, None),
-    ],
-)
-def test_the_containers_memory(tmp_path, layout, files, expected):
-    assert cgroups.memory_use(1000, container(tmp_path, layout, files)) == expected
-
-
 @pytest.fixture
 def confined(new_kernel):
     """A kernel in a real 600 MiB memory cgroup, made below the tests' own."""
@@ -138,6 +101,7 @@ def confined(new_kernel):
         group.rmdir()
 
 
+@pytest.mark.local("It looks at the kernel's own container.")
 @marks.linux
 @pytest.mark.once
 @pytest.mark.alone

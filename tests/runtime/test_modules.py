@@ -1,4 +1,4 @@
-"""The user's own modules, and packages that appear mid-notebook."""
+"""These tests check that workers follow the notebook's modules as they are added or reloaded."""
 
 import os
 
@@ -40,6 +40,7 @@ def test_a_module_that_only_workers_import_is_read_again_after_an_edit(nb, write
         assert nb.eval("%%nbpar -n 1\nimport theirs\ntheirs.V") == [value]
 
 
+@pytest.mark.local("A host has its own site-packages.")
 def test_a_package_installed_mid_notebook(nb, write, tmp_path):
     write("site-packages/other.py", "")
     nb.run(f"sys.path.append({str(tmp_path / 'site-packages')!r})")
@@ -66,6 +67,7 @@ def test_attributes_that_the_code_reaches_are_sent(nb, write):
     assert nb.eval("%%nbpar -n 1\nconfig.LR") == [2]
 
 
+@pytest.mark.local("Pools, processes and loaders stay on the kernel's machine.")
 @pytest.mark.once
 def test_what_an_initializer_sets_in_a_module_stays(nb, write):
     write(
@@ -101,3 +103,47 @@ def test_an_import_time_variable_restarts_the_workers(new_kernel):
     assert nb.eval(f"os.environ['PLAIN'] = '1'\n{pids}") == first
     nb.run("os.environ['PYTHONOPTIMIZE'] = '1'")
     assert nb.eval("%%nbpar -n 1\nimport sys\nsys.flags.optimize") == [1]
+
+
+@pytest.mark.once
+@pytest.mark.local("It is about the warm workers of the local pool.")
+def test_a_module_written_since_the_last_run_is_found(nb):
+    nb.run(
+        """
+        import importlib.util
+        sys.path.insert(0, folder := os.path.abspath("later"))
+        def found(_): return importlib.util.find_spec("newcomer") is not None
+        before = nbpar.map(found, range(2))
+        os.mkdir(folder)
+        open("later/newcomer.py", "w").close()
+        after = nbpar.map(found, range(2))
+        sys.path.remove(folder)
+        """
+    )
+    assert nb.eval("before, after") == ([False] * 2, [True] * 2)
+
+
+@pytest.mark.once
+@pytest.mark.local("It is about the warm workers of the local pool.")
+def test_reloading_a_library_replaces_the_workers(new_kernel):
+    nb = new_kernel()
+    nb.run(
+        """
+        import colorsys, importlib, os
+        pid = lambda: nbpar.map(lambda _: os.getpid(), [0])
+        first, second = pid(), pid()
+        importlib.reload(colorsys)
+        """
+    )
+    assert nb.eval("first == second != pid()")
+
+
+@pytest.mark.local("It is about the warm workers of the local pool.")
+@pytest.mark.once
+def test_reloads_that_leave_the_modules_in_their_order_are_seen(nb, tmp_path):
+    for value in (1, 22):
+        for name in ("left", "right"):
+            (tmp_path / f"{name}.py").write_text(f"V = {value}")
+        nb.run("import importlib, left, right\nimportlib.reload(left), importlib.reload(right)")
+        assert nb.eval("nbpar.spawn(lambda _: left.V + right.V)") == [2 * value] * 2
+    nb.run("del sys.modules['left'], sys.modules['right']")

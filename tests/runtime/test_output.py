@@ -1,4 +1,4 @@
-"""What workers print and display appears in the cell."""
+"""These tests check that what workers print and display appears in the cell."""
 
 import re
 
@@ -6,6 +6,7 @@ import pytest
 from support import marks
 
 
+@pytest.mark.cluster_sample
 def test_output_is_live(nb, tmp_path):
     nb.start("%%nbpar -n 1\nprint('early')\nwhile not os.path.exists('go'): time.sleep(0.01)")
     assert nb.listen(lambda reply: reply.stdout).stdout == "[rank 0] early\n"
@@ -13,6 +14,7 @@ def test_output_is_live(nb, tmp_path):
     assert nb.listen().error is None
 
 
+@pytest.mark.cluster_sample
 def test_lines_are_whole_labelled_and_in_order(nb):
     reply = nb.run(
         "%%nbpar\nfor i in range(200):\n  print(rank, end=' ', flush=True); print(i)\nprint('end', end='', file=sys.stderr)"
@@ -35,6 +37,7 @@ def test_c_level_and_subprocess_output(nb):
     )
 
 
+@pytest.mark.cluster_sample
 def test_output_before_a_crash_is_kept(nb):
     assert (
         nb.fail("%%nbpar -n 1\nprint('last words'); os._exit(1)", "WorkerDied").stdout
@@ -72,6 +75,7 @@ def test_a_repeated_warning_shows_once_in_each_run(nb):
         assert len(re.findall(r"UserWarning: \[rank \d\] careful", stderr)) == 1
 
 
+@pytest.mark.cluster_sample
 @marks.pandas
 @pytest.mark.once
 def test_display_is_rich_and_in_order(nb):

@@ -1,4 +1,4 @@
-"""Random numbers differ between workers, and repeat with a seed."""
+"""These tests check that random numbers differ between workers, and repeat with a seed."""
 
 import pytest
 from support import marks
@@ -9,6 +9,7 @@ GLOBAL = [
     "from_import()",
     pytest.param("__import__('torch').rand(1).item()", marks=marks.torch),
 ]
+
 CAPTURED = [
     ("np.random.default_rng(0)", "rng.random()"),
     ("np.random.default_rng(0)", "rng.spawn(1)[0].random()"),
@@ -48,6 +49,7 @@ def test_a_notebooks_generator_in_mapped_items(nb, make, draw):
     assert len(set(runs[0])) == 30
 
 
+@pytest.mark.cluster_sample
 @pytest.mark.once
 def test_splitting_a_generator_is_mentioned_only_when_it_was_used(nb):
     nb.run(f"{IMPORTS}rng = np.random.default_rng(0)")
@@ -81,3 +83,18 @@ def test_zero_workers_with_a_seed_leaves_the_notebooks_generators(nb):
     assert nb.eval(
         "rng.random() == np.random.default_rng(0).random(), random.random() == random.Random(0).random()"
     ) == (True, True)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "call",
+    [
+        "nbpar.map(draw, [rng] * 4)",
+        "nbpar.map(draw, (rng for _ in range(4)))",
+        "with nbpar.Executor(2) as ex: list(ex.map(lambda _: draw(rng), range(4)))",
+    ],
+)
+def test_one_generator_for_many_items(nb, call):
+    nb.run("import numpy as np\nrng = np.random.default_rng(0); draw = lambda g: g.random()")
+    assert nb.run(call).stderr.count("can draw the same numbers") == 1
+    assert nb.run("nbpar.map(draw, rng.spawn(50));").stderr == ""

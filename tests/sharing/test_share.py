@@ -1,8 +1,11 @@
-"""`nbpar.share` on arrays, tensors, modules, frames and the objects that hold them."""
+"""These tests use `nbpar.share` on arrays, tensors, modules, frames and objects that hold them."""
 
 import pytest
 from support import marks, meters
 from support.kernel import wait_until
+
+pytestmark = pytest.mark.local("Shared memory belongs to one machine.")
+
 
 #: The bytes that the kernel's shared segments really occupy, and how many descriptors they take.
 METERS = f"""{meters.SOURCE}

@@ -1,4 +1,4 @@
-"""`nbpar.map(..., to=)` and `nbpar.load`: writing, resuming and reading."""
+"""These tests write, resume and read results with `nbpar.map(..., to=)` and `nbpar.load`."""
 
 import os
 import random
@@ -9,6 +9,7 @@ from support import marks
 from support.kernel import Kernel, running, wait_until
 
 pytestmark = pytest.mark.once
+
 
 #: `work` notes each call in a file, and fails on the items that the file "bad" lists.
 WORK = """
@@ -30,6 +31,7 @@ def right(results, items):
 """
 
 
+@pytest.mark.cluster_sample
 def test_results_are_lazy_and_the_second_call_computes_nothing(nb, tmp_path):
     nb.run(WORK)
     first = nb.run("results = nbpar.map(work, range(30), to='out')\nresults")
@@ -118,6 +120,7 @@ def test_seeded_results_do_not_depend_on_where_a_call_stopped(nb, tmp_path):
     assert "the seed" in nb.fail("nbpar.map(draw, range(12), to='out')", "NbparError").message
 
 
+@pytest.mark.local("On a cluster, each worker has new files.")
 def test_a_crashed_worker_names_its_item_and_adds_no_files(nb, tmp_path):
     nb.run("def work(i): return os._exit(3) if i in (4, 9, 14) and os.path.exists('bad') else i")
     (tmp_path / "bad").touch()
@@ -157,6 +160,7 @@ def test_a_second_writer_in_the_same_process_is_refused(nb):
     assert "Another nbpar.map" in nb.fail(code, "NbparError").message
 
 
+@pytest.mark.local("On a cluster, each worker has new files.")
 @marks.posix
 @pytest.mark.parametrize("errors", ["raise", "collect"])
 def test_a_full_disk_stops_the_call_and_loses_nothing(nb, tmp_path, errors):
@@ -248,6 +252,7 @@ def test_keeping_many_results_holds_no_descriptors(nb):
     assert nb.eval("open('/proc/self/maps').read().count(os.path.abspath('out'))") == 300
 
 
+@pytest.mark.local("Pools, processes and loaders stay on the kernel's machine.")
 @marks.torch
 @marks.linux
 def test_a_stock_dataloader_takes_the_results_as_its_dataset(nb):
@@ -307,3 +312,12 @@ def test_twenty_kernels_killed_at_random_moments_give_the_serial_results(tmp_pat
         finally:
             kernel.close()
     assert len(list(tmp_path.glob("out/*.data"))) <= 4
+
+
+def test_stored_results_are_not_restarted_from_themselves(nb):
+    nb.run("stored = nbpar.map(abs, [-1, -2], to='r')")
+    assert (
+        "another folder"
+        in nb.fail("nbpar.map(str, stored, to='r', if_changed='restart')", "NbparError").message
+    )
+    assert nb.eval("list(nbpar.load('r'))") == [1, 2]

@@ -1,9 +1,13 @@
-"""A folder is resumed only by the call that began it."""
+"""These tests check that a folder of results is resumed only by the call that began it."""
 
 import pytest
 from support import marks
 
-pytestmark = pytest.mark.once
+pytestmark = [
+    pytest.mark.once,
+    pytest.mark.local("The kernel compares the calls before any worker starts."),
+]
+
 
 BASE = """
 import dataclasses, enum, functools, numpy as np, re
@@ -23,6 +27,7 @@ def work(x, extra=0):
 items = [0, 1, 2]
 """
 CALL = "list(nbpar.map(work, items, to='out', workers=0{}))"
+
 CHANGES = {
     "LIMIT = 4": "`LIMIT`",
     "WEIGHTS[3] = 9": "`WEIGHTS`",

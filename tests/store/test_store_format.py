@@ -1,4 +1,4 @@
-"""What is on the disk. The folder stores/version1 is never rewritten: every release must open it."""
+"""These tests check the files of a store. Every release must open stores/version1 as it is."""
 
 import errno
 import json

@@ -111,7 +111,7 @@ def observe(setup, cell, flags, after, skipped=()):
     return {**state, "stdout": stdout.getvalue(), "error": error}, said
 
 
-def judge(setup, cell, flags="", after=""):
+def compare(setup, cell, flags="", after=""):
     """Prints the verdict: parallel, noted, refused or undone, and what differs."""
     cell = textwrap.dedent(cell).strip("\n") + "\n"
     found, said = observe(setup, cell, flags, after)

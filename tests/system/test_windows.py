@@ -1,4 +1,4 @@
-"""What only Windows does its own way. Every bomb here is finite by itself."""
+"""These tests check what Windows does its own way. Every bomb here is finite."""
 
 import sys
 
@@ -6,7 +6,11 @@ import psutil
 import pytest
 from support.kernel import running, wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "win32", reason="needs Windows"),
+    pytest.mark.local("It looks at the kernel's own children."),
+]
+
 
 # Each lives for at most 30 s, and notes its pid first.
 NAP = """

@@ -1,11 +1,11 @@
-"""Code and objects reach the worker as the notebook has them now."""
+"""These tests check that functions, classes and variables reach workers as the notebook has them."""
 
 import sys
 
 import pytest
-from support import marks
 
 
+@pytest.mark.cluster_sample
 def test_helpers_aliases_and_submodules_from_other_cells(nb):
     nb.run("import math as m\nimport xml.dom.minidom")
     nb.run("def helper(x): return m.floor(x)")
@@ -39,6 +39,8 @@ KINDS = {
     "source": "import inspect\ndef f(): return 'text'\nuse = lambda: inspect.getsource(f)",
     "standard streams": "from sys import stdout\nuse = lambda: stdout is sys.stdout",
 }
+
+
 if sys.version_info >= (3, 12):
     KINDS["type statement"] = (
         "type Pair = tuple[int, int]\ndef f[T](x: T) -> T: return x\nuse = lambda: (f(1), str(Pair.__value__))"
@@ -50,64 +52,6 @@ if sys.version_info >= (3, 12):
 def test_each_kind_of_definition(nb, kind):
     nb.run(f"import functools, typing\nK = 5\n{KINDS[kind]}")
     assert nb.eval("%%nbpar -n 1\nuse()") == [nb.eval("use()")]
-
-
-@pytest.mark.once
-def test_the_route_to_an_unsendable_object_and_its_remedy(nb):
-    nb.run(
-        """
-        import sqlite3, threading
-        class Holder: pass
-        dataset = Holder(); dataset.reader = Holder(); dataset.reader.parts = [1, {"k": Holder()}]
-        def read(i): return dataset
-        """
-    )
-    for culprit, text in (
-        ("threading.Lock()", "is a thread.lock"),
-        ("open('f', 'w+')", "is an open file"),
-        ("open('f')", "is an open file"),
-        ("sqlite3.connect(':memory:')", "is a sqlite3.Connection"),
-    ):
-        nb.run(f"dataset.reader.parts[1]['k']._h = {culprit}")
-        message = nb.fail("nbpar.map(read, [0])", "TransferError").message
-        assert message.startswith("`dataset` cannot be sent to the workers.")
-        assert f"dataset.reader.parts[1]['k']._h {text}" in message
-        assert "nbpar.per_worker" in message
-
-
-def test_per_worker_opens_once_in_each_process(nb):
-    nb.run(
-        """
-        import sqlite3
-        def connect():
-            with open("opened", "a") as log: print(os.getpid(), file=log)
-            return sqlite3.connect(path)
-        path = "a.db"
-        db = nbpar.per_worker(connect)
-        with db: db.execute("create table t as select 7")
-        query = lambda _: db.execute("select count(*) from sqlite_master").fetchone()[0]
-        """
-    )
-    for _ in range(2):
-        assert nb.eval("nbpar.spawn(query) + nbpar.map(query, range(20))") == [1] * 22
-    opened = nb.eval("open('opened').read().split()")
-    assert len(opened) == len(set(opened)) == 3
-    assert nb.eval("path = 'empty.db'\nnbpar.spawn(query)") == [0, 0]
-
-
-@pytest.mark.once
-def test_per_worker_as_an_attribute_that_refers_to_its_owner(nb):
-    nb.run(
-        """
-        class Lines:
-            def __init__(self):
-                self.n = 3
-                self.rows = nbpar.per_worker(lambda: [os.getpid()] * self.n)
-            def __len__(self): return len(self.rows)
-            def __getitem__(self, i): return self.rows[i] == os.getpid()
-        """
-    )
-    assert nb.eval("nbpar.map(bool, Lines())") == [True] * 3
 
 
 @pytest.mark.once
@@ -160,16 +104,6 @@ def test_one_namespace_a_worker(nb):
     assert (reply.result, reply.stderr) == ({(True, 1)}, "")
 
 
-def test_nothing_survives_in_a_worker(nb):
-    nb.run("class A: pass\nx = 1")
-    nb.run(
-        "%%nbpar\nleft = x; A.mark = 1; os.environ['LEFT'] = '1'; os.chdir('..'); sys.path.append('z')"
-    )
-    nb.run("del x")
-    cell = "%%nbpar\n[n for n in dir() if len(n) in (1, 4)], hasattr(A, 'mark'), 'LEFT' in os.environ, 'z' in sys.path, os.getcwd()"
-    assert nb.eval(cell) == [(["A", "rank"], False, False, False, nb.eval("os.getcwd()"))] * 2
-
-
 @pytest.mark.once
 def test_results_use_the_notebooks_own_classes_and_leave_them_alone(nb):
     nb.run("K = 1\nMISSING = object()\nclass A:\n  def k(self): return K\nmethod = A.k")
@@ -190,35 +124,3 @@ def test_definitions_made_in_a_worker_come_back_whole(nb):
         "mine",
     )
     assert nb.eval("nbpar.map(lambda o: o.k(), obj)") == [0, 1]
-
-
-def test_process_state_is_as_it_is_now(nb):
-    nb.run(
-        "nbpar.spawn(abs)\nimport decimal, warnings, numpy as np\nos.mkdir('sub'); os.chdir('sub')"
-    )
-    cell = """
-        def state(_):
-            try: warnings.warn("x", decimal_warning)
-            except Warning: raised = True
-            return raised, os.getcwd(), os.environ["MINE"], np.geterr()["divide"], decimal.getcontext().prec
-        class decimal_warning(UserWarning): pass
-        os.environ["MINE"] = "now"
-        with warnings.catch_warnings(), np.errstate(divide="raise"), decimal.localcontext() as c:
-            c.prec = 7
-            warnings.simplefilter("error", decimal_warning)
-            same = nbpar.spawn(state) == [state(0)] * 2
-        same
-        """
-    assert nb.eval(cell)
-
-
-@marks.torch
-def test_torch_settings_follow_and_reset(nb):
-    nb.run("import torch\nstate = lambda _: (str(torch.ones(1).dtype), torch.is_grad_enabled())")
-    nb.run(
-        "torch.set_default_dtype(torch.float64)\nwith torch.no_grad(): got = nbpar.spawn(state)\ntorch.set_default_dtype(torch.float32)"
-    )
-    assert nb.eval("got, nbpar.spawn(state)") == (
-        [("torch.float64", False)] * 2,
-        [("torch.float32", True)] * 2,
-    )

@@ -1,10 +1,11 @@
-"""The cell magic, its flags and the line magic."""
+"""These tests check the cell magic, its flags and the line magic."""
 
 import pytest
 
 pytestmark = pytest.mark.once
 
 
+@pytest.mark.cluster_sample
 def test_last_expression_is_a_list_by_rank(nb):
     assert nb.eval("%%nbpar --workers 3\n(rank, world_size)") == [(0, 3), (1, 3), (2, 3)]
 
@@ -14,6 +15,7 @@ def test_a_cell_without_a_value_shows_none(nb, body):
     assert nb.run(f"%%nbpar\n{body}").value is None
 
 
+@pytest.mark.cluster_sample
 def test_out_binds_only_what_it_names(nb):
     nb.run("other = 'mine'")
     nb.run(
@@ -37,7 +39,6 @@ def test_a_missing_out_binds_nothing(nb):
     assert nb.eval("'a' in globals()") is False
 
 
-@pytest.mark.once
 def test_slips_with_out(nb):
     assert "add --out answer" in nb.run("%%nbpar\nanswer = rank * 2").stderr
     assert nb.run("%%nbpar\nanswer = rank * 2\nprint(answer)").stderr == ""
@@ -45,7 +46,6 @@ def test_slips_with_out(nb):
     assert "no space after a comma" in nb.fail("%%nbpar -o a, b\na = b = 1", "UsageError").stderr
 
 
-@pytest.mark.once
 def test_the_line_that_an_error_offers_keeps_the_finished_results(nb):
     reply = nb.fail("nbpar.map(lambda i: 6 // (2 - i), range(3), workers=1)", "ZeroDivisionError")
     nb.run(reply.traceback.partition("run next: ")[2].splitlines()[0])
@@ -165,37 +165,9 @@ def test_line_magic_misuse(nb, line, advice):
     assert advice in nb.fail(f"%nbpar {line}", "UsageError").message
 
 
-@pytest.mark.parametrize("length", [0, 2, 7])
-def test_shards_cover_everything_once(nb, length):
-    nb.run(
-        f"""
-        import numpy as np
-        n = {length}
-        class Squares:
-            def __len__(self): return n
-            def __getitem__(self, i): return i
-        """
-    )
-    nb.run(
-        """
-        %%nbpar -n 3 --out parts
-        inputs = range(n), list(range(n)), np.arange(n), Squares(), dict.fromkeys(range(n)), iter(range(n))
-        parts = [[int(v) for v in nbpar.shard(seq)] for seq in inputs]
-        """
-    )
-    for kind in zip(*nb.eval("parts"), strict=True):
-        assert sorted(v for part in kind for v in part) == list(range(length))
-        assert max(map(len, kind)) - min(map(len, kind)) <= 1
-
-
-def test_shard_is_everything_outside_a_rank(nb):
-    assert nb.eval("nbpar.shard([1, 2]), nbpar.map(nbpar.shard, [[1, 2]] * 2)") == (
-        [1, 2],
-        [[1, 2]] * 2,
-    )
-
-
-def test_ranks_agree_on_the_order_of_a_set(nb):
-    first, second = nb.eval("%%nbpar\nlist({str(i) for i in range(50)}), rank")
-    assert first[0] == second[0]
-    assert "sorted" in nb.fail("nbpar.shard({1, 2})", "TypeError").message
+@pytest.mark.local("Nothing in it depends on where the workers are.")
+def test_a_hint_is_a_grey_line_and_not_an_error_stream(nb):
+    reply = nb.run("%%nbpar\nfor i in range(3): pass")
+    shown = [m["content"] for m in reply.messages if m["msg_type"] in ("stream", "display_data")]
+    assert len(shown) == 1
+    assert "ran the whole loop" in shown[0]["data"]["text/html"]

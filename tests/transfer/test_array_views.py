@@ -1,20 +1,21 @@
-"""Random views of random dtypes arrive equal, in real workers, in both directions."""
-
-import os
+"""These tests send random views of random dtypes to real workers and back."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from support import marks
 
 import nbpar
 
 # Around each size at which the transfer changes its way.
 SHAPES = st.sampled_from([(6,), (3, 4, 5), (40, 30), (70, 20, 9), (700, 300)])
+
 DTYPES = st.one_of(
     arrays.scalar_dtypes(), arrays.unicode_string_dtypes(max_len=3), arrays.array_dtypes(max_size=2)
 )
+
 TORCH_DTYPES = [
     "bool",
     "uint8",
@@ -28,12 +29,11 @@ TORCH_DTYPES = [
 ]
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _workers(start):
-    os.environ["NBPAR_START"] = start
+@pytest.fixture(autouse=True)
+def _workers(start, monkeypatch):
+    monkeypatch.setenv("NBPAR_START", start)
     yield
     nbpar.shutdown()
-    del os.environ["NBPAR_START"]
 
 
 def draw_views(data, base, steps):
@@ -82,10 +82,12 @@ def test_numpy_views(shape, dtype, data):
     check(draw_views(data, base, st.sampled_from([1, 1, 2, 7, -1, -3])))
 
 
+@marks.torch
 @settings(max_examples=100)
 @given(SHAPES, st.sampled_from(TORCH_DTYPES), st.data())
 def test_torch_views(shape, dtype, data):
-    torch = pytest.importorskip("torch")
+    import torch
+
     base = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 90 + 1).to(
         getattr(torch, dtype)
     )

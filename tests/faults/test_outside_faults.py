@@ -1,4 +1,4 @@
-"""Faults that come from outside a call: kills, interrupts, limits, floods and other threads."""
+"""These tests cause faults from outside a call: kills, interrupts, limits, floods and threads."""
 
 import random
 from pathlib import Path
@@ -7,7 +7,8 @@ import pytest
 from support import faults, marks
 from support.kernel import running, wait_until
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.local("It looks for leftovers of the local pool.")]
+
 ENTRIES = pytest.mark.parametrize("entry", faults.ENTRIES)
 
 

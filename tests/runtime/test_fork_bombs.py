@@ -1,4 +1,4 @@
-"""Runaway processes cost their cell and nothing more. Every bomb here is finite by itself."""
+"""These tests check that runaway processes cost only their cell. Every bomb here is finite."""
 
 import time
 
@@ -8,6 +8,7 @@ from support import marks
 from support.kernel import running, wait_until
 
 pytestmark = marks.posix
+
 
 # With no guard, each makes at most 255 processes, which end within 20 s. The budget is 40.
 BOMBS = {
@@ -81,6 +82,7 @@ def test_a_bomb_is_stopped_quickly_and_completely(nb, kind):
     assert took < 2
 
 
+@pytest.mark.cluster_sample
 def test_a_process_over_the_budget_never_exists(nb, tmp_path):
     nb.run("import subprocess")
     cell = "%%nbpar -n 1 --max-procs 5\nfor i in range(50):\n  subprocess.Popen(['sleep', '20']); print(i)"
@@ -132,6 +134,7 @@ def test_endless_restarts_are_stopped(nb):
     assert "exited with code 1 on item 0" in reply.message
 
 
+@pytest.mark.local("It needs more ranks than the cluster has slots.")
 @pytest.mark.parametrize(
     "cell", ["%%nbpar --workers 10000\nrank", "nbpar.map(abs, [1], workers=10000)"]
 )

@@ -1,10 +1,8 @@
-"""Descriptors, /dev/shm and CPUs."""
+"""These tests run with few descriptors, a small /dev/shm or a CPU quota."""
 
 import pytest
 from support import marks, meters
-from support.containers import V1, V2, container
-
-from nbpar.system import cgroups
+from support.containers import V2, container
 
 
 @marks.posix
@@ -28,6 +26,7 @@ def test_5000_results_with_256_descriptors(script):
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
+@pytest.mark.local("It checks the limits of the kernel's machine.")
 @marks.torch
 @marks.linux
 @pytest.mark.once
@@ -55,24 +54,6 @@ def test_a_gibibyte_with_a_64_mb_dev_shm(confined_script):
     assert done.stdout == f"64 {[1 << 24] * 2}\n", done.stderr
 
 
-@pytest.mark.parametrize(
-    ("layout", "files", "quota"),
-    [
-        (V2, {"pod/box/cpu.max": "150000 100000\n"}, 1.5),
-        (V2, {"pod/box/cpu.max": "max 100000\n", "pod/cpu.max": "100000 100000\n"}, 1),
-        (V2, {"cpu.max": "200000 100000\n"}, 2),
-        (V2, {"pod/box/cpu.max": ""}, None),
-        (V2, {"pod/box/cpu.max": "garbage"}, None),
-        (V1, {"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 0.5),
-        (V1, {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
-        (V1, {"cpu/cpu.cfs_quota_us": "", "cpu/cpu.cfs_period_us": ""}, None),
-        (("", ""), {}, None),
-    ],
-)
-def test_the_containers_cpu_quota(tmp_path, layout, files, quota):
-    assert cgroups.cpu_quota(container(tmp_path, layout, files)) == quota
-
-
 @marks.linux
 def test_workers_and_threads_follow_the_grant(script, tmp_path):
     container(tmp_path, V2, {"pod/box/cpu.max": "400000 100000"})
@@ -91,13 +72,3 @@ def test_workers_and_threads_follow_the_grant(script, tmp_path):
         """
     )
     assert done.stdout == "[1, 1, 1, 1] [2, 2] [1, 1]\n[1]\n", done.stderr
-
-
-@marks.torch
-def test_torch_threads_are_set_for_each_run(nb):
-    nb.run("import torch")
-    assert nb.eval(
-        "%%nbpar -n 1 --threads 2\nn = torch.get_num_threads(); torch.set_num_threads(3); n"
-    ) == [2]
-    assert nb.eval("%%nbpar -n 1 --threads 2\ntorch.get_num_threads()") == [2]
-    assert nb.eval("%%nbpar -n 1 --seed 0\ntorch.get_num_threads()") == [1]

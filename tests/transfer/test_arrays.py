@@ -1,4 +1,4 @@
-"""Arrays, tensors and frames: right values, private writes, one copy."""
+"""These tests check that arrays, tensors and frames arrive with the right values, in one copy."""
 
 import pytest
 from support import marks, meters
@@ -19,60 +19,7 @@ earlier = {{s.st_ino for s in segment_descriptors()}} | {{int(words[4]) for word
 """
 
 
-@pytest.mark.parametrize("size", [4, 1_000_000])
-def test_a_write_is_private_warned_of_and_gone_by_the_next_cell(nb, size):
-    nb.run(f"import numpy as np\ndata = np.zeros({size}); other = np.ones({size})")
-    reply = nb.run("%%nbpar\ndata[-1 - rank] = other[0]\nfloat(data.sum())")
-    assert reply.result == [1, 1]
-    assert "changed their copies of `data`;" in reply.stderr
-    assert "--out data" in reply.stderr
-    reply = nb.run("%%nbpar\ndata[0] = data[0]\nfloat(data.sum())")
-    assert (reply.result, reply.stderr, nb.eval("float(data.sum())")) == ([0, 0], "", 0)
-
-
-@pytest.mark.parametrize(
-    ("setup", "change", "name"),
-    [
-        ("found = []", "found.append(i)", "found"),
-        ("found = [{'k': k} for k in range(300_000)]", "found.append(i)", "found"),
-        ("d = {'a': {'b': 0}}", "d['a']['b'] = 1", "d"),
-        ("n = 0", "global n; n += 1", "n"),
-        ("class C: n = 0", "C.n += 1", "C"),
-        ("class C: pass\nobj = C()", "obj.x = 1", "obj"),
-    ],
-)
-@pytest.mark.once
-def test_a_mapped_function_that_changes_a_variable_is_warned_of(nb, setup, change, name):
-    nb.run(f"{setup}\ndef f(i):\n  {change}")
-    for _ in range(2):
-        stderr = nb.run("nbpar.map(f, range(4), quiet=True)").stderr
-        assert stderr.count(f"changed their copies of `{name}`;") == 1
-        assert "Return the values" in stderr
-
-
-@pytest.mark.once
-def test_a_changed_closure_or_bound_object_is_warned_of(nb):
-    nb.run("def main():\n  seen = []\n  nbpar.map(lambda i: seen.append(i), [1])\nlog = []")
-    assert "`seen`" in nb.run("main()").stderr
-    assert "`log`" in nb.run("nbpar.map(log.append, [1])").stderr
-
-
-@marks.torch
-@marks.pandas
-@pytest.mark.once
-def test_reading_and_caches_cause_no_warning(nb):
-    nb.run(
-        """
-        import functools, torch, pandas as pd
-        names, model = set("abcdefgh"), torch.nn.Linear(90, 90)
-        df = pd.DataFrame({"a": range(2000), "s": [str(i) for i in range(2000)]})
-        cached = functools.cache(lambda x: x)
-        """
-    )
-    cell = "%%nbpar\nmodel(torch.ones(90)); cached(1); df.groupby('s').a.sum(); df.loc[3]; names = names | {1}; pass"
-    assert nb.run(cell).stderr == ""
-
-
+@pytest.mark.cluster_sample
 @marks.torch
 @pytest.mark.once
 def test_changes_between_cells_are_seen(nb):
@@ -83,6 +30,7 @@ def test_changes_between_cells_are_seen(nb):
     assert nb.eval("t.numpy()[-1] = 1; a[7] = 2\nnbpar.spawn(read)") == [(1, 2)] * 2
 
 
+@pytest.mark.local("It looks at the kernel's own segments.")
 @marks.linux
 def test_segments_are_reused_replaced_and_freed(nb):
     nb.run(SEGMENTS)
@@ -255,6 +203,7 @@ def test_only_what_torch_shared_writes_through(script, strategy):
     assert done.stdout == "[0.0, 1.0, 2.0] 0.0\n", done.stderr
 
 
+@pytest.mark.local("Writes cannot go through to another machine.")
 def test_memory_mapped_files_travel_by_path(nb):
     nb.run(
         """
@@ -331,3 +280,26 @@ def test_a_large_copied_variable_gets_a_hint(nb):
     )
     assert "`rows` is copied into every worker" in nb.run("nbpar.spawn(count)").stderr
     assert nb.run("nbpar.spawn(count, quiet=True)").stderr == ""
+
+
+@pytest.mark.once
+@pytest.mark.local("It is about the huge pages of a local segment.")
+@pytest.mark.parametrize("send", ["", "data = nbpar.share(data)"])
+def test_every_byte_of_a_large_unaligned_array_arrives(nb, send):
+    nb.run(
+        f"""
+        import numpy as np, zlib
+        data = np.frombuffer(np.random.default_rng(0).bytes((70 << 20) + 12345), np.uint8)[777:].copy()
+        expected = zlib.crc32(data)
+        {send}
+        """
+    )
+    assert nb.eval("nbpar.map(lambda _: zlib.crc32(data), range(2)) == [expected] * 2")
+
+
+@pytest.mark.once
+@pytest.mark.local("Writes cannot go through to another machine.")
+def test_a_view_of_a_multiprocessing_array_writes_through(nb):
+    nb.run("import numpy as np\nview = np.frombuffer(nbpar.get_context().RawArray('d', 4))[1:]")
+    reply = nb.run("%%nbpar\nview[rank] = 2")
+    assert (nb.eval("view.tolist()"), reply.stderr) == ([2, 2, 0], "")

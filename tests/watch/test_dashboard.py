@@ -1,7 +1,6 @@
-"""The figures, the warnings, and what the dashboard leaves in a notebook."""
+"""These tests check the dashboard's figures and warnings, and what it leaves in a notebook."""
 
 import json
-import random
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ from support import marks
 from support.browser import WIDGET
 from support.dashboard import WAIT, views
 
-from nbpar.watch.trends import Series
+pytestmark = pytest.mark.local("It measures the kernel's own children.")
 
 
 @pytest.fixture
@@ -108,28 +107,6 @@ def test_leaks_are_warned_of_before_the_limit(nb, watch):
     assert "Memory keeps climbing in worker 0" in memory
     assert "reaches the limit in" in memory
     assert all("keep climbing in worker 0" in warning for warning in descriptors)
-
-
-SHAPES = {
-    "steady leak": (lambda t: 100 + 5 * t, 5),
-    "leak under epochs": (
-        lambda t: 100 + 2 * (t // 10 * 10) + 300 * (t % 10 > 9 or 4 < t % 10 < 5),
-        2,
-    ),
-    "flat with noise": (lambda t: 100 + random.Random(t).random() * 30, None),
-    "epochs that free all": (lambda t: 100 + 300 * (t % 2 > 1), None),
-    "loaded once": (lambda t: min(100 * t, 900), None),
-    "one step": (lambda t: 100 + 500 * (t > 118), None),
-}
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_only_lasting_growth_is_a_trend(shape):
-    curve, rate = SHAPES[shape]
-    series = Series()
-    for tick in range(600):
-        series.add(tick / 5, int(curve(tick / 5)))
-    assert series.climb(24) == (pytest.approx(rate, rel=0.35) if rate else None)
 
 
 @pytest.mark.once

@@ -1,4 +1,4 @@
-"""Descriptors in transit. These are hard only on macOS, and under `elsewhere.py macos`."""
+"""These tests send descriptors over a channel, which is hard only on macOS or its imitation."""
 
 import contextlib
 import os

@@ -1,0 +1,131 @@
+"""These tests compare `--loop` with plain execution of the same cell."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from support import loop_cases as cases
+from support import marks
+from support.loop_strategies import cells
+
+COMPARISON = Path(__file__).parents[1] / "support/loop_comparison.py"
+LOAD = f"import runpy; compare = runpy.run_path({str(COMPARISON)!r})['compare']"
+
+
+@pytest.fixture
+def nb(nb):
+    nb.run(LOAD)
+    return nb
+
+
+def compare(nb, setup, cell, flags="", after=""):
+    found = json.loads(nb.run(f"compare({setup!r}, {cell!r}, {flags!r}, {after!r})").stdout)
+    assert not found["differences"], f"{cell}\n{json.dumps(found, indent=1)}"
+    return found
+
+
+def check(nb, case, verdict, setup=""):
+    found = compare(nb, setup + case.setup, case.cell, case.flags, case.after)
+    assert found["verdict"] == verdict, found["said"]
+    assert case.says in found["said"]
+
+
+def each(table):
+    """Return a decorator that runs a test on each case, and on one in three in the quick tier."""
+    params = []
+    for index, case in enumerate(table):
+        case_marks = [pytest.mark.once]
+        if index % 3:
+            case_marks.append(pytest.mark.full)
+        if "nbpar.share(np" in case.setup:
+            case_marks.append(pytest.mark.local("Shared memory belongs to one machine."))
+        params.append(pytest.param(case, id=case.name, marks=case_marks))
+    return pytest.mark.parametrize("case", params)
+
+
+@each(cases.PARALLEL)
+def test_splits(nb, case):
+    check(nb, case, "parallel")
+
+
+@each(cases.NOTED)
+def test_runs_in_the_notebook_with_a_note(nb, case):
+    check(nb, case, "noted")
+
+
+@each(cases.REFUSED)
+def test_refuses_and_applies_nothing(nb, case):
+    check(nb, case, "refused")
+
+
+@each(cases.UNDONE)
+def test_undoes_a_loop_whose_conflict_shows_late(nb, case):
+    check(nb, case, "undone")
+
+
+@pytest.mark.once
+def test_generated_loops_never_differ_silently(nb):
+    verdicts = []
+
+    @settings(max_examples=200)
+    @given(cells())
+    def compare_each(cell):
+        verdicts.append(compare(nb, *cell)["verdict"])
+
+    compare_each()
+    # Refusing everything would pass too.
+    assert verdicts.count("parallel") > len(verdicts) / 2
+    assert verdicts.count("undone") < len(verdicts) / 20
+
+
+@marks.pandas
+@each(cases.PANDAS)
+def test_splits_loops_over_frames(nb, case):
+    check(nb, case, "parallel", cases.FRAME)
+
+
+@marks.pandas
+@each(cases.PANDAS_NOTED)
+def test_notes_what_frames_keep_in_the_notebook(nb, case):
+    check(nb, case, "noted", cases.FRAME)
+
+
+@marks.torch
+@each(cases.TORCH)
+def test_splits_loops_with_models(nb, case):
+    check(nb, case, "parallel", cases.MODEL)
+
+
+@marks.torch
+@each(cases.TORCH_REFUSED)
+def test_refuses_to_split_training(nb, case):
+    check(nb, case, "refused", cases.MODEL)
+
+
+@pytest.mark.local("The cases that it samples run there one by one.")
+def test_a_sample_on_each_way_of_starting(nb):
+    for verdict, table in ("parallel", cases.PARALLEL), ("refused", cases.REFUSED):
+        for case in table[1::12]:
+            check(nb, case, verdict)
+
+
+@marks.needs("matplotlib")
+@marks.pandas
+@pytest.mark.once
+def test_loops_over_axes_and_columns_draw_in_the_notebook(nb):
+    for verdict, table in ("parallel", cases.PLOTS), ("noted", cases.PLOTS_NOTED):
+        for case in table:
+            check(nb, case, verdict)
+
+
+@marks.needs("matplotlib")
+@pytest.mark.once
+def test_plots_go_onto_one_figure(nb):
+    nb.run("import matplotlib.pyplot as plt\ndef draw(k): plt.plot([k, k * k])")
+    heights = "[float(line.get_ydata()[1]) for line in plt.gca().lines]"
+    for body, parallel in ("plt.plot([k, pow(k, 2)])", True), ("draw(k)", False):
+        reply = nb.run(f"%%nbpar --loop\nfor k in range(4):\n    {body}\n{heights}")
+        assert reply.result == [0, 1, 4, 9]
+        assert sum("image/png" in data for data in reply.displays) == 1
+        assert ("not parallel" not in reply.stderr) == parallel

@@ -1,11 +1,14 @@
-"""Runs a development task, after setting up `.venv` if that is needed.
+"""This script runs a development task, after setting up `.venv` if that is needed.
 
 python dev.py demo       run the demo notebook and show its output
-python dev.py test       run the tests; further arguments go to pytest
+python dev.py test       run the quick tier of the tests; further arguments go to pytest
 python dev.py lint       run ruff, import-linter and mypy
 python dev.py bench      run the benchmarks; further arguments choose among them
 
 The slower checks:
+
+python dev.py test --full        run every test; --rest runs only what the quick tier leaves out
+python dev.py test --on-cluster  run every test that applies on a Dask cluster
 
 python dev.py docs       run the manual's examples
 python dev.py course     run the course's notebooks

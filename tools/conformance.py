@@ -1,4 +1,4 @@
-"""Runs CPython's own test suites, from the interpreter's `test` package, against nbpar.
+"""This script runs CPython's own suites, from the interpreter's `test` package, against nbpar.
 
     python tools/conformance.py processes|manager|context|executor [pattern]
 
@@ -17,7 +17,7 @@ import nbpar
 #: These test parts of `multiprocessing` that nbpar neither replaces nor starts processes for.
 NOT_APPLICABLE = ("Heap", "SharedMemory", "Finalize", "Logging", "Listener", "PollEintr")
 
-#: By "Class.test" pattern.
+#: This gives the reason for each expected failure, by a "Class.test" pattern.
 DELIBERATE = {
     "*Pool.test_map_unplicklable": "an error while pickling is a TransferError, with the route",
     "*.test_unpickleable_result": "TransferError in place of MaybeEncodingError",
@@ -55,7 +55,7 @@ def futures_classes(own_executor):
         parts = "InitializerMixin ExecutorShutdownTest WaitTests AsCompletedTests ExecutorTest"
         bases = Ours, source.BaseTestCase
         return [type(f"Executor{n}", (getattr(source, n), *bases), {}) for n in parts.split()]
-    nbpar.install()  # so that the suite's "spawn" is nbpar's context
+    nbpar.install()  # This makes the suite's "spawn" nbpar's context.
     return [
         v
         for n, v in vars(source).items()
@@ -80,7 +80,7 @@ def main(suite, pattern="*"):
         else multiprocessing_classes(suite)
     )
     signal.signal(signal.SIGALRM, too_slow)
-    nbpar.spawn(abs, workers=1)  # starts the threads that the suites would take for leaks
+    nbpar.spawn(abs, workers=1)  # This starts the threads that the suites would take for leaks
     tests = [
         test for kind in classes for test in unittest.defaultTestLoader.loadTestsFromTestCase(kind)
     ]

@@ -1,4 +1,4 @@
-"""Runs the course's notebooks in real kernels, and checks what their text claims.
+"""This script runs the course's notebooks in real kernels, and checks what their text claims.
 
 python tools/course.py        all of them
 python tools/course.py 2 4    those that start with these numbers
@@ -28,7 +28,7 @@ ACCURACY = 95
 
 
 class Peak(threading.Thread):
-    """The most memory that a kernel and its descendants held, sampled five times a second.
+    """This thread records the most memory that a kernel and its descendants held, sampled five times a second.
 
     It is their PSS (RSS where there is none) plus the segments that they hold open. A segment
     that is also mapped counts twice, so the figure errs on the high side.
@@ -53,7 +53,7 @@ class Peak(threading.Thread):
 
 
 def shown(reply):
-    """All the text that a cell showed, including the widget's text as it was updated."""
+    """Return all the text that a cell showed, including the widget's text as it was updated."""
     displays = [data.get("text/plain", "") for data in reply.displays]
     return "\n".join([reply.stdout, reply.stderr, reply.value or "", reply.message, *displays])
 
@@ -154,7 +154,7 @@ def cluster(kernel, cells):
     assert addresses == {"127.0.0.1"}, addresses
 
 
-#: By notebook: its check, and by cell id the errors that it shows on purpose.
+#: For each notebook, this has its check, and by cell id the errors that it shows on purpose.
 LESSONS = {
     "1_first_steps": (first_steps, {"textbook": "BrokenProcessPool"}),
     "2_stop_and_resume": (
@@ -169,13 +169,13 @@ LESSONS = {
     ),
     "6_cluster": (cluster, {}),
 }
-#: The only cells that may show a warning. Their text explains it.
+#: Only these cells may show a warning. Their text explains it.
 WARNINGS = {("2_stop_and_resume", "progress"), ("3_memory", "lost")}
 WARNINGS |= {("5_breaking_things", "descriptors")}
 
 
 def code_cells(name, errors):
-    """Each one's source by its id, after checking the notebook's form."""
+    """Return each cell's source by its id, after checking the notebook's form."""
     cells = json.loads((COURSE / f"{name}.ipynb").read_text("utf-8"))["cells"]
     for cell in cells:
         for link in re.findall(r"\]\((?!https:)([^)#]+)", "".join(cell["source"])):

@@ -1,4 +1,4 @@
-"""Runs the tests that need no torch on another Python or system, from a Linux machine.
+"""This script runs the tests that need no torch on another Python or system, from Linux.
 
     python tools/elsewhere.py PLACE [pytest arguments]
 
@@ -25,7 +25,7 @@ LIBRARIES = ["matplotlib", "multiprocess", "numpy", "pandas", "pyarrow", "tqdm"]
 
 
 def dependencies():
-    """The package's own, as pyproject.toml states them."""
+    """Return the package's own dependencies, as pyproject.toml states them."""
     text = (ROOT / "pyproject.toml").read_text("utf-8")
     block = re.search(r"^dependencies = \[(.*?)^\]", text, re.MULTILINE | re.DOTALL)[1]
     return re.findall(r'^ *"(.*)",', block, re.MULTILINE)
@@ -118,7 +118,7 @@ class MacOS(Linux):
     def test(self, args):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))  # NOFILE, in xnu's param.h
-        # As long as /var/folders/xx/<30 characters>/T, which counts against a socket's name.
+        # It is as long as /var/folders/xx/<30 characters>/T, which a socket's name includes.
         with tempfile.TemporaryDirectory(prefix="nbpar-macos-".ljust(35, "x"), dir="/tmp") as temp:
             os.environ["TMPDIR"] = temp
             super().test(args)
@@ -138,7 +138,7 @@ class Windows(Linux):
         target = ["--platform", "win_amd64", "--python-version", self.version]
         target += ["--target", self.site, "--only-binary", ":all:", "--no-compile"]
         call(sys.executable, "-m", "pip", "install", "-q", *target, *needed)
-        for data in ("etc", "share"):  # the widget's front end, which the doctor looks for
+        for data in ("etc", "share"):  # The doctor looks for the widget's front end there.
             shutil.copytree(self.site / data, self.prefix / data, dirs_exist_ok=True)
 
     def environment(self):
@@ -146,8 +146,8 @@ class Windows(Linux):
             "WINEPREFIX": str(self.folder / "wine"),
             "WINEPATH": f"Z:{self.prefix};Z:{self.prefix}/Library/bin".replace("/", "\\"),
             "WINEDEBUG": "-all",
-            # No offer to download .NET or a browser, and no debugger window after a crash.
-            # Microsoft's own C runtime, which conda brings: numpy 2 needs more than Wine's has.
+            # Wine must not offer to download .NET or a browser, or open a debugger after a crash.
+            # It uses Microsoft's C runtime, from conda, since numpy 2 needs more than Wine's has.
             "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=d;ucrtbase=n,b",
         }
 

@@ -1,4 +1,4 @@
-"""nbpar as users get it: installed by pip into clean environments outside the checkout.
+"""These tests install nbpar as users do, with pip, into clean environments outside the checkout.
 
 These need a package index, Git and Chromium, and take minutes, so they run only by name:
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.timeout(900)
 ROOT = Path(__file__).resolve().parent.parent
 TORCH = re.search(r"^torch\b.*", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)[0]
 
-#: 64 MiB of data whose sum is known, in the best form that the environment has.
+#: Each cell makes 64 MiB of data whose sum is known, in the best form that the environment has.
 DATA = {
     "plain": "rows = nbpar.share(bytes([i]) * (1 << 20) for i in range(64))\n"
     "def first(row): return row[0]",
@@ -61,7 +61,7 @@ class Environment:
         run(self.python, "-m", "pip", "install", "--no-compile", *requirements, cwd=self.folder)
 
     def check(self, *libraries):
-        """With these of numpy and torch and no other, the doctor, the job and the widget work."""
+        """Check the doctor, the job and the widget, with only these of numpy and torch."""
         report = run(self.python, "-m", "nbpar", "doctor", cwd=self.folder)
         assert re.search(r"^ok +widget", report, re.MULTILINE), report
         kernel = Kernel(self.folder, python=self.python)
@@ -104,7 +104,7 @@ def running_views(reply):
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
-    """As for a release: the wheel is built from the sdist."""
+    """Build the sdist, and the wheel from it, as for a release."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
     return folder
@@ -136,7 +136,7 @@ def test_the_sdist_alone_then_with_numpy(dist, environment):
 
 
 def test_a_git_url_alone_then_the_readme_in_jupyterlab(environment, tmp_path):
-    # A repository of the files as they are now, committed or not.
+    # This repository has the files as they are now, committed or not.
     repository = tmp_path / "nbpar.git"
     run("git", "init", "--bare", repository)
     git = ["git", f"--git-dir={repository}", f"--work-tree={ROOT}"]

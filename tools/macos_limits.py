@@ -1,5 +1,6 @@
-"""Makes a Python on Linux as limited as one on macOS. `elsewhere.py macos` loads it at start-up.
+"""This module makes a Python on Linux as limited as one on macOS.
 
+`elsewhere.py macos` loads it at start-up.
 Each limit is given with its source: a file of Apple's kernel (xnu 11417), or a library's own.
 """
 
@@ -37,7 +38,7 @@ def is_nbpar(frame):
     return frame.f_globals.get("__name__", "").partition(".")[0] == "nbpar"
 
 
-# What Python's manual gives as unavailable.
+# Python's manual gives these as unavailable.
 remove(
     os, "memfd_create eventfd pidfd_open pipe2 posix_fadvise posix_fallocate fdatasync O_TMPFILE"
 )
@@ -112,7 +113,7 @@ def sendmsg(self, buffers, extra=(), *args):
 
 
 def holders(fd):
-    """How many descriptors of this socket are open in processes of this Python."""
+    """Return how many descriptors of this socket are open in processes of this Python."""
     wanted, python = os.readlink(f"/proc/self/fd/{fd}"), os.readlink("/proc/self/exe")
     count = 0
     for pid in filter(str.isdecimal, os.listdir("/proc")):
@@ -147,7 +148,7 @@ for method in (sendall, recv_into, sendmsg, recvmsg):
 
 
 def limit_psutil(psutil):
-    """psutil's manual lists what macOS lacks. Only root may read another process's USS."""
+    """Remove what psutil's manual says macOS lacks, and refuse another process's USS."""
     remove(psutil.Process, "rlimit cpu_affinity io_counters memory_maps")
     quick, full = psutil.Process.memory_info, psutil.Process.memory_full_info
     fields = namedtuple("pmem", "rss vms")
@@ -165,7 +166,7 @@ def limit_psutil(psutil):
 
 
 def limit_ctypes(ctypes):
-    """Adds libproc's proc_pid_rusage, with the one field that nbpar reads (resource.h)."""
+    """Add libproc's proc_pid_rusage, with the one field that nbpar reads (resource.h)."""
 
     def proc_pid_rusage(pid, flavor, usage):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as file:
@@ -190,7 +191,7 @@ CHANGES = {
 
 
 class AfterImport:
-    """Changes a module once something else imports it, so that start-up stays as light."""
+    """This finder changes a module once something imports it, so that start-up stays light."""
 
     def find_spec(self, name, path, target=None):
         if name in CHANGES and (spec := PathFinder.find_spec(name, path)):

@@ -1,4 +1,4 @@
-"""Takes the README's screenshot in a real JupyterLab: python tools/screenshot.py"""
+"""This script takes the README's screenshot of the widget in a real JupyterLab."""
 
 import sys
 import tempfile

@@ -1,4 +1,4 @@
-"""The fault checks that are too heavy for the test suite. A failure makes the exit status 1.
+"""This script runs the fault checks that are too heavy for the tests. It exits with 1 on a failure.
 
     python tools/soak.py                         a 3 GiB argument, then 1,000 random faults
     python tools/soak.py faults --count 200 --seed 7
@@ -23,7 +23,7 @@ from support.random_faults import prepare, soak
 
 
 def huge(kernel, report):
-    """Zeros take no memory until they are copied, so each direction needs 3 GiB."""
+    """Send 3 GiB each way. Zeros take no memory until they are copied, so 3 GiB is enough."""
     prepare(kernel)
     kernel.run(
         """
@@ -54,12 +54,12 @@ def interrupts(kernel, report):
 
 
 def signals(kernel, count, seed, report):
-    """A real signal can also land between two instructions of a line, which `interrupts` skips."""
+    """Send real signals, which can also land at the instructions that `interrupts` skips."""
     prepare(kernel)
     for entry in (*faults.ENTRIES, "imap"):
         for number in range(count):
-            chance = random.Random(f"{seed} {entry} {number}")
-            faults.interrupt(kernel, entry, chance, times=chance.choice([1, 2]))
+            rng = random.Random(f"{seed} {entry} {number}")
+            faults.interrupt(kernel, entry, rng, times=rng.choice([1, 2]))
             faults.assert_recovered(kernel, entry)
         report(f"{entry}: interrupted {count} times")
 

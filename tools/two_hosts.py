@@ -1,6 +1,6 @@
-"""Two hosts on a private network, of which one is killed mid-run: python tools/two_hosts.py
+"""This script runs two hosts on a private network, and kills one in the middle of a run.
 
-Needs Linux with user namespaces, `unshare` and `ip`. Everything happens in namespaces
+It needs Linux with user namespaces, `unshare` and `ip`. Everything happens in namespaces
 that this script makes, and that end with it. Each host has its own network, processes, name and
 shared memory. The scheduler and a real kernel are on the bridge between them.
 """
@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.kernel import Kernel, wait_until
 
-NETWORK = "192.0.2"  # reserved for examples; nothing is routed out of the namespace anyway
+NETWORK = "192.0.2"  # This is reserved for examples, and nothing leaves the namespace anyway.
 SCHEDULER = f"tcp://{NETWORK}.1:8786"
 ISOLATED = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 DASK = [sys.executable, "-m", "distributed.cli.dask_{}", "--no-dashboard"]
@@ -57,12 +57,12 @@ class Host:
         self.process.stdin.flush()
 
     def received(self):
-        """Bytes that have crossed its cable towards it."""
+        """Return how many bytes the host has received over its link."""
         lines = Path("/proc/net/dev").read_text().splitlines()
         return next(int(x.split()[9]) for x in lines if x.split()[0] == f"{self.cable}:")
 
     def kill(self):
-        """As a power cut does: the cable goes first, so that no socket gets to say goodbye."""
+        """Cut the link and then kill the host, so that no peer sees its sockets close."""
         ip(f"link set {self.cable} down")
         self.process.send_signal(signal.SIGKILL)
         self.process.communicate()
@@ -134,7 +134,7 @@ def a_private_folder_is_refused(nb):
 
 
 def kill_during(nb, host, call):
-    """Once the host has finished some items and is in the middle of others."""
+    """Kill the host once it has finished some items and is in the middle of others."""
     nb.start(
         f"""
         def work(i):

@@ -41,7 +41,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       # Only the Linux image has Chromium.
-      - run: python dev.py test ${{ runner.os != 'Linux' && '--ignore tests/notebook/test_browser.py' || '' }}
+      - run: python dev.py test --full ${{ runner.os != 'Linux' && '-m "not browser"' || '' }}
 
   versions:
     strategy:

@@ -26,7 +26,7 @@ def _both_hosts(dask_cluster):
 
 
 def lose(dask_cluster, host):
-    """Returns the processes that nbpar had started there."""
+    """Kill the host's Dask worker, and return the processes that nbpar had started there."""
     worker = dask_cluster.dask_workers()[host]
     family = worker.children(recursive=True)
     worker.kill()
@@ -34,7 +34,7 @@ def lose(dask_cluster, host):
 
 
 def segments_on(dask_cluster):
-    """The sizes of the large segments that the Dask workers hold."""
+    """Return the sizes of the large segments that the Dask workers hold."""
     held = [
         s for w in dask_cluster.dask_workers().values() for s in meters.segment_descriptors(w.pid)
     ]
@@ -236,6 +236,7 @@ def test_a_lost_hosts_items_run_elsewhere(nb, dask_cluster, tmp_path):
     wait_until(lambda: not running(family))
 
 
+@pytest.mark.full
 def test_a_map_that_loses_its_only_host_goes_on_when_there_is_another(nb, dask_cluster, tmp_path):
     nb.start(
         """
@@ -316,6 +317,7 @@ def test_a_worker_waits_for_a_reader_that_is_away(nb, tmp_path):
 
 
 @marks.posix
+@pytest.mark.full
 def test_a_dead_kernel_leaves_nothing_and_no_port_was_added(nb, new_kernel, dask_cluster):
     nb.run("nbpar.shutdown()")
     kernel = new_kernel()

@@ -55,6 +55,7 @@ def test_pasted_set_up_is_harmless_and_the_cell_can_be_run_again(nb):
 
 @marks.linux
 @pytest.mark.once
+@pytest.mark.full
 def test_two_notebooks_at_a_time_listen_on_loopback_only(nb, new_kernel, tmp_path):
     other = new_kernel()
     cell = """
@@ -70,9 +71,10 @@ def test_two_notebooks_at_a_time_listen_on_loopback_only(nb, new_kernel, tmp_pat
 
 
 @pytest.mark.once
-def test_ranks_with_loader_workers_read_every_sample_once(nb):
-    cell = """
-        %%nbpar -n 4 --ddp
+@pytest.mark.parametrize("ranks", [2, marks.full(4)])
+def test_ranks_with_loader_workers_read_every_sample_once(nb, ranks):
+    cell = f"""
+        %%nbpar -n {ranks} --ddp
         part = nbpar.shard(TensorDataset(torch.arange(103)), shuffle=True, epoch=3)
         [i for (batch,) in DataLoader(part, batch_size=4, num_workers=2) for i in batch.tolist()]
         """

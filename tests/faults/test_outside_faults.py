@@ -9,7 +9,12 @@ from support.kernel import running, wait_until
 
 pytestmark = [pytest.mark.once, pytest.mark.local("It looks for leftovers of the local pool.")]
 
-ENTRIES = pytest.mark.parametrize("entry", faults.ENTRIES)
+#: The quick tier has each scenario with one entry point, and takes the entry points in turn.
+SCENARIOS = [
+    (scenario, entry) if column == row % len(faults.ENTRIES) else marks.full(scenario, entry)
+    for row, scenario in enumerate(faults.SCENARIOS)
+    for column, entry in enumerate(faults.ENTRIES)
+]
 
 
 @pytest.fixture
@@ -18,17 +23,16 @@ def nb(nb):
     return nb
 
 
-@ENTRIES
-@pytest.mark.parametrize("scene", faults.SCENES)
-def test_a_fault_from_outside(nb, scene, entry, request):
-    scene(nb, entry, random.Random(request.node.name))
+@pytest.mark.parametrize(("scenario", "entry"), SCENARIOS)
+def test_a_fault_from_outside(nb, scenario, entry, request):
+    scenario(nb, entry, random.Random(request.node.name))
     faults.assert_recovered(nb, entry)
 
 
 @pytest.mark.parametrize("entry", ["imap", "pool_imap"])
-@pytest.mark.parametrize("scene", [faults.fail_in_the_input, faults.interrupt_a_hang])
-def test_a_fault_in_a_lazy_call(nb, scene, entry):
-    scene(nb, entry, random.Random(0))
+@pytest.mark.parametrize("scenario", [faults.fail_in_the_input, faults.interrupt_a_hang])
+def test_a_fault_in_a_lazy_call(nb, scenario, entry):
+    scenario(nb, entry, random.Random(0))
     faults.assert_recovered(nb, entry)
 
 
@@ -45,9 +49,9 @@ def test_a_hang_in_the_kernel_can_be_interrupted(nb, entry, stage):
 @pytest.mark.parametrize(
     ("make", "hang"),
     [
-        ("nbpar.Executor(2)", "list(held.map(strike, ['hang'] * 9))"),
-        ("ctx.Pool(2)", "held.map(strike, ['hang'] * 9)"),
-        ("ctx.Pool(2)", "list(held.imap(strike, iter(lambda: 'hang', None)))"),
+        ("nbpar.Executor(2)", "list(held.map(cause_fault, ['hang'] * 9))"),
+        ("ctx.Pool(2)", "held.map(cause_fault, ['hang'] * 9)"),
+        ("ctx.Pool(2)", "list(held.imap(cause_fault, iter(lambda: 'hang', None)))"),
     ],
 )
 def test_an_interrupt_stops_the_cells_calls_and_leaves_the_pool_usable(nb, tmp_path, make, hang):
@@ -66,15 +70,15 @@ def test_an_interrupt_stops_the_cells_calls_and_leaves_the_pool_usable(nb, tmp_p
     assert nb.listen().error == "KeyboardInterrupt"
     assert nb.eval("list(held.map(work, [1, 2]))") == [2, 4]
     (tmp_path / "go").touch()
-    assert nb.eval("with held: got = earlier(30)\ngot, residue()") == (7, {})
+    assert nb.eval("with held: got = earlier(30)\ngot, leftovers()") == (7, {})
 
 
 def test_a_flood_from_another_thread_is_cut(nb):
-    faults.assert_cut(nb.run("in_threads(lambda: by_map(shout, [20_000] * 2))"), 40_000)
+    faults.assert_cut(nb.run("in_threads(lambda: by_map(print_lines, [20_000] * 2))"), 40_000)
 
 
 def test_an_endless_flood_can_be_interrupted(nb):
-    nb.start("by_pool(shout, [10**8] * 2)")
+    nb.start("by_pool(print_lines, [10**8] * 2)")
     nb.listen(lambda reply: reply.stdout.count("\n") > 1000)
     nb.manager.interrupt_kernel()
     assert nb.listen().error == "KeyboardInterrupt"
@@ -87,8 +91,8 @@ def test_a_restart_waits_for_no_work_and_leaves_nothing(new_kernel, tmp_path):
     nb.run(faults.FIRST_CELL)
     nb.run(
         """
-        executor, pool, lazy = nbpar.Executor(1), ctx.Pool(1), nbpar.imap(strike, ["", "hang"], workers=1)
-        executor.submit(strike, "hang"), pool.apply_async(strike, ["hang"]), next(lazy)
+        executor, pool, lazy = nbpar.Executor(1), ctx.Pool(1), nbpar.imap(cause_fault, ["", "hang"], workers=1)
+        executor.submit(cause_fault, "hang"), pool.apply_async(cause_fault, ["hang"]), next(lazy)
         """
     )
     nb.start("%%nbpar -n 1\nprint('magic', flush=True); time.sleep(60)")
@@ -111,9 +115,9 @@ def test_256_descriptors(new_kernel):
     nb.run("items = [np.full(20_000, i) for i in range(300)]")
     for entry in ("map", "executor", "pool", "pool_imap"):
         nb.run(f"kept = by_{entry}(work, items)")
-        assert nb.eval("[int(a[-1]) for a in kept], residue()") == (list(range(0, 600, 2)), {})
+        assert nb.eval("[int(a[-1]) for a in kept], leftovers()") == (list(range(0, 600, 2)), {})
     nb.run("%%nbpar --out kept\nkept = [work(item) for item in nbpar.shard(items)]")
-    assert nb.eval("sum(map(len, kept)), residue()") == (300, {})
+    assert nb.eval("sum(map(len, kept)), leftovers()") == (300, {})
 
 
 @marks.posix
@@ -124,15 +128,15 @@ def test_running_out_of_descriptors_at_any_step_is_an_error_that_says_so(new_ker
     nb.run(
         """
         def starved(by, free):
-            hoard = []
+            held = []
             with contextlib.suppress(OSError):
-                while True: hoard.append(os.dup(0))
-            for _ in range(free): os.close(hoard.pop())
+                while True: held.append(os.dup(0))
+            for _ in range(free): os.close(held.pop())
             try: return [int(a[-1]) for a in by(work, [big(1, 1), big(1, 2)])] == [2, 4]
             except nbpar.NbparError as error: return "descriptors" in str(error) or repr(error)
             except Exception as error: return repr(error)
             finally:
-                for fd in hoard: os.close(fd)
+                for fd in held: os.close(fd)
         """
     )
     for entry in faults.ENTRIES:
@@ -152,7 +156,7 @@ def test_a_64_mb_dev_shm(confined_script):
         nb = kernel.Kernel(pathlib.Path.cwd())
         nb.run(faults.FIRST_CELL + "nbpar.configure(workers=2); data = big(80)")
         for entry in faults.ENTRIES:
-            print(nb.eval(f"[int(a[-1]) for a in by_{{entry}}(work, [data, data])], residue()"))
+            print(nb.eval(f"[int(a[-1]) for a in by_{{entry}}(work, [data, data])], leftovers()"))
         nb.close()
         print(shutil.disk_usage("/dev/shm").total >> 20)
         """

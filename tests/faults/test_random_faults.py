@@ -6,6 +6,7 @@ from support.random_faults import soak
 
 @pytest.mark.local("It looks for leftovers of the local pool.")
 @pytest.mark.once
+@pytest.mark.full
 def test_random_faults_leave_the_kernel_as_it_was(new_kernel):
     # The other fault tests run on the template, where there is one.
     soak(new_kernel(NBPAR_START="spawn"), 20, seed=0)

@@ -65,10 +65,11 @@ def test_undoes_a_loop_whose_conflict_shows_late(nb, case):
 
 
 @pytest.mark.once
-def test_generated_loops_never_differ_silently(nb):
+@pytest.mark.parametrize("count", [40, marks.full(200)])
+def test_generated_loops_never_differ_silently(nb, count):
     verdicts = []
 
-    @settings(max_examples=200)
+    @settings(max_examples=count)
     @given(cells())
     def compare_each(cell):
         verdicts.append(compare(nb, *cell)["verdict"])

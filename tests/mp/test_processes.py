@@ -17,6 +17,7 @@ def nb(nb):
     return nb
 
 
+@pytest.mark.smoke
 def test_a_process_with_every_kind_of_shared_object(nb):
     reply = nb.run(
         """

@@ -86,6 +86,7 @@ def test_a_loaders_errors_and_crashes_surface(nb):
 @marks.linux
 @pytest.mark.once
 @pytest.mark.alone
+@pytest.mark.full
 def test_twenty_epochs_stay_flat(nb):
     nb.run(meters.SOURCE)
     nb.run(
@@ -115,6 +116,7 @@ def test_twenty_epochs_stay_flat(nb):
 
 @marks.linux
 @pytest.mark.once
+@pytest.mark.full
 def test_kept_and_large_batches_need_no_descriptors_or_dev_shm(confined_script):
     done = confined_script(
         """
@@ -166,6 +168,7 @@ def test_torch_spawn_raises_a_childs_error(nb):
 @pytest.mark.local("Pools, processes and loaders stay on the kernel's machine.")
 @marks.needs("datasets")
 @pytest.mark.once
+@pytest.mark.full
 def test_hugging_face_datasets_map(nb):
     nb.run("os.environ['HF_HUB_OFFLINE'] = '1'\n%nbpar install\nimport datasets\nK = 3")
     nb.run(

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 @marks.torch
 @pytest.mark.once
+@pytest.mark.full
 def test_the_demo_gives_the_serial_answer_with_one_copy_of_the_data(start, monkeypatch):
     monkeypatch.setenv("NBPAR_START", start)
     command = [sys.executable, "demo_notebooks/show.py", "demo_notebooks/main_job.ipynb"]

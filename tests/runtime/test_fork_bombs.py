@@ -57,10 +57,16 @@ def family_stays_clean(nb):
 
 
 # Only Linux can keep hold of an orphan that has left its session.
-NEEDS = {"multiprocess": marks.needs("multiprocess"), "detached": marks.linux}
+MARKS = {
+    "multiprocess": [marks.needs("multiprocess"), pytest.mark.full],
+    "detached": [marks.linux, pytest.mark.full],
+    "swallowed errors": pytest.mark.full,
+    "multiprocessing": pytest.mark.full,
+    "shell recursion": pytest.mark.full,
+}
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=NEEDS.get(k, ())) for k in BOMBS])
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=MARKS.get(k, ())) for k in BOMBS])
 @pytest.mark.alone
 def test_a_bomb_is_stopped_quickly_and_completely(nb, kind):
     bomb, clue = BOMBS[kind]
@@ -176,6 +182,7 @@ def test_many_short_lived_processes_are_not_a_bomb(nb):
 
 @marks.torch
 @pytest.mark.once
+@pytest.mark.full
 def test_ordinary_nesting_is_within_the_defaults(nb):
     nb.run("from torch.utils.data import DataLoader\nimport warnings")
     cell = "%%nbpar -n 4\nwarnings.simplefilter('ignore')\nint(sum(b.sum() for b in DataLoader(range(rank, 40, 4), num_workers=4)))"

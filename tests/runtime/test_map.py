@@ -5,6 +5,7 @@ import pytest
 
 @pytest.mark.cluster_sample
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.smoke
 def test_map_matches_the_builtin(nb, workers):
     nb.run(f"nbpar.configure(workers={workers})")
     for inputs in (
@@ -201,6 +202,7 @@ def test_timeout_is_for_each_item(nb):
 
 
 @pytest.mark.cluster_sample
+@pytest.mark.smoke
 def test_spawn(nb):
     assert nb.eval("nbpar.spawn(lambda r, a: (r, a, nbpar.shard([1, 2])), ('x',))") == [
         (0, "x", [1]),
@@ -240,6 +242,7 @@ def test_misuse_shows_the_right_form(nb, call, error, advice):
     assert advice in nb.fail(call, error).message
 
 
+@pytest.mark.smoke
 def test_an_unguarded_script_runs_once(script):
     done = script(
         """

@@ -283,19 +283,20 @@ def work(i):
 
 
 @marks.posix
-def test_twenty_kernels_killed_at_random_moments_give_the_serial_results(tmp_path):
-    chance, count = random.Random(6), 840
+@pytest.mark.parametrize("kills", [3, marks.full(20)])
+def test_kernels_killed_at_random_moments_give_the_serial_results(tmp_path, kills):
+    chance, count = random.Random(6), 40 * (kills + 1)
 
     def stored():
         return sum(path.stat().st_size // 36 for path in tmp_path.glob("out/*.index"))
 
-    for turn in range(21):
+    for turn in range(kills + 1):
         kernel = Kernel(tmp_path, {"STOP": str(40 * (turn + 1))}, load=False)
         try:
             kernel.run("\n" * turn + KILLED)
             items = chance.choice([f"range({count})", f"iter(range({count}))"])
             call = f"nbpar.map(work, {items}, to='out', workers=2)"
-            if turn == 20:
+            if turn == kills:
                 before = stored()
                 missing = kernel.eval("len(nbpar.load('out').missing)")
                 assert kernel.eval(f"list({call}) == [value(i) for i in range({count})]")

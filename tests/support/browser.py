@@ -1,4 +1,4 @@
-"""A real Jupyter server with nbpar's wheel installed, and Chromium in front of it."""
+"""This module runs a real Jupyter server with nbpar's wheel, and Chromium in front of it."""
 
 import contextlib
 import json
@@ -60,7 +60,7 @@ def install_wheel(folder):
 
 class Server:
     def __init__(self, folder, python=None):
-        """``python`` has nbpar and JupyterLab already. By default, this one gets a fresh wheel."""
+        """Start the server on ``python``, which has nbpar, or on this Python with a new wheel."""
         self.folder = folder / "notebooks"
         self.folder.mkdir()
         self.site = "" if python else install_wheel(folder)

@@ -1,4 +1,4 @@
-"""A real `LocalCluster` in a process of its own, whose two Dask workers count as two hosts."""
+"""This module runs a `LocalCluster` whose two Dask workers count as two hosts."""
 
 import contextlib
 import json
@@ -20,6 +20,8 @@ _SERVE = f"import sys; sys.path.append({_TESTS!r}); import {__name__}; {__name__
 
 
 class DaskCluster:
+    """This is the cluster, which `main` serves from a process of its own."""
+
     def __init__(self, folder):
         self.folder = folder
         self.process = subprocess.Popen(
@@ -34,7 +36,7 @@ class DaskCluster:
         self.address = json.loads(self.process.stdout.readline())
 
     def dask_workers(self):
-        """By host, once both are up. A nanny replaces one that was killed."""
+        """Return the Dask workers by host, once both are up. A nanny replaces a killed one."""
         self.process.stdin.write("\n")
         self.process.stdin.flush()
         pids = json.loads(self.process.stdout.readline())

@@ -1,4 +1,4 @@
-"""The examples and links of a Markdown page.
+"""This module finds and checks the examples and links of a Markdown page.
 
 Each ```python block is a notebook cell, and a page's cells run in order in one kernel. A cell may
 not raise or warn. Comments that a reader does not see say the rest:
@@ -55,7 +55,7 @@ def cells(text):
 
 
 def check(kernel, cell):
-    """Runs the cell, and asserts that it does what the page says."""
+    """Run the cell, and assert that it does what the page says."""
     if not cell.runs:
         ast.parse(TransformerManager().transform_cell(re.sub(r"\A%%.*\n", "", cell.code)))
         return
@@ -77,13 +77,13 @@ def _prose(text):
 
 
 def anchors(text):
-    """As GitHub makes them from headings."""
+    """Return the anchors that GitHub makes from the headings."""
     headings = re.findall(r"^#+ (.*)", _prose(text), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def links(text):
-    """The targets inside the repository."""
+    """Return the links' targets inside the repository."""
     targets = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]*`", "", _prose(text)))
     return [target for target in targets if not re.match(r"\w+:", target)]
 

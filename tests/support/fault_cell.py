@@ -1,4 +1,7 @@
-"""The first cell of the fault tests and the soak. Its text is sent to the kernel, not imported."""
+"""This is the first cell of the fault tests and the soak, after `meters.SOURCE`.
+
+Its text is sent to the kernel, and it is never imported.
+"""
 
 import contextlib
 import ctypes
@@ -22,7 +25,7 @@ class Boom(Exception):
     pass
 
 
-def strike(fault):
+def cause_fault(fault):
     if fault == "raise":
         raise Boom("bang")
     if fault == "sys.exit":
@@ -40,8 +43,8 @@ def strike(fault):
         raise Boom("nothing ended the hang")
 
 
-class Trap:
-    """Goes to a worker and back, and strikes at one stage of the way."""
+class Faulty:
+    """This object goes to a worker and back, and causes a fault at one stage of the way."""
 
     STAGES = ("pickle", "unpickle", "run", "pickle result", "unpickle result")
 
@@ -50,7 +53,7 @@ class Trap:
 
     def at(self, stage):
         if self.stage == stage + " result" * self.back:
-            strike(self.fault)
+            cause_fault(self.fault)
         return self
 
     def __reduce__(self):
@@ -58,16 +61,16 @@ class Trap:
 
 
 def arrive(*state):
-    return Trap(*state).at("unpickle")
+    return Faulty(*state).at("unpickle")
 
 
 def work(item):
-    if not isinstance(item, Trap):
+    if not isinstance(item, Faulty):
         return item * 2
     item.at("run")
     if item.stage.endswith("exception"):
-        raise Boom(Trap(item.stage.replace("exception", "result"), item.fault, back=True))
-    return Trap(item.stage, item.fault, back=True)
+        raise Boom(Faulty(item.stage.replace("exception", "result"), item.fault, back=True))
+    return Faulty(item.stage, item.fault, back=True)
 
 
 def by_magic(function, items):
@@ -104,25 +107,25 @@ def by_pool_imap(function, items):
 
 
 def big(n, value=1):
-    """An array that travels in a segment."""
+    """Return an array that travels in a segment."""
     return np.full(n << 17, value, dtype=np.int64)
 
 
-def mark(pid):
-    """What `kill` takes. A pid alone may be another process's by then."""
+def identify(pid):
+    """Return what `kill` takes. A pid alone may be another process's by then."""
     with contextlib.suppress(psutil.NoSuchProcess):
         return pid and (pid, psutil.Process(pid).create_time())
 
 
-def kill(victim):
+def kill(process_id):
     with contextlib.suppress(psutil.NoSuchProcess):
-        if victim and mark(victim[0]) == victim:
-            psutil.Process(victim[0]).kill()
+        if process_id and identify(process_id[0]) == process_id:
+            psutil.Process(process_id[0]).kill()
             return True
     return False
 
 
-def shout(lines):
+def print_lines(lines):
     for line in range(lines):
         print(line)
     return lines
@@ -134,17 +137,17 @@ def items_then_error():
 
 
 def in_threads(*calls):
-    """What each call returns, or the name of what it raises, when all start together."""
-    outcomes, gate = [None] * len(calls), threading.Barrier(len(calls))
+    """Start the calls together, and return each one's result or the name of its exception."""
+    outcomes, barrier = [None] * len(calls), threading.Barrier(len(calls))
 
-    def attend(at):
-        gate.wait()
+    def run_call(at):
+        barrier.wait()
         try:
             outcomes[at] = calls[at]()
         except Exception as error:
             outcomes[at] = type(error).__name__
 
-    threads = [threading.Thread(target=attend, args=(at,)) for at in range(len(calls))]
+    threads = [threading.Thread(target=run_call, args=(at,)) for at in range(len(calls))]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -153,7 +156,7 @@ def in_threads(*calls):
 
 
 def until_interrupted(call):
-    """Interrupts that come after this has ended are ignored, since IPython would get them."""
+    """Repeat the call until an interrupt. Later ones are ignored, since IPython would get them."""
     deadline = time.monotonic() + 60
     try:
         print("go", flush=True)
@@ -168,17 +171,15 @@ def until_interrupted(call):
 
 
 def _descriptors():
-    """Pipes, sockets and segments, less those that warm workers and unchanged data should hold."""
+    """Count pipes, sockets and segments, less those that warm workers and cached data hold."""
     if sys.platform != "linux":
         return 0
-    count = 0
-    for fd in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            count += os.readlink(f"/proc/self/fd/{fd}").startswith(("pipe", "socket", "/memfd"))
+    kinds = ("pipe", "socket", "/memfd")
+    count = sum(target.startswith(kinds) for target in descriptor_targets().values())  # noqa: F821
     return count - 3 * len(POOL.idle) - len(POOL.segment_cache.sizes()) - 2 * POOL.is_running()
 
 
-def _residue(forgive):
+def _leftovers(tolerance):
     me, expected = psutil.Process(), {*POOL.helpers(), *(w.child.pid for w in POOL.idle)}
     strays = []
     for child in me.children(recursive=True):
@@ -193,37 +194,37 @@ def _residue(forgive):
         "busy workers": len(POOL.leased),
         "processes": strays,
         "threads": [name for name in threads if name not in ("nbpar-idle", "nbpar-monitor")],
-        "descriptors": max(0, _descriptors() - _held - forgive),
+        "descriptors": max(0, _descriptors() - _held - tolerance),
         "interrupts ignored": signal.getsignal(signal.SIGINT) is not signal.default_int_handler,
     }
     return {kind: left for kind, left in found.items() if left}
 
 
 def _forget_the_last_error():
-    """Its frames hold the variables of the code that it passed through."""
+    """Drop the last error, whose frames hold the variables of the code that it passed through."""
     vars(sys).update(last_value=None, last_exc=None, last_traceback=None)
     sys.modules["IPython"].get_ipython().InteractiveTB.tb = None
 
 
-def residue(seconds=10, forgive=0):
-    """What is left besides the warm workers, once it has had time to go.
+def leftovers(seconds=10, tolerance=0):
+    """Return what is left besides the warm workers, once it has had time to go.
 
-    Up to ``forgive`` descriptors are written off.
+    Up to ``tolerance`` descriptors may stay open for good.
     """
     global _held
     deadline, pause = time.monotonic() + seconds, 0.002
-    while (left := _residue(forgive)) and time.monotonic() < deadline:
+    while (left := _leftovers(tolerance)) and time.monotonic() < deadline:
         time.sleep(pause := min(0.5, pause * 2))
         if pause > 0.03:
             _forget_the_last_error()
             gc.collect()
-    if forgive:
+    if tolerance:
         _held = max(_held, _descriptors())
     return left
 
 
-def vitals():
-    """The kernel's memory in MiB, and its descriptors, segments, threads and children.
+def resource_usage():
+    """Return the kernel's memory in MiB, and its descriptors, segments, threads and children.
 
     They are read after the same small run each time, so that as many workers are warm.
     """

@@ -1,4 +1,4 @@
-"""A cell that interrupts a call at chosen points. It runs after fault_cell.py.
+"""This cell interrupts a call at chosen points. It runs after fault_cell.py.
 
 Python runs a signal's handler when a function starts and when a built-in returns. A profile
 function sees just those moments, so it can try each in turn, where a timer would need luck.
@@ -23,12 +23,15 @@ def _point(frame, event, called):
 
 
 def _is_finalizing(frame):
-    """`run_finalizer` would raise the interrupt again at a moment of its own. It has its own test."""
+    """Return whether `run_finalizer` is running, which would raise an interrupt again later.
+
+    It has a test of its own.
+    """
     return any(outer.f_code.co_name == "run_finalizer" for outer, _ in walk_stack(frame))
 
 
 def points_of(call):
-    """Each point by the place that it was reached from, in the order of first passing."""
+    """Return each point with the line that it was reached from, in the order of first passing."""
     points = {}
 
     def note(frame, event, called):
@@ -44,7 +47,7 @@ def points_of(call):
 
 
 def interrupt(call, target, again=None):
-    """Interrupts at ``target``, and ``again`` points later. Whether that ended as it should."""
+    """Interrupt at ``target``, and ``again`` points later. Return whether that ended properly."""
     sent, ignored, countdown = [], [], iter(range(again or 0))
 
     def send():
@@ -58,9 +61,8 @@ def interrupt(call, target, again=None):
             and (point := _point(frame, event, called))
             and (point, frame.f_back.f_lineno) == target
         ):
-            if again is not None and not _is_finalizing(
-                frame
-            ):  # A profile function that raises is removed.
+            if again is not None and not _is_finalizing(frame):
+                # A profile function that raises is removed, so a trace function sets the next.
                 sys.settrace(lambda *_: sys.settrace(None) or sys.setprofile(second))
             send()
 
@@ -89,7 +91,7 @@ def sample_of(points, most):
 
 
 def sweep(call, targets, twice):
-    """The first point at which something went wrong, and what. ``call`` checks its own result."""
+    """Return the first point at which something went wrong, and what. ``call`` checks its result."""
     for target in targets:
         again = random.Random(target[1]).randrange(100) if twice else None
         try:
@@ -99,7 +101,7 @@ def sweep(call, targets, twice):
             # Another thread would wait for a lock that this one had been left holding.
             assert in_threads(lambda: nbpar.map(abs, [-1])) == [[1]]  # noqa: F821
             # One that lands between opening a descriptor and noting it costs that descriptor.
-            left = residue(forgive=4 if twice else 2)  # noqa: F821
+            left = leftovers(tolerance=4 if twice else 2)  # noqa: F821
             assert not left, left
         except Exception as error:
             return {target: repr(error)}

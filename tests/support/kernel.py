@@ -1,4 +1,4 @@
-"""A real Jupyter kernel, driven as a front end drives it."""
+"""This module starts a real Jupyter kernel, and drives it as a front end does."""
 
 import ast
 import contextlib
@@ -17,11 +17,12 @@ from jupyter_client.connect import port_names
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
+#: This is how many seconds a cell or a script may take.
 PATIENCE = float(os.environ.get("NBPAR_TEST_PATIENCE", "90"))
 
 
 def wait_until(condition, seconds=20):
-    """The condition's first true value."""
+    """Poll the condition, and return its first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
@@ -30,6 +31,7 @@ def wait_until(condition, seconds=20):
 
 
 def running(processes):
+    """Return those of the processes that have not ended."""
     alive = []
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -40,6 +42,8 @@ def running(processes):
 
 @dataclass
 class Reply:
+    """This is what one cell has shown so far."""
+
     stdout: str = ""
     stderr: str = ""
     value: str | None = None
@@ -55,8 +59,9 @@ class Reply:
 
 
 def ports():
-    """Under Wine a client's own socket can take a port before the kernel does, and then hangs.
+    """Return the kernel manager's options for choosing ports.
 
+    Under Wine a client's own socket can take a port before the kernel does, and then hangs.
     So there the ports come from below the range that the system hands out.
     """
     if sys.platform != "win32":
@@ -69,6 +74,8 @@ def ports():
 
 
 class Kernel:
+    """This is a kernel that runs in ``folder``. With ``load``, it has loaded the extension."""
+
     def __init__(self, folder, env=None, load=True, python=sys.executable):
         self.manager = KernelManager(connection_file=str(folder / "connection.json"), **ports())
         argv = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
@@ -104,7 +111,7 @@ class Kernel:
             elif kind == "execute_result":
                 reply.value = content["data"]["text/plain"]
             elif kind == "display_data" and "nbpar" in content["metadata"]:
-                reply.stderr += content["data"]["text/plain"] + "\n"  # where a terminal shows it
+                reply.stderr += content["data"]["text/plain"] + "\n"  # A terminal shows it there.
             elif kind in ("display_data", "update_display_data"):
                 reply.displays.append(content["data"])
             elif kind == "error":
@@ -135,7 +142,7 @@ class Kernel:
         return reply
 
     def eval(self, code):
-        """The value of the code's last line, which must print as a literal."""
+        """Return the value of the code's last line, which must print as a literal."""
         return self.run(code).result
 
     def descendants(self):

@@ -1,4 +1,4 @@
-"""Loops as people write them. `loop_comparison.HELPERS` defines the names that are common to them.
+"""These tables hold loops as people write them. `loop_comparison.HELPERS` has their common names.
 
 Each case starts with `## name`. What comes before a line `--` is an earlier cell, `flags:` adds
 flags, `after:` is run after the cell, and `says:` must be part of what nbpar says.

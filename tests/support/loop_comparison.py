@@ -1,4 +1,4 @@
-"""Runs inside a kernel: executes a cell plainly and with --loop, and compares what is left."""
+"""This code runs in a kernel. It executes a cell plainly and with --loop, and compares the effects."""
 
 import collections
 import contextlib
@@ -40,7 +40,7 @@ PYTHONS_OWN = "__warningregistry__ __annotations__ __annotate__ __conditional_an
 
 
 def describe(value, seen):
-    """Nested plain data that is equal only for equal values with the same sharing."""
+    """Return nested plain data that is equal only for equal values with the same sharing."""
     kind = type(value)
     if value is None or isinstance(value, (bool, int, float, complex, str, bytes, range)):
         return repr(value)
@@ -71,7 +71,7 @@ def describe(value, seen):
 
 
 def excused(said):
-    """The names that nbpar has said are not as a plain cell leaves them."""
+    """Return the names that nbpar has said are not as a plain cell leaves them."""
     lists = re.findall(r"((?:`\w+`(?:, )?)+) (?:could not be brought|changed in the workers)", said)
     return set(re.findall(r"\w+", " ".join(lists)))
 
@@ -112,7 +112,7 @@ def observe(setup, cell, flags, after, skipped=()):
 
 
 def compare(setup, cell, flags="", after=""):
-    """Prints the verdict: parallel, noted, refused or undone, and what differs."""
+    """Print as JSON the verdict (parallel, noted, refused or undone) and what differs."""
     cell = textwrap.dedent(cell).strip("\n") + "\n"
     found, said = observe(setup, cell, flags, after)
     expected, _ = observe(setup, cell, None, after, excused(said))

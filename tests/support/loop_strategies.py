@@ -1,4 +1,4 @@
-"""A Hypothesis strategy for loops that mix temporaries, carried state, aliases and jumps."""
+"""This Hypothesis strategy makes loops that mix temporaries, carried state, aliases and jumps."""
 
 from hypothesis import strategies as st
 

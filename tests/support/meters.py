@@ -1,6 +1,6 @@
-"""What a process holds open, while its other threads may be opening and closing descriptors.
+"""These functions measure what a process holds open, while its other threads open and close more.
 
-A kernel gets these by running `SOURCE` as a cell.
+A kernel gets them by running `SOURCE` as a cell.
 """
 
 import contextlib
@@ -11,12 +11,22 @@ import time
 import psutil
 
 
-def segment_descriptors(pid="self", named="memfd:nbpar"):
-    """The status of each descriptor whose target has ``named`` in it."""
-    found = []
+def descriptor_targets(pid="self"):
+    """Return what each of the process's descriptors refers to, by its path in /proc."""
+    targets = {}
     for fd in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
             path = f"/proc/{pid}/fd/{fd}"
+            targets[path] = os.readlink(path)
+    return targets
+
+
+def segment_descriptors(pid="self", named="memfd:nbpar"):
+    """Return the status of each descriptor whose target has ``named`` in it."""
+    found = []
+    for path in descriptor_targets(pid):
+        with contextlib.suppress(FileNotFoundError):
+            # The number may be reused at any moment, so the target is read between two `stat`s.
             status = os.stat(path)
             if named in os.readlink(path) and os.stat(path).st_ino == status.st_ino:
                 found.append(status)
@@ -24,7 +34,7 @@ def segment_descriptors(pid="self", named="memfd:nbpar"):
 
 
 def lasting_descriptors():
-    """How many this process has, less those that are open only for a moment, as the monitor's are."""
+    """Count this process's descriptors, less those that are open only briefly, as the monitor's are."""
     return min(time.sleep(0.002) or psutil.Process().num_fds() for _ in range(25))
 
 
@@ -38,5 +48,5 @@ def sockets_of(processes, kind):
 
 
 SOURCE = "import contextlib, os, time, psutil\n" + "".join(
-    map(inspect.getsource, (segment_descriptors, lasting_descriptors))
+    map(inspect.getsource, (descriptor_targets, segment_descriptors, lasting_descriptors))
 )

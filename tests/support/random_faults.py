@@ -4,7 +4,7 @@ import random
 
 from support import faults
 
-#: How far each figure may rise over a soak. IPython itself keeps each cell, and opens a
+#: This is how far each figure may rise over a soak. IPython itself keeps each cell, and opens a
 #: descriptor for each thread that has printed lately.
 SLACK = {"MiB": 16, "descriptors": 8, "mappings": 4, "threads": 1, "children": 0}
 
@@ -13,18 +13,18 @@ def prepare(kernel):
     kernel.run(f"{faults.FIRST_CELL}\nnbpar.configure(workers=2);")
 
 
-def play_one(kernel, chance):
-    case, scene = chance.choice(faults.CASES), chance.choice(faults.SCENES)
-    from_table = chance.random() < 0.6
+def play_one(kernel, rng):
+    case, scenario = rng.choice(faults.CASES), rng.choice(faults.SCENARIOS)
+    from_table = rng.random() < 0.6
     try:
-        case.play(kernel) if from_table else scene(kernel, case.entry, chance)
-        faults.assert_recovered(kernel, chance.choice([case.entry, *faults.ENTRIES]))
+        case.play(kernel) if from_table else scenario(kernel, case.entry, rng)
+        faults.assert_recovered(kernel, rng.choice([case.entry, *faults.ENTRIES]))
     except AssertionError as error:
-        raise AssertionError(case if from_table else (scene.__name__, case.entry)) from error
+        raise AssertionError(case if from_table else (scenario.__name__, case.entry)) from error
 
 
 def soak(kernel, count, seed, report=lambda *_: None):
-    """Plays ``count`` faults. The first fifth warms the kernel up; after that nothing may grow."""
+    """Play ``count`` faults. The first fifth warms the kernel up; after that nothing may grow."""
     prepare(kernel)
     kernel.run("%xmode Plain")  # The default mode keeps a syntax tree of each cell that failed.
     step, readings = max(1, count // 5), []
@@ -34,8 +34,8 @@ def soak(kernel, count, seed, report=lambda *_: None):
         except AssertionError as error:
             raise AssertionError(f"fault {number} of seed {seed}") from error
         if number % step == 0:
-            readings.append(now := kernel.eval("vitals()"))
+            readings.append(now := kernel.eval("resource_usage()"))
             report(f"{number:>5} faults:", ", ".join(f"{n} {name}" for name, n in now.items()))
     for name, slack in SLACK.items():
-        course = [reading[name] for reading in readings]
-        assert max(course) <= course[0] + slack, f"{name} grew: {course}"
+        values = [reading[name] for reading in readings]
+        assert max(values) <= values[0] + slack, f"{name} grew: {values}"

@@ -7,6 +7,7 @@ from support.containers import V2, container
 
 @marks.posix
 @pytest.mark.once
+@pytest.mark.full
 def test_5000_results_with_256_descriptors(script):
     done = script(
         """
@@ -42,6 +43,7 @@ def test_descriptors_do_not_grow_with_the_number_of_tensors(nb):
 
 @marks.linux
 @pytest.mark.once
+@pytest.mark.full
 def test_a_gibibyte_with_a_64_mb_dev_shm(confined_script):
     done = confined_script(
         """

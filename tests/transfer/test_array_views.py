@@ -74,24 +74,32 @@ def check(views):
     assert described == describe(returned) == describe(views)
 
 
-@settings(max_examples=150)
-@given(SHAPES, DTYPES, st.data())
-def test_numpy_views(shape, dtype, data):
-    noise = np.random.default_rng(0).integers(1, 100, np.prod(shape) * dtype.itemsize, np.uint8)
-    base = noise.view(dtype).reshape(shape, order=data.draw(st.sampled_from("CF")))
-    check(draw_views(data, base, st.sampled_from([1, 1, 2, 7, -1, -3])))
+@pytest.mark.parametrize("count", [30, marks.full(150)])
+def test_numpy_views(count):
+    @settings(max_examples=count)
+    @given(SHAPES, DTYPES, st.data())
+    def check_each(shape, dtype, data):
+        noise = np.random.default_rng(0).integers(1, 100, np.prod(shape) * dtype.itemsize, np.uint8)
+        base = noise.view(dtype).reshape(shape, order=data.draw(st.sampled_from("CF")))
+        check(draw_views(data, base, st.sampled_from([1, 1, 2, 7, -1, -3])))
+
+    check_each()
 
 
 @marks.torch
-@settings(max_examples=100)
-@given(SHAPES, st.sampled_from(TORCH_DTYPES), st.data())
-def test_torch_views(shape, dtype, data):
-    import torch
+@pytest.mark.parametrize("count", [20, marks.full(100)])
+def test_torch_views(count):
+    @settings(max_examples=count)
+    @given(SHAPES, st.sampled_from(TORCH_DTYPES), st.data())
+    def check_each(shape, dtype, data):
+        import torch
 
-    base = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 90 + 1).to(
-        getattr(torch, dtype)
-    )
-    views = draw_views(data, base, st.sampled_from([1, 1, 2, 7]))
-    if data.draw(st.booleans()):  # a numpy view of the same bytes, which may start mid-element
-        views.append(base.view(torch.uint8).numpy().ravel()[data.draw(st.integers(0, 5)) :])
-    check(views)
+        base = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 90 + 1).to(
+            getattr(torch, dtype)
+        )
+        views = draw_views(data, base, st.sampled_from([1, 1, 2, 7]))
+        if data.draw(st.booleans()):  # a numpy view of the same bytes, which may start mid-element
+            views.append(base.view(torch.uint8).numpy().ravel()[data.draw(st.integers(0, 5)) :])
+        check(views)
+
+    check_each()

@@ -6,6 +6,7 @@ import pytest
 
 
 @pytest.mark.cluster_sample
+@pytest.mark.smoke
 def test_helpers_aliases_and_submodules_from_other_cells(nb):
     nb.run("import math as m\nimport xml.dom.minidom")
     nb.run("def helper(x): return m.floor(x)")

@@ -46,10 +46,11 @@ def calls(*nodes: ast.AST) -> list[ast.Call]:
 
 def own_nodes(*nodes: ast.AST) -> Iterator[ast.AST]:
     """Yield the nodes and their descendants, without the insides of functions and classes."""
-    for node in nodes:
-        yield node
+    stack = [*reversed(nodes)]
+    while stack:
+        yield (node := stack.pop())
         if not isinstance(node, DEFINITIONS):
-            yield from own_nodes(*ast.iter_child_nodes(node))
+            stack += reversed([*ast.iter_child_nodes(node)])
 
 
 def reads(*nodes: ast.AST) -> set[str]:
@@ -62,7 +63,7 @@ def _reads(node: ast.AST) -> set[str]:
         return set() if isinstance(node.ctx, ast.Store) else {node.id}
     if isinstance(node, SCOPES):
         return set(name_usage.globals_read(node))
-    found = reads(*ast.iter_child_nodes(node))
+    found = {name for child in ast.iter_child_nodes(node) for name in _reads(child)}
     if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
         found.add(node.target.id)
     if isinstance(node, ast.Call) and callee(node) in ("eval", "query"):
@@ -124,7 +125,7 @@ class Write(NamedTuple):
 
 def writes(*nodes: ast.AST) -> list[Write]:
     """Return the changes that the nodes visibly make to objects."""
-    return [write for node in nodes if not isinstance(node, DEFINITIONS) for write in _writes(node)]
+    return [write for node in nodes for write in _writes(node)]
 
 
 def _writes(node: ast.AST) -> list[Write]:
@@ -134,6 +135,8 @@ def _writes(node: ast.AST) -> list[Write]:
         if root := root_of(target):
             found.append(Write(root[0], root[1] + extra, target, method))
 
+    if isinstance(node, DEFINITIONS):
+        return found
     if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
         add(node.value)
     elif isinstance(node, ast.AugAssign):
@@ -151,7 +154,7 @@ def _writes(node: ast.AST) -> list[Write]:
                 add(keyword.value)
             elif keyword.arg == "inplace" and isinstance(node.func, ast.Attribute):
                 add(node.func.value)
-    found += writes(*ast.iter_child_nodes(node))
+    found += [write for child in ast.iter_child_nodes(node) for write in _writes(child)]
     if isinstance(node, COMPREHENSIONS):
         local = binds(*(part.target for part in node.generators))
         return [write for write in found if write.name not in local]

@@ -109,10 +109,10 @@ def fingerprint(value: object) -> bytes | None:
     return None if any(map(_by_address, pickler.views)) else found
 
 
-def state_of(value: object, mapped: Sequence[MappedSegment] = ()) -> object:
+def full_digest(value: object, mapped: Sequence[MappedSegment] = ()) -> object:
     """Return something that differs after any change to a value, however long that takes.
 
-    Data in ``mapped`` counts by address alone, since `written` is quicker. None means unknown.
+    Data in ``mapped`` counts by address, since `written_labels` is quicker. None means unknown.
     """
     pickler = _DataPickler(_Hasher(math.inf))
     found = _digest(pickler, value)
@@ -131,7 +131,7 @@ def spans_of(value: object) -> list[tuple[int, int]]:
     return [(view.low, view.high) for view in pickler.views] if pickler.survey(value) else []
 
 
-def written(mapped: Sequence[MappedSegment]) -> set[str]:
+def written_labels(mapped: Sequence[MappedSegment]) -> set[str]:
     """Return the labels of the mapped data that differs from its segment, with no time limit."""
     return {label for segment in mapped for label in _written_regions(segment, math.inf)}
 

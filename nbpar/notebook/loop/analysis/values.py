@@ -10,6 +10,7 @@ from typing import Any
 from nbpar.notebook.loop.tracking import objects
 from nbpar.transfer import mutations
 from nbpar.transfer.code.code_names import names_in, nested, users_file
+from nbpar.transfer.objects.type_checks import ATOMS
 
 #: Instances of these classes mean nothing in another process.
 _KERNEL_ONLY = (
@@ -22,7 +23,7 @@ _KERNEL_ONLY = (
     ("queue", "Queue SimpleQueue"),
     ("tempfile", "_TemporaryFileWrapper"),
 )
-_ORDINARY = objects.ATOMS | {list, tuple, dict, set}
+_ORDINARY = ATOMS | {list, tuple, dict, set}
 _PLOTTING_MODULES = ("matplotlib.pyplot", "pylab", "seaborn")
 
 
@@ -37,7 +38,7 @@ class Reachable:
     def __init__(self, value: Any, namespace: dict[str, Any]) -> None:
         self.objects: list[Any] = []
         self.reads, self.sets = set[str](), set[str]()
-        roots, known = [] if type(value) in objects.ATOMS else [value], {id(namespace)}
+        roots, known = [] if type(value) in ATOMS else [value], {id(namespace)}
         while roots:
             found = [root for root in roots if users_file(root) and id(root) not in known]
             known.update(map(id, found))
@@ -108,7 +109,7 @@ def is_plotter(value: Any) -> bool:
 
 def is_kernel_only(value: Any) -> bool:
     """Return whether the value, or a container's first member, is of no use in a worker."""
-    if type(value) in objects.ATOMS or type(value) is types.FunctionType:
+    if type(value) in ATOMS or type(value) is types.FunctionType:
         return is_plotter(value)
     if objects.is_a(value, "numpy", "ndarray") and value.dtype == object and value.size:
         value = value.flat[0]  # plt.subplots returns such an array.

@@ -17,10 +17,11 @@ import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
+from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.payload import current_unpacker
 
 from . import objects
-from .objects import ATOMS, COMMON, FIXED, OPAQUE
+from .objects import COMMON, FIXED, OPAQUE
 
 #: A path is a root's key, and then an attribute's name or a member's position for each step.
 ObjectPath = tuple[Any, ...]

@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.objects.members import attributes_of, closure_of, slots_of
-from nbpar.transfer.objects.type_checks import ATOMS as ATOMS
-from nbpar.transfer.objects.type_checks import HEAP_TYPE, CachedFunction, loaded_classes
+from nbpar.transfer.objects.type_checks import ATOMS, HEAP_TYPE, CachedFunction, loaded_classes
 from nbpar.transfer.reducers import rng
 
 T = TypeVar("T")

@@ -1,7 +1,7 @@
 """This module notices any change to a set of objects, and tells a cache from state.
 
 Python cannot report writes, so a snapshot holds each object's members and attributes and later
-compares them by identity. An object whose state is in C is compared through `mutations.state_of`.
+compares them by identity. An object whose state is in C is compared through `mutations.full_digest`.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from nbpar.transfer import mutations
-from nbpar.transfer.objects.type_checks import CachedFunction
+from nbpar.transfer.objects.type_checks import ATOMS, CachedFunction
 from nbpar.transfer.payload import MappedSegment
 
 from . import objects
-from .objects import ATOMS, CODE, COMMON, FIXED, OPAQUE
+from .objects import CODE, COMMON, FIXED, OPAQUE
 
 CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 MISSING = object()
@@ -134,7 +134,7 @@ class Snapshot:
             if type(obj) is types.FunctionType and objects.is_users(obj):
                 self._calls_len |= "len" in obj.__code__.co_names
             if nature == OPAQUE:
-                self._opaque.append((label, obj, mutations.state_of(obj, self._mapped)))
+                self._opaque.append((label, obj, mutations.full_digest(obj, self._mapped)))
                 continue
             members, named = objects.contents(obj), objects.attributes(obj)
             if objects.is_users(obj) if nature == CODE else type(obj) not in (tuple, frozenset):
@@ -187,7 +187,7 @@ class Snapshot:
         found = [
             Change(label, obj)
             for label, obj, state in self._opaque
-            if mutations.state_of(obj, self._mapped) != state
+            if mutations.full_digest(obj, self._mapped) != state
         ]
         for batch in self._batches:
             found += batch.changes()

@@ -120,7 +120,7 @@ class WriteGuard:
         self._quick_seconds += time.perf_counter() - began
 
     def _raise_for(self, found: list[Change], mapped: list[MappedSegment]) -> None:
-        found += map(Change, filter(self._is_shared_data, mutations.written(mapped)))
+        found += map(Change, filter(self._is_shared_data, mutations.written_labels(mapped)))
         if found:
             raise explain_change(min(found, key=lambda change: (change.grew, change.label)))
 

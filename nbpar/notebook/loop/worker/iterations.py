@@ -19,7 +19,7 @@ from nbpar.notebook.loop.iteration_log import ChunkResult, IterationLog
 from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply, NoValue, WorkerProgram
 from nbpar.notebook.loop.tracking import files, object_refs, objects
 from nbpar.notebook.loop.tracking.object_refs import MEMBERS, ObjectPaths
-from nbpar.notebook.loop.tracking.objects import ATOMS, is_simple
+from nbpar.notebook.loop.tracking.objects import is_simple
 from nbpar.runtime.common import current_rank
 from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.status_page import ITEM
@@ -27,6 +27,7 @@ from nbpar.runtime.worker import forwarding
 from nbpar.transfer import gc_pause
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.code.variables import Variable
+from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.sender import Sender
 

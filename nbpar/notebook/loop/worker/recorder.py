@@ -15,8 +15,9 @@ from nbpar.notebook.loop.iteration_log import Drained, IterationLog, LogEvent
 from nbpar.notebook.loop.messages import WorkerProgram
 from nbpar.notebook.loop.tracking import early_reads, object_state, objects
 from nbpar.notebook.loop.tracking.object_refs import ObjectPaths, base_of
-from nbpar.notebook.loop.tracking.objects import ATOMS, is_simple
+from nbpar.notebook.loop.tracking.objects import is_simple
 from nbpar.notebook.loop.tracking.snapshot import Change, Snapshot
+from nbpar.transfer.objects.type_checks import ATOMS
 
 from .guard import WriteGuard, check_figures, explain_change
 

@@ -10,8 +10,8 @@ kernel's statements need in an *iteration log*, and the kernel *replays* the log
         y = slow(x)             y = slow(x)
         results.append(y)       __record(y)                   results.append(__read())
 
-Here `x` and `y` are *temporaries*: each iteration sets them before it reads them. The kernel fetches
-only their last values.
+Here `x` and `y` are *temporaries*: each iteration sets them before it reads them. The kernel
+fetches only their last values.
 
 The syntax only guides the split, since any call may change anything. What makes it safe is that
 both sides take snapshots of the objects that they assume unchanged. If one does change, the loop

@@ -46,7 +46,7 @@ class IterationLog:
         return IterationLog, (self.entries, self.patches, self.early_reads, self.still_used)
 
     def cut(self, chunk_log: list[Any], start: int) -> IterationLog | list[Any]:
-        """Return this iteration's part of the chunk's log, with positions counted from ``start``."""
+        """Return this iteration's part of the chunk's log, with positions from ``start``."""
         entries = chunk_log[start : self.end]
         if not (self.patches or self.early_reads or self.still_used):
             return entries

@@ -30,7 +30,7 @@ class Outline:
         self._cached: tuple[dict[str, set[str]], dict[str, bool]] | None = None
 
     def read_before_set(self, expand: Callable[[Iterable[str]], set[str]]) -> dict[str, bool]:
-        """Return the names that an iteration may read before it sets them, and if it surely does."""
+        """Map each name that an iteration may read before setting it to whether it surely does."""
         links = {name: expand([name]) for name in self.reads}
         if self._cached is None or self._cached[0] != links:
             start = ast.Assign([self.loop.target], ast.Constant(None))

@@ -17,7 +17,7 @@ _QUICK_MATH = syntax.words("sqrt exp log log2 log10 floor ceil isnan isinf isfin
 
 @dataclass(frozen=True)
 class SymbolTable:
-    """This is the role of each name. It holds none of the notebook's objects, so it can be cached."""
+    """This is the role of each name. It holds none of the user's objects, so it can be cached."""
 
     bound: set[str]
     private: frozenset[str]

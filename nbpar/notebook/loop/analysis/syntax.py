@@ -1,4 +1,4 @@
-"""This module answers questions about parts of a syntax tree, and builds new parts from templates."""
+"""This module answers questions about syntax trees, and builds new ones from templates."""
 
 import ast
 import re

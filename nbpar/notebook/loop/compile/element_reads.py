@@ -41,7 +41,7 @@ def _written(statement: ast.stmt, write: syntax.Write) -> _Element | None:
 
 
 class ElementReads:
-    """This knows the reads that a worker can make early. ``at`` is a statement's index in the body."""
+    """This knows the reads that a worker can make early. ``at`` is an index into the body."""
 
     def __init__(self, loop: ast.For, symbols: SymbolTable) -> None:
         self._symbols, self._body = symbols, loop.body
@@ -75,7 +75,7 @@ class ElementReads:
         return found
 
     def rewrite(self, node: ast.AST, at: int) -> set[str]:
-        """Make the node's early reads go through the recorder, and return the names that they read."""
+        """Make the node's early reads go through the recorder, and return the names read."""
         names = set()
         for name in sorted(syntax.reads(node) & self._names.keys()):
             for part in self._reads(node, name, at):

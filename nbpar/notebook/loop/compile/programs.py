@@ -92,7 +92,7 @@ def function_code(
 
 
 class Programs:
-    """This is the compiled code for both sides of a loop. It holds none of the notebook's objects."""
+    """This is the compiled code for both sides of a loop. It holds none of the user's objects."""
 
     def __init__(self, source: Source, loop: ast.For, symbols: SymbolTable) -> None:
         splitter = Splitter(loop, symbols)

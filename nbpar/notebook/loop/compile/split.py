@@ -64,7 +64,7 @@ class Splitter:
                 self.body += self._handover(statement) + self._statement(statement)
 
     def _handover(self, statement: ast.stmt) -> BlockPair:
-        """Return code that moves to the kernel the temporaries which it has from this statement on."""
+        """Return code that moves the temporaries which the kernel has from this statement on."""
         ownership, body, at, pair = self.ownership, self._loop.body, self.ownership.at, BlockPair()
         due = {name for name, (since, _) in ownership.handovers.items() if since == at}
         names = due & syntax.binds(self._loop.target, *body[:at])
@@ -187,7 +187,7 @@ class Splitter:
         return _sync_point(node) + BlockPair([worker], [kernel])
 
     def _with(self, node: ast.With, start: Checkpoint) -> BlockPair | None:
-        """Split a `with` whose manager a worker holds, so the kernel's statements run outside it."""
+        """Split a `with` whose manager a worker holds, so kernel statements run outside it."""
         worker, send = copy.copy(node), self._to_workers
         worker.items = [ast.withitem(send(i.context_expr), i.optional_vars) for i in node.items]
         body = self._guarded(node.body, node)
@@ -216,7 +216,7 @@ class Splitter:
         return pair + BlockPair(body.worker, [])
 
     def _to_kernel(self, node: ast.stmt, name: str, *, lift: bool = True) -> BlockPair:
-        """Give the kernel a statement because of ``name``. With ``lift``, workers get its operands."""
+        """Give the kernel a statement because of ``name``, and ``lift`` out its operands."""
         result, ownership, line = self.result, self.ownership, node.lineno
         before, kernel = len(result.in_workers), copy.deepcopy(node)
         lifter = OperandLifter(ownership, line, self._to_workers)

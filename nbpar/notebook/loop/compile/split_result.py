@@ -1,4 +1,4 @@
-"""This module keeps account of what the splitter gives to each side, and of what follows from it."""
+"""This module records what the splitter gives to each side, and what follows from that."""
 
 import ast
 from typing import NamedTuple

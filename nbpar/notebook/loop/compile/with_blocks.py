@@ -1,4 +1,4 @@
-"""This module tells what a worker's context manager means for the kernel statements in its block."""
+"""This module tells what a worker's context manager means for kernel statements in its block."""
 
 import ast
 

@@ -63,7 +63,7 @@ class LoopItems:
         lookahead = self.lookahead = Lookahead(plan, value, simple=simple)
         sent = {*program.sent, *(lookahead.names - program.absent if lookahead.in_memory else ())}
         self.program = program._replace(sent=tuple(sorted(sent & plan.namespace.keys())))
-        #: No path leads into a set, so the objects in the sets that are sent travel in this list too.
+        #: No path leads into a set, so the members of the sets that are sent are also sent here.
         reached = plan.analysis.objects_of(self.program.sent)
         members = (m for obj in reached if isinstance(obj, (set, frozenset)) for m in obj)
         self.members = [m for m in members if objects.nature(type(m)) == objects.PLAIN]

@@ -84,7 +84,7 @@ class Lookahead:
         return items
 
     def watch_side_effects(self, sent: tuple[str, ...]) -> None:
-        """Snapshot what a generator could change that the workers read, or a `break` should spare."""
+        """Snapshot what a generator could change that workers read, or a `break` should spare."""
         analysis, namespace = self._plan.analysis, self._plan.namespace
         within = set(map(id, self._objects + analysis.objects_of(self.names)))
         for name in sent:

@@ -133,7 +133,7 @@ def _check_training(plan: Plan) -> None:
 
 
 def _check_seeding(plan: Plan) -> None:
-    """Refuse a loop that seeds a global generator in the workers, and draws on it in the kernel."""
+    """Refuse a loop that seeds a global generator in workers, and draws on it in the kernel."""
     seeds = [c for c in plan.outline.calls if syntax.callee(c) in ("seed", "manual_seed")]
     for call in syntax.calls(*plan.programs.kernel_body) if seeds else ():
         if "rand" in (name := ast.unparse(call.func)) or syntax.callee(call) in _DRAWS:

@@ -218,7 +218,7 @@ class Replay:
         self.break_line, self._worker_broke = line, by_worker
 
     def handling(self, line: int, keyword: str = "except") -> None:
-        """Raise `Conflict` if a block is about to handle an exception that the worker did not see."""
+        """Raise `Conflict` if a block would handle an exception that the worker did not see."""
         error = sys.exc_info()[1]
         if error is None or error is self.raised:
             return
@@ -232,13 +232,13 @@ class Replay:
         ) from error
 
     def seek(self, mark: str) -> None:
-        """Skip to a `finally` block's values, in case the kernel left the `try` before the worker."""
+        """Skip to a `finally` block's values, in case the kernel left the `try` early."""
         ahead = (at + 1 for at in range(self._at, len(self._log)) if self._is_mark(at, mark))
         self._at = next(ahead, self._at)
 
     @contextlib.contextmanager
     def with_block(self, line: int) -> Iterator[None]:
-        """Swallow what the worker's manager swallowed. ``line`` is 0 if the manager is a known one."""
+        """Swallow what the worker's manager swallowed. ``line`` is 0 for a known manager."""
         try:
             yield
         except BaseException as error:

@@ -15,7 +15,7 @@ _BUDGET, _OBJECT = 64 << 20, 1024
 
 
 class Undo:
-    """This holds what the ``names`` and some saved objects were before a loop, and restores them."""
+    """This holds the ``names`` and some objects as they were before a loop, and restores them."""
 
     def __init__(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         self._namespace = namespace

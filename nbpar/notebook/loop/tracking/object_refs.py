@@ -174,7 +174,7 @@ def _function(code: types.CodeType, cells: list[Any], settings: dict[str, Any]) 
 
 
 def _with_receivers_globals(function: types.FunctionType, prepare: Callable[[Any], Any]) -> _Call:
-    """Send a function that an iteration made so that it reads the notebook's globals, not a copy."""
+    """Pack an iteration's function so that it will read the notebook's globals, not a copy."""
     names = "__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__"
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     code, settings = function.__code__, {name: getattr(function, name) for name in names}

@@ -1,6 +1,6 @@
 """This module captures an object's state, and later gives the object that state again.
 
-That both undoes a loop, and repeats on the kernel's item the changes that a worker made to its copy.
+That both undoes a loop, and repeats on the kernel's item what a worker did to its copy.
 """
 
 import collections

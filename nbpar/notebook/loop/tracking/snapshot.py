@@ -93,7 +93,7 @@ class _ContainerBatch:
 
 
 class Snapshot:
-    """This holds objects as they were when added. It does not enter those whose id is ``exempt``."""
+    """This holds objects as they were when added. It skips those whose id is ``exempt``."""
 
     def __init__(self, exempt: Container[int] = (), mapped: Sequence[MappedSegment] = ()) -> None:
         self._exempt, self._mapped = exempt, mapped

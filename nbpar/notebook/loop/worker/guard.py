@@ -105,7 +105,7 @@ class WriteGuard:
         self.seconds = min(self.seconds or took, took)
 
     def quick_check(self, *, everything: bool) -> None:
-        """Check what a kernel statement reads, or ``everything`` if it may `break`, time allowing."""
+        """If time allows, check what the kernel reads, or ``everything`` at a `break`."""
         if not everything and not self._both_names:
             return
         began = time.perf_counter()
@@ -125,7 +125,7 @@ class WriteGuard:
             raise explain_change(min(found, key=lambda change: (change.grew, change.label)))
 
     def _is_shared_data(self, label: str) -> bool:
-        """Return whether mapped data is not private. Its label is only one variable that holds it."""
+        """Return whether mapped data is not private. Its label names only its first holder."""
         if label in self._program.private:
             return False
         value = self._globals.get(label)

@@ -35,6 +35,9 @@ class LastValue(NamedTuple):
     chunk: ChunkValues | None = None
 
 
+_NEVER = LastValue(-1, NoValue.UNSET)
+
+
 def _size(values: list[Any]) -> int:
     found = itertools.chain(values, itertools.islice(objects.walk(values, 6), 2000))
     size, dense = sys.getsizeof, objects.dense_bytes
@@ -48,7 +51,7 @@ class RecentValues:
         self._names, self._budget = names, budget
         self._chunks: deque[ChunkValues] = deque()
         #: Of the dropped chunks, there remain each name's last value, and the ranges they covered.
-        self._older: dict[str, tuple[int, Any]] = {}
+        self._older: dict[str, LastValue] = {}
         self._dropped: list[range] = []
 
     def add(self, chunk: ChunkValues) -> None:
@@ -63,27 +66,23 @@ class RecentValues:
             self._dropped.append(range(old.start, old.start + old.count))
             for name in self._names:
                 found = self._last_in(old, name, sys.maxsize)
-                if found[0] > self._older.get(name, (-1,))[0]:
-                    self._older[name] = found
+                if found.at > self._older.get(name, _NEVER).at:
+                    self._older[name] = found._replace(chunk=None)
 
-    def _last_in(self, chunk: ChunkValues, name: str, limit: int) -> tuple[int, Any]:
+    def _last_in(self, chunk: ChunkValues, name: str, limit: int) -> LastValue:
         at, width = self._names.index(name), len(self._names)
         for offset in range(min(chunk.count - 1, limit - chunk.start), -1, -1):
             if (value := chunk.values[offset * width + at]) is not NoValue.UNSET:
-                return chunk.start + offset, value
-        return -1, NoValue.UNSET
+                return LastValue(chunk.start + offset, value, chunk)
+        return _NEVER
 
     def last(self, name: str, limit: int) -> LastValue:
         """Return the name's last value among this worker's iterations up to ``limit``."""
-        best = LastValue(-1, NoValue.UNSET)
-        if name in self._older:
-            best = LastValue(*self._older[name])
-            if best.at > limit:
-                ran = [min(limit, r[-1]) for r in self._dropped if r.start <= limit]
-                best = LastValue(max(ran, default=-1), NoValue.LOST)
+        best = self._older.get(name, _NEVER)
+        if name in self._older and best.at > limit:
+            ran = [min(limit, r[-1]) for r in self._dropped if r.start <= limit]
+            best = LastValue(max(ran, default=-1), NoValue.LOST)
         for chunk in reversed(self._chunks):
             if chunk.start + chunk.count > best.at:
-                index, value = self._last_in(chunk, name, limit)
-                if index > best.at:
-                    best = LastValue(index, value, chunk)
+                best = max(best, self._last_in(chunk, name, limit), key=lambda last: last.at)
         return best

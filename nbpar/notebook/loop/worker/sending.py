@@ -82,7 +82,7 @@ class ValuePacker:
         return obj
 
     def pack_last_values(self, lasts: dict[str, LastValue], query: LastValuesQuery) -> Any:
-        """Return the values by name, with references into the items and logs that the kernel has."""
+        """Return the values by name, with references into the kernel's items and logs."""
         tables = [shared := self._guard.shared]
         for index, chunk in {last.at: last.chunk for last in lasts.values()}.items():
             if chunk and index >= query.items_from:

@@ -1,20 +1,14 @@
-"""Run a notebook's functions and data on every core, with one copy of the data."""
+"""Run a notebook's functions and data on every core, with one copy of the data.
 
+Every worker imports this package too, and must not load the kernel's side of it. So each public
+function's module is imported when that function is first used.
+"""
+
+import importlib as _importlib
 import sys as _sys
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from .api import (
-    configure,
-    get_context,
-    imap,
-    install,
-    map,
-    per_worker,
-    shutdown,
-    spawn,
-    stats,
-    uninstall,
-)
 from .errors import (
     ForkBombError,
     LoopError,
@@ -24,15 +18,27 @@ from .errors import (
     TransferError,
     WorkerDied,
 )
-from .executor import Executor
-from .runtime.common import hooks as _hooks
-from .runtime.run import reporter as _reporter
-from .sharding import shard
-from .sharing import share
-from .store.results import load
+from .runtime.common import at_import as _at_import
+
+if _TYPE_CHECKING:
+    from .api import (
+        configure,
+        get_context,
+        imap,
+        install,
+        map,
+        per_worker,
+        shutdown,
+        spawn,
+        stats,
+        uninstall,
+    )
+    from .executor import Executor
+    from .sharding import shard
+    from .sharing import share
+    from .store.results import load
 
 __version__ = "0.1.0"
-
 __all__ = [
     "Executor",
     "ForkBombError",
@@ -56,8 +62,20 @@ __all__ = [
     "stats",
     "uninstall",
 ]
+#: The modules of the public names that are not in `api`.
+_HOMES = {"Executor": "executor", "load": "store.results", "shard": "sharding", "share": "sharing"}
 
-# The only ways up into `notebook`. Both wait until IPython is known to be there.
+if not _TYPE_CHECKING:  # A type checker would accept any misspelt name if it saw this.
+
+    def __getattr__(name: str) -> _Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'nbpar' has no attribute {name!r}")
+        module = _importlib.import_module(f"nbpar.{_HOMES.get(name, 'api')}")
+        return globals().setdefault(name, getattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def load_ipython_extension(shell: _Any) -> None:
@@ -72,15 +90,15 @@ def unload_ipython_extension(shell: _Any) -> None:
     extension.unload(shell)
 
 
-def _offer_notebook_reporter(quiet: bool, background: bool) -> _reporter.Reporter | None:
+# The runtime calls these two, which lead to layers above it that it may not import.
+
+
+def _notebook_reporter(quiet: bool, background: bool) -> _Any:
     if "IPython" not in _sys.modules:
         return None
-    from .notebook.display.reporter import offer
+    from .notebook.display.reporter import for_notebook
 
-    return offer(quiet, background)
-
-
-_reporter.offers.append(_offer_notebook_reporter)
+    return for_notebook(quiet, background)
 
 
 def _install_in_worker(_: _Any) -> None:
@@ -89,4 +107,5 @@ def _install_in_worker(_: _Any) -> None:
     install()
 
 
-_hooks.ON_IMPORT["multiprocessing"] = _hooks.ON_IMPORT["multiprocess"] = _install_in_worker
+_at_import.REPORTER_FACTORIES.append(_notebook_reporter)
+_at_import.ON_IMPORT.update(multiprocessing=_install_in_worker, multiprocess=_install_in_worker)

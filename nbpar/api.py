@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -13,15 +11,15 @@ from nbpar.transfer.objects.type_checks import is_dataset
 
 from . import cluster
 from .ddp import Group
-from .runtime.common.options import NAMES, Options, unknown_keyword, whole
-from .runtime.common.tasks import Apply, Spawned, Task
+from .runtime.common.options import DEFAULTS, NAMES, Options, unknown_keyword, whole_number
+from .runtime.common.tasks import MappedFunction, SpawnedFunction, Task
+from .runtime.common.user_frames import hidden_frames
 from .runtime.handles import PerWorker
 from .runtime.monitor.monitor import MONITOR
 from .runtime.pool.local import POOL
 from .runtime.run import jobs
-from .runtime.run.chunking import Feed
-from .runtime.run.failures import hidden_frames
-from .runtime.run.kept import Team
+from .runtime.run.feed import Feed
+from .runtime.run.lease import Lease
 from .watch.stats import Stats
 
 if TYPE_CHECKING:
@@ -46,21 +44,19 @@ def _require_callable(fn: object, usage: str) -> None:
         )
 
 
-def options_for(**given: Any) -> Options:
-    """The options of a map, a spawn or a cell: the defaults, and those that it gives."""
-    return cluster.placed(POOL.options.with_(**given))
-
-
-def _options_in(arguments: dict[str, Any]) -> Options:
-    """``arguments`` are a public function's, some of which are options."""
+def _placed(arguments: dict[str, Any]) -> tuple[Options, Lease]:
+    """Return the options among a public function's arguments, and where its workers come from."""
     if unknown := arguments["unknown"]:
         raise unknown_keyword(next(iter(unknown)), arguments.keys() - {"unknown"})
-    return options_for(**{name: arguments[name] for name in arguments.keys() & NAMES})
+    given = {name: arguments[name] for name in arguments.keys() & NAMES}
+    options, backend = cluster.placed(DEFAULTS.options.with_(**given))
+    return options, Lease(backend)
 
 
-def _map_job(
-    fn: Any, inputs: tuple[Any, ...], errors: str, retries: int, options: Options
-) -> tuple[Task, Feed, Options, bool, int]:
+def _map_job(arguments: dict[str, Any]) -> jobs.MapJob:
+    """Check the arguments of `map` or `imap`, and return the job that they describe."""
+    options, lease = _placed(arguments)
+    fn, inputs, errors = arguments["fn"], arguments["iterables"], arguments["errors"]
     _require_callable(fn, "nbpar.map(process, items)")
     if not inputs:
         raise TypeError("Give the items after the function, as in nbpar.map(process, items).")
@@ -74,11 +70,12 @@ def _map_job(
             )
     if errors not in ("raise", "collect"):
         raise ValueError(f'errors must be "raise" or "collect"; got {errors!r}')
-    retries = whole("retries", retries, 0, "2")
+    retries = whole_number("retries", arguments["retries"], 0, "2")
     feed = Feed(inputs)
-    function = Apply(fn, feed.datasets, feed.star) if feed.datasets or feed.star else fn
-    arguments = [*((dataset, "dataset") for dataset in feed.datasets.values()), (fn, "function")]
-    return Task(function, _namespace(), arguments), feed, options, errors == "collect", retries
+    function = MappedFunction(fn, feed.datasets, feed.star) if feed.datasets or feed.star else fn
+    named = [*((dataset, "dataset") for dataset in feed.datasets.values()), (fn, "function")]
+    task = Task(function, _namespace(), named)
+    return jobs.MapJob(task, feed, options, lease, errors == "collect", retries)
 
 
 @overload
@@ -130,12 +127,12 @@ def map(
     on: a Dask client or a scheduler's address, to run on that cluster; "local" for this machine.
     """
     with hidden_frames():
-        job = _map_job(fn, iterables, errors, retries, _options_in(locals()))
+        job = _map_job(locals())
         if to is None and if_changed == "raise":
-            return jobs.map_items(*job)
+            return jobs.map_items(job)
         from .store.job import map_to
 
-        return map_to(to, if_changed, *job)
+        return map_to(to, if_changed, job)
 
 
 def imap(
@@ -159,7 +156,7 @@ def imap(
     Closing or dropping the iterator stops the work.
     """
     with hidden_frames():
-        return jobs.iterate_items(*_map_job(fn, iterables, errors, retries, _options_in(locals())))
+        return jobs.iterate_items(_map_job(locals()))
 
 
 def spawn(
@@ -181,19 +178,16 @@ def spawn(
 
     With ``ddp``, the ranks are a `torch.distributed` group. The other keywords are those of `map`.
     """
-    with hidden_frames(), contextlib.ExitStack() as cleanup:
+    with hidden_frames():
         _require_callable(fn, "nbpar.spawn(train, args=(model,))")
         if not isinstance(args, (tuple, list)):
             raise TypeError(
                 f"args must be a tuple, as in args=(data,); got a {type(args).__name__}."
             )
-        options = _options_in(locals())
-        if ddp:
-            options = dataclasses.replace(options, team=Team([Group.create(cleanup, options)]))
-        arguments = [*((arg, f"args[{at}]") for at, arg in enumerate(args)), (fn, "function")]
-        return jobs.on_every_rank(Task(Spawned(fn, tuple(args)), _namespace(), arguments), options)[
-            0
-        ]
+        options, lease = _placed(locals())
+        named = [*((arg, f"args[{at}]") for at, arg in enumerate(args)), (fn, "function")]
+        task = Task(SpawnedFunction(fn, tuple(args)), _namespace(), named, [Group()] if ddp else [])
+        return jobs.on_every_rank(task, options, lease)[0]
 
 
 def per_worker(factory: Callable[[], T]) -> T:
@@ -212,8 +206,9 @@ def configure(**defaults: Any) -> dict[str, Any]:
     idle_timeout: the seconds after which unused workers are released.
     """
     with hidden_frames():
-        POOL.configure(POOL.options.changed(**defaults))
-    return POOL.options.public()
+        DEFAULTS.options = DEFAULTS.options.changed(**defaults)
+    POOL.idle_timeout_changed()
+    return DEFAULTS.options.as_dict()
 
 
 def get_context() -> SpawnContext:

@@ -9,11 +9,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from .runtime.common.options import whole
+from .runtime.common.options import DEFAULTS, whole_number
+from .runtime.common.user_frames import hidden_frames
 from .runtime.futures.calls import Future
 from .runtime.futures.dispatcher import Dispatcher
-from .runtime.pool.local import POOL
-from .runtime.run.failures import hidden_frames
 from .runtime.worker.call_runner import call_each
 
 T = TypeVar("T")
@@ -44,14 +43,14 @@ class Executor(concurrent.futures.Executor):
             if None not in (max_workers, workers):
                 raise TypeError("Give max_workers or workers, which mean the same, but not both.")
             count = max_workers if workers is None else workers
-            count = (
-                POOL.options.worker_count or 1
-                if count is None
-                else whole("max_workers", count, 1, "4")
+            if count is None:
+                count = DEFAULTS.options.worker_count or 1
+            count = whole_number("max_workers", count, 1, "4")
+            options = DEFAULTS.options.with_(
+                workers=count, timeout=timeout, seed=seed, threads=threads
             )
-            options = POOL.options.with_(workers=count, timeout=timeout, seed=seed, threads=threads)
             options = options.with_(max_memory=max_memory, max_procs=max_procs, quiet=quiet)
-            self._service = Dispatcher(self, options, initializer, tuple(initargs))
+            self._dispatcher = Dispatcher(self, options, initializer, tuple(initargs))
         self._max_workers = count  # which libraries read from the standard executors
 
     def submit(
@@ -59,7 +58,7 @@ class Executor(concurrent.futures.Executor):
     ) -> concurrent.futures.Future[T]:
         """The function, its arguments and the globals that it reads are sent as they are now."""
         with hidden_frames():
-            return self._service.submit(fn, args, kwargs)
+            return self._dispatcher.submit(fn, args, kwargs)
 
     def map(
         self,
@@ -69,14 +68,14 @@ class Executor(concurrent.futures.Executor):
         chunksize: int = 1,
     ) -> Iterator[T]:
         with hidden_frames():
-            size = whole("chunksize", chunksize, 1, "100")
+            size = whole_number("chunksize", chunksize, 1, "100")
             deadline = None if timeout is None else time.monotonic() + timeout
-            rows, shared = zip(*iterables, strict=False), self._service.share(fn)
+            rows, shared = zip(*iterables, strict=False), self._dispatcher.share(fn)
             chunks = iter(lambda: list(itertools.islice(rows, size)), [])
             futures: deque[Future] = deque()
             try:
                 for chunk in chunks:
-                    futures.append(self._service.submit(call_each, (chunk, True), {}, shared))
+                    futures.append(self._dispatcher.submit(call_each, (chunk, True), {}, shared))
             except BaseException:
                 _cancel(futures)  # Nobody can ask for their results.
                 raise
@@ -84,12 +83,12 @@ class Executor(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with hidden_frames():
-            self._service.close(cancel=cancel_futures)
+            self._dispatcher.close(cancel=cancel_futures)
             if wait:
-                self._service.join()
+                self._dispatcher.join()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._service.close(abort=isinstance(error, KeyboardInterrupt))
+        self._dispatcher.close(abort=isinstance(error, KeyboardInterrupt))
         self.shutdown()
 
 

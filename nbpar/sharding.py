@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
-from nbpar.transfer.objects.type_checks import is_dataset
-
-from .runtime.common import current_rank, shard_check
-from .runtime.common.options import whole
+from .runtime.common import shard_check
+from .runtime.common.options import whole_number
+from .runtime.common.state import STATE
+from .transfer.objects.type_checks import is_dataset, loaded_classes
 
 
 class Shard:
@@ -34,10 +34,6 @@ class Shard:
 
     def __repr__(self) -> str:
         return f"<shard of {len(self)} items of a {type(self.dataset).__name__}>"
-
-
-def _loaded(module: str, *names: str) -> tuple[Any, ...]:
-    return tuple(k for name in names if (k := getattr(sys.modules.get(module), name, None)))
 
 
 def _dealt(items: Iterable[Any], rank: int, world_size: int, even: bool) -> Iterator[Any]:
@@ -65,14 +61,18 @@ def shard(
         raise TypeError(
             f"shard takes a collection, as in nbpar.shard(range(n)); got {type(seq).__name__}."
         )
-    order_key = f"{whole('seed', seed, 0, '42')}/{whole('epoch', epoch, 0, '3')}"
-    rank, world_size, *_ = current_rank.current()
+    order_key = f"{whole_number('seed', seed, 0, '42')}/{whole_number('epoch', epoch, 0, '3')}"
+    rank, world_size, *_ = STATE.rank
     if world_size == 1 and not shuffle:
         return seq
     plain = list, tuple, range, str, bytes
-    sliced: tuple[Any, ...] = (*plain, *_loaded("numpy", "ndarray"), *_loaded("torch", "Tensor"))
-    sliced += _loaded("pandas", "Index")
-    frames = _loaded("pandas", "DataFrame", "Series")
+    sliced: tuple[Any, ...] = (
+        *plain,
+        *loaded_classes("numpy", "ndarray"),
+        *loaded_classes("torch", "Tensor"),
+    )
+    sliced += loaded_classes("pandas", "Index")
+    frames: tuple[Any, ...] = loaded_classes("pandas", "DataFrame", "Series")
     if not (isinstance(seq, (*sliced, *frames, Mapping)) or is_dataset(seq)):
         if type(getattr(seq, "sampler", None)).__name__.endswith("RandomSampler"):
             raise TypeError(
@@ -86,7 +86,7 @@ def shard(
         return _dealt(seq, rank, world_size, even)
     if world_size > 1:
         caller = sys._getframe(1)
-        shard_check.note(seq, (caller.f_code.co_filename, caller.f_lineno))
+        shard_check.record(seq, (caller.f_code.co_filename, caller.f_lineno))
     each, extra = divmod(len(seq), world_size)
     extra *= not even
     start = rank * each + min(rank, extra)

@@ -10,7 +10,6 @@ Dask worker  gate ─ link.Link
 from __future__ import annotations
 
 import atexit
-import dataclasses
 import importlib.util
 import os
 import threading
@@ -19,20 +18,21 @@ from typing import TYPE_CHECKING
 
 from nbpar.errors import NbparError
 from nbpar.runtime.common.options import LOCAL, Options
+from nbpar.runtime.pool.backend import Backend
+from nbpar.runtime.pool.local import POOL
 
 if TYPE_CHECKING:
     from .backend import Cluster
 
-ENVIRONMENT_AT_IMPORT = dict(os.environ)
 
 connected: list[Cluster] = []
 _connecting = threading.RLock()
 
 
-def placed(options: Options) -> Options:
-    """With the cluster that ``on`` names, if it names one and there are to be workers."""
+def placed(options: Options) -> tuple[Options, Backend]:
+    """Return the backend that ``on`` names, and the options with its default worker count."""
     if options.on is None or options.on == LOCAL or options.workers == 0:
-        return options
+        return options, POOL
     if importlib.util.find_spec("distributed") is None:
         raise NbparError(
             'Running on a cluster needs Dask. Install it with: pip install "nbpar[dask]"'
@@ -42,9 +42,9 @@ def placed(options: Options) -> Options:
     with _connecting:
         cluster = next((c for c in list(connected) if c.on == options.on and c.usable), None)
         if cluster is None:
-            connected.append(cluster := Cluster(options.on))
+            connected.append(cluster := Cluster(options.on, connected))
         cluster.used_at = time.monotonic()
-    return dataclasses.replace(options, site=cluster, workers=options.workers or cluster.slots())
+    return options.with_(workers=options.workers or cluster.slots()), cluster
 
 
 def status() -> list[str]:

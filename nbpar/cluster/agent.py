@@ -10,21 +10,22 @@ import os
 import pickle
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbpar import system
 from nbpar.errors import NbparError, add_note
-from nbpar.runtime.common.options import Options
+from nbpar.runtime.common.options import DEFAULTS, Options
 from nbpar.runtime.common.protocol import Kind, Message
-from nbpar.runtime.common.status_page import CANCEL, SHOWN
 from nbpar.runtime.monitor import guards
 from nbpar.runtime.monitor.monitor import MONITOR
-from nbpar.runtime.pool.local import POOL, Worker
-from nbpar.runtime.run.worker_handle import WorkerHandle
+from nbpar.runtime.pool.guarded import Breach, GuardedRun
+from nbpar.runtime.pool.local import POOL
+from nbpar.runtime.pool.worker import Worker
 from nbpar.runtime.sync import environment
 
-from . import host_environment, host_protocol
+from . import host_environment
 from .host_protocol import LeaseRequest, WorkerUpdate
 from .worker_relay import Uplink, WorkerRelay
 
@@ -32,21 +33,29 @@ from .worker_relay import Uplink, WorkerRelay
 _LOOK, _STATS = 0.05, 0.3
 
 
-class _Data(NamedTuple):
-    shared_bytes: int
-
-
 @dataclass(eq=False)
-class _Share:
-    """This host's part of a run, as the monitor sees a run."""
+class _HostRun(GuardedRun):
+    """This host's part of a run."""
 
     number: int
     options: Options
-    sender: _Data
-    seats: list[WorkerHandle] = field(default_factory=list)
-    held: int = 0
-    peak_memory: int = 0
+    #: This tells the kernel of a breach.
+    report: Callable[[int, Breach], None]
+    workers: dict[int, Worker] = field(default_factory=dict)
+    shared: int = 0
     stopped: bool = False
+
+    def workers_by_rank(self) -> dict[int, Worker]:
+        return self.workers
+
+    def shared_bytes(self) -> int:
+        return self.shared
+
+    def on_breach(self, breach: Breach) -> None:
+        if self.workers and not self.stopped:
+            self.stopped = True
+            self.report(self.number, breach)
+            POOL.kill_from_outside(self.workers.values())
 
 
 class _Agent:
@@ -55,15 +64,16 @@ class _Agent:
         self._environment = dict(os.environ)
         self._wards: dict[int, WorkerRelay] = {}
         self._leases: dict[int, LeaseRequest] = {}
-        self._shares: dict[int, _Share] = {}
+        self._shares: dict[int, _HostRun] = {}
         self._generation = 0
         self._stats_due = 0.0
         self._missing: set[str] = set()
         self._reserved: socket.socket | None = None
         self._handles: list[system.Handle] = []
         self._error: NbparError | None = None
-        POOL.configure(Options(idle_timeout=float("inf")))  # The notebook ends the agent instead.
-        MONITOR.on_breach = self._report_breach
+        DEFAULTS.options = Options(
+            idle_timeout=float("inf")
+        )  # The notebook ends the agent instead.
         MONITOR.on_incident = lambda text: self._uplink.send("incident", text)
 
     def serve(self) -> None:
@@ -94,23 +104,20 @@ class _Agent:
             self._stats_due = time.monotonic() + _STATS
             shares = list(self._shares.values())
             used = {share.number: guards.memory_of(share, sample) for share in shares}
-            shared = sum(share.sender.shared_bytes for share in shares)
+            shared = sum(share.shared for share in shares)
             self._uplink.send("stats", MONITOR.host_stats(shared), used)
 
-    def _report_breach(self, share: Any, breach: guards.Breach) -> None:
-        if share.seats and not share.stopped:
-            share.stopped = True
-            with self._uplink.lock:
-                self._report_pages()
-                self._uplink.send("breach", share.number, breach)
-            POOL.strike([seat.worker for seat in share.seats])
+    def _report_breach(self, number: int, breach: Breach) -> None:
+        with self._uplink.lock:
+            self._report_pages()
+            self._uplink.send("breach", number, breach)
 
     def on_lease(self, lease: LeaseRequest) -> None:
         environment.adopt(host_environment.changed(self._environment, lease.environment))
         if lease.generation != self._generation:
             self._generation = lease.generation
             POOL.outdate()
-        POOL.imported = lease.imported
+        POOL.notebook_modules = lease.imported
         workers: list[Worker] = []
         try:
             POOL.lease(len(lease.tokens), lease.limits, workers)
@@ -132,12 +139,12 @@ class _Agent:
             add_note(self._error, "The data was on its way to a host of the cluster.")
             self._uplink.send("news", [WorkerUpdate(token, None, error=self._error)])
             return
-        message = host_protocol.restore(wire, self._handles)
+        message = Message.from_wire(wire, self._handles)
         ward.deliver(self._begin(message, token) if message.kind == Kind.BEGIN else message)
 
     def _begin(self, message: Message, token: int) -> Message:
         lease = self._leases[token]
-        context, missing = host_environment.arriving(message.body.context, self._environment)
+        context, missing = host_environment.arriving(message.body.process_state, self._environment)
         if missing and missing not in self._missing:
             self._missing.add(missing)
             text = f"has no folder {missing}, so relative paths there start from {os.getcwd()}."
@@ -145,16 +152,16 @@ class _Agent:
         cpus = max(1, min(lease.slots, system.granted_cpus()) // lease.taken)
         limits = lease.limits
         begin = message.body._replace(
-            context=context,
+            process_state=context,
             threads=limits.threads or (cpus if limits.seed is None else 1),
             budget=POOL.budget_for(limits),
-            starter=0,
+            kernel_pid=0,
         )
         return message._replace(body=begin)
 
     def on_fields(self, token: int, cancel: int, shown: int) -> None:
         if ward := self._wards.get(token):
-            ward.worker.status.fields[CANCEL], ward.worker.status.fields[SHOWN] = cancel, shown
+            ward.worker.status.cancelled, ward.worker.status.displays_shown = cancel, shown
 
     def on_read(self, token: int, size: int) -> None:
         if ward := self._wards.get(token):
@@ -162,11 +169,12 @@ class _Agent:
 
     def on_watch(self, number: int, limits: Options, shared: int, ranks: dict[int, int]) -> None:
         """Also when a run's workers or data have changed."""
-        share = self._shares.get(number) or _Share(number, limits, _Data(shared))
-        seated = {seat.worker: seat for seat in share.seats}
-        workers = [(self._wards[t].worker, rank) for t, rank in ranks.items() if t in self._wards]
-        share.seats = [seated.get(worker) or WorkerHandle(rank, worker) for worker, rank in workers]
-        share.sender = _Data(shared)
+        share = self._shares.get(number) or _HostRun(number, limits, self._report_breach)
+        workers = {rank: self._wards[t].worker for t, rank in ranks.items() if t in self._wards}
+        for rank, worker in workers.items():
+            if worker not in share.workers.values():
+                worker.join_run(rank)
+        share.workers, share.shared = workers, shared
         if number not in self._shares:
             self._shares[number] = share
             MONITOR.viewers[:] = [self._report_stats]

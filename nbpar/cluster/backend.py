@@ -10,19 +10,22 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from nbpar import system, units
 from nbpar.errors import NbparError
 from nbpar.runtime.common import interrupts
-from nbpar.runtime.common.options import Options
-from nbpar.runtime.pool.backend import Backend, Host, Rendezvous
-from nbpar.runtime.pool.local import POOL, Worker
-from nbpar.runtime.run.run import Run
+from nbpar.runtime.common.hooks import Rendezvous
+from nbpar.runtime.common.options import DEFAULTS, Options
+from nbpar.runtime.common.segments import SEGMENT_CACHE
+from nbpar.runtime.pool.backend import Backend
+from nbpar.runtime.pool.guarded import GuardedRun
+from nbpar.runtime.pool.local import POOL
+from nbpar.runtime.pool.worker import Host, Worker
 from nbpar.runtime.sync import staleness
 
-from . import connected, host_environment
+from . import host_environment
 from .dask_client import DaskClient, patience
 from .dask_worker import HostIdentity
 from .host_protocol import LeaseRequest
@@ -37,13 +40,16 @@ _KILLING = 1.0
 
 
 class Cluster(Backend):
-    def __init__(self, on: Any) -> None:
-        self.on = on
+    remote = True
+
+    def __init__(self, on: Any, connected: list[Cluster]) -> None:
+        """``connected`` lists the open clusters. This one removes itself when it closes."""
+        self.on, self._connected = on, connected
         self.leased = set()
         self._access = DaskClient(on)
         self._roster = HostPlacer(self._access)
         self._hosts: dict[HostIdentity, HostConnection] = {}
-        self._watched: dict[Run, RemoteGuards] = {}
+        self._watched: dict[GuardedRun, RemoteGuards] = {}
         self._tokens = itertools.count()
         # Reentrant, because the collector may close an abandoned imap at any point.
         self._lock = threading.RLock()
@@ -58,12 +64,10 @@ class Cluster(Backend):
         """Waits a while for there to be any."""
         return self._roster.await_slots(1, self._hosts)
 
-    def fit(self, size: int, *, ranked: bool) -> int:
-        return min(size, self._roster.await_slots(size if ranked else 1, self._hosts))
+    def fit(self, wanted: int, fewest: int, options: Options) -> int:
+        return min(wanted, self._roster.await_slots(fewest, self._hosts))
 
-    def lease(
-        self, count: int, options: Options, into: list[Worker], *, fresh: bool = False
-    ) -> None:
+    def lease(self, count: int, options: Options, into: list[Worker]) -> None:
         if into:
             self._add(count, options, into)
         while not into:
@@ -153,14 +157,14 @@ class Cluster(Backend):
             watching.take_news(breach)
         return ready
 
-    def watch(self, run: Run) -> None:
-        self._watched[run] = RemoteGuards(run)
+    def watch(self, run: GuardedRun, hint: Callable[[str], None]) -> None:
+        self._watched[run] = RemoteGuards(run, hint)
 
-    def unwatch(self, run: Run) -> None:
+    def unwatch(self, run: GuardedRun) -> None:
         if watching := self._watched.pop(run, None):
             watching.end()
 
-    def memory(self, host: Host) -> system.Memory:
+    def memory(self, host: Host | None) -> system.Memory:
         memory: system.Memory = cast(HostConnection, host).ask("memory", patience=patience())
         return memory
 
@@ -169,7 +173,7 @@ class Cluster(Backend):
         gates = {self._roster.gate_of(w): self._roster.name_of(w) for w in self._roster.hosts}
         return sorted(gates[gate] for gate in self._access.lacking(list(gates), path, content))
 
-    def meeting(self, workers: Sequence[Worker]) -> Rendezvous:
+    def rendezvous(self, workers: Sequence[Worker], cleanup: contextlib.ExitStack) -> Rendezvous:
         hosts = [cast(HostConnection, worker.host) for worker in workers]
         addresses = [h.whereabouts.address if len(set(hosts)) > 1 else "127.0.0.1" for h in hosts]
         port = hosts[0].ask("port", addresses[0], patience=patience())
@@ -205,7 +209,7 @@ class Cluster(Backend):
             if self._closed.is_set():
                 return
             self._closed.set()
-            connected.remove(self)
+            self._connected.remove(self)
             self.leased = set()
             for host in self._live():
                 host.close("nbpar let go of the cluster.")
@@ -233,11 +237,11 @@ class Cluster(Backend):
             with contextlib.suppress(Exception):  # The next run reports what is wrong.
                 self._follow_dask()
             with self._lock:
-                idle = time.monotonic() - self.used_at > POOL.options.idle_timeout
+                idle = time.monotonic() - self.used_at > DEFAULTS.options.idle_timeout
                 if (idle or self._access.closed) and not self.leased and not self._roster.waiting:
                     self.close()
-                    if not POOL.is_running() and not connected:
-                        POOL.segment_cache.clear()
+                    if not POOL.is_running() and not self._connected:
+                        SEGMENT_CACHE.clear()
 
     def _follow_dask(self) -> None:
         with self._lock:

@@ -11,12 +11,11 @@ from typing import Any
 
 import psutil
 
+from nbpar.runtime.common.at_import import ENVIRONMENT_AT_IMPORT
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.sync import environment
 from nbpar.runtime.sync.process_state import ProcessState
 from nbpar.transfer.code.code_names import is_users_file
-
-from . import ENVIRONMENT_AT_IMPORT
 
 #: By name, a variable's new value, or None if it was removed.
 Changes = dict[str, str | None]

@@ -15,7 +15,6 @@ from nbpar import system
 from nbpar.errors import NbparError
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Message
-from nbpar.transfer.payload import Payload
 
 #: How many bytes of a worker's output and messages may wait for the notebook to read them.
 UNREAD = 1 << 20
@@ -66,12 +65,5 @@ class WorkerUpdate(NamedTuple):
 
 def flatten(message: Message) -> tuple[Any, list[system.Handle], list[int]]:
     """A message as plain data, and its segments with their sizes."""
-    handles = [handle for payload in message.payloads for handle in payload.handles]
-    sizes = [size for payload in message.payloads for size in payload.segments]
-    wire = int(message.kind), message.body, [payload.wire() for payload in message.payloads]
-    return wire, handles, sizes
-
-
-def restore(wire: Any, handles: list[system.Handle]) -> Message:
-    kind, body, payloads = wire
-    return Message(kind, body, [Payload.from_wire(payload, handles) for payload in payloads])
+    wire, handles = message.wire()
+    return wire, handles, [size for payload in message.payloads for size in payload.segments]

@@ -14,9 +14,9 @@ from typing import Any
 
 from nbpar import system
 from nbpar.errors import NbparError, WorkerDied
-from nbpar.runtime.monitor import guards
-from nbpar.runtime.monitor.monitor import HostStats
-from nbpar.runtime.pool.backend import Host
+from nbpar.runtime.pool.guarded import Breach
+from nbpar.runtime.pool.worker import Host
+from nbpar.watch.stats import HostStats
 
 from .dask_worker import HostIdentity
 from .host_protocol import WorkerExit, WorkerUpdate
@@ -44,7 +44,7 @@ class HostConnection(Host):
         self.link = Link(loop, self._hear)
         self.mirrors: dict[int, RemoteWorker] = {}
         #: By run, the limit that it has passed there.
-        self.breaches: dict[int, guards.Breach] = {}
+        self.breaches: dict[int, Breach] = {}
         self.incidents: list[str] = []
         self.warm = 0
         #: The least that a chunk has taken beyond its work.
@@ -151,7 +151,7 @@ class HostConnection(Host):
     def _on_stats(self, host_stats: HostStats, used: dict[int, int]) -> None:
         self.host_stats, self.used = host_stats, used
 
-    def _on_breach(self, number: int, breach: guards.Breach) -> None:
+    def _on_breach(self, number: int, breach: Breach) -> None:
         self.breaches[number] = breach
         for mirror in list(self.mirrors.values()):
             mirror.ring()

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from nbpar.errors import warn
 from nbpar.runtime.common.options import Options
-from nbpar.runtime.monitor import guards
-from nbpar.runtime.run.run import Run
-from nbpar.runtime.run.worker_handle import State
+from nbpar.runtime.pool.guarded import Breach, GuardedRun
 
 from .hosts import HostConnection
 from .remote_worker import RemoteWorker
@@ -26,12 +25,13 @@ def limits_of(options: Options) -> Options:
 class RemoteGuards:
     """Used by the run's own thread, apart from `has_any`."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._number = run, next(_numbers)
+    def __init__(self, run: GuardedRun, hint: Callable[[str], None]) -> None:
+        self._run, self._hint, self._number = run, hint, next(_numbers)
         self._told: dict[HostConnection, Any] = {}
 
     def _mirrors(self) -> list[RemoteWorker]:
-        return [cast(RemoteWorker, s.worker) for s in self._run.seats if s.state is not State.GONE]
+        workers = cast(Iterable[RemoteWorker], self._run.workers_by_rank().values())
+        return [worker for worker in workers if not worker.released]
 
     def has_any(self, mirrors: set[RemoteWorker]) -> bool:
         return not mirrors.isdisjoint(self._mirrors())
@@ -40,27 +40,27 @@ class RemoteGuards:
         ranks: dict[HostConnection, dict[int, int | None]] = {host: {} for host in self._told}
         for mirror in self._mirrors():
             ranks.setdefault(mirror.connection, {})[mirror.token] = mirror.rank
-        shared = self._run.sender.shared_bytes
+        shared = self._run.shared_bytes()
         for host, seated in ranks.items():
             if self._told.get(host) != (shared, seated):
                 self._told[host] = shared, seated
                 host.tell("watch", self._number, limits_of(self._run.options), shared, seated)
 
-    def breach(self) -> guards.Breach | None:
+    def breach(self) -> Breach | None:
         return next(filter(None, (host.breaches.get(self._number) for host in self._told)), None)
 
-    def take_news(self, breach: guards.Breach | None) -> None:
+    def take_news(self, breach: Breach | None) -> None:
         run = self._run
-        if breach and not run.verdict:
-            run.verdict = guards.verdict(run, breach)
+        if breach:
+            run.on_breach(breach)
         if used := sum(host.used.get(self._number, 0) for host in self._told):
-            run.peak_memory = max(run.peak_memory, used + run.held)
+            run.note_memory(used + run.result_bytes())
         for host in self._told:
             while host.incidents:
                 warn(host.incidents.pop(0))
         for mirror in self._mirrors():
             while mirror.hints:
-                run.reporter.hint(mirror.hints.popleft())
+                self._hint(mirror.hints.popleft())
 
     def end(self) -> None:
         for host in self._told:

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, cast
 from nbpar import system
 from nbpar.errors import NbparError, TransferError
 from nbpar.runtime.common.protocol import Kind, Message
-from nbpar.runtime.common.status_page import CANCEL, SHOWN, StatusPage
-from nbpar.runtime.pool.local import Worker
+from nbpar.runtime.common.status_page import StatusPage
+from nbpar.runtime.pool.worker import Worker
 
 from . import host_environment, host_protocol
 from .host_protocol import PageSnapshot, WorkerExit, WorkerUpdate
@@ -26,13 +26,6 @@ if TYPE_CHECKING:
 
 #: A round trip that took longer was spent on the data.
 _LONGEST_TRIP = 0.05
-
-
-class _RemotePage(StatusPage):
-    clock = 0.0
-
-    def now(self) -> float:
-        return self.clock
 
 
 class RemoteStream:
@@ -73,8 +66,9 @@ class _Process:
 class RemoteWorker(Worker):
     def __init__(self, host: HostConnection, token: int) -> None:
         self._page = memoryview(bytearray(system.PAGE_SIZE))
-        self._process, self._status = _Process(self), _RemotePage(self._page)
-        super().__init__(cast(Any, self._process), cast(Any, self._process), 0, self._status)
+        self._process, status = _Process(self), StatusPage.over(self._page)
+        status.copied_at = 0.0
+        super().__init__(cast(Any, self._process), cast(Any, self._process), 0, status)
         self.host = self.connection = host
         self.token = token
         #: Whoever is waiting for it is woken through this.
@@ -108,7 +102,7 @@ class RemoteWorker(Worker):
         elif news.ending and not process.ending:
             process.ending = news.ending
             if news.ending.starved:
-                self.connection.starved[process.pid] = news.ending.starved
+                self.connection.out_of_memory[process.pid] = news.ending.starved
             process.channel.waiting.append(EOFError())
         elif not news.size:
             return
@@ -123,11 +117,11 @@ class RemoteWorker(Worker):
         self._send_fields()
         if look := self._look:
             self._page[:] = look.page.ljust(system.PAGE_SIZE, b"\0")
-            self.status.fields[CANCEL], self.status.fields[SHOWN] = self._fields
-            self._status.clock = look.clock
+            self.status.cancelled, self.status.displays_shown = self._fields
+            self.status.copied_at = look.clock
 
     def _send_fields(self) -> None:
-        if (fields := (self.status.fields[CANCEL], self.status.fields[SHOWN])) != self._fields:
+        if (fields := (self.status.cancelled, self.status.displays_shown)) != self._fields:
             self._fields = fields
             self.connection.tell("fields", self.token, *fields)
 
@@ -139,9 +133,9 @@ class RemoteWorker(Worker):
 
     def send(self, message: Message) -> None:
         if message.kind == Kind.BEGIN:
-            context = host_environment.leaving(message.body.context)
-            begin = message.body._replace(context=context, host=self.connection.number)
-            message = message._replace(body=begin)
+            state = host_environment.leaving(message.body.process_state)
+            rank = message.body.rank._replace(host=self.connection.number)
+            message = message._replace(body=message.body._replace(process_state=state, rank=rank))
         wire, handles, sizes = host_protocol.flatten(message)
         if len(handles) != len(sizes):
             raise TransferError(
@@ -163,7 +157,7 @@ class RemoteWorker(Worker):
             raise arrived
         data, handles, when = arrived
         self.note_read(len(data))
-        message = host_protocol.restore(pickle.loads(data), handles)
+        message = Message.from_wire(pickle.loads(data), handles)
         if message.kind != Kind.RESULTS:
             return message
         # The network is a chunk overhead on each chunk, which the scheduler sizes chunks to dwarf.

@@ -12,15 +12,13 @@ from typing import Any
 
 from nbpar import system
 from nbpar.errors import TransferError
-from nbpar.runtime.common.protocol import Kind, Message
-from nbpar.runtime.common.status_page import CANCEL, SHOWN
-from nbpar.runtime.pool.local import Worker
+from nbpar.runtime.common.protocol import OUTPUT_KINDS, Kind, Message
+from nbpar.runtime.pool.worker import Worker
 from nbpar.system import cgroups, descriptors
 
 from . import host_protocol
 from .host_protocol import PageSnapshot, WorkerExit, WorkerUpdate
 
-_ASIDES = (Kind.DISPLAY, Kind.LOG, Kind.WARNING)
 #: A page and its clock must be read at one moment, or items could be handed out twice.
 _MOMENT = 0.005
 
@@ -50,7 +48,7 @@ class WorkerRelay:
         #: Runs only while the worker owes an answer, so that time on the network is not its own.
         self._clock = 0.0
         self._since: float | None = time.monotonic()
-        worker.status.fields[CANCEL] = worker.status.fields[SHOWN] = 0
+        worker.status.cancelled = worker.status.displays_shown = 0
         if worker.greeted:
             self._relay(Message(Kind.HELLO))
         self._thread = threading.Thread(target=self._serve, name="nbpar-ward", daemon=True)
@@ -111,7 +109,7 @@ class WorkerRelay:
         self.worker.greeted = True
         wire, handles, sizes = host_protocol.flatten(message)
         with self._uplink.lock:
-            if message.kind not in _ASIDES:
+            if message.kind not in OUTPUT_KINDS:
                 self._clock, self._since = self.look().clock, None
             if len(handles) != len(sizes):
                 text = "A result holds a descriptor, which cannot cross hosts. Return plain data."

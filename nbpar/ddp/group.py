@@ -10,7 +10,7 @@ import itertools
 import os
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,8 @@ import psutil
 
 from nbpar import system
 from nbpar.errors import NbparError
-from nbpar.runtime.common import current_rank
-from nbpar.runtime.common.hooks import Setup
-from nbpar.runtime.common.options import Options
-from nbpar.runtime.pool.backend import Backend, Rendezvous
-from nbpar.runtime.pool.local import Worker
+from nbpar.runtime.common.hooks import RankWrapper, Rendezvous
+from nbpar.runtime.common.state import STATE
 
 from .stalls import StallDetector
 
@@ -30,55 +27,44 @@ _HOST = "127.0.0.1"
 
 
 @dataclass
-class Group(Setup):
+class Group(RankWrapper):
     """Torch's own store would listen on every interface, so rank 0 hosts it on our socket."""
 
     #: Whether the group outlasts the run, as it must for a kept model.
-    lasting: bool
-    #: On this machine the notebook makes the socket. On a cluster, rank 0 does.
-    listener: socket.socket | None = None
-    site: Backend | None = None
-    meeting: Rendezvous | None = None
+    lasting: bool = False
+    rendezvous: Rendezvous | None = None
 
-    @classmethod
-    def create(
-        cls, cleanup: contextlib.ExitStack, options: Options, *, lasting: bool = False
-    ) -> Group:
-        if options.site:
-            return cls(lasting, site=options.site)
-        _require_torch()
-        importlib.import_module("multiprocessing.reduction")  # which knows how to send a socket
-        return cls(lasting, cleanup.enter_context(socket.create_server((_HOST, 0), backlog=1024)))
-
-    def among(self, workers: Sequence[Worker]) -> Group:
-        return Group(self.lasting, meeting=self.site.meeting(workers)) if self.site else self
+    def prepared(self, rendezvous: Callable[[], Rendezvous]) -> Group:
+        place = rendezvous()
+        if place.listener:
+            _require_torch()
+            importlib.import_module("multiprocessing.reduction")  # It knows how to send a socket.
+        return Group(self.lasting, place)
 
     def call(self, function: Callable[[int], Any], cleanup: contextlib.ExitStack, rank: int) -> Any:
-        with self.listener or contextlib.nullcontext():
-            if not _joined:
-                _joined.append(self._join(rank, current_rank.current().world_size))
+        assert self.rendezvous
+        with self.rendezvous.listener or contextlib.nullcontext():
+            member = STATE.process_group = STATE.process_group or _join(self.rendezvous, rank)
         if not self.lasting:
-            cleanup.callback(lambda: _joined.pop().leave())
-        _joined[0].enter(cleanup)
-        with _joined[0].watch():
+            cleanup.callback(member.leave)
+        member.enter(cleanup)
+        with member.watch():
             return function(rank)
 
-    def _join(self, rank: int, size: int) -> _Membership:
-        if self.listener:
-            meeting = Rendezvous(self.listener.getsockname()[1], [_HOST] * size, [0] * size)
-            return _Membership(meeting, self.listener, rank)
-        assert self.meeting
-        _require_torch()
-        if rank:
-            return _Membership(self.meeting, None, rank)
-        address = self.meeting.addresses[0]
-        with socket.create_server(
-            (address, self.meeting.port),
-            family=socket.AF_INET6 if ":" in address else socket.AF_INET,
-            backlog=1024,
-            reuse_port=hasattr(socket, "SO_REUSEPORT"),  # The host's agent has reserved it.
-        ) as listener:
-            return _Membership(self.meeting, listener, rank)
+
+def _join(place: Rendezvous, rank: int) -> _Membership:
+    """Join the group. On a cluster there is no socket from the kernel, so rank 0 makes one."""
+    _require_torch()
+    if place.listener or rank:
+        return _Membership(place, place.listener, rank)
+    address = place.addresses[0]
+    with socket.create_server(
+        (address, place.port),
+        family=socket.AF_INET6 if ":" in address else socket.AF_INET,
+        backlog=1024,
+        reuse_port=hasattr(socket, "SO_REUSEPORT"),  # The host's agent has reserved the port.
+    ) as listener:
+        return _Membership(place, listener, rank)
 
 
 def _require_torch() -> None:
@@ -96,20 +82,17 @@ def _interface(address: str) -> str:
     )
 
 
-_joined: list[_Membership] = []
-
-
 class _Membership:
-    def __init__(self, meeting: Rendezvous, listener: socket.socket | None, rank: int) -> None:
+    def __init__(self, place: Rendezvous, listener: socket.socket | None, rank: int) -> None:
         import torch
         import torch.distributed as dist
 
-        self.dist, self.meeting, self.rank, self.size = dist, meeting, rank, len(meeting.hosts)
-        self.neighbours = [r for r, host in enumerate(meeting.hosts) if host == meeting.hosts[rank]]
+        self.dist, self.place, self.rank, self.size = dist, place, rank, len(place.hosts)
+        self.neighbours = [r for r, host in enumerate(place.hosts) if host == place.hosts[rank]]
         hosting = {"master_listen_fd": listener.detach()} if listener and rank == 0 else {}
         self.store = dist.TCPStore(
-            meeting.addresses[0],
-            meeting.port,
+            place.addresses[0],
+            place.port,
             self.size,
             rank == 0,
             wait_for_workers=False,
@@ -125,21 +108,21 @@ class _Membership:
         self.attempts, self.runs = itertools.count(), itertools.count()
 
     def enter(self, cleanup: contextlib.ExitStack) -> None:
-        meeting, hosts = self.meeting, list(dict.fromkeys(self.meeting.hosts))
+        place, hosts = self.place, list(dict.fromkeys(self.place.hosts))
         variables = {
             **dict.fromkeys(("RANK", "ROLE_RANK"), self.rank),
             **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.size),
             "LOCAL_RANK": self.neighbours.index(self.rank),
             "LOCAL_WORLD_SIZE": len(self.neighbours),
-            "GROUP_RANK": hosts.index(meeting.hosts[self.rank]),
+            "GROUP_RANK": hosts.index(place.hosts[self.rank]),
             "GROUP_WORLD_SIZE": len(hosts),
-            "MASTER_ADDR": meeting.addresses[0],
-            "MASTER_PORT": meeting.port,
+            "MASTER_ADDR": place.addresses[0],
+            "MASTER_PORT": place.port,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_RESTART_COUNT": 0,
-            "TORCHELASTIC_RUN_ID": f"nbpar-{meeting.port}",
+            "TORCHELASTIC_RUN_ID": f"nbpar-{place.port}",
         }
-        if interface := _interface(address := meeting.addresses[self.rank]):
+        if interface := _interface(address := place.addresses[self.rank]):
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 # Between hosts, the user may know of a faster network than Dask's.
                 variables[name] = interface if address == _HOST else os.environ.get(name, interface)
@@ -180,6 +163,7 @@ class _Membership:
             )
 
     def leave(self) -> None:
+        STATE.process_group = None
         if self.dist.is_initialized():
             self.dist.destroy_process_group()
         del self.store

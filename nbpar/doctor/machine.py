@@ -5,7 +5,7 @@ import os
 import psutil
 
 from nbpar import system, units
-from nbpar.runtime.pool.local import POOL
+from nbpar.runtime.common.options import DEFAULTS
 from nbpar.system import usage
 from nbpar.system.descriptors import census, raise_limit
 
@@ -80,7 +80,7 @@ def check_descriptors() -> Finding:
     if count > max(limit, _DESCRIPTORS_WANTED) / 2:
         remedy = f"{census()} Restarting the kernel closes them."
     # A worker takes three for as long as it lives, and four more while it starts.
-    if limit - count < 16 + 7 * POOL.options.worker_count:
+    if limit - count < 16 + 7 * DEFAULTS.options.worker_count:
         return problem(text, f"Too few are left to start workers. {remedy}")
     if limit < _DESCRIPTORS_WANTED or count > limit / 2:
         return warning(text, f'Code may fail with "Too many open files". {remedy}')
@@ -88,10 +88,10 @@ def check_descriptors() -> Finding:
 
 
 def check_processes() -> Finding:
-    budget, workers = POOL.options.process_budget, POOL.options.worker_count
+    budget, workers = DEFAULTS.options.process_budget, DEFAULTS.options.worker_count
     text = f"{units.count(workers, 'worker')} by default, in a budget of {budget:,}"
     remedy = "Raise the container's limit (docker run --pids-limit=1024), or use fewer workers."
-    if POOL.options.max_procs or POOL.options.workers is not None:
+    if DEFAULTS.options.max_procs or DEFAULTS.options.workers is not None:
         remedy = "Undo the settings: %nbpar config --workers default --max-procs default"
     if workers > budget:
         return problem(text, remedy)

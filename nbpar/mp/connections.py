@@ -8,16 +8,16 @@ from typing import Any
 from nbpar import system
 from nbpar.errors import TransferError
 from nbpar.runtime.common import background
+from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.state import STATE
-from nbpar.runtime.pool.local import POOL
 from nbpar.transfer.standalone import StandaloneMessage
 
 _Stock: Any = getattr(connection, "PipeConnection", None) or vars(connection)["Connection"]
 
 
 def write(obj: object) -> StandaloneMessage:
-    background.note_cell()
-    letter = StandaloneMessage.write(obj, POOL.segment_cache)
+    background.follow_cell()
+    letter = StandaloneMessage.write(obj, SEGMENT_CACHE)
     if not system.PIPES_CARRY_HANDLES and (letter := letter.flattened()).handles:
         raise TransferError(
             "On this system a lock, queue, pipe or shared value cannot go through a queue or pipe.\n"
@@ -41,7 +41,7 @@ class Connection(_Stock):  # type: ignore[misc]
             system.attach(self.fileno(), letter.handles)
 
     def receive_letter(self) -> StandaloneMessage:
-        if background.state.viewers:
+        if background.CELL.viewers:
             self.poll(None)
         body = self.recv_bytes()
         count = StandaloneMessage.handles_in(body)

@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import multiprocessing.context
+import multiprocessing.process
 from typing import Any
 
-from . import connections, locks, processes, queues
+from . import connections, locks, process_main, queues
+
+
+class Process(multiprocessing.process.BaseProcess):
+    """A process that is one of nbpar's workers, so its target may be defined in a cell."""
+
+    _start_method = None
+    _after_fork = staticmethod(process_main.after_fork)
+
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        from .popen import Popen  # This loads the kernel's side, which a worker seldom needs.
+
+        return Popen(process)
 
 
 class Context(multiprocessing.context.BaseContext):
     """It calls itself "spawn", which is what it is to a library: nothing is inherited."""
 
     _name = "spawn"
-    Process = processes.Process
+    Process = Process
 
     def __reduce__(self) -> Any:
         return get_context, ()

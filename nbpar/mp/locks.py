@@ -8,30 +8,41 @@ from __future__ import annotations
 import _multiprocessing
 import os
 from multiprocessing import synchronize, util
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbpar import system
-from nbpar.runtime.pool.local import POOL
 from nbpar.system import named_resources
+
+if TYPE_CHECKING:
+    from nbpar.runtime.pool.local import LocalPool
 
 _RECURSIVE, _SEMAPHORE = 0, 1
 _LARGEST = vars(synchronize)["SEM_VALUE_MAX"]
 
 
+def _pool() -> LocalPool:
+    """Return the pool. A worker that only uses locks from elsewhere never loads it."""
+    from nbpar.runtime.pool.local import POOL
+
+    return POOL
+
+
 def own(holder: object, leftover: named_resources.NamedResource) -> None:
     """Remove a name when its holder is gone, or this process is."""
-    POOL.note_leftover(leftover, exists=True)
+    _pool().track(leftover, exists=True)
     util.Finalize(holder, _remove, (leftover,), exitpriority=-10)
 
 
 def _remove(leftover: named_resources.NamedResource) -> None:
     named_resources.remove(leftover)
-    POOL.note_leftover(leftover, exists=False)
+    _pool().track(leftover, exists=False)
 
 
 def _open(lock: Any, kind: int, value: int, largest: int) -> None:
     named = system.NAMES_OUTLIVE_PROCESSES
-    name = f"/{named_resources.prefix(POOL.family() if named else 0)}{os.urandom(6).hex()}"
+    name = (
+        f"/{named_resources.prefix(_pool().supervisor_pid() if named else 0)}{os.urandom(6).hex()}"
+    )
     lock._is_fork_ctx = False
     lock._semlock = vars(_multiprocessing)["SemLock"](kind, value, largest, name, not named)
     lock._make_methods()

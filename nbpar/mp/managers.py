@@ -9,7 +9,6 @@ from multiprocessing import connection, managers
 from typing import Any
 
 from nbpar import system
-from nbpar.runtime.pool.local import POOL
 from nbpar.system import named_resources
 
 from .connections import adopt
@@ -35,11 +34,13 @@ vars(managers)["listener_client"][Serializer.LETTERS] = _Listener, _client
 
 
 def start(context: Any) -> managers.SyncManager:
+    from nbpar.runtime.pool.local import POOL  # A worker that only has a proxy never loads it.
+
     address = None
     serializer: Any = Serializer.LETTERS
     if system.NAMES_OUTLIVE_PROCESSES:
         address = os.path.join(
-            tempfile.mkdtemp(prefix=named_resources.prefix(POOL.family())), "socket"
+            tempfile.mkdtemp(prefix=named_resources.prefix(POOL.supervisor_pid())), "socket"
         )
     manager = managers.SyncManager(address, None, serializer, context)
     manager.start()

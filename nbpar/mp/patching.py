@@ -10,10 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from nbpar.runtime.common.import_hook import ImportHook
-from nbpar.runtime.pool.local import POOL
+from nbpar.runtime.common.options import DEFAULTS
 
 from .context import get_context
-from .processes import Popen
 
 PACKAGES = ("multiprocessing", "multiprocess")
 _POOLS = tuple(f"{name}.pool" for name in PACKAGES)
@@ -102,8 +101,12 @@ def _budgeted(package: ModuleType, start: Any) -> Callable[..., Any]:
     """An explicit fork is not nbpar's to kill, but it can be refused."""
 
     def fork(process: Any) -> Any:
+        from nbpar.runtime.pool.local import POOL
+
+        from .popen import Popen
+
         forked = sum(not isinstance(child._popen, Popen) for child in package.active_children())
-        POOL.options.require_room(len(POOL.leased) + forked + 1)
+        DEFAULTS.options.require_room(len(POOL.leased) + forked + 1)
         return start(process)
 
     return fork

@@ -17,9 +17,9 @@ from typing import Any
 
 from nbpar.errors import NbparError
 from nbpar.runtime.common import background, interrupts
-from nbpar.runtime.futures.calls import Batch, Future
+from nbpar.runtime.common.options import DEFAULTS
+from nbpar.runtime.futures.calls import INTERRUPTED, CellCalls, Future
 from nbpar.runtime.futures.dispatcher import Dispatcher
-from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.worker.call_runner import SharedFunction, call_each, call_one
 
 from .context import get_context
@@ -32,18 +32,18 @@ _NAP = 0.002
 _Task = tuple[int, int, Any, Any, dict[str, Any]]
 
 
-def _stopped(batch: Batch | None) -> NbparError:
-    if batch and batch.interrupted:
-        return NbparError("The call was stopped, because its cell was interrupted.")
+def _stopped(cell: CellCalls | None) -> NbparError:
+    if cell and cell.interrupted:
+        return NbparError(INTERRUPTED)
     return NbparError("The pool was terminated first. Get results inside its `with` block.")
 
 
 def _deliver(
-    cache: dict[int, Any], job: int, index: int, batch: Batch | None, future: Future
+    cache: dict[int, Any], job: int, index: int, cell: CellCalls | None, future: Future
 ) -> None:
     if (result := cache.get(job)) is None:
         return
-    error = _stopped(batch) if future.cancelled() else future.exception()
+    error = _stopped(cell) if future.cancelled() else future.exception()
     try:
         if isinstance(error, StopIteration) and hasattr(result, "__next__"):
             # An imap's reader would take it for the end of the results.
@@ -59,43 +59,46 @@ def _deliver(
 class _Tasks:
     """Stands where the stock pool has the queue to its task thread."""
 
-    def __init__(self, service: Dispatcher, cache: dict[int, Any], stock: ModuleType) -> None:
-        self._service, self._cache, self._stock = service, cache, stock
+    def __init__(self, dispatcher: Dispatcher, cache: dict[int, Any], stock: ModuleType) -> None:
+        self._dispatcher, self._cache, self._stock = dispatcher, cache, stock
         self.feeders: list[threading.Thread] = []
 
     def put(self, job: tuple[Iterable[_Task], Callable[[int], None] | None]) -> None:
         tasks, set_length = job
-        batch = self._service.batch()
+        cell = self._dispatcher.cell_calls()
         if set_length is None:
-            self._submit_all(tasks, batch)
+            self._submit_all(tasks, cell)
             return
         result: Any = getattr(set_length, "__self__", None)
-        result._cond = background.Condition(threading.Lock())
+        result._cond = background.TickingCondition(threading.Lock())
         # An imap's input may be slow or endless.
         feeder = threading.Thread(
-            target=self._feed, args=(tasks, result, batch), name="nbpar-feeder", daemon=True
+            target=self._feed, args=(tasks, result, cell), name="nbpar-feeder", daemon=True
         )
         with interrupts.deferred():
             feeder.start()
             self.feeders = [*(thread for thread in self.feeders if thread.is_alive()), feeder]
 
-    def _submit_all(self, tasks: Iterable[_Task], batch: Batch | None) -> None:
+    def _submit_all(self, tasks: Iterable[_Task], cell: CellCalls | None) -> None:
         shared: list[SharedFunction] = []
         for count, task in enumerate(tasks):
             if count == 0 and task[0] in self._cache:
-                self._cache[task[0]]._event = background.Event()
-            self._submit(task, shared, batch, lazy=False)
+                self._cache[task[0]]._event = background.TickingEvent()
+            self._submit(task, shared, cell, lazy=False)
 
-    def _feed(self, tasks: Iterable[_Task], result: Any, batch: Batch | None) -> None:
-        service, count = self._service, 0
+    def _feed(self, tasks: Iterable[_Task], result: Any, cell: CellCalls | None) -> None:
+        dispatcher, count = self._dispatcher, 0
         shared: list[SharedFunction] = []
         try:
             for task in tasks:
-                if service.closed or (batch and batch.interrupted):
-                    raise _stopped(batch)
-                self._submit(task, shared, batch, lazy=True)
+                if dispatcher.closed or (cell and cell.interrupted):
+                    raise _stopped(cell)
+                self._submit(task, shared, cell, lazy=True)
                 count += 1
-                while service.backlog > 64 * service.options.worker_count and not service.closed:
+                while (
+                    dispatcher.backlog > 64 * dispatcher.options.worker_count
+                    and not dispatcher.closed
+                ):
                     time.sleep(_NAP)
         except BaseException as error:  # Nothing else would tell the reader.
             result._set(count, (False, error))
@@ -103,11 +106,11 @@ class _Tasks:
         result._set_length(count)
 
     def _submit(
-        self, task: _Task, shared: list[SharedFunction], batch: Batch | None, *, lazy: bool
+        self, task: _Task, shared: list[SharedFunction], cell: CellCalls | None, *, lazy: bool
     ) -> None:
         """``shared`` holds the job's function once it has been pickled."""
         (job, index, function, args, kwargs), stock = task, self._stock
-        service, future, mapped = self._service, Future(), None
+        dispatcher, future, mapped = self._dispatcher, Future(), None
         if function is stock.mapstar or function is stock.starmapstar:
             [(mapped, chunk)] = args
             function, args = call_each, (chunk, function is stock.starmapstar)
@@ -118,15 +121,15 @@ class _Tasks:
                 future.set_exception(*args)  # what the input raised
             else:
                 if mapped is not None and not shared:
-                    shared.append(service.share(mapped))
-                future = service.submit(function, args, kwargs, next(iter(shared), None), batch)
+                    shared.append(dispatcher.share(mapped))
+                future = dispatcher.submit(function, args, kwargs, next(iter(shared), None), cell)
         except NbparError as error:
             future.set_exception(error)
         except RuntimeError:
-            if not service.closed:
+            if not dispatcher.closed:
                 raise
             future.cancel()
-        future.add_done_callback(functools.partial(_deliver, self._cache, job, index, batch))
+        future.add_done_callback(functools.partial(_deliver, self._cache, job, index, cell))
 
 
 def _until(condition: Callable[[], object]) -> None:
@@ -184,15 +187,15 @@ class _Served(_Untyped):  # type: ignore[misc]
             isinstance(maxtasksperchild, int) and maxtasksperchild > 0
         ):
             raise ValueError("maxtasksperchild must be a positive int or None")
-        options = POOL.options.with_(workers=processes or POOL.options.worker_count or 1)
-        self._service = Dispatcher(
+        options = DEFAULTS.options.with_(workers=processes or DEFAULTS.options.worker_count or 1)
+        self._dispatcher = Dispatcher(
             self, options, initializer, tuple(initargs), maxtasksperchild, finishes=False
         )
         self._ctx = get_context()
         self._processes = options.worker_count
         self._cache: dict[int, Any] = {}
-        self._taskqueue = _Tasks(self._service, self._cache, self._module)
-        self._service.start()
+        self._taskqueue = _Tasks(self._dispatcher, self._cache, self._module)
+        self._dispatcher.start()
         self._state = _stock["RUN"]
 
     _start = __init__
@@ -202,10 +205,9 @@ class _Served(_Untyped):  # type: ignore[misc]
 
     @property
     def _pool(self) -> list[Any]:
-        run = self._service.run
-        return (
-            [_Member(seat.worker.child) for seat in run.seats] if run else [None] * self._processes
-        )
+        if (driver := self._dispatcher.driver) is None:
+            return [None] * self._processes
+        return [_Member(handle.worker.child) for handle in driver.run.workers.handles]
 
     def imap(self, *args: Any, **kwargs: Any) -> _Results:
         return _Results(super().imap(*args, **kwargs))
@@ -216,25 +218,25 @@ class _Served(_Untyped):  # type: ignore[misc]
     def close(self) -> None:
         if self._state == _stock["RUN"]:
             self._state = _stock["CLOSE"]
-            feeders, service = self._taskqueue.feeders, self._service
-            threading.Thread(target=_close_after, args=(feeders, service), daemon=True).start()
+            feeders, dispatcher = self._taskqueue.feeders, self._dispatcher
+            threading.Thread(target=_close_after, args=(feeders, dispatcher), daemon=True).start()
 
     def terminate(self) -> None:
         self._state = _stock["TERMINATE"]
-        self._service.close(abort=True)
-        self._service.join()
+        self._dispatcher.close(abort=True)
+        self._dispatcher.join()
 
     def join(self) -> None:
         if self._state == _stock["RUN"]:
             raise ValueError("Pool is still running")
-        _until(lambda: self._service.closed)
-        self._service.join()
+        _until(lambda: self._dispatcher.closed)
+        self._dispatcher.join()
 
 
-def _close_after(feeders: list[threading.Thread], service: Dispatcher) -> None:
+def _close_after(feeders: list[threading.Thread], dispatcher: Dispatcher) -> None:
     for feeder in feeders:
         feeder.join()
-    service.close()
+    dispatcher.close()
 
 
 @functools.cache

@@ -11,12 +11,15 @@ from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument, magic_arguments
 
 from nbpar import api, cluster, system, units
+from nbpar.runtime.common.options import DEFAULTS
+from nbpar.runtime.common.segments import SEGMENT_CACHE
+from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.runtime.pool.local import POOL, start_method
-from nbpar.runtime.run.failures import hidden_frames
+from nbpar.runtime.run.lease import Lease
 
 from . import doctor, flags, ranks
 from .display import top
-from .keeping import KEEPER
+from .keeping import KEEPER, CellFlags
 from .loop.kernel import cell as loop
 from .source import parse_cell
 
@@ -61,23 +64,18 @@ def cell_magic(line: str, cell: str) -> Any:
     with hidden_frames():
         arguments = flags.parse(cell_magic, line, "%%nbpar --workers 4 --out loss")
         with flags.as_usage():
-            options = api.options_for(**flags.given(arguments))
+            options, backend = cluster.placed(DEFAULTS.options.with_(**flags.given(arguments)))
         shell = get_ipython()
         namespace, source = shell.user_global_ns, parse_cell(shell, line, cell)
         if arguments.loop or arguments.private:
-            return loop.LoopCell(namespace, source, options, loop.private_names(arguments)).run()
+            private = loop.private_names(arguments)
+            return loop.LoopCell(namespace, source, options, Lease(backend), private).run()
         source.refuse_magics(source.tree)
-        with KEEPER.arranged(
-            namespace,
-            source,
-            options,
-            keep=flags.names("--keep", arguments.keep),
-            ddp=arguments.ddp,
-            outs=list(flags.outs(arguments.out, sys.maxsize)),
-            sized=arguments.workers is not None,
-        ) as options:
-            outs = flags.outs(arguments.out, max(1, options.worker_count))
-            return ranks.run(namespace, source, options, outs)
+        keep, outs = flags.names("--keep", arguments.keep), flags.outs(arguments.out, sys.maxsize)
+        asked = CellFlags(keep, list(outs), arguments.ddp, arguments.workers is not None)
+        with KEEPER.arranged(namespace, source, options, backend, asked) as setup:
+            outs = flags.outs(arguments.out, max(1, setup.options.worker_count))
+            return ranks.run(namespace, source, setup, outs)
 
 
 @magic_arguments("nbpar")
@@ -123,18 +121,18 @@ def line_magic(line: str) -> None:
                 "To set a default: %nbpar config --workers 4."
             )
         with flags.as_usage():
-            POOL.configure(POOL.options.changed(**given))
+            api.configure(**given)
         if text := commands[arguments.command]():
             print(text)
 
 
 def _status() -> str:
-    idle, busy, segments = len(POOL.idle), len(POOL.leased), POOL.segment_cache.sizes()
+    idle, busy, segments = len(POOL.idle), len(POOL.leased), SEGMENT_CACHE.sizes()
     workers = f"{idle} warm, {busy} busy" if idle or busy else "none running"
     if idle and (left := POOL.seconds_to_release()) is not None:
         workers += f"; released after {units.duration(left)} more without work"
-    if kept := sorted(KEEPER.team.names):
-        workers += f"; {len(KEEPER.team.workers)} workers keep {', '.join(kept)}"
+    if kept := sorted(KEEPER.lease.names):
+        workers += f"; {len(KEEPER.lease.workers)} workers keep {', '.join(kept)}"
     loaded = f" (preloaded: {', '.join(POOL.preloaded)})" if POOL.preloaded else ""
     return (
         f"workers        {workers}\n"
@@ -146,8 +144,8 @@ def _status() -> str:
 
 
 def _config() -> str:
-    options = POOL.options
-    shown = options.public()
+    options = DEFAULTS.options
+    shown = options.as_dict()
     shown["max_memory"] = options.max_memory and units.size(options.max_memory)
     automatic = {
         "workers": f"default ({options.worker_count})",

@@ -6,11 +6,11 @@ import ast
 from typing import Any
 
 from nbpar.errors import warn
-from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Cell, Task
 from nbpar.runtime.run import jobs, reporter
 
 from . import name_usage
+from .keeping import RankSetup
 from .source import Source
 
 _SPLITTERS = {"rank", "shard", "get_rank", "DistributedSampler"}
@@ -24,18 +24,19 @@ def _has_loop(node: ast.AST) -> bool:
 
 
 def run(
-    namespace: dict[str, Any], source: Source, options: Options, outs: dict[str, int | None]
+    namespace: dict[str, Any], source: Source, setup: RankSetup, outs: dict[str, int | None]
 ) -> Any:
+    options, lease, wrappers, kept = setup
     usage = name_usage.analyse(source.tree.body, outs)
     needed = {name for name, first in usage.reads.items() if first}
     code = source.compile_with_value(source.tree.body)
     cell = Cell(*code, list(usage.reads), usage.bound - needed, outs)
-    returned = frozenset(outs)
-    if cell.last:
+    returned = frozenset(outs) | kept
+    if cell.last_expression:
         returned |= _shown(source.tree.body[-1])
-    task = Task(cell, namespace, returned=returned, assigned=frozenset(usage.bound - usage.updated))
+    task = Task(cell, namespace, (), wrappers, returned, frozenset(usage.bound - usage.updated))
     try:
-        results, mentioned = jobs.on_every_rank(task, options)
+        results, mentioned = jobs.on_every_rank(task, options, lease)
     except BaseException as error:
         partial = vars(error).get("partial")
         if isinstance(partial, dict) and options.worker_count:
@@ -61,7 +62,7 @@ def run(
         reporter.choose(quiet=options.quiet).hint(
             f"all {len(results)} workers ran the whole loop. To split it, use nbpar.shard(...) or --loop."
         )
-    if not outs and not (options.team and options.team.names) and (last := _set_last(source)):
+    if not outs and not kept and (last := _set_last(source)):
         reporter.choose(quiet=options.quiet).hint(
             f"`{last}` was set in the workers only. To bring it back, add --out {last}"
         )

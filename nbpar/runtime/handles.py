@@ -1,4 +1,7 @@
-"""Stand-ins for handles that each process must open for itself."""
+"""`nbpar.per_worker`: stand-ins for handles that each process must open for itself.
+
+Stored results refer to `PerWorker` by this module's name, so it must not move.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,19 @@ from typing import Any
 
 from nbpar.transfer.mutations import fingerprint
 
+from .common.state import STATE
+
 _stand_ins: weakref.WeakValueDictionary[int, PerWorker] = weakref.WeakValueDictionary()
-#: What a worker has opened, kept between runs: by token, the factory's fingerprint and handle.
-_opened: dict[str, tuple[bytes | None, object, Any]] = {}
 _inherited: list[object] = []
-_state: dict[str, Any] = {"lock": threading.RLock(), "run": object()}
+_lock = threading.RLock()
 
 
 def _after_fork() -> None:
-    _inherited.append(dict(_opened))  # Closing the parent's handles here could corrupt its files.
-    _opened.clear()
-    _state["lock"] = threading.RLock()
+    global _lock
+    # The parent's handles are kept alive, because closing them here could corrupt its files.
+    _inherited.append(dict(STATE.open_handles))
+    STATE.open_handles.clear()
+    _lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -34,15 +39,14 @@ def tokens_in_use() -> list[str]:
 
 
 def close_all_but(tokens: list[str]) -> None:
-    """Begin a run: drop the handles whose stand-ins the notebook no longer has."""
-    _state["run"] = object()
-    for token in _opened.keys() - set(tokens):
-        del _opened[token]
+    """Drop the handles whose stand-ins the notebook no longer has."""
+    for token in STATE.open_handles.keys() - set(tokens):
+        del STATE.open_handles[token]
 
 
 def flush_all() -> None:
-    """End a run. An idle worker is killed, not asked to exit, so nothing may stay in a buffer."""
-    for _, _, handle in list(_opened.values()):
+    """Flush the open handles after a run. An idle worker is killed, so a buffer would be lost."""
+    for _, _, handle in list(STATE.open_handles.values()):
         if hasattr(type(handle), "flush"):
             with contextlib.suppress(ValueError):  # It is closed.
                 handle.flush()
@@ -62,10 +66,10 @@ class PerWorker:
         object.__setattr__(self, "_nbpar_own", None)
         _stand_ins[id(self)] = self
         if not token:
-            weakref.finalize(self, _opened.pop, self._nbpar_token, None).atexit = False
+            weakref.finalize(self, STATE.open_handles.pop, self._nbpar_token, None).atexit = False
 
     def __reduce__(self) -> Any:
-        # As state, because the factory often refers back to the object that holds the stand-in.
+        # The factory goes as state, because it often refers back to the stand-in's holder.
         return PerWorker, (None, self._nbpar_token), (self._nbpar_factory,)
 
     def __setstate__(self, state: tuple[Any]) -> None:
@@ -84,7 +88,7 @@ class PerWorker:
 def _handle(stand_in: PerWorker) -> Any:
     own = stand_in._nbpar_own
     if own is None or own[0] != os.getpid():
-        with _state["lock"]:
+        with _lock:
             own = os.getpid(), _open(stand_in._nbpar_token, stand_in._nbpar_factory)
         object.__setattr__(stand_in, "_nbpar_own", own)
     return own[1]
@@ -92,14 +96,14 @@ def _handle(stand_in: PerWorker) -> Any:
 
 def _open(token: str, factory: Callable[[], Any]) -> Any:
     """Reuse an earlier run's handle only if the factory, with all that it reads, is the same."""
-    before, run, handle = _opened.get(token, (None, None, None))
-    if run is not _state["run"]:
+    before, run, handle = STATE.open_handles.get(token, (None, None, None))
+    if run is not STATE.run.marker:
         now = fingerprint(factory)
         if now is None or now != before:
-            _opened.pop(token, None)
+            STATE.open_handles.pop(token, None)
             del handle  # Close the old one first: it may hold a lock on the file.
             handle = factory()
-        _opened[token] = now, _state["run"], handle
+        STATE.open_handles[token] = now, STATE.run.marker, handle
     return handle
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from nbpar.errors import TransferError, warn
-from nbpar.runtime.run.failures import hidden_frames
+from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.transfer.code.code_names import name_in
 from nbpar.transfer.objects.lazy import LazyList
 

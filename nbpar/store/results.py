@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex
 
 from nbpar import units
 from nbpar.errors import NbparError, add_note, warn
-from nbpar.runtime.run.failures import hidden_frames
+from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.system import file_ranges
 from nbpar.system.address import address_of
 from nbpar.transfer.memory import shared_heap

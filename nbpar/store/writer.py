@@ -17,9 +17,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nbpar.errors import TransferError
-from nbpar.runtime.common import current_rank
 from nbpar.runtime.common.hooks import TaskHooks
-from nbpar.runtime.common.status_page import ITEM
+from nbpar.runtime.common.state import STATE
 from nbpar.system.locks import ByteLock, try_lock
 
 from . import index, records
@@ -41,7 +40,7 @@ class _Files:
     """The first pair of files that no other process is appending to."""
 
     def __init__(self, folder: Folder, store: str) -> None:
-        on_cluster = bool(current_rank.current().host)
+        on_cluster = bool(STATE.rank.host)
         if on_cluster and getattr(folder.read(), "id", None) != store:  # a host that joined late
             raise OSError(errno.ENOENT, "this host does not share the notebook's folder")
         with contextlib.ExitStack() as stack:
@@ -128,7 +127,7 @@ class Writer(TaskHooks):
         return Writer, (self._function, self._folder, self._store, self._run)
 
     def __call__(self, item: Any) -> None:
-        number, pid = self.fields[ITEM], os.getpid()
+        number, pid = self.status.item, os.getpid()
         result = self._function(item)
         if os.getpid() != pid:
             return  # The function forked, and this is the child.
@@ -159,9 +158,9 @@ class Writer(TaskHooks):
                 raise self._folder.unwritable(error) from None
             raise
 
-    def seal(self, results: list[Any]) -> None:
+    def finish_chunk(self, results: list[Any]) -> None:
         """What a host has only in its cache would be lost with it, and not be run again."""
-        if self._files and current_rank.current().host:
+        if self._files and STATE.rank.host:
             with contextlib.suppress(OSError):  # as in `close`
                 for file in (self._files.data, self._files.index):
                     os.fsync(file.fileno())

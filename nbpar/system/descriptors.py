@@ -53,5 +53,6 @@ def census() -> str:
             kinds[_kind(fd)] += 1
     if kinds.total() < limit / 2 and sys.platform != "win32":
         return f"The limit is {limit:,} descriptors. The code in the traceback had opened them, and let go as it failed."
-    (kind, remedy), count = kinds.most_common(1)[0]
+    # `most_common` would import a module, which needs a free descriptor.
+    (kind, remedy), count = max(kinds.items(), key=lambda pair: pair[1])
     return f"Of {kinds.total():,} open descriptors, {count:,} are {kind}. {remedy}"

@@ -29,3 +29,12 @@ class Stats:
     procs: int
     max_procs: int
     warnings: list[str]
+
+
+@dataclass(frozen=True)
+class HostStats:
+    """What the dashboard shows of one machine."""
+
+    stats: Stats
+    #: By pid, each process's recent private memory.
+    trends: dict[int, list[int]]

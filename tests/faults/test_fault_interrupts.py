@@ -47,7 +47,7 @@ def test_an_interrupt_while_data_is_freed_is_not_lost_and_costs_nothing(script):
 def test_a_second_interrupt_keeps_none_of_the_firsts_frames(nb):
     nb.run(
         """
-        from nbpar.runtime.run.failures import hidden_frames
+        from nbpar.runtime.common.user_frames import hidden_frames
         class Stop:
             def __reduce__(self): raise KeyboardInterrupt
         def twice():

@@ -51,7 +51,7 @@ BOMBS = {
 def family_stays_clean(nb):
     """Only the supervisor, the template and idle workers are left."""
     known = nb.eval(
-        "from nbpar.runtime.pool.local import POOL\n[*POOL.helpers(), *(w.child.pid for w in POOL.idle)]"
+        "from nbpar.runtime.pool.local import POOL\n[*POOL.helper_pids(), *(w.child.pid for w in POOL.idle)]"
     )
     wait_until(lambda: {p.pid for p in nb.descendants()} <= set(known), 1)
 

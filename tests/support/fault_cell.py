@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 import nbpar
+from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.pool.local import POOL
 
 ctx = nbpar.get_context()
@@ -176,11 +177,11 @@ def _descriptors():
         return 0
     kinds = ("pipe", "socket", "/memfd")
     count = sum(target.startswith(kinds) for target in descriptor_targets().values())  # noqa: F821
-    return count - 3 * len(POOL.idle) - len(POOL.segment_cache.sizes()) - 2 * POOL.is_running()
+    return count - 3 * len(POOL.idle) - len(SEGMENT_CACHE.sizes()) - 2 * POOL.is_running()
 
 
 def _leftovers(tolerance):
-    me, expected = psutil.Process(), {*POOL.helpers(), *(w.child.pid for w in POOL.idle)}
+    me, expected = psutil.Process(), {*POOL.helper_pids(), *(w.child.pid for w in POOL.idle)}
     strays = []
     for child in me.children(recursive=True):
         with contextlib.suppress(psutil.Error):

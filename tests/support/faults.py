@@ -111,7 +111,7 @@ def expect(kernel, cell, value):
 def kill_the_template(kernel, entry, rng):
     """Check that workers outlive the template, and that one that dies afterwards is replaced."""
     kernel.run(f"{call(entry, 'work', '[1, 2]')};")
-    kernel.run("template = identify(POOL.helpers()[1])")
+    kernel.run("template = identify(POOL.helper_pids()[1])")
     function = "lambda item: [kill(template), item][1]"
     expect(kernel, call(entry, function, "[1, 2]"), [1, 2])
     Case(entry, "run", "os._exit").play(kernel)
@@ -121,7 +121,7 @@ def kill_the_template_as_it_starts(kernel, entry, rng):
     kernel.run("nbpar.shutdown()")
     cell = f"""
         def kill_early():
-            while not (template := identify(POOL.helpers()[1])) and not over: time.sleep(0.001)
+            while not (template := identify(POOL.helper_pids()[1])) and not over: time.sleep(0.001)
             time.sleep({rng.uniform(0, 0.3)})
             kill(template)
         def run():
@@ -134,7 +134,7 @@ def kill_the_template_as_it_starts(kernel, entry, rng):
 
 
 def kill_the_supervisor(kernel, entry, rng):
-    kernel.run("nbpar.spawn(abs)\nsupervisor = identify(POOL.helpers()[0])")
+    kernel.run("nbpar.spawn(abs)\nsupervisor = identify(POOL.helper_pids()[0])")
     function = "lambda item: kill(supervisor) and time.sleep(3)"
     if kernel.eval("supervisor"):  # Windows has none.
         assert "supervisor" in kernel.fail(call(entry, function, "[1, 2]"), "WorkerDied").message

@@ -9,8 +9,9 @@ from typing import Any
 from nbpar import units
 from nbpar.runtime.common import background
 from nbpar.runtime.monitor.monitor import MONITOR
-from nbpar.runtime.pool.local import Worker
+from nbpar.runtime.pool.worker import Worker
 from nbpar.runtime.run import reporter
+from nbpar.runtime.run.run import active_runs
 
 from .dashboard import Dashboard
 from .view import ViewBuilder
@@ -20,7 +21,7 @@ class BackgroundDashboard:
     def __init__(self, shell: Any) -> None:
         self._reset()
         shell.events.register("post_run_cell", self._after_cell)
-        background.state.viewers.append(self._tick)
+        background.CELL.viewers.append(self._tick)
 
     def _reset(self) -> None:
         self._dashboard: Dashboard | None = None
@@ -31,13 +32,13 @@ class BackgroundDashboard:
         self._peak = 0
 
     def _tick(self) -> None:
-        runs = [run for run in MONITOR.runs if run.background and not run.options.quiet]
+        runs = [run for run in active_runs() if run.background and not run.options.quiet]
         if not runs:
             return
         now = time.monotonic()
         if not self._began:
             self._began, self._due = now, now + reporter.SHOW_AFTER
-        new = [seat.worker for run in runs for seat in run.seats if seat.worker not in self._seen]
+        new = [w for run in runs for w in run.workers_by_rank().values() if w not in self._seen]
         self._seen.update(new)
         self._count += len(new)
         if now >= self._due:
@@ -47,12 +48,12 @@ class BackgroundDashboard:
             self._peak = max(self._peak, MONITOR.stats().total_bytes)
 
     def _after_cell(self, result: Any) -> None:
-        stops, background.state.interruptible = background.state.interruptible, []
+        stops, background.CELL.stoppers = background.CELL.stoppers, []
         # Jupyter signals only the kernel's own process group, and workers are not in it.
         if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
             for stop in filter(None, (reference() for reference in stops)):
                 stop()
-        alarms, background.state.alarms = background.state.alarms, []
+        alarms, background.CELL.errors = background.CELL.errors, []
         for alarm in alarms[:1]:
             reporter.Reporter(quiet=False).write("stderr", f"{type(alarm).__name__}: {alarm}\n")
         if self._dashboard:

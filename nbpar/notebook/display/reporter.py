@@ -30,9 +30,9 @@ class ShellReporter(Reporter):
         super().__init__(quiet=quiet)
         self.shell = shell
 
-    def place(self, filename: str) -> str:
+    def file_label(self, filename: str) -> str:
         label = getattr(self.shell.compile, "format_code_name", lambda _: None)(filename)
-        return " ".join(label) if label else super().place(filename)
+        return " ".join(label) if label else super().file_label(filename)
 
 
 class KernelReporter(ShellReporter):
@@ -48,7 +48,7 @@ class KernelReporter(ShellReporter):
     def write(self, stream: str, text: str) -> None:
         self._emit(self._flood.filter(stream, text))
 
-    def admits(self) -> bool:
+    def has_room(self) -> bool:
         return self._flood.admits()
 
     def hint(self, text: str) -> None:
@@ -105,7 +105,7 @@ class BackgroundReporter(KernelReporter):
         self._emit(self._flood.filter("stdout", ""))
 
     def _in_cell(self, show: Callable[..., object], *args: Any) -> None:
-        background.state.context.copy().run(show, *args)
+        background.CELL.context.copy().run(show, *args)
 
 
 class ThreadReporter(KernelReporter):
@@ -121,7 +121,7 @@ class ThreadReporter(KernelReporter):
 _board = functools.cache(BackgroundDashboard)
 
 
-def offer(quiet: bool, in_background: bool) -> Reporter | None:
+def for_notebook(quiet: bool, in_background: bool) -> Reporter | None:
     shell = get_ipython()
     if shell is None:
         return None

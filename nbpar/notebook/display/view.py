@@ -8,15 +8,15 @@ from typing import Any
 
 from nbpar import units
 from nbpar.runtime.monitor import guards
-from nbpar.runtime.monitor.monitor import MONITOR, HostStats
-from nbpar.runtime.pool.backend import Host
+from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.local import POOL
-from nbpar.runtime.run.run import Run
-from nbpar.runtime.run.worker_handle import State
+from nbpar.runtime.pool.worker import Host
+from nbpar.runtime.run.run import Run, active_runs
+from nbpar.runtime.run.worker_handle import Phase
 from nbpar.system import usage
 from nbpar.transfer.costs import VariableCost
 from nbpar.watch.sampler import ProcessStats
-from nbpar.watch.stats import Stats
+from nbpar.watch.stats import HostStats, Stats
 
 View = dict[str, Any]
 
@@ -100,7 +100,7 @@ def _resources_of(hosts: Sequence[Host], run: Run) -> list[View]:
 
 
 def _progress(run: Run) -> View:
-    noun = "ranks" if run.ranked else "items"
+    noun = f"{run.scheduler.noun}s"
     text = f"{run.done:,} {noun}" if run.total is None else f"{run.done:,} of {run.total:,} {noun}"
     parts = []
     if rate := run.rate:
@@ -158,17 +158,19 @@ class _Rows:
         #: By pid: name, state and item.
         self.roles: dict[int, tuple[str, str, str]] = {}
         if host is None:
-            supervisor, template = POOL.helpers()
+            supervisor, template = POOL.helper_pids()
             self.roles = {supervisor: ("supervisor", "", ""), template: ("template", "", "")}
             self.roles |= {w.child.pid: (f"worker {w.rank}", "idle", "") for w in POOL.workers()}
-        self.seats = [(run, s) for run in runs for s in run.seats if s.worker.host is host]
-        for run, seat in self.seats:
-            if seat.state is not State.GONE:
-                item = run.subject(seat)
-                if run.ranked and item:
-                    line = seat.worker.status.line()
-                    item = f"{run.reporter.place(line[0])}, line {line[1]}" if line else ""
-                self.roles[seat.worker.child.pid] = seat.title, seat.state.value, item
+        self.handles = [
+            (run, s) for run in runs for s in run.workers.handles if s.worker.host is host
+        ]
+        for run, handle in self.handles:
+            if handle.phase is not Phase.GONE:
+                item = run.workers.current_item(handle)
+                if item and not run.scheduler.many_per_worker:
+                    line = handle.worker.status.line()
+                    item = f"{run.console.file_label(line[0])}, line {line[1]}" if line else ""
+                self.roles[handle.worker.child.pid] = handle.title, handle.phase.value, item
         self.roles.pop(0, None)
 
     def row(self, pid: int, depth: int, role: tuple[str, str, str]) -> View:
@@ -180,15 +182,15 @@ class _Rows:
             yield self.row(process.pid, depth, (process.name, "", f"pid {process.pid}"))
             yield from self.below(process.pid, depth + 1)
 
-    def of_seats(self, depth: int = 0) -> Iterator[View]:
-        for _, seat in self.seats:
-            pid = seat.worker.child.pid
-            yield self.row(pid, depth, (seat.title, seat.state.value, ""))
+    def of_handles(self, depth: int = 0) -> Iterator[View]:
+        for _, handle in self.handles:
+            pid = handle.worker.child.pid
+            yield self.row(pid, depth, (handle.title, handle.phase.value, ""))
             yield from _capped(list(self.below(pid, depth + 1)), _CHILD_ROWS)
 
 
 def _hosts_of(runs: Sequence[Run]) -> list[Host]:
-    hosts = (seat.worker.host for run in runs for seat in run.seats)
+    hosts = (handle.worker.host for run in runs for handle in run.workers.handles)
     return list(dict.fromkeys(filter(None, hosts)))
 
 
@@ -197,13 +199,13 @@ def _rows_by_host(runs: Sequence[Run]) -> Iterator[View]:
     for host in _hosts_of(runs):
         host_stats = None if host.lost else host.host_stats
         rows = _Rows(host_stats, runs, host)
-        about = ["lost" if host.lost else units.count(len(rows.seats), "worker")]
+        about = ["lost" if host.lost else units.count(len(rows.handles), "worker")]
         if host_stats:
-            used, limit = _memory_on(host, host_stats.stats, rows.seats[0][0])
+            used, limit = _memory_on(host, host_stats.stats, rows.handles[0][0])
             about.append(f"memory {units.size(used)} of {units.size(limit)}")
             about.append(f"{host_stats.stats.procs} of {host_stats.stats.max_procs} processes")
         yield _row(None, host.name, 0, item=" · ".join(about)) | {"heading": True}
-        yield from rows.of_seats(1)
+        yield from rows.of_handles(1)
 
 
 def _capped(rows: list[View], most: int) -> list[View]:
@@ -242,14 +244,12 @@ class ViewBuilder:
 
     def of_runs(self, runs: Sequence[Run]) -> View:
         host_stats, first, hosts = MONITOR.host_stats(), runs[0], _hosts_of(runs)
-        gauges = (
-            [_progress(first)] if len(runs) == 1 and not (first.background and first.ranked) else []
-        )
-        workers = units.count(sum(run.size for run in runs), "worker")
+        gauges = [_progress(first)] if len(runs) == 1 and first.scheduler.shows_progress else []
+        workers = units.count(sum(run.workers.size for run in runs), "worker")
         if hosts:
             workers += f" on {units.count(sum(not host.lost for host in hosts), 'host')}"
         status = f"{workers}, {units.duration(max(run.elapsed for run in runs))}"
-        rows = [*_Rows(host_stats, runs).of_seats(), *_rows_by_host(runs)]
+        rows = [*_Rows(host_stats, runs).of_handles(), *_rows_by_host(runs)]
         gauges += _resources_of(hosts, first) if hosts else _resources(host_stats.stats, runs)
         warnings = host_stats.stats.warnings + [
             f"On {host.name}: {text}"
@@ -271,20 +271,19 @@ class ViewBuilder:
 def of_everything() -> View:
     stats, trends = (host_stats := MONITOR.host_stats()).stats, host_stats.trends
     rows = [_row(stats.kernel, "notebook", 0, "", f"pid {os.getpid()}", trends[stats.kernel.pid])]
-    rows += _capped(list(_Rows(host_stats, MONITOR.runs).below(os.getpid(), 1)), 300)
-    rows += _rows_by_host(MONITOR.runs)
+    rows += _capped(list(_Rows(host_stats, active_runs()).below(os.getpid(), 1)), 300)
+    rows += _rows_by_host(active_runs())
     status = f"the kernel and {units.count(len(stats.processes), 'descendant')}"
     return _view("nbpar top", status, _resources(stats, ()), rows, stats) | {"standing": True}
 
 
 def summary(run: Run, *, failed: bool) -> str:
-    noun = "rank" if run.ranked else "item"
-    done, took = units.count(run.done, noun), units.duration(run.elapsed)
+    done, took = units.count(run.done, run.scheduler.noun), units.duration(run.elapsed)
     outcome = f"stopped after {took}" + f", with {done} done" * bool(run.done)
-    busy = min(1.0, run.busy / (run.elapsed * run.size))
+    busy = min(1.0, run.workers.busy_seconds / (run.elapsed * run.workers.size))
     parts = [
         outcome if failed else f"{done} in {took}",
-        f"{units.count(run.size, 'worker')} {busy:.0%} busy",
+        f"{units.count(run.workers.size, 'worker')} {busy:.0%} busy",
     ]
     if run.peak_memory:
         parts.append(f"workers' peak memory {units.size(run.peak_memory)}")

@@ -60,7 +60,6 @@ class LastValuesQuery(NamedTuple):
 class LastValuesReply(NamedTuple):
     """This is a worker's answer to a `LastValuesQuery`."""
 
-    worker: int
     #: These give the iteration that last set each name, or -1, and the value if that is the limit.
     indices: dict[str, int]
     values: dict[str, Any]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbpar.runtime.common.protocol import Kind
-from nbpar.runtime.worker import forwarding
+from nbpar.runtime.common.state import STATE
 
 from .iteration_log import LogEvent
 
@@ -57,8 +57,8 @@ def taped(record: Callable[[LogEvent], bool]) -> Iterator[None]:
     streams = sys.stdout, sys.stderr
     sys.stdout, sys.stderr = _Stream("stdout", emit), _Stream("stderr", emit)
     try:
-        with forwarding.diverted(outlet):
-            yield
+        STATE.run.output_filter = outlet
+        yield
     finally:
         sys.stdout, sys.stderr = streams
         recorders.clear()  # A logging handler may keep a stream.

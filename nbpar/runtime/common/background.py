@@ -1,10 +1,8 @@
-"""Runs that have a thread of their own: processes, pools and executors.
+"""Links the running cell with the runs that have threads of their own.
 
-Whenever the user's code waits for one of them it calls `tick`, which is the cell's chance to
-draw the dashboard and to receive a guard's error.
+Processes, pools and executors are such background runs. Only the cell's thread can draw their
+dashboard or raise their errors. So whenever the user's code waits for one of them, it calls `tick`.
 """
-
-from __future__ import annotations
 
 import contextvars
 import threading
@@ -15,79 +13,80 @@ from dataclasses import dataclass, field
 
 from . import interrupts
 
-_SLICE = 0.2
+_TICK_SECONDS = 0.2
 
 
 @dataclass
-class _State:
-    #: The context of the cell that last had to do with a background run. Output goes there.
+class _CellLink:
+    #: The context of the cell that last used a background run. Their output goes to that cell.
     context: contextvars.Context = field(default_factory=contextvars.Context)
-    #: Each is called in the main thread, while it waits.
+    #: These draw the dashboard. There are none outside a Jupyter kernel.
     viewers: list[Callable[[], None]] = field(default_factory=list)
-    #: What stops each thing that the current cell has started, should it be interrupted.
-    interruptible: list[weakref.WeakMethod[Callable[[], None]]] = field(default_factory=list)
-    alarms: list[BaseException] = field(default_factory=list)
+    #: If the running cell is interrupted, these stop the work that it started.
+    stoppers: list[weakref.WeakMethod[Callable[[], None]]] = field(default_factory=list)
+    #: The guards' errors that no caller has received yet.
+    errors: list[BaseException] = field(default_factory=list)
 
 
-state = _State()
+CELL = _CellLink()
 
 
-def note_cell() -> bool:
-    """Send later output to the running cell, if this is its thread."""
+def follow_cell() -> bool:
+    """If this is the cell's thread, send later output to the running cell, and return True."""
     if is_main := threading.current_thread() is threading.main_thread():
-        state.context = contextvars.copy_context()
+        CELL.context = contextvars.copy_context()
     return is_main
 
 
 def on_interrupt(stop: Callable[[], None]) -> None:
     """Call this bound method if the running cell is interrupted. Its object is not kept alive."""
-    if state.viewers and not is_armed(stop):
-        living = [reference for reference in state.interruptible if reference()]
-        state.interruptible = [*living, weakref.WeakMethod(stop)]
+    if CELL.viewers and not is_called_on_interrupt(stop):
+        living = [reference for reference in CELL.stoppers if reference()]
+        CELL.stoppers = [*living, weakref.WeakMethod(stop)]
 
 
-def is_armed(stop: Callable[[], None]) -> bool:
-    """Whether the running cell has passed it to `on_interrupt`."""
-    return weakref.WeakMethod(stop) in state.interruptible
+def is_called_on_interrupt(stop: Callable[[], None]) -> bool:
+    return weakref.WeakMethod(stop) in CELL.stoppers
 
 
 def tick() -> None:
-    if not note_cell():
+    """In the cell's thread, raise a guard's error if there is one, or else draw the dashboard."""
+    if not follow_cell():
         return
-    if state.alarms:
-        first, state.alarms = state.alarms[0], []
+    if CELL.errors:
+        first, CELL.errors = CELL.errors[0], []
         raise first
-    for viewer in state.viewers:
+    for viewer in CELL.viewers:
         viewer()
 
 
 def wait(ready: Callable[[float], object], timeout: float | None) -> bool:
-    """Wait in slices, with a `tick` before each. ``ready(seconds)`` waits for one slice."""
+    """Call ``ready(seconds)`` until it is true or the time is up, with a `tick` before each call."""
     deadline = None if timeout is None else time.monotonic() + timeout
     while True:
         tick()
-        left = _SLICE if deadline is None else max(0.0, deadline - time.monotonic())
-        if ready(min(left, _SLICE)):
-            if state.alarms:
+        left = _TICK_SECONDS if deadline is None else max(0.0, deadline - time.monotonic())
+        if ready(min(left, _TICK_SECONDS)):
+            if CELL.errors:
                 tick()
             return True
-        if deadline is not None and left <= _SLICE:
+        if deadline is not None and left <= _TICK_SECONDS:
             return False
 
 
-class Condition(interrupts.Condition):
-    """Ticks while it waits."""
+class TickingCondition(interrupts.SafeCondition):
+    """A condition that calls `tick` while it waits."""
 
     def _sleep(self, waiter: threading.Lock, timeout: float | None) -> bool:
         return wait(lambda seconds: waiter.acquire(timeout=seconds), timeout)
 
 
-class Event(threading.Event):
-    """Ticks whenever it is waited for, and is safe to interrupt."""
+class TickingEvent(threading.Event):
+    """An event that calls `tick` whenever it is waited for, and is safe to interrupt."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._cond = Condition(threading.Lock())
+        self._cond = TickingCondition(threading.Lock())
 
     def wait(self, timeout: float | None = None) -> bool:
         tick()

@@ -1,64 +1,80 @@
-"""How the layers above the runtime take part in a worker's run."""
+"""The two ways in which a feature above the runtime takes part in a worker's run."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import socket
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from nbpar.runtime.pool.local import Worker
-    from nbpar.transfer.code.variables import Variable
-    from nbpar.transfer.receiver import Receiver
-    from nbpar.transfer.sender import Sender
+from nbpar.transfer.code.variables import Variable
+from nbpar.transfer.sender import Sender
+from nbpar.transfer.worker_globals import WorkerGlobals
 
-#: By module: what every worker does as soon as that module is imported.
-ON_IMPORT: dict[str, Callable[[Any], object]] = {}
+from .status_page import StatusPage
 
 
 class TaskHooks:
-    """A task's function that takes part in more than its calls. The defaults do nothing."""
+    """A base class for a task's function that must do more than be called on each item.
 
-    #: Whether a change to the notebook's variables is a lost write, to be warned of. It is not
-    #: where a worker is meant to keep state, or where the function looks for changes itself.
-    loses_writes = True
+    Only `variables` runs in the kernel. The defaults do nothing.
+    """
+
+    #: Whether to warn when a worker changes the notebook's variables. Turn it off if a worker is
+    #: meant to keep state, or if the function looks for changes itself.
+    warns_of_lost_writes = True
     #: Whether writes to `nbpar.share`'s arrays stay in the worker.
     isolated = False
-    #: In a worker: its slot's fields, of which ``fields[ITEM]`` is the current item's index.
-    fields: Any
+    #: This is set before the first item. Its ``item`` is the current item's index.
+    status: StatusPage
 
     @property
     def chunk_overhead(self) -> float:
-        """The seconds that `seal` takes for a chunk of any length. Chunks are sized to dwarf it."""
+        """The seconds that `finish_chunk` takes. The scheduler makes chunks much longer."""
         return 0.0
 
     def variables(self, sender: Sender) -> list[Variable]:
-        """In the notebook: what must travel with it."""
+        """Return the notebook's variables that must travel with the function."""
         return []
 
-    def arrive(self, receiver: Receiver, cleanup: contextlib.ExitStack) -> None:
-        """In a worker, before any item. ``cleanup`` unwinds when the run ends."""
+    def start_run(self, notebook: WorkerGlobals) -> None:
+        """Prepare for the first item. Put what must be undone on `STATE.run.cleanup`."""
 
-    def begin(self, start: int) -> Callable[[Any], Any] | None:
-        """What to call on the items from index ``start`` on, if not the function itself."""
+    def start_chunk(self, start: int) -> Callable[[Any], Any] | None:
+        """Return what to call on the items from index ``start`` on, if not the function itself."""
         return None
 
-    def seal(self, results: list[Any]) -> None:
-        """A chunk is over. Its results may still be changed."""
+    def finish_chunk(self, results: list[Any]) -> None:
+        """Look at a chunk's results before they are sent. They may still be changed."""
+
+    def answer(self, question: Any) -> Any:
+        """Return the answer to a question that the kernel asked with `WorkerDriver.ask`."""
 
 
 def hooks_of(function: object) -> TaskHooks:
     return function if isinstance(function, TaskHooks) else TaskHooks()
 
 
-class Setup(abc.ABC):
-    """Surrounds a rank's call."""
+class Rendezvous(NamedTuple):
+    """Where the ranks of a run can connect to each other."""
 
-    def among(self, workers: Sequence[Worker]) -> Setup:
-        """In the notebook: what to send, now that the workers are known."""
+    #: The port is on the host of rank 0.
+    port: int
+    #: By rank, the address of its host, and that host's number.
+    addresses: list[str]
+    hosts: list[int]
+    #: On the kernel's machine, a socket that already listens on the port.
+    listener: socket.socket | None = None
+
+
+class RankWrapper(abc.ABC):
+    """Code that runs around each rank's call, as `--ddp` and `--keep` need."""
+
+    def prepared(self, rendezvous: Callable[[], Rendezvous]) -> RankWrapper:
+        """Return what to send to the ranks. The kernel calls this once the workers are known."""
         return self
 
     @abc.abstractmethod
     def call(self, function: Callable[[int], Any], cleanup: contextlib.ExitStack, rank: int) -> Any:
-        """``cleanup`` unwinds when every rank has finished."""
+        """Return ``function(rank)``. ``cleanup`` unwinds when every rank has finished."""

@@ -1,6 +1,4 @@
-"""A worker's import hook."""
-
-from __future__ import annotations
+"""Lets nbpar act when a module is imported."""
 
 import importlib.util
 import os
@@ -12,9 +10,9 @@ from typing import Any
 
 
 class ImportHook:
-    """Finds the user's modules where the notebook found them, and reports libraries' imports.
+    """Finds the user's modules where the kernel found them, and reports the ``watched`` imports.
 
-    A library is set up when the user's code imports it, so that no worker imports it for nothing.
+    This lets a worker set a library up when the user's code imports it, and not import it itself.
     """
 
     def __init__(self, watched: Collection[str], imported: Callable[[str], None]) -> None:
@@ -25,9 +23,10 @@ class ImportHook:
         sys.meta_path.insert(0, self)
 
     def follow(self, locations: dict[str, str]) -> None:
-        """Begin a run. A package may have been installed since the last."""
+        """Begin a run, in which the user's modules are in these files."""
         self._locations = locations
-        # Refreshing is slow, so it waits for an import. The first time, it may make one itself.
+        # A package may have been installed since the last run. Clearing the import caches is slow,
+        # so it waits for an import, except the first time, when clearing may itself import.
         self._stale, self._refreshed = self._refreshed, True
         if not self._stale:
             importlib.invalidate_caches()
@@ -46,10 +45,8 @@ class ImportHook:
             return importlib.util.spec_from_file_location(name, file)
         if name not in self._watched:
             return None
-        found = (
-            f.find_spec(name, path, target) for f in sys.meta_path[sys.meta_path.index(self) + 1 :]
-        )
-        spec = next(filter(None, found), None)
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec and spec.loader and not isinstance(spec.loader, type):
             loader: Any = spec.loader
             execute = loader.exec_module

@@ -1,6 +1,4 @@
-"""Keeps an interrupt from cutting bookkeeping in half."""
-
-from __future__ import annotations
+"""Protects short pieces of bookkeeping from a KeyboardInterrupt that would leave them half done."""
 
 import contextlib
 import operator
@@ -27,9 +25,12 @@ def deferred() -> Iterator[None]:
             handler(signal.SIGINT, None)
 
 
-class Condition(threading.Condition):
-    """The stock class takes and gives up its lock in Python code, where an interrupt can land
-    and leave the lock held for ever. This one hands a `with` block the lock's own methods."""
+class SafeCondition(threading.Condition):
+    """A condition whose lock an interrupt cannot leave held.
+
+    The stock class takes and gives up its lock in Python code, where an interrupt can land. This
+    one hands a `with` block the lock's own methods, which are written in C.
+    """
 
     _waiters: Any
 
@@ -38,7 +39,7 @@ class Condition(threading.Condition):
         __exit__ = property(operator.attrgetter("_lock.__exit__"))
 
     def wait(self, timeout: float | None = None) -> bool:
-        """The lock must be held only once."""
+        """Wait for a notification. A reentrant lock must be held only once."""
         waiter = threading.Lock()
         waiter.acquire()
         self._waiters.append(waiter)

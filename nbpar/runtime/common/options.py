@@ -10,37 +10,34 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbpar import system
 from nbpar.errors import ForkBombError
 from nbpar.watch import budget
 
-from . import current_rank
-
-if TYPE_CHECKING:
-    from nbpar.runtime.pool.backend import Backend
-    from nbpar.runtime.run.kept import Team
+from .state import STATE
 
 
 class OptionError(ValueError):
-    """Carries its parts, so that the magic can show a flag where the functions show a keyword."""
+    """An option has a bad value. The parts of the message are kept, so a magic can name a flag."""
 
     def __init__(self, name: str, wanted: str, example: str, value: object) -> None:
         super().__init__(f"{name} must be {wanted}, as in {name}={example}; got {value!r}")
         self.name, self.wanted, self.example, self.value = name, wanted, example, value
 
 
-def whole(name: str, value: Any, least: int, example: str) -> int:
+def whole_number(name: str, value: Any, least: int, example: str) -> int:
+    """Return the option's value as an int, or raise `OptionError`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise OptionError(name, f"a whole number, {least} or more", example, value)
     return int(value)
 
 
 def _workers(name: str, value: Any) -> int:
-    if isinstance(value, int) and value == -1:  # joblib's way to ask for every CPU
+    if isinstance(value, int) and value == -1:  # This is how joblib asks for every CPU.
         raise OptionError(name, "left out to use every CPU, or else a count", "4", value)
-    return whole(name, value, 0, "4")
+    return whole_number(name, value, 0, "4")
 
 
 def _seconds(name: str, value: Any, example: str) -> float:
@@ -50,7 +47,7 @@ def _seconds(name: str, value: Any, example: str) -> float:
 
 
 def _bytes(name: str, value: Any) -> int:
-    """As people write it. GB and GiB both mean 2**30, as they do for memory everywhere else."""
+    """Read a size such as "2GB". GB and GiB both mean 2**30, as they usually do for memory."""
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([kmgt])(i?b)?", str(value).strip().lower())
     amount = float(match[1]) * 1024 ** ("kmgt".index(match[2]) + 1) if match else value
     # A bare small number was meant as gigabytes or megabytes, and there is no telling which.
@@ -65,12 +62,12 @@ def _switch(name: str, value: Any) -> bool:
     return value
 
 
-#: As ``on``: this machine, whatever the default is.
+#: This value of ``on`` means the kernel's machine, even if the default is a cluster.
 LOCAL = "local"
 
 
 def _cluster(name: str, value: Any) -> Any:
-    """Told without importing Dask, which may be missing."""
+    """Check that the value names a cluster, without importing Dask, which may be missing."""
     if isinstance(value, str):
         known = value == LOCAL or re.fullmatch(r"\w+://\S+|\S+:\d+", value) is not None
     else:
@@ -87,19 +84,19 @@ def _cluster(name: str, value: Any) -> Any:
 
 _CHECKS: dict[str, Any] = {
     "workers": _workers,
-    "threads": lambda name, value: whole(name, value, 1, "2"),
-    "seed": lambda name, value: whole(name, value, 0, "42"),
+    "threads": lambda name, value: whole_number(name, value, 1, "2"),
+    "seed": lambda name, value: whole_number(name, value, 0, "42"),
     "timeout": lambda name, value: _seconds(name, value, "60"),
     "idle_timeout": lambda name, value: _seconds(name, value, "600"),
     "max_memory": _bytes,
-    "max_procs": lambda name, value: whole(name, value, 1, "200"),
+    "max_procs": lambda name, value: whole_number(name, value, 1, "200"),
     "quiet": _switch,
     "on": _cluster,
 }
 NAMES = _CHECKS.keys()
 
-#: Other tools' keywords, and what to do here.
-_HABITS = {
+#: The keywords of other tools, and what to write in their place.
+_OTHER_TOOLS = {
     "n_jobs nprocs processes max_workers num_workers n_workers": "Use workers=, as in workers=4.",
     "chunksize chunk_size batch_size": "Leave it out: nbpar sizes the chunks as it goes.",
     "verbose progress progress_bar": "Progress shows by itself, and quiet=True hides it.",
@@ -107,7 +104,7 @@ _HABITS = {
 
 
 def unknown_keyword(name: str, known: Iterable[str]) -> TypeError:
-    advice = [text for habits, text in _HABITS.items() if name in habits.split()]
+    advice = [text for keywords, text in _OTHER_TOOLS.items() if name in keywords.split()]
     advice += [f"Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1, 0.8)]
     advice += [f"If it is your function's, pass functools.partial(function, {name}=...)."]
     return TypeError(f"This call has no option called {name!r}. {advice[0]}")
@@ -115,6 +112,8 @@ def unknown_keyword(name: str, known: Iterable[str]) -> TypeError:
 
 @dataclass(frozen=True)
 class Options:
+    """The values of the options that the user can give. None means that nbpar chooses."""
+
     workers: int | None = None
     threads: int | None = None
     seed: int | None = None
@@ -124,21 +123,17 @@ class Options:
     quiet: bool = False
     idle_timeout: float = 300.0
     on: Any = None
-    #: Not an option of the user's: what `--ddp` and `--keep` ask of the workers.
-    team: Team | None = None
-    #: Nor is this: what ``on`` names. Pools, executors and processes never have one.
-    site: Backend | None = None
 
-    def public(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _CHECKS}
 
     def with_(self, **given: Any) -> Options:
-        """These options with those that are given; None gives nothing."""
+        """Return these options with the given ones replaced. A value of None replaces nothing."""
         checked = {n: _CHECKS[n](n, value) for n, value in given.items() if value is not None}
         return dataclasses.replace(self, **checked) if checked else self
 
     def changed(self, **changes: Any) -> Options:
-        """These options after `configure`, where None restores the built-in default."""
+        """Return these options after `configure`, where None restores the built-in default."""
         if unknown := changes.keys() - _CHECKS.keys():
             raise TypeError(f"no option is called {min(unknown)!r}; there are {', '.join(_CHECKS)}")
         restored = {n: getattr(Options(), n) for n, value in changes.items() if value is None}
@@ -150,13 +145,13 @@ class Options:
 
     @property
     def process_budget(self) -> int:
-        """Inside a worker, the enclosing run's."""
+        """The most processes that the run may have. Inside a worker, the outer run's applies."""
         inherited = budget.current()
         return self.max_procs or (inherited.most if inherited else budget.default_max_procs())
 
     def require_room(self, workers: int) -> None:
-        """On a cluster, each host checks its own share."""
-        if not self.site and workers > (most := self.process_budget):
+        """Raise `ForkBombError` if this many workers on one machine exceed the budget."""
+        if workers > (most := self.process_budget):
             raise ForkBombError(
                 f"{workers:,} workers are more than the budget of {most} processes, so none was started.\n"
                 f"  More than {system.granted_cpus()}, the CPUs granted, rarely helps. If you do need them, "
@@ -165,18 +160,25 @@ class Options:
 
     @property
     def thread_count(self) -> int:
-        """Threads for each worker's BLAS and torch."""
+        """The number of threads that BLAS and torch may use in each worker on this machine."""
         if self.threads:
             return self.threads
         if self.seed is not None:
             return 1  # Sums round differently with each thread count.
-        if self.site:
-            return 1  # Each host works out its own.
         asked = os.environ.get("OMP_NUM_THREADS", "")
         cap = int(asked) if asked.isdecimal() and int(asked) else math.inf
         return int(max(1, min(cap, _cpus() // max(1, self.worker_count))))
 
 
 def _cpus() -> int:
-    """Inside a worker, only its share."""
-    return max(1, system.granted_cpus() // current_rank.current().siblings)
+    """Return the number of CPUs to use. Inside a worker, that is the worker's share."""
+    return max(1, system.granted_cpus() // STATE.rank.siblings)
+
+
+@dataclass
+class _Defaults:
+    options: Options = Options()
+
+
+#: This holds the options that `nbpar.configure` has set for later runs.
+DEFAULTS = _Defaults()

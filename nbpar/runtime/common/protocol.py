@@ -1,15 +1,16 @@
-"""What the notebook and a worker say to each other.
+"""The messages between the kernel and a worker. Each line below is a request and its reply.
 
-    worker    HELLO
-    notebook  BEGIN(Begin; definitions)      worker  READY, or REFUSED(Failure; error)
-    notebook  CHUNK(Order; definitions, items)  worker  RESULTS(Outcome; results, errors)
-    notebook  END                            worker  ENDED(Report)
+    kernel                                   worker
+                                             HELLO
+    BEGIN(Begin; definitions)                READY, or REFUSED(Failure; error)
+    CHUNK(ChunkHeader; definitions, items)   RESULTS(ChunkOutcome; results, errors)
+    QUESTION(; definitions, question)        ANSWER(; answer)
+    END                                      ENDED(FinalReport)
 
-The notebook sends only to a worker that is waiting for it, so neither can block the other.
-During a run a worker may also send DISPLAY, LOG and WARNING.
+A message's body is before the semicolon, and its payloads are after it. The kernel sends only to a
+worker that is waiting for it, so neither can block the other. During a run, a worker may also send
+DISPLAY, LOG and WARNING, which get no reply.
 """
-
-from __future__ import annotations
 
 import enum
 import pickle
@@ -21,17 +22,21 @@ from nbpar.transfer.payload import Payload
 from nbpar.transfer.reducers.tracebacks import Frame
 from nbpar.watch.budget import Budget
 
-#: A worker that has spent this long on a chunk starts no further item of it.
-CHUNK_BUDGET = 0.1
+#: By file and line, a checksum of what each of the first `shard` calls there was given.
+ShardChecksums = dict[tuple[str, int], list[int]]
 
 
 class Kind(enum.IntEnum):
+    """What a message is for."""
+
     HELLO = enum.auto()
     BEGIN = enum.auto()
     READY = enum.auto()
     REFUSED = enum.auto()
     CHUNK = enum.auto()
     RESULTS = enum.auto()
+    QUESTION = enum.auto()
+    ANSWER = enum.auto()
     END = enum.auto()
     ENDED = enum.auto()
     DISPLAY = enum.auto()
@@ -39,75 +44,112 @@ class Kind(enum.IntEnum):
     WARNING = enum.auto()
 
 
-class Stage(enum.IntEnum):
-    IDLE = 0
-    LOADING = 1
-    RUNNING = 2
-    RETURNING = 3
+OUTPUT_KINDS = (Kind.DISPLAY, Kind.LOG, Kind.WARNING)
 
 
 class Message(NamedTuple):
+    """One message. Its body is plain data, and the user's objects are in its payloads."""
+
     kind: int
     body: Any = None
     payloads: Sequence[Payload] = ()
 
+    def wire(self) -> tuple[Any, list[system.Handle]]:
+        """Return the message as plain data, and the handles that must travel beside it."""
+        data = int(self.kind), self.body, [payload.wire() for payload in self.payloads]
+        return data, [handle for payload in self.payloads for handle in payload.handles]
+
+    @classmethod
+    def from_wire(cls, data: Any, handles: list[system.Handle]) -> "Message":
+        kind, body, payloads = data
+        return cls(kind, body, [Payload.from_wire(payload, handles) for payload in payloads])
+
+
+class RankInfo(NamedTuple):
+    """Where the running code stands among the workers of its run."""
+
+    rank: int = 0
+    world_size: int = 1
+    #: The number of workers in the run. A mapped function has siblings, but is a world of one.
+    siblings: int = 1
+    #: On a cluster, the number of this worker's host. The kernel's machine is 0.
+    host: int = 0
+
 
 class Begin(NamedTuple):
-    context: bytes
-    rank: int
-    size: int
-    ranked: bool
+    """What a worker needs to know at the start of a run."""
+
+    #: The kernel's `ProcessState`, pickled once for all the workers.
+    process_state: bytes
+    #: The worker's number in the run, and the rank that its code sees.
+    number: int
+    rank: RankInfo
     threads: int
     seed: int | None
+    #: Whether the notebook's random generators get a separate stream in each worker or item.
+    split_generators: bool
     budget: Budget
-    starter: int
-    isolated: bool  # whether writes to shared arrays stay in the worker
-    host: int = 0  # on a cluster, the number of the worker's host
+    kernel_pid: int
+    #: Whether writes to `nbpar.share`'s arrays stay in the worker.
+    isolated: bool
 
 
-class Order(NamedTuple):
+class ChunkHeader(NamedTuple):
+    """Says how to read and run a chunk of items."""
+
     start: int
-    definitions: int  # how many of the payloads are definitions
-    snapshots: list[int]  # which items travel in payloads of their own, after the list
+    #: How many of the payloads are definitions. The list of items comes next.
+    definitions: int
+    #: The positions of the items that follow the list in payloads of their own.
+    snapshots: list[int]
+    #: Whether to go on to the next item after one has failed.
     keep_going: bool
-    budget: float  # seconds, after which no further item starts
+    #: After this many seconds, the worker starts no further item.
+    time_limit: float
 
 
 class Failure(NamedTuple):
-    """An exception in plain data, which can be shown even if the exception cannot be rebuilt."""
+    """An exception as plain data, which can be shown even if the exception cannot be rebuilt."""
 
+    #: The item's index, or -1 if the run's definitions failed to load.
     item: int
     stage: int
     name: str
     text: str
     frames: list[Frame]
-    sent: bool  # whether the exception itself is among the payloads
+    #: Whether the exception itself is among the payloads.
+    sent: bool
 
 
-class Outcome(NamedTuple):
+class ChunkOutcome(NamedTuple):
+    """Says how many of a chunk's items were run, how long they took, and which failed."""
+
     done: int
     seconds: float
     failures: list[Failure]
-    chunk_overhead: float  # the part of the seconds that a chunk of any length takes
+    #: The part of the seconds that a chunk of any length takes.
+    chunk_overhead: float
 
 
-class Report(NamedTuple):
+class FinalReport(NamedTuple):
+    """What a worker found out about a run that the kernel may need to warn of."""
+
+    #: The names of the variables that were changed in place, and of those that were reassigned.
     mutated: set[str]
     rebound: set[str]
-    drawn: set[str]  # captured generators that were used
-    shards: dict[tuple[str, int], list[int]]
+    #: The names of the notebook's random generators that were used.
+    used_generators: set[str]
+    shard_checksums: ShardChecksums
     items_changed: bool
-    stamps: dict[str, Any] | None  # the user's source files in this worker, if there are new ones
+    #: The user's source files that this worker has imported, if there are new ones.
+    stamps: dict[str, Any] | None = None
 
 
 def send(channel: system.Channel, message: Message) -> None:
-    wire = int(message.kind), message.body, [payload.wire() for payload in message.payloads]
-    channel.send(
-        pickle.dumps(wire, 5), [h for payload in message.payloads for h in payload.handles]
-    )
+    data, handles = message.wire()
+    channel.send(pickle.dumps(data, 5), handles)
 
 
 def receive(channel: system.Channel) -> Message:
     data, handles = channel.receive()
-    kind, body, wires = pickle.loads(data)
-    return Message(kind, body, [Payload.from_wire(wire, handles) for wire in wires])
+    return Message.from_wire(pickle.loads(data), handles)

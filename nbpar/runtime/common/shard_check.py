@@ -1,30 +1,30 @@
-"""Checks that the ranks cut up the same thing. Each shuffling it for itself is a common slip."""
+"""Checks that every rank gave `nbpar.shard` the same items in the same order.
 
-from __future__ import annotations
+It is a common mistake for each rank to shuffle the items for itself. The parts then overlap.
+"""
 
-import sys
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from nbpar.errors import warn
+from nbpar.transfer.objects.type_checks import is_instance
 
-_SAMPLES = 64
-_CALLS = 32
+from .protocol import ShardChecksums
+from .state import STATE
+
+_SAMPLED_ITEMS = 64
+_CHECKED_CALLS = 32
 _PLAIN = (int, str, bytes, float)
 
-#: In a worker: a checksum for each of this run's first `shard` calls, by where the call is.
-seen: dict[tuple[str, int], list[int]] = {}
 
-
-def _order(seq: Any) -> list[Any]:
-    """A sample of the items, where looking at them costs nothing and runs no code of the user's."""
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(seq, (pandas.DataFrame, pandas.Series)):
+def _sample(seq: Any) -> list[Any]:
+    """Return some of the items, if looking at them is cheap and runs none of the user's code."""
+    if is_instance(seq, "pandas", "DataFrame", "Series"):
         seq = seq.index
     elif isinstance(getattr(seq, "__dict__", {}).get("indices"), (list, range)):
-        seq = seq.indices  # what random_split returns
-    step = max(1, len(seq) // _SAMPLES)
+        seq = seq.indices  # This is what torch's random_split returns.
+    step = max(1, len(seq) // _SAMPLED_ITEMS)
     if type(seq) in (list, tuple, range):
         return [str(v) for v in seq[::step] if isinstance(v, _PLAIN) or hasattr(v, "__fspath__")]
     if hasattr(seq, "tolist") and len(getattr(seq, "shape", ())) == 1:
@@ -32,12 +32,14 @@ def _order(seq: Any) -> list[Any]:
     return []
 
 
-def note(seq: Any, place: tuple[str, int]) -> None:
-    if len(sums := seen.setdefault(place, [])) < _CALLS:
-        sums.append(zlib.crc32(ascii((len(seq), _order(seq))).encode()))
+def record(seq: Any, place: tuple[str, int]) -> None:
+    """In a worker, note what `shard` was given at this file and line."""
+    if len(sums := STATE.run.shard_checksums.setdefault(place, [])) < _CHECKED_CALLS:
+        sums.append(zlib.crc32(ascii((len(seq), _sample(seq))).encode()))
 
 
-def check(by_rank: Sequence[dict[tuple[str, int], list[int]]]) -> None:
+def compare(by_rank: Sequence[ShardChecksums]) -> None:
+    """In the kernel, warn of each place where the ranks' records differ."""
     for place in by_rank[0] if by_rank else ():
         calls = [rank.get(place, []) for rank in by_rank]
         if any(len(set(sums)) > 1 for sums in zip(*calls, strict=False)):

@@ -1,26 +1,37 @@
-"""The page that a worker shares with the notebook. It can be read after a crash."""
+"""The page of memory in which a worker notes what it is doing.
 
-from __future__ import annotations
+The kernel reads it without sending a message, also after the worker has crashed. That is how an
+error can name the item and the line.
+"""
 
+import ctypes
+import enum
 import time
 
 from nbpar import system
 
-#: Written by the worker: what it is doing, and whether that is an import.
-STAGE, ITEM, IMPORTING = 0, 1, 2
-#: Written by the notebook: start no further item; how many displays it has shown.
-CANCEL, SHOWN = 3, 4
-#: Written by the worker or a fork of it: a process was refused, for the count or the depth.
-ALARM = 5
-TOO_MANY, TOO_DEEP = 1, 2
-_FIELDS = 16
-
-#: File, line number and function.
+#: A file name, a line number and a function name.
 Line = tuple[str, int, str]
 
 
-class _Note:
-    """A line of code, and the item that was running."""
+class Stage(enum.IntEnum):
+    """What a worker is doing with the current item."""
+
+    IDLE = 0
+    LOADING = 1
+    RUNNING = 2
+    RETURNING = 3
+
+
+class Alarm(enum.IntEnum):
+    """Why a worker was not allowed to start a process."""
+
+    TOO_MANY = 1
+    TOO_DEEP = 2
+
+
+class _LineRecord:
+    """A part of the page that holds a line of code, and the item that was running there."""
 
     def __init__(self, memory: memoryview) -> None:
         self._head, self._text = memory[:16].cast("q"), memory[16:]
@@ -41,18 +52,42 @@ class _Note:
         return parts[0], int(parts[1]), parts[2]
 
 
-class StatusPage:
-    def __init__(self, page: memoryview) -> None:
-        end, middle = system.PAGE_RESERVED + 8 * _FIELDS, len(page) // 2
-        self.fields = page[system.PAGE_RESERVED : end].cast("q")
-        self.seen = _Note(page[end:middle])
-        self.refused = _Note(page[middle:])
+class StatusPage(ctypes.Structure):
+    """The fields of the page. Reading or assigning one touches the shared memory directly."""
+
+    #: The worker writes its `Stage`, its item's index, and whether it is inside an import.
+    stage: int
+    item: int
+    importing: int
+    #: The kernel writes that no further item may start, and how many displays it has shown.
+    cancelled: int
+    displays_shown: int
+    #: The worker, or a fork of it, writes an `Alarm`.
+    alarm: int
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in ("stage", "item", "importing", "cancelled", "displays_shown", "alarm")
+    )
+
+    #: Where the worker was last seen, and where it was refused a process.
+    seen: _LineRecord
+    refused: _LineRecord
+    #: For a copy of a remote worker's page, that worker's clock when the copy was made.
+    copied_at: float | None = None
+
+    @classmethod
+    def over(cls, page: memoryview) -> "StatusPage":
+        """Return the status that is stored in ``page``."""
+        status = cls.from_buffer(page, system.PAGE_RESERVED)
+        end, middle = system.PAGE_RESERVED + ctypes.sizeof(cls), len(page) // 2
+        status.seen, status.refused = _LineRecord(page[end:middle]), _LineRecord(page[middle:])
+        return status
 
     def now(self) -> float:
-        """A clock in seconds, at the moment that the fields describe."""
-        return time.monotonic()
+        """Return the time in seconds at the moment that the fields describe."""
+        return time.monotonic() if self.copied_at is None else self.copied_at
 
     def line(self) -> Line | None:
-        """Where the worker was refused a process, or else last seen, during its current item."""
-        item = self.fields[ITEM]
-        return (self.refused.read(item) if self.fields[ALARM] else None) or self.seen.read(item)
+        """Return where the current item was refused a process, or else where it was last seen."""
+        item = self.item
+        return (self.refused.read(item) if self.alarm else None) or self.seen.read(item)

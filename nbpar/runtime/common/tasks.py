@@ -1,22 +1,21 @@
-"""What a worker can be asked to call, once for each item or rank."""
-
-from __future__ import annotations
+"""What a run asks its workers to call, once for each item or rank."""
 
 import difflib
 import sys
-from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
 from nbpar.errors import warn
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.code.variables import NOTEBOOK, Variable
+from nbpar.transfer.objects.type_checks import is_instance
 from nbpar.transfer.pickler import Discard, Pickler
 from nbpar.transfer.sender import Sender
 
-from . import current_rank
-from .hooks import TaskHooks, hooks_of
+from .hooks import RankWrapper, TaskHooks, hooks_of
+from .state import STATE
 
 
 @dataclass
@@ -24,37 +23,44 @@ class Task:
     """A function of one item or rank, and what else must travel with it."""
 
     function: Callable[[Any], Any]
+    #: The notebook's variables.
     namespace: dict[str, Any]
     #: The values that the user passed, each with what to call it if it has no name.
-    arguments: list[tuple[Any, str]] = field(default_factory=list)
-    #: Variables whose change, or whose rebinding, is not worth a warning.
+    arguments: Sequence[tuple[Any, str]] = ()
+    wrappers: Sequence[RankWrapper] = ()
+    #: The variables that come back to the notebook, so that no change to them is lost.
     returned: frozenset[str] = frozenset()
+    #: The variables that the code sets for its own use, so that setting them loses nothing.
     assigned: frozenset[str] = frozenset()
 
     def define(self, sender: Sender) -> None:
+        """Pickle the function, and all that it uses, into the sender's definitions."""
         variables = [v for value, name in self.arguments for v in sender.labelled(value, name)]
         sender.define((variables + hooks_of(self.function).variables(sender), self.function))
 
 
 @dataclass
-class Apply:
+class MappedFunction:
     """Calls a mapped function that takes several arguments, or a dataset's items."""
 
     function: Callable[..., Any]
+    #: By position, the inputs that are datasets. The item holds an index into each.
     datasets: dict[int, Any]
+    #: Whether each item is a tuple of arguments.
     star: bool
 
     def __call__(self, item: Any) -> Any:
-        if not self.star:
-            return self.function(self.datasets[0][item])
         datasets = self.datasets
-        return self.function(
-            *[datasets[at][v] if at in datasets else v for at, v in enumerate(item)]
-        )
+        if not self.star:
+            return self.function(datasets[0][item])
+        arguments = [datasets[at][v] if at in datasets else v for at, v in enumerate(item)]
+        return self.function(*arguments)
 
 
 @dataclass
-class Spawned:
+class SpawnedFunction:
+    """Calls a function with the rank as its first argument."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
 
@@ -64,16 +70,16 @@ class Spawned:
 
 @dataclass
 class Cell(TaskHooks):
-    """Runs a cell. Returns its last expression's value and the names that were asked for."""
+    """Runs a cell, and returns the value of its last expression and the names in `--out`."""
 
     PROVIDED = ("rank", "world_size", "nbpar")
 
     body: CodeType
-    last: CodeType | None
-    #: The notebook's names that the cell needs, and those that it may set before it needs them.
+    last_expression: CodeType | None
+    #: The notebook's names that the cell reads, and those of them that it may set first.
     reads: list[str]
     optional: set[str]
-    #: Each name to bring back, from one rank or (None) from all.
+    #: Each name to bring back, with the rank to take it from, or None for every rank.
     outs: dict[str, int | None]
     scope: Any = NOTEBOOK
 
@@ -81,7 +87,7 @@ class Cell(TaskHooks):
         sender.provided.update(self.PROVIDED)
         sender.optional |= self.optional
         quoted: list[str] = []
-        for code in filter(None, (self.body, self.last)):
+        for code in filter(None, (self.body, self.last_expression)):
             sender.files.add(code.co_filename)
             sender.modules.add_names(names_in(code).mentioned, direct=True)
             quoted += names_in(code).quoted
@@ -90,20 +96,20 @@ class Cell(TaskHooks):
     def __call__(self, rank: int) -> Any:
         value, outs = self.execute(rank, self.scope, self.scope)
         if not Pickler(Discard()).can_pickle(value):
-            warn(
-                f"The cell's last value, a {type(value).__name__}, cannot be sent; its repr is shown."
-            )
+            kind = type(value).__name__
+            warn(f"The cell's last value, a {kind}, cannot be sent; its repr is shown.")
             value = repr(value)
         return value, {name: Variable(name, out) for name, out in outs.items()}
 
     def execute(
         self, rank: int, scope: dict[str, Any], names: MutableMapping[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
-        provided = rank, current_rank.current().world_size, sys.modules["nbpar"]
+        """Run the cell with ``scope`` as its globals and ``names`` as its locals."""
+        provided = rank, STATE.rank.world_size, sys.modules["nbpar"]
         for name, value in zip(self.PROVIDED, provided, strict=True):
             names[name] = value
         exec(self.body, scope, names)
-        value = eval(self.last, scope, names) if self.last else None
+        value = eval(self.last_expression, scope, names) if self.last_expression else None
         outs = {}
         for name, only in self.outs.items():
             if only not in (None, rank):
@@ -112,10 +118,10 @@ class Cell(TaskHooks):
                 close = difflib.get_close_matches(name, list(scope), 1)
                 guess = f". Did you mean `{close[0]}`?" if close else ""
                 raise NameError(f"--out {name}: the cell did not set `{name}`{guess}")
-            outs[name] = scope[name] if only is None else _unwrapped(scope[name])
+            outs[name] = scope[name] if only is None else _without_ddp(scope[name])
         return value, outs
 
 
-def _unwrapped(value: Any) -> Any:
-    wrapper = getattr(sys.modules.get("torch.nn.parallel"), "DistributedDataParallel", ())
-    return value.module if isinstance(value, wrapper) else value
+def _without_ddp(value: Any) -> Any:
+    is_wrapped = is_instance(value, "torch.nn.parallel", "DistributedDataParallel")
+    return value.module if is_wrapped else value

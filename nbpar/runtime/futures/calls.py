@@ -1,6 +1,4 @@
-"""The calls that an executor or a pool has taken, and their futures."""
-
-from __future__ import annotations
+"""The calls that an executor or a pool has taken, their futures, and their scheduler."""
 
 import concurrent.futures
 import contextlib
@@ -11,26 +9,30 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from nbpar.errors import NbparError
 from nbpar.runtime.common import background, interrupts
-from nbpar.runtime.run import failures
-from nbpar.runtime.run.chunking import Chunk, Feed
-from nbpar.runtime.worker.call_runner import Request
+from nbpar.runtime.common.user_frames import hidden_frames
+from nbpar.runtime.run.feed import Chunk, Feed
+from nbpar.runtime.run.item_scheduler import ItemScheduler
+from nbpar.runtime.run.worker_handle import Phase
+from nbpar.runtime.worker.call_runner import CallRequest
 from nbpar.transfer.sender import Sender
 
+INTERRUPTED = "The call was stopped, because its cell was interrupted."
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 70
 
 
 class Future(concurrent.futures.Future[Any]):
-    """Waiting for it gives the cell its chance to draw the dashboard."""
+    """A future that lets the cell draw the dashboard while it waits."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._condition = background.Condition(threading.RLock())
+        self._condition = background.TickingCondition(threading.RLock())
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            with failures.hidden_frames():
+            with hidden_frames():
                 if (error := self.exception(timeout)) is not None:
                     raise error  # The stock method would take a falsy exception for a success.
                 return super().result(0)
@@ -43,19 +45,19 @@ class Future(concurrent.futures.Future[Any]):
         return super().exception(timeout)
 
     def cancel(self) -> bool:
-        with interrupts.deferred():  # Halfway through, it would never wake those who wait.
+        with interrupts.deferred():  # If it stopped halfway, it would never wake those who wait.
             return super().cancel()
 
     def settle(self, outcome: Any) -> None:
-        """``outcome`` is an exception, or a result as `Server` wraps it."""
+        """Finish with an exception, or with a result in the tuple that `CallRunner` put it in."""
         if isinstance(outcome, BaseException):
             self.set_exception(outcome)
         else:
             self.set_result(outcome[0])
 
 
-class Batch:
-    """The calls that one cell has submitted. They stop if that cell is interrupted."""
+class CellCalls:
+    """Stands for the calls that one cell has submitted. They stop if that cell is interrupted."""
 
     interrupted = False
 
@@ -63,39 +65,38 @@ class Batch:
         self.interrupted = True
 
 
-def describe(items: Sequence[Any]) -> str:
-    """Only plain items are named: this is done for every call, in case it fails."""
+def describe_items(items: Sequence[Any]) -> str:
+    """Name a call's items for an error. This is done for every call, so only for plain items."""
     ends = [
-        item[0] if type(item) is tuple and len(item) == 1 else item
-        for item in (items[0], items[-1])
+        end[0] if type(end) is tuple and len(end) == 1 else end for end in (items[0], items[-1])
     ]
     if not all(isinstance(item, (str, int, float, os.PathLike)) for item in ends):
         return ""
     try:
         first, last = map(_SHORT.repr, ends)
-    except ValueError:  # an int with too many digits to print
+    except ValueError:  # An int can have too many digits to print.
         return ""
-    return (
-        f" on {first}"
-        if len(items) == 1
-        else f" on one of {len(items):,} items, from {first} to {last}"
-    )
+    if len(items) == 1:
+        return f" on {first}"
+    return f" on one of {len(items):,} items, from {first} to {last}"
 
 
 class Call(NamedTuple):
+    """One submitted call."""
+
     future: Future
-    request: Request
-    batch: Batch | None
-    #: For a part of a map, what `describe` said of it.
+    request: CallRequest
+    cell: CellCalls | None
+    #: If the call is a part of a map, this is what `describe_items` said of it.
     items: str
 
     @property
     def interrupted(self) -> bool:
-        return self.batch is not None and self.batch.interrupted
+        return self.cell is not None and self.cell.interrupted
 
 
-class Calls(Feed):
-    """Any thread may add to `waiting`. Only the run's thread takes from it."""
+class CallFeed(Feed):
+    """A feed whose items are calls. Any thread may add to `waiting`; only the run's takes."""
 
     def __init__(self) -> None:
         super().__init__([iter(())])
@@ -105,12 +106,12 @@ class Calls(Feed):
     def take(self, most: int, sender: Sender) -> Chunk | None:
         if (call := self._next()) is None:
             return None
-        self.running[self.drawn] = call
-        self.drawn += 1
-        return Chunk(self.drawn - 1, [call.request])
+        self.running[self.taken] = call
+        self.taken += 1
+        return Chunk(self.taken - 1, [call.request])
 
     def take_all(self) -> list[Future]:
-        """The futures of every call that has no result yet, and was not cancelled."""
+        """Remove every call, and return the futures that have no result and were not cancelled."""
         calls = [*self.running.values(), *iter(self._next, None)]
         self.running.clear()
         return [call.future for call in calls]
@@ -126,5 +127,31 @@ class Calls(Feed):
         return None
 
     def name(self, index: int, item: Any) -> str:
-        call = self.running.get(index)  # The monitor's thread may ask late.
+        call = self.running.get(index)  # The monitor's thread may ask after the call has ended.
         return f"call {index} ({item.name}{call.items if call else ''})"
+
+
+class CallScheduler(ItemScheduler):
+    """Gives each idle worker one call, and passes each outcome to its future at once."""
+
+    def __init__(self, calls: CallFeed, calls_per_worker: int | None) -> None:
+        super().__init__(calls, collect=True)
+        self._running, self._calls_per_worker = calls.running, calls_per_worker or float("inf")
+        #: If the run has failed, these futures are waiting for its error.
+        self.unfinished: list[Future] = []
+
+    def dispatch(self) -> None:
+        for handle in self._workers.handles:
+            if handle.chunk and self._running[index := handle.chunk.start].interrupted:
+                self._workers.dismiss(handle)
+                self._running.pop(index).future.settle(NbparError(INTERRUPTED))
+            elif handle.phase is Phase.IDLE and handle.chunks_done >= self._calls_per_worker:
+                self._workers.dismiss(handle)
+        super().dispatch()
+
+    def is_idle(self) -> bool:
+        return len(self._workers.having(Phase.IDLE)) == self._workers.size
+
+    def _finish(self, start: int, results: list[Any]) -> None:
+        self.done, self.result_bytes = self.done + 1, 0  # The future holds the result from here.
+        self._running.pop(start).future.settle(results[0])

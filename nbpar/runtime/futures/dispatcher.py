@@ -1,93 +1,88 @@
-"""Warm workers that take single calls as they come, for executors and pools."""
-
-from __future__ import annotations
+"""Keeps a run open for an executor or a pool, and gives it single calls as they come."""
 
 import atexit
-import contextlib
 import itertools
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
-from nbpar import system
 from nbpar.errors import NbparError
 from nbpar.runtime.common import background, interrupts
 from nbpar.runtime.common.options import Options
+from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.tasks import Task
-from nbpar.runtime.pool.local import POOL
-from nbpar.runtime.run.run import TICK, Run
-from nbpar.runtime.run.scheduler import Scheduler
-from nbpar.runtime.run.worker_handle import State
-from nbpar.runtime.worker.call_runner import CallRunner, Request, SharedFunction, call_each
-from nbpar.system import descriptors
+from nbpar.runtime.run.lease import Lease
+from nbpar.runtime.run.worker_driver import POLL_SECONDS, RunThread, WorkerDriver
+from nbpar.runtime.worker.call_runner import CallRequest, CallRunner, SharedFunction, call_each
 from nbpar.transfer.reducers.rng import Repeats
 from nbpar.transfer.standalone import Backlog, StandaloneMessage
 
-from .calls import Batch, Call, Calls, Future, describe
+from .calls import Call, CallFeed, CallScheduler, CellCalls, Future, describe_items
+
+#: With no call running, the thread wakes this often to see whether it is still wanted.
+_IDLE_POLL_SECONDS = 0.5
 
 
 def _name(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _wakeup() -> system.WakeupPipe:
-    try:
-        return system.WakeupPipe()
-    except OSError as error:
-        raise NbparError(
-            f"The workers could not be set up: {error.strerror}.\n  {descriptors.census()}"
-        ) from None
-
-
 class Dispatcher:
+    """Takes calls from any thread, and runs them in a background run.
+
+    It closes when its ``owner`` is gone or Python exits, and with ``finishes`` it then lets its
+    calls end first. If the run fails or has been idle for long, the next call starts a new one.
+    """
+
     def __init__(
         self,
         owner: object,
         options: Options,
         initializer: Callable[..., object] | None,
         initargs: Sequence[Any],
-        most_calls: int | None = None,
+        calls_per_worker: int | None = None,
         *,
         finishes: bool = True,
     ) -> None:
-        """It closes when ``owner`` is gone or Python exits. ``finishes`` lets its calls end first."""
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         options.require_room(options.worker_count)
-        self.options = options
-        self._server = CallRunner(initializer, tuple(initargs))
-        self._most_calls = most_calls
-        self._calls = Calls()
-        self._backlog = Backlog()
-        self._repeats = Repeats()
+        self.options, self.finishes = options, finishes
+        self._runner = CallRunner(initializer, tuple(initargs))
+        self._calls_per_worker = calls_per_worker
+        self._calls, self._cell = CallFeed(), CellCalls()
+        self._backlog, self._repeats = Backlog(), Repeats()
         self._lock = threading.RLock()
-        self._batch = Batch()
         self._numbers = itertools.count()
-        self._aborted = False
-        self.closed = False
-        self.run: Run | None = None
-        #: The thread of the latest run, and what it sets when it has given its workers back.
-        self._driver: tuple[threading.Thread, background.Event] | None = None
-        self.finishes = finishes
+        self.closed = self._aborted = False
+        #: The driver of the run that is taking calls.
+        self.driver: WorkerDriver | None = None
         wake = weakref.WeakMethod(self._wake)
         self._owner = weakref.ref(owner, lambda _: (method := wake()) and method())
-        _services.add(self)
+        self._thread: RunThread | None = None
+        _dispatchers.add(self)
+
+    @property
+    def backlog(self) -> int:
+        """The number of calls that no worker has yet."""
+        return len(self._calls.waiting)
 
     def share(self, function: Any) -> SharedFunction:
-        letter = StandaloneMessage.write(function, POOL.segment_cache, [(function, "function")])
-        return SharedFunction(next(self._numbers), _name(function), letter)
+        """Pickle a function once, for many calls."""
+        message = StandaloneMessage.write(function, SEGMENT_CACHE, [(function, "function")])
+        return SharedFunction(next(self._numbers), _name(function), message)
 
-    def batch(self) -> Batch | None:
-        """The running cell's, if this is its thread."""
-        if not background.note_cell():
+    def cell_calls(self) -> CellCalls | None:
+        """Return what stands for the running cell's calls, if this is the cell's thread."""
+        if not background.follow_cell():
             return None
-        if not background.is_armed(self._batch.interrupt):
-            self._batch = Batch()
-            background.on_interrupt(self._batch.interrupt)
-        return self._batch
+        if not background.is_called_on_interrupt(self._cell.interrupt):
+            self._cell = CellCalls()
+            background.on_interrupt(self._cell.interrupt)
+        return self._cell
 
     def submit(
         self,
@@ -95,138 +90,44 @@ class Dispatcher:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         shared: SharedFunction | None = None,
-        batch: Batch | None = None,
+        cell: CellCalls | None = None,
     ) -> Future:
-        """The call is pickled now. With ``shared``, that is the function's first argument."""
+        """Pickle a call now, and queue it. ``shared`` is passed before the other arguments."""
         future = Future()
         self._require_open()
         background.tick()
+        named = [(function, "function"), *((arg, f"args[{i}]") for i, arg in enumerate(args[:9]))]
+        named += [(value, key) for key, value in kwargs.items()]
         try:
-            named = [
-                (function, "function"),
-                *((arg, f"args[{at}]") for at, arg in enumerate(args[:9])),
-            ]
-            named += [(value, key) for key, value in kwargs.items()]
-            letter = StandaloneMessage.write((function, args, kwargs), POOL.segment_cache, named)
+            message = StandaloneMessage.write((function, args, kwargs), SEGMENT_CACHE, named)
         except NbparError as error:
             future.set_exception(error.with_traceback(None))
             return future
         number = next(self._numbers)
-        brought = [*letter.generators, *(shared.letter.generators if shared else ())]
-        self._repeats.note(brought, range(number, number + 1))
+        generators = [*message.generators, *(shared.message.generators if shared else ())]
+        self._repeats.note(generators, range(number, number + 1))
         name = shared.name if shared else _name(function)
-        request = Request(name, self._backlog.admit(letter), shared)
-        items = describe(args[0] if function is call_each else args) if shared else ""
+        request = CallRequest(name, self._backlog.admit(message), shared)
+        items = describe_items(args[0] if function is call_each else args) if shared else ""
         with self._lock:
             self._require_open()
             self.start()
-            self._calls.waiting.append(Call(future, request, batch or self.batch(), items))
+            self._calls.waiting.append(Call(future, request, cell or self.cell_calls(), items))
         self._wake()
         return future
 
-    def _wake(self) -> None:
-        if wakeup := (run := self.run) and run.wakeup:
-            wakeup.ring()
-
-    def _require_open(self) -> None:
-        if self.closed:
-            raise RuntimeError("cannot schedule new futures after shutdown")
-
-    @property
-    def backlog(self) -> int:
-        return len(self._calls.waiting)
-
     def start(self) -> None:
-        """Lease the workers, if that has not been done or they were lost."""
+        """Start a run, unless one is taking calls."""
         with self._lock:
-            if self.run is not None:
-                return
-            server = self._server
-            arguments = [
-                (server.initializer, "initializer"),
-                *((arg, "initargs") for arg in server.initargs),
-            ]
-            task = Task(server, vars(sys.modules["__main__"]), arguments)
-            run = Run(
-                task,
-                self.options.worker_count,
-                self.options,
-                ranked=False,
-                name=self._calls.name,
-                background=True,
-            )
-            run.sender.sockets = True
-            ended = background.Event()
-            thread = threading.Thread(
-                target=self._drive, args=(run, ended), name="nbpar-service", daemon=True
-            )
-            try:
-                run.__enter__()
-                with interrupts.deferred():
-                    run.wakeup = _wakeup()
-                    thread.start()
-                    self.run, self._driver = run, (thread, ended)
-            except BaseException:
-                if self.run is None:
-                    try:
-                        run.abandon()
-                    finally:  # A second interrupt can cut the first try off.
-                        run.abandon()
-                raise
-
-    def _drive(self, run: Run, ended: background.Event) -> None:
-        failure: BaseException | None = None
-        lost: list[Future] = []
-        try:
-            self._serve(run)
-        except BaseException as error:
-            failure = error
-            with self._lock:
-                self.run, lost = None, self._calls.take_all()
-        try:
-            with contextlib.suppress(NbparError):
-                run.__exit__(None, failure, None)
-        finally:
-            run.wakeup = None
-            for future in lost:
-                future.settle(failure)
-            ended.set()
-
-    def _serve(self, run: Run) -> None:
-        scheduler, calls = Scheduler(run, self._calls, collect=True), self._calls
-        last_busy = time.monotonic()
-        while True:
-            self._stop_unwanted(run)
-            for seat in run.having(State.IDLE) if self._most_calls else ():
-                if self._most_calls and seat.chunks_done >= self._most_calls:
-                    run.dismiss(seat)
-            quiet = not calls.running and len(run.having(State.IDLE)) == run.size
-            for index, outcome in scheduler.step(0.5 if quiet else TICK).items():
-                calls.running.pop(index).future.settle(outcome)
-                del outcome
-            run.held = 0  # The futures have the results.
-            with self._lock:
-                if calls.running or calls.waiting:
-                    last_busy = time.monotonic()
-                # Workers that an initializer set up are not given away.
-                elif self.closed or (
-                    not self._server.initializer
-                    and time.monotonic() - last_busy > self.options.idle_timeout
-                ):
-                    self.run = None
-                    return
-
-    def _stop_unwanted(self, run: Run) -> None:
-        if self._owner() is None and not self.closed:
-            self.close(abort=not self.finishes)
-        running = self._calls.running
-        if self._aborted and (running or self._calls.waiting):
-            raise NbparError("The call was stopped, because its pool or executor was.")
-        for seat in run.having(State.BUSY):
-            if seat.chunk and running[index := seat.chunk.start].interrupted:
-                run.dismiss(seat)
-                stopped = NbparError("The call was stopped, because its cell was interrupted.")
-                running.pop(index).future.settle(stopped)
+            if self.driver is None:
+                runner = self._runner
+                arguments = [(runner.initializer, "initializer")]
+                arguments += [(argument, "initargs") for argument in runner.initargs]
+                task = Task(runner, vars(sys.modules["__main__"]), arguments)
+                scheduler = CallScheduler(self._calls, self._calls_per_worker)
+                driver = WorkerDriver(task, scheduler, self.options, Lease(), background=True)
+                driver.sender.sockets = True
+                driver.start_thread(self, "nbpar-calls", wakeable=True)
 
     def close(self, *, cancel: bool = False, abort: bool = False) -> None:
         """Take no more calls. ``cancel`` drops those that wait, ``abort`` also those that run."""
@@ -240,25 +141,70 @@ class Dispatcher:
             self._wake()
 
     def join(self) -> None:
-        """An interrupt stops the calls, or the next cell would find them still running."""
-        if self._driver is None or self._driver[0] is threading.current_thread():
+        """Wait for the run to end. An interrupt stops the calls, so the next cell finds none."""
+        if self._thread is None or self._thread is threading.current_thread():
             return
         try:
-            self._driver[1].wait()
+            self._thread.ended.wait()
         except KeyboardInterrupt:
             self.close(abort=True)
             raise
 
+    def _wake(self) -> None:
+        if driver := self.driver:
+            driver.wake()
 
-_services: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+    def _require_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+
+    # The methods of `BackgroundJob` follow. An old run may still be ending while a new one starts.
+
+    def on_start(self, driver: WorkerDriver, thread: RunThread) -> None:
+        self.driver, self._thread = driver, thread
+
+    def serve(self, driver: WorkerDriver) -> None:
+        scheduler = cast(CallScheduler, driver.scheduler)
+        try:
+            self._serve(driver, scheduler)
+        except BaseException:
+            with self._lock:
+                self.driver, scheduler.unfinished = None, self._calls.take_all()
+            raise
+
+    def _serve(self, driver: WorkerDriver, scheduler: CallScheduler) -> None:
+        calls, last_busy = self._calls, time.monotonic()
+        while True:
+            if self._owner() is None and not self.closed:
+                self.close(abort=not self.finishes)
+            if self._aborted and (calls.running or calls.waiting):
+                raise NbparError("The call was stopped, because its pool or executor was.")
+            scheduler.dispatch()
+            driver.step(_IDLE_POLL_SECONDS if scheduler.is_idle() else POLL_SECONDS)
+            with self._lock:
+                if calls.running or calls.waiting:
+                    last_busy = time.monotonic()
+                    continue
+                unused = time.monotonic() - last_busy > self.options.idle_timeout
+                # Workers that an initializer has set up are not given away.
+                if self.closed or (unused and not self._runner.initializer):
+                    self.driver = None
+                    return
+
+    def on_end(self, driver: WorkerDriver, error: BaseException | None) -> None:
+        for future in cast(CallScheduler, driver.scheduler).unfinished:
+            future.settle(error)
+
+
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 @atexit.register
 def _finish() -> None:
-    """As the standard executors do, finish what a script submitted before it exits.
+    """Finish the calls that a script submitted before it exits, as the standard executors do.
 
-    A kernel exits when the user restarts it, often to be rid of that very work.
+    A kernel's calls are stopped instead, because the user often restarts it to be rid of them.
     """
-    for service in list(_services):
-        service.close(abort=bool(background.state.viewers) or not service.finishes)
-        service.join()
+    for dispatcher in list(_dispatchers):
+        dispatcher.close(abort=bool(background.CELL.viewers) or not dispatcher.finishes)
+        dispatcher.join()

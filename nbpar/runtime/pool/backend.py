@@ -1,82 +1,64 @@
-"""The seam between a run and workers on other machines. `nbpar.cluster` is its other side."""
-
-from __future__ import annotations
+"""The interface through which a run gets workers. `LocalPool` and `Cluster` implement it."""
 
 import abc
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-if TYPE_CHECKING:
-    from nbpar import system
-    from nbpar.runtime.common.options import Options
-    from nbpar.runtime.monitor.monitor import HostStats
+from nbpar import system
+from nbpar.runtime.common.hooks import Rendezvous
+from nbpar.runtime.common.options import Options
 
-    from .local import Worker
-
-
-class Rendezvous(NamedTuple):
-    """Where the ranks of a run find each other."""
-
-    port: int
-    #: By rank, the address of its host, and the host's number. The port is on rank 0's.
-    addresses: list[str]
-    hosts: list[int]
-
-
-class Host:
-    """A machine other than the notebook's."""
-
-    def __init__(self, name: str, number: int) -> None:
-        self.name = name
-        #: Above 0, which stands for the notebook's machine.
-        self.number = number
-        self.lost = False
-        #: What its monitor saw last.
-        self.host_stats: HostStats | None = None
-        #: By run, the memory that it uses there.
-        self.used: dict[int, int] = {}
-        #: By worker, the memory that had run out when the system killed it.
-        self.starved: dict[int, system.Memory] = {}
+from .guarded import GuardedRun
+from .worker import Host, Worker
 
 
 class Backend(abc.ABC):
-    """Stands in for the pool, whose methods the first four are."""
+    """A source of workers. A run has the ones that it leases to itself until it returns them."""
 
+    #: Whether the workers are on other machines, so that they can share no memory with the kernel.
+    remote: bool
     leased: set[Worker]
 
     @abc.abstractmethod
-    def lease(
-        self, count: int, options: Options, into: list[Worker], *, fresh: bool = False
-    ) -> None:
-        """A map that has lost a host may get fewer than it asks for, but is never left with none."""
+    def fit(self, wanted: int, fewest: int, options: Options) -> int:
+        """Return how many workers a run can have. Raise if there is no room for the ``fewest``."""
 
     @abc.abstractmethod
-    def give_back(self, workers: Sequence[Worker]) -> None: ...
+    def lease(self, count: int, options: Options, into: list[Worker]) -> None:
+        """Append workers to ``into``. An interrupt could lose a list that was returned.
+
+        A run that has lost a host may get fewer than it asks for, but is never left with none.
+        """
 
     @abc.abstractmethod
-    def kill(self, workers: Sequence[Worker], *, strays: bool = False) -> None: ...
+    def give_back(self, workers: Sequence[Worker]) -> None:
+        """Keep these workers warm for later runs."""
 
     @abc.abstractmethod
-    def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]: ...
+    def kill(self, workers: Sequence[Worker], *, strays: bool = False) -> None:
+        """End workers and their descendants, and with ``strays`` the orphans that they left."""
 
     @abc.abstractmethod
-    def fit(self, size: int, *, ranked: bool) -> int:
-        """How many workers a run will have that wants ``size``. Ranks get them all, or an error."""
+    def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]:
+        """Wait for the workers' channels and output streams, and return those that are ready."""
 
     @abc.abstractmethod
-    def watch(self, run: Any) -> None:
-        """Have the hosts apply the guards to a run's workers."""
+    def memory(self, host: Host | None) -> system.Memory:
+        """Return how much memory the workers' machine has left."""
 
     @abc.abstractmethod
-    def unwatch(self, run: Any) -> None: ...
-
-    @abc.abstractmethod
-    def memory(self, host: Host) -> system.Memory: ...
+    def rendezvous(self, workers: Sequence[Worker], cleanup: contextlib.ExitStack) -> Rendezvous:
+        """Reserve a port on the first worker's host, at least until ``cleanup`` unwinds."""
 
     @abc.abstractmethod
     def hosts_lacking(self, path: str, content: bytes) -> list[str]:
-        """The names of the hosts that do not see this file."""
+        """Return the names of the hosts that do not see this file."""
 
     @abc.abstractmethod
-    def meeting(self, workers: Sequence[Worker]) -> Rendezvous:
-        """Reserve a port on the first worker's host."""
+    def watch(self, run: GuardedRun, hint: Callable[[str], None]) -> None:
+        """Apply the guards to the run's workers that the kernel's own monitor cannot see."""
+
+    @abc.abstractmethod
+    def unwatch(self, run: GuardedRun) -> None:
+        """Undo `watch`."""

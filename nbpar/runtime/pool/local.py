@@ -1,109 +1,73 @@
-"""The warm workers. A run has those that it leases to itself until it gives them back."""
-
-from __future__ import annotations
+"""The pool of warm workers on the kernel's machine."""
 
 import atexit
+import contextlib
+import functools
 import os
 import secrets
+import socket
 import sys
 import threading
 import time
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
 
 from nbpar import system
 from nbpar.errors import NbparError
-from nbpar.runtime.common import current_rank, interrupts, protocol
-from nbpar.runtime.common.options import Options
+from nbpar.runtime.common import interrupts
+from nbpar.runtime.common.hooks import Rendezvous
+from nbpar.runtime.common.options import DEFAULTS, Options
+from nbpar.runtime.common.segments import SEGMENT_CACHE
+from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.sync import environment, staleness
 from nbpar.system import descriptors, named_resources
-from nbpar.transfer.memory.segment_cache import SegmentCache
 from nbpar.watch import budget
 
-from .backend import Host
+from .backend import Backend
+from .guarded import GuardedRun
+from .worker import Host, Worker
 
 _ENTRY = "nbpar.runtime.worker.main:main"
 
 
 def start_method() -> str:
+    """Return "template" if workers are forked from the template, or else "spawn"."""
     asked = os.environ.get("NBPAR_START", "") or "template"
     if asked not in ("template", "spawn"):
         raise NbparError(f"NBPAR_START must be 'spawn' or 'template', not {asked!r}.")
     return asked if system.CAN_FORK else "spawn"
 
 
-@dataclass(eq=False)
-class Worker:
-    child: system.Child
-    launcher: system.Launcher
-    generation: int
-    status: StatusPage
-    greeted: bool = False
-    rank: int | None = None  # in its latest run
-    stamps: dict[str, staleness.Stamp] = field(default_factory=dict)
-    #: None on this machine.
-    host: Host | None = None
+class LocalPool(Backend):
+    """Starts workers, keeps them warm between runs, and replaces them when they are out of date."""
 
-    @property
-    def key(self) -> int:
-        return current_rank.key(self.host.number if self.host else 0, self.child.pid)
-
-    @property
-    def lost(self) -> bool:
-        """Whether it went down with its host, through no fault of its item."""
-        return bool(self.host and self.host.lost)
-
-    def send(self, message: protocol.Message) -> None:
-        protocol.send(self.child.channel, message)
-
-    def receive(self) -> protocol.Message:
-        return protocol.receive(self.child.channel)
-
-
-class Pool:
-    wait = staticmethod(system.wait)
+    remote = False
 
     def __init__(self) -> None:
-        self.options = Options()
-        self.segment_cache = SegmentCache()
         self.modules = staleness.ModuleWatch()
         self.idle: list[Worker] = []
-        self.leased: set[Worker] = set()
+        self.leased = set()
+        #: The libraries that the template has imported, which are those that the notebook has.
         self.preloaded: list[str] = []
-        #: The notebook's modules.
-        self.imported: Container[str] = sys.modules
-        # Reentrant, because the collector may close an abandoned imap at any point.
-        self._lock = interrupts.Condition(threading.RLock())
-        self._launcher: system.Launcher | None = None
-        self._environment: dict[str, str] | None = None
-        self._generation = 0
-        self._leftovers: set[named_resources.NamedResource] = set()
-        self._last_used = time.monotonic()
+        self.notebook_modules: Container[str] = sys.modules
         # Workers must agree on the order of a set of strings, or their shards would overlap.
         self.hash_seed = str(secrets.randbelow(2**32 - 1) + 1)
+        # The lock is reentrant, because the collector may close an abandoned imap at any point.
+        self._lock = interrupts.SafeCondition(threading.RLock())
+        self._launcher: system.Launcher | None = None
+        #: The import-time variables that new workers get. It is None until workers are prepared.
+        self._environment: dict[str, str] | None = None
+        self._generation = 0
+        self._named_resources: set[named_resources.NamedResource] = set()
+        self._last_used = time.monotonic()
 
-    def configure(self, options: Options) -> None:
-        with self._lock:
-            self.options = options
-            self._lock.notify_all()
+    def fit(self, wanted: int, fewest: int, options: Options) -> int:
+        options.require_room(options.worker_count)
+        return wanted
 
-    def warm(self, *, only_if_running: bool = False) -> None:
-        """Let the template catch up with the notebook's imports, in the background."""
-        if start_method() == "template" and (self._environment is not None or not only_if_running):
-            with interrupts.deferred(), self._lock:
-                self._refresh()
-
-    def outdate(self) -> None:
-        """Have the next lease start afresh, as after a reload."""
-        with self._lock:
-            if self._environment is not None:
-                self._environment = {"": ""}
-
-    def lease(
-        self, count: int, options: Options, into: list[Worker], *, fresh: bool = False
-    ) -> None:
-        """Appends to ``into``, so that an interrupt cannot lose workers on the way out."""
+    def lease(self, count: int, options: Options, into: list[Worker], fresh: bool = False) -> None:
+        """With ``fresh``, every worker is a new one."""
         budget.admit(count if fresh else max(0, count - len(self.idle)))
         with interrupts.deferred(), self._lock:
             options.require_room(len(self.leased) + count)
@@ -120,7 +84,8 @@ class Pool:
                     f"  Use fewer workers. {descriptors.census()}"
                 ) from None
             del self.idle[: len(taken)]
-            taken += [Worker(c, launcher, self._generation, StatusPage(c.page)) for c in started]
+            for child in started:
+                taken.append(Worker(child, launcher, self._generation, StatusPage.over(child.page)))
             self.leased.update(taken)
             into += taken
 
@@ -134,14 +99,13 @@ class Pool:
             worker.child.close()
 
     def kill(self, workers: Sequence[Worker], *, strays: bool = False) -> None:
-        """End workers and their descendants. Returns when they are gone, or after a short wait."""
         with self._lock:
             self.leased.difference_update(workers)
             self._last_used = time.monotonic()
             for launcher in {worker.launcher for worker in workers}:
                 children = [worker.child for worker in workers if worker.launcher is launcher]
                 launcher.kill(children, strays=strays and not self.leased)
-        # A worker that the template has yet to fork has run nothing, and is killed at birth.
+        # A worker that the template has yet to fork has run nothing, so there is no need to wait.
         living = [worker.child for worker in workers if worker.greeted and worker.launcher.alive()]
         deadline = time.monotonic() + 0.5
         while any(child.running() for child in living) and time.monotonic() < deadline:
@@ -149,10 +113,51 @@ class Pool:
         for worker in workers:
             worker.child.close()
 
+    def kill_from_outside(self, workers: Iterable[Worker]) -> None:
+        """Kill workers and every stray process, from any thread. Their run finds them dead."""
+        if launcher := self._launcher:
+            launcher.kill([w.child for w in workers if w.launcher is launcher], strays=True)
+
+    def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]:
+        return system.wait(sources, timeout)
+
+    def memory(self, host: Host | None) -> system.Memory:
+        return system.memory()
+
+    def rendezvous(self, workers: Sequence[Worker], cleanup: contextlib.ExitStack) -> Rendezvous:
+        listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
+        address, port = listener.getsockname()
+        size = max(1, len(workers))  # With no workers, the kernel is the only rank.
+        return Rendezvous(port, [address] * size, [0] * size, listener)
+
+    def hosts_lacking(self, path: str, content: bytes) -> list[str]:
+        return []
+
+    def watch(self, run: GuardedRun, hint: Callable[[str], None]) -> None:
+        """Do nothing, because the kernel's monitor sees all of these workers."""
+
+    def unwatch(self, run: GuardedRun) -> None:
+        pass
+
+    def warm(self, *, only_if_running: bool = False) -> None:
+        """Let the template catch up with the notebook's imports, in the background."""
+        if start_method() == "template" and (self._environment is not None or not only_if_running):
+            with interrupts.deferred(), self._lock:
+                self._refresh()
+
+    def outdate(self) -> None:
+        """Have the next lease start a new template and new workers, as after a reload."""
+        with self._lock:
+            if self._environment is not None:
+                self._environment = {"": ""}  # No real environment is equal to this.
+
     def shutdown(self, *, final: bool = False) -> None:
-        """End every process and free every segment. Runs in progress fail."""
+        """End every process and free every segment. Runs in progress fail.
+
+        With ``final``, the named resources go too, because their finalizers may never get to run.
+        """
         with interrupts.deferred(), self._lock:
-            launcher, self._launcher = self._launcher, None
+            launcher, self._launcher, STATE.end_own_workers = self._launcher, None, None
             if launcher:
                 launcher.kill([worker.child for worker in (*self.idle, *self.leased)])
                 launcher.close()
@@ -161,17 +166,17 @@ class Pool:
             self.idle, self.leased, self.preloaded = [], set(), []
             self._environment = None
             self._lock.notify_all()
-            while final and self._leftovers:  # Their finalizers may never get to run.
-                named_resources.remove(self._leftovers.pop())
-            if self._leftovers and not budget.current():
-                self._ensure_launcher()  # only a supervisor, for the locks that are still in use
-        self.segment_cache.clear()
+            while final and self._named_resources:
+                named_resources.remove(self._named_resources.pop())
+            if self._named_resources and not budget.current():
+                self._ensure_launcher()  # The locks that are still in use need a supervisor.
+        SEGMENT_CACHE.clear()
 
     def is_running(self) -> bool:
         return self._launcher is not None
 
-    def helpers(self) -> tuple[int, int]:
-        """The pids of the supervisor and the template; 0 where there is none."""
+    def helper_pids(self) -> tuple[int, int]:
+        """Return the pids of the supervisor and the template, or 0 where there is none."""
         launcher = self._launcher
         return launcher.helpers() if launcher else (0, 0)
 
@@ -180,35 +185,36 @@ class Pool:
             return [*self.idle, *self.leased]
 
     def budget_for(self, options: Options) -> budget.Budget:
-        """What a run's workers check before they start a process."""
+        """Return the budget that a run's workers check before they start a process."""
         if inherited := budget.current():
             return inherited._replace(depth=inherited.depth + 1)
-        supervisor, template = self.helpers()
+        supervisor, template = self.helper_pids()
         exempt = len(self.idle) + bool(template or start_method() == "template")
         return budget.Budget(supervisor or os.getpid(), options.process_budget, exempt, 1)
 
-    def strike(self, workers: Sequence[Worker]) -> None:
-        """Kill workers and every stray process, from any thread. Their owner finds them dead."""
-        if launcher := self._launcher:
-            launcher.kill([w.child for w in workers if w.launcher is launcher], strays=True)
-
     def seconds_to_release(self) -> float | None:
+        """Return how long the idle workers will stay, or None if they are not about to go."""
         if self._environment is None or self.leased:
             return None
-        return max(0.0, self._last_used + self.options.idle_timeout - time.monotonic())
+        return max(0.0, self._last_used + DEFAULTS.options.idle_timeout - time.monotonic())
 
-    def family(self) -> int:
-        """The pid of the supervisor that cleans up after this process."""
+    def idle_timeout_changed(self) -> None:
+        with self._lock:
+            self._lock.notify_all()
+
+    def supervisor_pid(self) -> int:
+        """Return the pid of the supervisor that cleans up after this process. It may start one."""
         if inherited := budget.current():
             return inherited.root
         with self._lock:
             return self._ensure_launcher().helpers()[0]
 
-    def note_leftover(self, leftover: named_resources.NamedResource, *, exists: bool) -> None:
+    def track(self, resource: named_resources.NamedResource, *, exists: bool) -> None:
+        """Tell the supervisor whether to remove this resource if the kernel is killed."""
         with self._lock:
-            (self._leftovers.add if exists else self._leftovers.discard)(leftover)
+            (self._named_resources.add if exists else self._named_resources.discard)(resource)
             if self._launcher:
-                self._launcher.note_leftover(leftover, exists=exists)
+                self._launcher.note_leftover(resource, exists=exists)
 
     def _ensure_launcher(self) -> system.Launcher:
         if self._launcher and not self._launcher.alive():
@@ -218,17 +224,15 @@ class Pool:
         if self._launcher is None:
             self._launcher, self._environment = system.Launcher(_ENTRY), None
             self._last_used = time.monotonic()
-            for leftover in list(self._leftovers):
-                self._launcher.note_leftover(leftover, exists=True)
-            threading.Thread(
-                target=self._release_when_idle,
-                args=(self._launcher,),
-                name="nbpar-idle",
-                daemon=True,
-            ).start()
+            STATE.end_own_workers = functools.partial(self.shutdown, final=True)
+            for resource in list(self._named_resources):
+                self._launcher.note_leftover(resource, exists=True)
+            release = functools.partial(self._release_when_idle, self._launcher)
+            threading.Thread(target=release, name="nbpar-idle", daemon=True).start()
         return self._launcher
 
     def _refresh(self) -> system.Launcher:
+        """Bring the template up to date with the notebook, and retire the workers that are not."""
         forking, launcher = start_method() == "template", self._ensure_launcher()
         users_reloaded, library_reloaded = self.modules.reloaded()
         now = environment.current()
@@ -237,7 +241,7 @@ class Pool:
             self._environment = now.import_time
             inherited = {"PYTHONHASHSEED": self.hash_seed, **now.variables}
             launcher.renew(environment.for_worker(inherited, 1), fork=forking)
-        wanted = [name for name in staleness.PRELOADED if forking and name in self.imported]
+        wanted = [name for name in staleness.PRELOADED if forking and name in self.notebook_modules]
         if grown := renew or wanted != self.preloaded:
             launcher.preload(wanted)
             self.preloaded = wanted
@@ -248,8 +252,9 @@ class Pool:
         return launcher
 
     def _is_fit(self, worker: Worker) -> bool:
+        """Return whether an idle worker is alive, and has the same code as the notebook."""
         for stream in (worker.child.stdout, worker.child.stderr):
-            stream.read()  # Left by a thread of an earlier run; it belongs to no cell.
+            stream.read()  # A thread of an earlier run printed this, so it belongs to no cell.
         return (
             worker.generation == self._generation
             and not (worker.greeted and system.wait([worker.child.channel], 0))
@@ -269,21 +274,22 @@ class Pool:
                 if left == 0:
                     self.shutdown()
                 else:
-                    self._lock.wait(min(left or self.options.idle_timeout, 3600))
+                    self._lock.wait(min(left or DEFAULTS.options.idle_timeout, 3600))
 
-    def forget(self) -> None:
-        """In a forked copy of the notebook: the processes belong to the original."""
+    def reset_after_fork(self) -> None:
+        """Start empty in a forked copy of the kernel. The processes belong to the original."""
         for worker in (*self.idle, *self.leased):
             worker.child.close()
         if self._launcher:
             self._launcher.disown()
             _disowned.append(self._launcher)
-        vars(self).update(vars(Pool()), options=self.options)
+        vars(self).update(vars(LocalPool()))
+        STATE.end_own_workers = None
 
 
+#: A forked copy keeps the original's launchers alive, so that their finalizers do not run in it.
 _disowned: list[system.Launcher] = []
-
-POOL = Pool()
+POOL = LocalPool()
 atexit.register(POOL.shutdown, final=True)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=POOL.forget)
+    os.register_at_fork(after_in_child=POOL.reset_after_fork)

@@ -1,59 +1,50 @@
-"""What to tell the user after a run that worked, but perhaps not as they expect."""
-
-from __future__ import annotations
-
-from collections.abc import Iterable
+"""What to tell the user about a run that works, but perhaps not as they expect."""
 
 from nbpar import units
 from nbpar.errors import warn
-from nbpar.runtime.common.protocol import Report
+from nbpar.runtime.common import shard_check
 from nbpar.runtime.common.tasks import Cell, Task
+from nbpar.runtime.worker import lost_writes
 from nbpar.transfer.costs import VariableCost
 
-from .reporter import Reporter
+from .run import Run
 
-#: A variable that costs each worker this much earns a hint.
-LARGE_COPY = 8 << 20
-LOST_ITEMS = "The function changed its items, which were copies; the notebook's did not change. Return them instead."
-
-
-def _names(labels: Iterable[str]) -> str:
-    return ", ".join(f"`{label}`" for label in sorted(labels))
+#: A variable that costs each worker this many bytes gets a hint.
+_LARGE_COPY = 8 << 20
 
 
-def lost_writes(
-    labels: Iterable[str],
-    remedy: str = "Return the values from the function instead, or write to an array from nbpar.share.",
-) -> str:
-    return f"The workers changed their copies of {_names(labels)}; the notebook's did not change. {remedy}"
+def before_run(run: Run, costs: list[VariableCost]) -> None:
+    for cost in costs if run.workers.size > 1 else ():
+        if cost.copied >= _LARGE_COPY:
+            run.console.hint(
+                f"`{cost.label}` is copied into every worker ({units.size(cost.copied)} pickled, and more "
+                f"in memory). To hold it once: {cost.label} = nbpar.share({cost.label})"
+            )
 
 
-def on_copy(sent: VariableCost) -> str | None:
-    if sent.copied < LARGE_COPY:
-        return None
-    return (
-        f"`{sent.label}` is copied into every worker ({units.size(sent.copied)} pickled, and more "
-        f"in memory). To hold it once: {sent.label} = nbpar.share({sent.label})"
-    )
+def after_run(run: Run, task: Task) -> None:
+    reports = run.workers.reports
+    shard_check.compare([report.shard_checksums for report in reports])
+    if any(report.items_changed for report in reports):
+        warn(lost_writes.ITEMS_WARNING)
 
-
-def on_reports(task: Task, reports: list[Report], reporter: Reporter, *, ranked: bool) -> None:
-    mutated = {label for report in reports for label in report.mutated}
-    rebound = {label for report in reports for label in report.rebound} - task.assigned
+    mutated = {name for report in reports for name in report.mutated}
+    rebound = {name for report in reports for name in report.rebound} - task.assigned
     if lost := (mutated | rebound) - task.returned:
         if isinstance(task.function, Cell):
-            first = min(lost).partition(".")[0]
-            warn(lost_writes(lost, f"Use --out {first} to get each rank's copy."))
+            remedy = f"Use --out {min(lost).partition('.')[0]} to get each rank's copy."
+            warn(lost_writes.variables_warning(lost, remedy))
         else:
-            warn(lost_writes(lost))
-    if drawn := {label for report in reports for label in report.drawn}:
-        if not ranked:
-            reporter.hint(
-                f"{_names(drawn)} got a separate random stream in each worker. "
+            warn(lost_writes.variables_warning(lost))
+
+    if used := lost_writes.quoted({name for report in reports for name in report.used_generators}):
+        if run.scheduler.splits_generators:
+            run.console.hint(
+                f"{used} got a separate random stream in each worker. "
                 "Pass seed= for results that repeat."
             )
         elif len(reports) > 1:
-            reporter.hint(
-                f"every rank had the same copy of {_names(drawn)}, and drew the same numbers. "
+            run.console.hint(
+                f"every rank had the same copy of {used}, and drew the same numbers. "
                 "For different ones, seed a generator with `rank`."
             )

@@ -1,50 +1,97 @@
-"""Why a run's worker is gone, and when to stop replacing those that go."""
-
-from __future__ import annotations
+"""Explains why a worker died or was stopped, and decides when to stop replacing workers."""
 
 import functools
+import linecache
 import time
 from collections import defaultdict
 
-from nbpar.errors import ForkBombError, NbparError, add_note
+from nbpar import system, units
+from nbpar.errors import (
+    ForkBombError,
+    MemoryLimitError,
+    NbparError,
+    TaskTimeout,
+    WorkerDied,
+    add_note,
+)
+from nbpar.runtime.common.status_page import Stage
+from nbpar.runtime.worker.line_tracker import best_line
 from nbpar.system import cgroups
 from nbpar.watch.budget import MAX_RESTARTS
 
-from . import failures
-from .reporter import Reporter
-from .worker_handle import WorkerHandle
+from .console import Console
+from .worker_handle import Phase, WorkerHandle
 
-#: Deaths before a worker is ready that one seat may have.
+#: A run gives up when this many workers of one rank have died before they had any work.
 _START_TRIES = 3
 
 
 @functools.lru_cache(maxsize=1)
 def _oom_kills_at(_second: int) -> int:
-    """Read once a second, since reading takes a tenth of a small run."""
+    """Read the container's count at most once a second, since that takes a tenth of a small run."""
     return cgroups.oom_kills()
 
 
+def last_line(handle: WorkerHandle, console: Console) -> str:
+    """Return the lines of an error that give a worker's last line of code, and its host."""
+    text = ""
+    if line := best_line(handle.lines["stderr"].take_crash_stack()) or handle.status.line():
+        file, number, function = line
+        where = "" if function == "<module>" else f", in {function}"
+        text = f"\n  Last line: {console.file_label(file)}, line {number}{where}"
+        if source := linecache.getline(file, number).strip():
+            text += f"\n    {source}"
+    return f"{text}\n  Host: {host.name}" if (host := handle.worker.host) else text
+
+
+def _doing(handle: WorkerHandle, item: str) -> str:
+    if handle.phase is Phase.STARTING:
+        return "while starting"
+    if handle.phase is Phase.LOADING:
+        return "while receiving the notebook's code and data"
+    if handle.phase is not Phase.BUSY:
+        return "while it had no work"
+    if handle.status.stage == Stage.RETURNING:
+        return f"while sending back the result of {item}"
+    return f"on {item}" if handle.status.stage == Stage.RUNNING else f"while receiving {item}"
+
+
 class CrashTracker:
-    def __init__(self, workers: int, reporter: Reporter) -> None:
-        self._reporter = reporter
+    """Builds the errors for one run's lost workers. ``item`` is what the worker was working on."""
+
+    def __init__(self, workers: int, console: Console) -> None:
+        self._console = console
         self._most_in_a_row = max(MAX_RESTARTS, 3 * workers)
-        #: With no chunk finished in between.
+        #: The deaths since a chunk last finished.
         self.in_a_row = 0
-        #: By rank, those of workers that had no chunk.
-        self.early: defaultdict[int, list[NbparError]] = defaultdict(list)
+        #: By rank, the deaths of workers that had no chunk.
+        self.before_work: defaultdict[int, list[NbparError]] = defaultdict(list)
         self._oom_kills = _oom_kills_at(int(time.monotonic()))
 
-    def explain(self, seat: WorkerHandle, subject: str) -> NbparError:
-        if seat.worker.host:
-            describe = failures.died_on_host
-        elif seat.worker.child.exit_code() == -9 and cgroups.oom_kills() > self._oom_kills:
-            describe = failures.out_of_memory
-            self._oom_kills += 1
-            _oom_kills_at.cache_clear()
+    def timed_out(self, handle: WorkerHandle, item: str, limit: float) -> TaskTimeout:
+        return TaskTimeout(
+            f"{handle.title} took more than {limit:g} s {_doing(handle, item)}, and was stopped."
+            f"{last_line(handle, self._console)}\n  Raise the timeout if it only needs more time."
+        )
+
+    def died(self, handle: WorkerHandle, item: str) -> NbparError:
+        """Return the error for a dead worker. Raise if too many have died in a row."""
+        worker, doing = handle.worker, _doing(handle, item)
+        if worker.host and worker.lost:
+            return WorkerDied(
+                f"The host {worker.host.name} was lost, and with it {handle.title}, {doing}.\n"
+                f"  {worker.launcher.complaint()}"
+            )
+        error: NbparError
+        if memory := self._memory_that_ran_out(handle):
+            error = MemoryLimitError(
+                f"The {memory.source} ran out of memory ({units.size(memory.limit)}), and the system killed "
+                f"{handle.title} {doing}.{last_line(handle, self._console)}\n"
+                "  Use fewer workers, or smaller items."
+            )
         else:
-            describe = failures.died
-        error = describe(seat, subject, self._reporter)
-        self.in_a_row += not seat.worker.lost
+            error = self._crashed(handle, doing)
+        self.in_a_row += 1
         if self.in_a_row > self._most_in_a_row:
             raise ForkBombError(
                 f"{self.in_a_row} workers in a row died with no item finished, so no more were "
@@ -52,9 +99,37 @@ class CrashTracker:
             )
         return error
 
-    def note_early(self, rank: int, error: NbparError) -> None:
-        """Raises when another try is of no use."""
-        (errors := self.early[rank]).append(error)
+    def note_death_before_work(self, rank: int, error: NbparError) -> None:
+        """Raise if another try is of no use."""
+        (errors := self.before_work[rank]).append(error)
         if len(errors) == _START_TRIES:
             add_note(errors[0], f"This happened {_START_TRIES} times, so nbpar gave up.")
             raise errors[0]
+
+    def _memory_that_ran_out(self, handle: WorkerHandle) -> system.Memory | None:
+        worker = handle.worker
+        if worker.host:
+            return worker.host.out_of_memory.pop(worker.child.pid, None)
+        if worker.child.exit_code() == -9 and cgroups.oom_kills() > self._oom_kills:
+            self._oom_kills += 1
+            _oom_kills_at.cache_clear()
+            return system.memory()
+        return None
+
+    def _crashed(self, handle: WorkerHandle, doing: str) -> WorkerDied:
+        code = handle.worker.child.exit_code()
+        how = "was stopped" if code is None else system.describe_exit(code)
+        lines = [f"{handle.title} {how} {doing}.{last_line(handle, self._console)}"]
+        if code is None:
+            lines.append(handle.worker.launcher.complaint())
+        elif handle.phase is Phase.STARTING:
+            lines += handle.stderr_tail.decode(errors="replace").strip().splitlines()[-3:]
+        elif "SIGKILL" in how:
+            lines.append(_KILLED)
+        elif code < 0 or "killed" in how:
+            lines.append(_CRASHED)
+        return WorkerDied("\n  ".join(lines))
+
+
+_KILLED = "The system does this when memory runs out. Try fewer workers or smaller items."
+_CRASHED = "The crash was in compiled code that this line called, often on a damaged input."

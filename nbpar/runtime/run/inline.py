@@ -1,29 +1,121 @@
-"""``workers=0``: the same task in the notebook's own process, where debuggers work."""
-
-from __future__ import annotations
+"""``workers=0``: the same task in the kernel's own process, where debuggers work."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbpar.errors import add_note
-from nbpar.runtime.common import current_rank
+from nbpar.runtime.common.hooks import hooks_of
 from nbpar.runtime.common.import_hook import ImportHook
 from nbpar.runtime.common.options import Options
+from nbpar.runtime.common.state import STATE
+from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.common.tasks import Cell, Task
+from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.sync import seeds
 from nbpar.runtime.sync.process_state import limited_threads
 from nbpar.transfer.reducers import rng
 from nbpar.transfer.sender import Sender
 
 from . import reporter
-from .chunking import Feed
+from .driver import Driver
+from .scheduler import Scheduler
 
 
-class _Scope(dict[str, Any]):
+class InlineDriver(Driver):
+    """Drives a run with no workers. Nothing is copied, and the kernel calls each item itself."""
+
+    def __init__(self, task: Task, scheduler: Scheduler, options: Options) -> None:
+        self._task, self.scheduler, self._options = task, scheduler, options
+        self._cleanup = contextlib.ExitStack()
+        self._error: BaseException | None = None
+        self._seeder = None
+        self.sender = Sender(task.namespace, None)
+        if options.seed is not None:
+            if split := scheduler.splits_generators:
+                task.define(self.sender)  # This finds the generators that workers would reseed.
+            self._seeder = seeds.Seeder(options.seed, self.sender.generators, split=split)
+        self._status = hooks_of(task.function).status = StatusPage()
+        if options.timeout:
+            reporter.choose(quiet=options.quiet).hint("with 0 workers, the timeout does not apply.")
+
+    def _open(self) -> None:
+        if not self.scheduler.lazy:
+            self._act_as_worker(self._cleanup)
+
+    def _close(self, error: BaseException | None) -> None:
+        self._cleanup.close()
+
+    def _abandon(self) -> None:
+        self._cleanup.close()
+
+    def _act_as_worker(self, cleanup: contextlib.ExitStack) -> None:
+        """Give the kernel a worker's rank, threads and seeds, until ``cleanup`` unwinds."""
+        cleanup.enter_context(STATE.acting_as(STATE.rank._replace(rank=0, world_size=1)))
+        if self._options.threads or self._seeder:
+            cleanup.enter_context(limited_threads(self._options.thread_count))
+        if self._seeder:
+            cleanup.enter_context(seeds.preserved(self.sender.generators))
+            cleanup.callback(ImportHook(rng.LIBRARIES, self._seeder.seed_library).remove)
+            self._seeder.adopt_new()
+
+    def seed(self, index: int) -> None:
+        """Begin the random streams that a worker would have for this item."""
+        if self._seeder:
+            self._seeder.start(index)
+
+    def blocks(self) -> Iterator[tuple[int, list[Any]]]:
+        call: Callable[[Any], Any] = self._call
+        for wrapper in self._task.wrappers:
+            wrapper = wrapper.prepared(lambda: POOL.rendezvous([], self._cleanup))
+            call = functools.partial(wrapper.call, call, self._cleanup)
+        for index, item in self.scheduler.feed.enumerated():
+            self._status.item = index
+            try:
+                if self.scheduler.lazy:  # The reader's own code runs between the items.
+                    with contextlib.ExitStack() as cleanup:
+                        self._act_as_worker(cleanup)
+                        result = self._attempt(call, index, item)
+                else:
+                    result = self._attempt(call, index, item)
+            except Exception as error:
+                self._error = error
+                return
+            yield index, [result]
+
+    def raise_failure(self) -> None:
+        try:
+            if self._error is not None:
+                raise self._error
+        finally:
+            self._error = None  # Its traceback holds this driver, and that cycle would last.
+
+    def _call(self, item: Any) -> Any:
+        self.seed(self._status.item)
+        if isinstance(function := self._task.function, Cell):
+            return _run_cell(function, self._task.namespace)
+        return function(item)
+
+    def _attempt(self, call: Callable[[Any], Any], index: int, item: Any) -> Any:
+        scheduler, retries = self.scheduler, self.scheduler.retries
+        while True:
+            try:
+                return call(item)
+            except Exception as error:
+                if (retries := retries - 1) >= 0:
+                    continue
+                if scheduler.many_per_worker:
+                    add_note(error, f"Raised on {scheduler.feed.name(index, item)}.")
+                if scheduler.collect:
+                    return error
+                raise
+
+
+class _CellScope(dict[str, Any]):
     """A cell's top-level names. Writes go to the notebook too, where its functions look.
 
-    The notebook's names are put back afterwards; these stay for `%debug`.
+    The notebook's names are put back afterwards, but these stay for `%debug`.
     """
 
     def __init__(self, namespace: dict[str, Any]) -> None:
@@ -45,7 +137,7 @@ class _Scope(dict[str, Any]):
 
 
 def _run_cell(cell: Cell, namespace: dict[str, Any]) -> Any:
-    before, scope = dict(namespace), _Scope(namespace)
+    before, scope = dict(namespace), _CellScope(namespace)
     try:
         return cell.execute(0, namespace, scope)
     finally:
@@ -53,59 +145,3 @@ def _run_cell(cell: Cell, namespace: dict[str, Any]) -> Any:
         for name in namespace.keys() - before.keys():
             del namespace[name]
         namespace.update(before)
-
-
-class Inline:
-    def __init__(self, task: Task, options: Options, *, ranked: bool) -> None:
-        self._task, self._options = task, options
-        self._sender = Sender(task.namespace, None)
-        self._seeder = None
-        if options.seed is not None:
-            if not ranked:
-                task.define(self._sender)  # finds the generators that workers would reseed
-            self._seeder = seeds.Seeder(options.seed, self._sender.generators, split=not ranked)
-        if options.timeout:
-            reporter.choose(quiet=options.quiet).hint("with 0 workers, the timeout does not apply.")
-
-    @contextlib.contextmanager
-    def surroundings(self) -> Iterator[None]:
-        """What a worker would have. The notebook gets its own back afterwards."""
-        options = self._options
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                current_rank.acting_as(current_rank.current()._replace(rank=0, world_size=1))
-            )
-            if options.threads or self._seeder:
-                stack.enter_context(limited_threads(options.thread_count))
-            if self._seeder:
-                stack.enter_context(seeds.preserved(self._sender.generators))
-                stack.callback(ImportHook(rng.LIBRARIES, self._seeder.seed_library).remove)
-                self._seeder.adopt_new()
-            yield
-
-    def seed(self, index: int) -> None:
-        """Begin the random streams that a worker would have for this item."""
-        if self._seeder:
-            self._seeder.start(index)
-
-    def call(self, index: int, item: Any) -> Any:
-        self.seed(index)
-        function = self._task.function
-        return (
-            _run_cell(function, self._task.namespace)
-            if isinstance(function, Cell)
-            else function(item)
-        )
-
-    def attempt(self, feed: Feed, index: int, item: Any, collect: bool, retries: int) -> Any:
-        while True:
-            try:
-                return self.call(index, item)
-            except Exception as error:
-                retries -= 1
-                if retries >= 0:
-                    continue
-                add_note(error, f"Raised on {feed.name(index, item)}.")
-                if collect:
-                    return error
-                raise

@@ -1,7 +1,5 @@
 """Turns the bytes that a worker writes into whole, labelled lines."""
 
-from __future__ import annotations
-
 import codecs
 import re
 
@@ -14,7 +12,9 @@ _CRASH = re.compile(r"^(Fatal Python error|Windows fatal exception): ", re.MULTI
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
-class Lines:
+class LineBuffer:
+    """Collects the bytes of one of a worker's streams, and gives them back line by line."""
+
     def __init__(self, label: str) -> None:
         self._label = label
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
@@ -27,13 +27,14 @@ class Lines:
         return _CURSOR.sub("", self._partial.rstrip("\r").rpartition("\r")[2])
 
     def feed(self, data: bytes) -> str:
+        """Take more bytes, and return the lines that they complete."""
         whole, newline, self._partial = (self._partial + self._decode(data)).rpartition("\n")
         whole += newline
         if "\r" in self._partial:
             self._partial = "\r" + _OVERWRITTEN.sub("", self._partial)
         if len(self._partial) > _LONGEST:
             whole, self._partial = f"{whole}{self._partial}\n", ""
-        # faulthandler's dump is held back: the error gives the user's line from it.
+        # The stack that faulthandler prints is held back, because the error quotes from it.
         if self._crash:
             self._crash, whole = self._crash + whole, ""
             if len(self._crash) > _LONGEST:
@@ -48,7 +49,7 @@ class Lines:
         return self._labelled(rest)
 
     def take_crash_stack(self) -> list[Line]:
-        """The crashed thread's frames, innermost first."""
+        """Return the crashed thread's frames, innermost first, and drop them from the output."""
         dump, self._crash = self._crash, ""
         dump = dump.partition("Current thread")[2] or dump
         found = _FRAME.findall(dump.replace("\r", "").partition("\nThread ")[0])

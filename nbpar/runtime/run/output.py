@@ -1,63 +1,66 @@
 """Passes on what the workers print, log, warn about and display."""
 
-from __future__ import annotations
-
 import logging
 import sys
 import warnings
 from typing import Any
 
 from nbpar.runtime.common.protocol import Kind, Message
-from nbpar.runtime.common.status_page import SHOWN
 
-from .reporter import Reporter
+from .console import Console
 from .worker_handle import WorkerHandle
+
+#: Reading stops after this many reads, because a worker may never stop printing.
+_READS_AT_ONCE = 16
 
 
 class OutputRelay:
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
+    """Writes the output of one run's workers to its console, labelled by worker."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
         self._warned: set[tuple[Any, ...]] = set()
 
-    def drain(self, seat: WorkerHandle) -> None:
-        for name, output, lines in seat.streams:
-            # Bounded, so that a worker which never stops printing cannot hold the notebook here.
-            for _ in range(16):
-                if not (data := output.read()):
+    def drain(self, handle: WorkerHandle) -> None:
+        """Pass on the whole lines that the worker has printed so far."""
+        child = handle.worker.child
+        for name, stream in (("stdout", child.stdout), ("stderr", child.stderr)):
+            for _ in range(_READS_AT_ONCE):
+                if not (data := stream.read()):
                     break
                 if name == "stderr":
-                    seat.last_words = (seat.last_words + data)[-2000:]
-                if text := lines.feed(data):
-                    self._reporter.write(name, text)
+                    handle.stderr_tail = (handle.stderr_tail + data)[-2000:]
+                if text := handle.lines[name].feed(data):
+                    self._console.write(name, text)
 
-    def finish(self, seat: WorkerHandle) -> None:
-        for name, _, lines in seat.streams:
+    def finish(self, handle: WorkerHandle) -> None:
+        """Pass on the worker's unfinished lines too, since no more will come."""
+        for name, lines in handle.lines.items():
             if text := lines.finish():
-                self._reporter.write(name, text)
+                self._console.write(name, text)
 
-    def pass_on(self, seat: WorkerHandle, message: Message) -> None:
+    def pass_on(self, handle: WorkerHandle, message: Message) -> None:
+        """Show a display, log or warning."""
         if message.kind == Kind.DISPLAY:
-            self._reporter.display(seat.label, *message.body)
-            seat.worker.status.fields[SHOWN] += 1
+            self._console.display(handle.label, *message.body)
+            handle.status.displays_shown += 1
         elif message.kind == Kind.LOG:
             record = logging.makeLogRecord(message.body)
-            record.msg = f"{seat.label}{record.msg}"
+            record.msg = f"{handle.label}{record.msg}"
             logger = logging.getLogger(record.name)
-            # A log file must get every record, whatever there is room to show.
-            if _is_kept(logger) or self._reporter.admits():
+            # A log file must get every record, even when there is no room to show more.
+            if _saves_records(logger) or self._console.has_room():
                 logger.handle(record)
-        elif message.body not in self._warned and self._reporter.admits():
+        elif message.body not in self._warned and self._console.has_room():
             self._warned.add(message.body)
             text, module, name, filename, lineno = message.body
             category = getattr(sys.modules.get(module), name, None) or type(name, (Warning,), {})
-            warnings.showwarning(seat.label + text, category, filename, lineno)
+            warnings.showwarning(handle.label + text, category, filename, lineno)
 
 
-def _is_kept(logger: logging.Logger | None) -> bool:
+def _saves_records(logger: logging.Logger | None) -> bool:
     while logger:
-        if any(
-            type(h) not in (logging.StreamHandler, logging.NullHandler) for h in logger.handlers
-        ):
+        if set(map(type, logger.handlers)) - {logging.StreamHandler, logging.NullHandler}:
             return True
         logger = logger.parent if logger.propagate else None
     return False

@@ -1,70 +1,34 @@
-"""Where a run's output and progress go. This one is for terminals; the notebook has its own."""
+"""Shows a run's progress."""
 
-from __future__ import annotations
-
-import os
-import shutil
 import sys
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
 from nbpar import units
-from nbpar.runtime.monitor import monitor
+from nbpar.runtime.common.at_import import REPORTER_FACTORIES
+from nbpar.runtime.monitor.monitor import MONITOR
 
-if TYPE_CHECKING:
-    from .run import Run
+from .console import Console
+from .run import Run
 
-#: Shorter runs show no progress.
-SHOW_AFTER = 1.0
-REFRESH = 0.3
+#: A run shows no progress for this many seconds, and then refreshes it this often.
+SHOW_AFTER, REFRESH = 1.0, 0.3
 
 
-def progress_line(run: Run) -> str:
-    elapsed = run.elapsed
+def _progress_line(run: Run) -> str:
     total = "" if run.total is None else f"/{run.total:,}"
-    parts = [
-        f"{run.done:,}{total} {'ranks done' if run.ranked else 'items'}",
-        units.duration(elapsed),
-    ]
+    parts = [f"{run.done:,}{total} {run.scheduler.progress_words}", units.duration(run.elapsed)]
     if (left := run.seconds_left) is not None:
         parts.append(f"about {units.duration(left)} left")
     return f"nbpar: {', '.join(parts)}"
 
 
-class Reporter:
-    """Every method is called from the thread that drives the run."""
+class Reporter(Console):
+    """A console that also shows progress. This one is for terminals; a notebook has its own."""
 
     def __init__(self, *, quiet: bool) -> None:
-        self.quiet = quiet
+        super().__init__(quiet=quiet)
         self._due = time.monotonic() + SHOW_AFTER
-        self._width = 0
-        self._told: set[object] = set()
-
-    def write(self, stream: str, text: str) -> None:
-        """Whole lines for "stdout" or "stderr"."""
-        self._erase()
-        if target := getattr(sys, stream):
-            encoding = getattr(target, "encoding", None) or "utf-8"
-            target.write(text.encode(encoding, "replace").decode(encoding))
-
-    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        self.write(
-            "stdout", "".join(f"{label}{s}\n" for s in data.get("text/plain", "").splitlines())
-        )
-
-    def admits(self) -> bool:
-        """Whether there is room for a line that another route, such as logging, will print."""
-        self._erase()
-        return True
-
-    def hint(self, text: str) -> None:
-        if not self.quiet:
-            self.write("stderr", f"nbpar: {text}\n")
-
-    def place(self, filename: str) -> str:
-        """What the user calls a file of code."""
-        return os.path.basename(filename)
+        self._warned_topics: set[str] = set()
 
     def tick(self, run: Run) -> None:
         if (now := time.monotonic()) >= self._due:
@@ -74,30 +38,18 @@ class Reporter:
     def refresh(self, run: Run) -> None:
         if sys.stdout:
             sys.stdout.flush()
-        for topic, text in monitor.MONITOR.warnings.items():
-            if topic not in self._told:
-                self._told.add(topic)
+        for topic, text in MONITOR.warnings.items():
+            if topic not in self._warned_topics:
+                self._warned_topics.add(topic)
                 self.hint(text)
         if not self.quiet and sys.stderr and sys.stderr.isatty():
-            line = " | ".join([progress_line(run), *run.unfinished_lines()[:1]])
-            line = line[: shutil.get_terminal_size().columns - 1]
-            print(f"\r{line:{self._width}}", end="", file=sys.stderr, flush=True)
-            self._width = len(line)
+            self.show_status(" | ".join([_progress_line(run), *run.unfinished_lines()[:1]]))
 
     def finish(self, run: Run, *, failed: bool) -> None:
-        self._erase()
-
-    def _erase(self) -> None:
-        if self._width:
-            print(f"\r{'':{self._width}}\r", end="", file=sys.stderr, flush=True)
-            self._width = 0
-
-
-#: Each may offer a reporter that suits the surroundings better than the plain one.
-offers: list[Callable[[bool, bool], Reporter | None]] = []
+        self.erase_status()
 
 
 def choose(*, quiet: bool, background: bool = False) -> Reporter:
-    """A ``background`` run has a thread of its own, and the caller carries on."""
-    offered = next(filter(None, (offer(quiet, background) for offer in offers)), None)
-    return offered or Reporter(quiet=quiet or background)
+    """Return the reporter for these surroundings. A ``background`` run has its own thread."""
+    offers = (factory(quiet, background) for factory in REPORTER_FACTORIES)
+    return next(filter(None, offers), None) or Reporter(quiet=quiet or background)

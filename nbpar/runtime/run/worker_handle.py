@@ -1,70 +1,66 @@
-"""One rank's place in a run, and the worker that currently fills it."""
-
-from __future__ import annotations
+"""What the kernel knows of one worker during one run."""
 
 import enum
 
-from nbpar.runtime.common.status_page import CANCEL, IMPORTING, ITEM, STAGE
-from nbpar.runtime.pool.local import Worker
+from nbpar.runtime.pool.worker import Worker
 
-from .chunking import Chunk
-from .lines import Lines
+from .feed import Chunk
+from .lines import LineBuffer
 
 
-class State(enum.Enum):
+class Phase(enum.Enum):
+    """How far a worker has come in a run. The values are shown to the user."""
+
     STARTING = "starting"
     LOADING = "loading"
     IDLE = "idle"
     BUSY = "running"
+    ANSWERING = "answering"
     ENDING = "finishing"
     DONE = "done"
     GONE = "gone"
 
 
 class WorkerHandle:
+    """One worker's phase, chunk and output in a run. A replacement worker gets a new handle."""
+
     def __init__(self, rank: int, worker: Worker, title: str | None = None) -> None:
-        self.rank = rank
-        self.label = f"[{title or f'rank {rank}'}] "
-        self.title = title or f"worker {rank}"
-        worker.rank = None if title else rank
-        self.chunks_done = 0
-        self.worker = worker
-        self.state = State.STARTING
+        worker.join_run(rank, title)
+        self.rank, self.worker, self.status = rank, worker, worker.status
+        #: Messages call the worker by its title, and each line of its output starts with its label.
+        self.title, self.label = worker.title, f"[{title or f'rank {rank}'}] "
+        self.phase = Phase.STARTING
         self.chunk: Chunk | None = None
-        #: What must stay alive until the worker has opened the chunk.
-        self.keep: object = None
-        #: How many of the run's definitions the worker has.
-        self.defined = 0
-        self.streams = [
-            ("stdout", worker.child.stdout, Lines(self.label)),
-            ("stderr", worker.child.stderr, Lines(self.label)),
-        ]
-        self.last_words = b""
-        #: The worker's private memory before this run, as far as it is known.
-        self.private_before = 0
-        #: Seconds spent on the current stage and item.
+        self.chunks_done = 0
+        #: These objects must stay alive until the worker has unpacked the chunk.
+        self.keep_alive: object = None
+        #: How many of the run's definitions the worker has been sent.
+        self.definitions_sent = 0
+        self.lines = {"stdout": LineBuffer(self.label), "stderr": LineBuffer(self.label)}
+        #: The end of its standard error, which may say why it failed to start.
+        self.stderr_tail = b""
+        #: The seconds that count against the time-out, on the current stage and item.
         self.clock = 0.0
         #: When the current chunk was sent, and when it was first seen running.
         self.sent_at = 0.0
         self.running_at: float | None = None
-        self._mark = (0, 0)
-        self._marked_at = worker.status.now()
-        worker.status.fields[CANCEL] = 0
+        self._position, self._position_since = (0, 0), self.status.now()
 
-    def enter(self, state: State) -> None:
-        self.state, self.clock, self.running_at = state, 0.0, None
-        self._marked_at = self.worker.status.now()
+    def enter(self, phase: Phase) -> None:
+        self.phase, self.clock, self.running_at = phase, 0.0, None
+        self._position_since = self.status.now()
 
-    def item(self, chunk: Chunk) -> int:
-        return min(max(self.worker.status.fields[ITEM], chunk.start), chunk.end - 1)
+    def current_index(self, chunk: Chunk) -> int:
+        """Return the index of the item of ``chunk`` that the worker is on."""
+        return min(max(self.status.item, chunk.start), chunk.end - 1)
 
-    def observe(self, seconds: float) -> None:
-        """Count time that the notebook spent waiting.
+    def count_wait(self, seconds: float) -> None:
+        """Add time that the kernel spent waiting to the clock.
 
-        Imports on loading do not count, nor time that did not pass for the worker: a network's.
+        Imports while loading do not count, and neither does time that a message spent on a network.
         """
-        fields, now = self.worker.status.fields, self.worker.status.now()
-        if (mark := (fields[STAGE], fields[ITEM])) != self._mark:
-            self._mark, self._marked_at, self.clock = mark, now, 0.0
-        elif not (self.state is State.LOADING and fields[IMPORTING]):
-            self.clock = min(self.clock + seconds, now - self._marked_at)
+        status, now = self.status, self.status.now()
+        if (position := (status.stage, status.item)) != self._position:
+            self._position, self._position_since, self.clock = position, now, 0.0
+        elif not (self.phase is Phase.LOADING and status.importing):
+            self.clock = min(self.clock + seconds, now - self._position_since)

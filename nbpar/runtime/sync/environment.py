@@ -1,7 +1,5 @@
 """The environment variables that a worker gets, and those whose change needs new workers."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,7 +14,7 @@ _THREADS = (
 )
 _BACKEND = "module://nbpar.runtime.worker.figures"
 
-#: Variables that libraries read once, when they are imported or first used.
+#: Libraries read the variables with these prefixes only once, when they are first used.
 _IMPORT_TIME = (
     *("PYTHON", "LD_", "DYLD_", "LC_", "LANG", "TZ", "MALLOC_", "OMP_", "GOMP_", "KMP_", "MKL_"),
     *("OPENBLAS_", "NPY_", "NUMPY_", "NUMBA_", "SCIPY_", "PANDAS_", "POLARS_", "ARROW_"),
@@ -27,22 +25,26 @@ _IMPORT_TIME = (
 _HARMLESS = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR", "_NUM_THREADS")
 
 
-class Snapshot(NamedTuple):
+class Environment(NamedTuple):
+    """The environment variables at one moment."""
+
+    #: The variables as the system encodes them, which is quick to compare.
     encoded: dict[Any, Any]
     variables: dict[str, str]
+    #: The variables whose change needs new workers.
     import_time: dict[str, str]
 
 
-_latest = [Snapshot({}, {}, {})]
+_latest = [Environment({}, {}, {})]
 
 
-def current() -> Snapshot:
-    """Not to be changed. Decoding `os.environ` takes longer than a small run, so it is reused."""
+def current() -> Environment:
+    """Return the environment. The result is reused, because decoding is slow: do not change it."""
     encoded = getattr(os.environ, "_data", os.environ)
     if (latest := _latest[0]).encoded != encoded:
         encoded, variables = dict(encoded), dict(os.environ)
         names = (n for n in variables if n.startswith(_IMPORT_TIME) and not n.endswith(_HARMLESS))
-        latest = _latest[0] = Snapshot(encoded, variables, {n: variables[n] for n in names})
+        latest = _latest[0] = Environment(encoded, variables, {n: variables[n] for n in names})
     return latest
 
 
@@ -51,6 +53,7 @@ def for_worker(variables: Mapping[str, str], threads: int) -> dict[str, str]:
 
 
 def adopt(wanted: dict[str, str]) -> None:
+    """Make ``wanted`` this process's whole environment."""
     if (now := current().variables) != wanted:
         for name in now.keys() - wanted.keys():
             del os.environ[name]

@@ -1,7 +1,5 @@
 """The library settings that follow the notebook into its workers."""
 
-from __future__ import annotations
-
 import pickle
 import sys
 import warnings
@@ -39,7 +37,7 @@ def _read_torch(torch: Any) -> dict[str, Any]:
             for kind in ("cpu", "cuda")
         ]
     except (RuntimeError, TypeError, AttributeError):
-        pass  # torch before 2.4, or a precision set for each backend
+        pass  # This is torch before 2.4, or the precision was set for each backend.
     return state
 
 
@@ -76,7 +74,7 @@ def _write_numpy(np: Any, state: Any) -> None:
 
 
 def _read_pandas(pd: Any) -> Any:
-    # Not get_option, which is slow and warns of the options that are on their way out.
+    # This avoids get_option, which is slow and warns of deprecated options.
     config = pd.options.d
     places = (name.split(".") for name in _PANDAS_OPTIONS)
     return {f"{a}.{b}": config[a][b] for a, b in places if b in config.get(a, ())}
@@ -86,7 +84,7 @@ def _write_pandas(pd: Any, state: Any) -> None:
     now = _read_pandas(pd)
     for name in (name for name, value in state.items() if now.get(name, value) != value):
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The notebook has shown them.
+            warnings.simplefilter("ignore")  # The kernel has already shown any warning.
             pd.set_option(name, state[name])
 
 
@@ -112,7 +110,7 @@ LIBRARIES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] 
 
 
 def read(library: str) -> bytes:
-    """Pickled apart, so that a worker which never uses the library never opens it."""
+    """Return one library's settings, pickled, so that a worker need not import it to get them."""
     return pickle.dumps(LIBRARIES[library][0](sys.modules[library]))
 
 
@@ -127,5 +125,5 @@ def read_all() -> dict[str, bytes]:
             if library in sys.modules:
                 states[library] = read(library)
         except (AttributeError, pickle.PicklingError):
-            continue  # half imported by another thread, or a module of the user's by that name
+            continue  # Another thread is importing it, or it is a module of the user's.
     return states

@@ -1,6 +1,4 @@
-"""The notebook's process state, as a worker takes it on at the start of each run."""
-
-from __future__ import annotations
+"""The state of the kernel's process, which a worker takes on at the start of each run."""
 
 import contextlib
 import logging
@@ -17,6 +15,8 @@ from . import environment, library_settings
 
 
 class ProcessState(NamedTuple):
+    """What the user's code may depend on, apart from its variables."""
+
     cwd: str | None
     path: list[str]
     argv: list[str]
@@ -25,14 +25,18 @@ class ProcessState(NamedTuple):
     filters: list[tuple[Any, ...]]
     log_levels: dict[str, int]
     log_disabled: int
-    root_logs: bool  # whether the notebook's root logger has a handler
+    #: Whether the kernel's root logger has a handler.
+    root_logs: bool
+    #: By module name, each library's settings, and the file of each of the user's modules.
     libraries: dict[str, bytes]
     locations: dict[str, str]
+    #: The tokens of the `per_worker` handles that the notebook still has.
     handles: list[str]
 
 
 @contextlib.contextmanager
 def limited_threads(threads: int) -> Iterator[None]:
+    """Have BLAS and torch use this many threads inside the block."""
     from threadpoolctl import threadpool_limits
 
     with contextlib.ExitStack() as stack:
@@ -49,11 +53,12 @@ def _loggers() -> list[logging.Logger]:
 
 
 def capture(locations: dict[str, str]) -> bytes:
+    """Return this process's `ProcessState`, pickled."""
     try:
         cwd = os.getcwd()
     except OSError:
         cwd = None
-    context = ProcessState(
+    state = ProcessState(
         cwd,
         [entry for entry in sys.path if isinstance(entry, str)],
         list(map(str, sys.argv)),
@@ -71,7 +76,7 @@ def capture(locations: dict[str, str]) -> bytes:
         locations,
         handles.tokens_in_use(),
     )
-    return pickle.dumps(context, 5)
+    return pickle.dumps(state, 5)
 
 
 class _NamedCategory(type):
@@ -83,23 +88,23 @@ class _NamedCategory(type):
 
 
 class ProcessStateApplier:
-    """Applies contexts in a worker, undoing whatever the last run changed."""
+    """Gives a worker the kernel's state, which also undoes what the last run changed of it."""
 
     def __init__(self) -> None:
         self.threads = 1
         self._libraries: dict[str, bytes] = {}
-        self._pristine: dict[str, bytes] = {}
+        self._initial: dict[str, bytes] = {}
         self._categories: dict[tuple[str, str], type] = {}
         self._levels: dict[str, int] = {}
 
-    def apply(self, context: ProcessState, threads: int) -> None:
-        if context.cwd and os.path.isdir(context.cwd):
-            os.chdir(context.cwd)
-        sys.path[:], sys.argv[:] = context.path, context.argv
-        sys.setrecursionlimit(context.recursion_limit)
-        environment.adopt(environment.for_worker(context.environ, threads))
-        self._apply_logging(context)
-        self._libraries = context.libraries
+    def apply(self, state: ProcessState, threads: int) -> None:
+        if state.cwd and os.path.isdir(state.cwd):
+            os.chdir(state.cwd)
+        sys.path[:], sys.argv[:] = state.path, state.argv
+        sys.setrecursionlimit(state.recursion_limit)
+        environment.adopt(environment.for_worker(state.environ, threads))
+        self._apply_logging(state)
+        self._libraries = state.libraries
         if threads != self.threads:
             from threadpoolctl import threadpool_limits
 
@@ -110,24 +115,25 @@ class ProcessStateApplier:
                 self.set_up(library)
         warnings.resetwarnings()
         filters: Any = warnings.filters
-        filters += [(a, m, self._category(c), w, n) for a, m, c, w, n in context.filters]
-        handles.close_all_but(context.handles)
+        filters += [(a, m, self._category(c), w, n) for a, m, c, w, n in state.filters]
+        handles.close_all_but(state.handles)
 
     def set_up(self, library: str) -> None:
-        if library not in self._pristine:
-            self._pristine[library] = library_settings.read(library)
-        library_settings.write(library, self._libraries.get(library, self._pristine[library]))
+        """Give an imported library the kernel's settings, or else those that it started with."""
+        if library not in self._initial:
+            self._initial[library] = library_settings.read(library)
+        library_settings.write(library, self._libraries.get(library, self._initial[library]))
         if library == "torch" and sys.modules["torch"].get_num_threads() != self.threads:
             sys.modules["torch"].set_num_threads(self.threads)
 
-    def _apply_logging(self, context: ProcessState) -> None:
-        for name in {"root", *self._levels, *context.log_levels}:
-            logger, level = logging.getLogger(name), context.log_levels.get(name, logging.NOTSET)
+    def _apply_logging(self, state: ProcessState) -> None:
+        for name in {"root", *self._levels, *state.log_levels}:
+            logger, level = logging.getLogger(name), state.log_levels.get(name, logging.NOTSET)
             if logger.level != level:
                 logger.setLevel(level)
-        self._levels = context.log_levels
-        if logging.root.manager.disable != context.log_disabled:
-            logging.disable(context.log_disabled)
+        self._levels = state.log_levels
+        if logging.root.manager.disable != state.log_disabled:
+            logging.disable(state.log_disabled)
 
     def _category(self, name: tuple[str, str]) -> type:
         if name[0] == "builtins":

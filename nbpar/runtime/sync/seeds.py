@@ -1,7 +1,5 @@
 """Gives each worker, or with a seed each item, random streams of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
@@ -20,10 +18,12 @@ def _stream(seed: int, name: str) -> int:
 
 
 class Seeder:
-    """``captured`` is a growing list of the notebook's generators, with their labels."""
+    """Seeds the libraries' global generators, and with ``split`` the notebook's own as well.
+
+    ``captured`` is a growing list of the notebook's generators, each with its variable's name.
+    """
 
     def __init__(self, seed: int | None, captured: list[tuple[str, Any]], *, split: bool) -> None:
-        """With ``split``, the captured generators get streams too. Ranks keep theirs as copied."""
         self._seed = int.from_bytes(os.urandom(16), "little") if seed is None else seed
         self._captured = captured
         self._split = split
@@ -47,7 +47,7 @@ class Seeder:
         rng.reseed(rng.global_generator(library), stream, self._index)
         torch = sys.modules[library]
         if library == "torch" and (torch.version.cuda or torch.backends.mps.is_built()):
-            torch.manual_seed(torch.default_generator.initial_seed())  # the devices' too
+            torch.manual_seed(torch.default_generator.initial_seed())  # This seeds the GPUs too.
 
     def adopt_new(self) -> None:
         """Take on the generators that have arrived since the last call."""
@@ -58,14 +58,15 @@ class Seeder:
                 rng.reseed(generator, _stream(self._seed, name), self._index)
             self._states.append(rng.state_of(generator))
 
-    def drawn(self) -> set[str]:
+    def used_generators(self) -> set[str]:
+        """Return the names of the notebook's generators that have been drawn from."""
         pairs = zip(self._captured, self._states, strict=False)
         return {label for (label, g), state in pairs if rng.state_of(g) != state}
 
 
 @contextlib.contextmanager
 def preserved(captured: list[tuple[str, Any]]) -> Iterator[None]:
-    """Leave the notebook's own generators as they were."""
+    """Put the global and the captured generators back as they were before the block."""
     loaded = [rng.global_generator(name) for name in rng.LIBRARIES if name in sys.modules]
     states = [(g, rng.state_of(g)) for g in (*loaded, *(g for _, g in captured))]
     try:

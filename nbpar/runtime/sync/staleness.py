@@ -1,7 +1,5 @@
 """Notices when warm workers no longer match the notebook's modules."""
 
-from __future__ import annotations
-
 import contextlib
 import dis
 import os
@@ -14,7 +12,7 @@ from typing import Any
 from nbpar.errors import warn
 from nbpar.transfer.code.code_names import nested, users_file
 
-#: Libraries that are slow to import and safe to fork after importing, in import order.
+#: The template imports these, in this order. They are slow to import, and safe to fork afterwards.
 PRELOADED = (
     "numpy",
     "numpy.random",
@@ -26,6 +24,7 @@ PRELOADED = (
     "nbpar.mp",
 )
 
+#: A file's modification time and size, or None if it is gone.
 Stamp = tuple[int, int] | None
 
 
@@ -42,26 +41,26 @@ def users_stamps() -> dict[str, Stamp]:
 
 
 class ModuleWatch:
-    """``importlib.reload`` gives a module a new ``__spec__``, which is how it is noticed."""
+    """Notices a reloaded module, by the new ``__spec__`` that ``importlib.reload`` gives it."""
 
     def __init__(self) -> None:
-        #: Where the user's top-level modules came from.
+        #: By name, the file of each of the user's top-level modules.
         self.locations: dict[str, str] = {}
         self._modules: dict[str, Any] = {}
         self._order: list[Any] = []
         self._last: tuple[dict[str, Any], Any] = {}, None
         self._specs: dict[str, Any] = {}
-        #: How many calls of `reloaded` have found one.
+        #: How many calls of `reloaded` have found a reloaded module.
         self.reloads = 0
-        self._in_step: set[tuple[str, Stamp]] = set()
+        self._matching: set[tuple[str, Stamp]] = set()
 
     def _is_unchanged(self) -> bool:
-        """A reload moves a module to the end, so in the same order only the last can have had one."""
+        """Check quickly. A reload moves a module to the end, so only the last can hide one."""
         attributes, spec = self._last
         return [*sys.modules.values()] == self._order and attributes.get("__spec__") is spec
 
     def reloaded(self) -> tuple[bool, bool]:
-        """Whether one of the user's modules, and whether a library, was reloaded since last time."""
+        """Return whether a module of the user's, and a library, were reloaded since the last call."""
         if self._is_unchanged():
             return False, False
         modules = sys.modules.copy()
@@ -82,13 +81,13 @@ class ModuleWatch:
         return bool(users), library
 
     def warn_of_edits(self, names: Iterable[str]) -> None:
-        """Workers import a module's file, which may have been edited since the notebook did."""
+        """Warn of each of these modules whose file was edited after the notebook imported it."""
         for name in sorted(names):
             module = sys.modules.get(name)
-            if not (path := users_file(module)) or (key := (path, stamp(path))) in self._in_step:
+            if not (path := users_file(module)) or (key := (path, stamp(path))) in self._matching:
                 continue
             if _matches_source(module, path):
-                self._in_step.add(key)
+                self._matching.add(key)
             else:
                 warn(
                     f"{os.path.basename(path)} was edited after the notebook imported it. Workers run "
@@ -96,8 +95,8 @@ class ModuleWatch:
                 )
 
 
-def _gist(code: CodeType) -> tuple[Any, ...]:
-    """What a function does, apart from line numbers and how it was compiled."""
+def _essence(code: CodeType) -> tuple[Any, ...]:
+    """Return what a function does, leaving out line numbers and how it was compiled."""
     operators = ("BINARY", "INPLACE", "UNARY", "COMPARE")
     steps = [
         (i.opname, i.argrepr) for i in dis.get_instructions(code) if i.opname.startswith(operators)
@@ -123,8 +122,8 @@ def _matches_source(module: Any, path: str) -> bool:
         return True  # An import hook may have rewritten the code.
     on_disk = set()
     with contextlib.suppress(OSError, SyntaxError, ValueError), open(path, "rb") as file:
-        on_disk = set(map(_gist, nested(compile(file.read(), path, "exec", dont_inherit=True))))
+        on_disk = set(map(_essence, nested(compile(file.read(), path, "exec", dont_inherit=True))))
     codes = [
         f.__code__ for f in _functions(module, module.__name__) if f.__code__.co_filename == path
     ]
-    return all(_gist(part) in on_disk for code in codes for part in nested(code))
+    return all(_essence(part) in on_disk for code in codes for part in nested(code))

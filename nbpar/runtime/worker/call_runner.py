@@ -1,40 +1,34 @@
-"""A worker's side of an executor or a pool: it opens each call's letter and makes the call."""
+"""A worker's side of an executor or a pool: it unpacks each call and makes it."""
 
-from __future__ import annotations
-
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbpar.errors import NbparError, warn
+from nbpar.errors import NbparError
 from nbpar.runtime.common.hooks import TaskHooks
-from nbpar.runtime.common.protocol import Stage
-from nbpar.runtime.common.state import STATE
-from nbpar.runtime.common.status_page import STAGE
-from nbpar.runtime.run import advice, failures
-from nbpar.transfer.mutations import Baseline
+from nbpar.runtime.common.status_page import Stage
+from nbpar.runtime.common.user_frames import rebuild_error
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.standalone import StandaloneMessage
+from nbpar.transfer.worker_globals import WorkerGlobals
 
-#: Looking for lost writes may take this share of a worker's time, and this many seconds at once.
-_SHARE = 0.02
-_BURST = 0.03
+from .lost_writes import CallChecker
 
 
 class SharedFunction(NamedTuple):
-    """A function that many calls use. Each worker opens it once."""
+    """A function that many calls use, as in a pool's map. Each worker unpacks it once."""
 
     number: int
     name: str
-    letter: StandaloneMessage
+    message: StandaloneMessage
 
 
-class Request(NamedTuple):
-    """One call. With ``shared``, that is the first argument of the function in the letter."""
+class CallRequest(NamedTuple):
+    """One call. Its message holds a function, the arguments and the keywords."""
 
     name: str
-    letter: StandaloneMessage
+    message: StandaloneMessage
+    #: If there is one, it is passed before the other arguments.
     shared: SharedFunction | None
 
 
@@ -46,85 +40,51 @@ def call_one(function: Any, item: Any) -> Any:
     return function(item)
 
 
-class _Lookout:
-    """Warns of writes that stay in the worker: on each function's first call, then as time allows."""
-
-    def __init__(self) -> None:
-        #: What the initializer uses is meant to be the worker's own.
-        self._told = {binding.label for binding in STATE.run.globals.receiver.watched}
-        self._seen: set[str] = set()
-        self._due = 0.0
-
-    def is_due(self, name: str) -> bool:
-        return name not in self._seen or time.monotonic() >= self._due
-
-    def call(self, name: str, brought: Receiver, function: Any, args: Any, kwargs: Any) -> Any:
-        self._seen.add(name)
-        began = time.monotonic()
-        baseline = Baseline(brought, _BURST)
-        called = time.monotonic()
-        result = function(*args, **kwargs)
-        returned = time.monotonic()
-        mutated, rebound = baseline.changed()
-        spent = called - began + time.monotonic() - returned
-        self._due = max(self._due, began - _BURST / _SHARE) + spent / _SHARE
-        lost = mutated | rebound
-        arguments = {binding.label for binding in brought.watched if binding.home is None}
-        # A function that returns something is free to use up its arguments.
-        if any(value is not None for value in (result if function is call_each else [result])):
-            lost -= arguments
-        if lost := lost - self._told:
-            self._told |= lost
-            # Several calls' arguments would each have a warning otherwise.
-            named = {label for label in lost if not label.startswith("args[")}
-            warn(advice.lost_writes(named) if named else advice.LOST_ITEMS)
-        return result
-
-
 @dataclass
 class CallRunner(TaskHooks):
-    """The task's function."""
+    """The task's function in a run whose items are `CallRequest`s."""
 
     initializer: Callable[..., object] | None
     initargs: tuple[Any, ...]
-    _opened: dict[int, tuple[Any, Receiver]] = field(default_factory=dict)
+    #: By its number, the latest shared function and the record of what came with it.
+    _shared: dict[int, tuple[Any, Receiver]] = field(default_factory=dict)
 
-    loses_writes = False
+    warns_of_lost_writes = False
 
-    def arrive(self, *_: object) -> None:
-        STATE.run.globals.remember()
-        self._lookout = _Lookout()
+    def start_run(self, notebook: WorkerGlobals) -> None:
+        self._notebook = notebook
+        notebook.remember()
+        # What the initializer uses is meant to be the worker's own.
+        self._checker = CallChecker({binding.label for binding in notebook.receiver.watched})
         if self.initializer:
             try:
                 self.initializer(*self.initargs)
             except BaseException as error:
-                raise NbparError(
-                    f"The initializer raised {type(error).__name__}: {error}"
-                ) from error
+                text = f"The initializer raised {type(error).__name__}: {error}"
+                raise NbparError(text) from error
 
-    def __call__(self, request: Request) -> tuple[Any]:
-        """The result is wrapped, to tell it from an exception that was raised."""
-        brought = Receiver({}) if self._lookout.is_due(request.name) else None
-        self.fields[STAGE] = Stage.LOADING
+    def __call__(self, request: CallRequest) -> tuple[Any]:
+        """Return the call's result in a tuple, to tell it from an exception that was raised."""
+        received = Receiver({}) if self._checker.is_due(request.name) else None
+        self.status.stage = Stage.LOADING
         try:
-            function, args, kwargs = request.letter.open(STATE.run.globals, brought)
+            function, args, kwargs = request.message.open(self._notebook, received)
             if request.shared:
-                args = self._open(request.shared, brought), *args
+                args = self._unpack_shared(request.shared, received), *args
         except Exception as error:
-            raise failures.undeliverable(
-                "The call could not be rebuilt in the worker", error
-            ) from error
-        self.fields[STAGE] = Stage.RUNNING
-        if brought and brought.watched:
-            return (self._lookout.call(request.name, brought, function, args, kwargs),)
+            raise rebuild_error("The call could not be rebuilt in the worker", error) from error
+        self.status.stage = Stage.RUNNING
+        if received and received.watched:
+            call, many = (lambda: function(*args, **kwargs)), function is call_each
+            return (self._checker.call(request.name, received, call, many=many),)
         return (function(*args, **kwargs),)
 
-    def _open(self, shared: SharedFunction, brought: Receiver | None) -> Any:
-        if shared.number not in self._opened:
+    def _unpack_shared(self, shared: SharedFunction, received: Receiver | None) -> Any:
+        if shared.number not in self._shared:
             record = Receiver({})
-            self._opened = {shared.number: (shared.letter.open(STATE.run.globals, record), record)}
-        function, record = self._opened[shared.number]
-        if brought:
-            brought.watched += record.watched
-            brought.mapped += record.mapped
+            self._shared = {shared.number: (shared.message.open(self._notebook, record), record)}
+        function, record = self._shared[shared.number]
+        if received:
+            received.watched += record.watched
+            received.mapped += record.mapped
         return function

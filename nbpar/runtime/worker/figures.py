@@ -1,12 +1,12 @@
 """A worker's matplotlib backend: no window opens, and figures appear in the cell."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from matplotlib._pylab_helpers import Gcf
 from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from nbpar.runtime.common.state import STATE
 
 from . import forwarding
 
@@ -21,9 +21,11 @@ def show(*_: Any, **__: Any) -> None:
 
 
 class FigureManager(FigureManagerBase):  # type: ignore[misc]
+    """Sends a figure to the kernel in place of opening a window."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        forwarding.after_item.append(show)  # as the inline backend does after a cell
+        STATE.run.after_item.append(show)  # The inline backend also shows figures after a cell.
 
     def show(self) -> None:
         forwarding.display(self.canvas.figure)
@@ -31,4 +33,6 @@ class FigureManager(FigureManagerBase):  # type: ignore[misc]
 
 
 class FigureCanvas(FigureCanvasAgg):  # type: ignore[misc]
+    """The class that matplotlib looks for in a backend's module."""
+
     manager_class = FigureManager

@@ -1,6 +1,4 @@
-"""A worker's output, logs, warnings and displays, on their way to the notebook."""
-
-from __future__ import annotations
+"""Sends a worker's logs, warnings and displays to the kernel. Printed text goes through pipes."""
 
 import builtins
 import contextlib
@@ -10,34 +8,29 @@ import logging
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from nbpar.errors import NbparError
 from nbpar.runtime.common.protocol import Kind
+from nbpar.runtime.common.state import STATE
 
 from . import rich_display
 
-#: What must be done before the current item counts as finished.
-after_item: list[Callable[[], object]] = []
-_outlets: list[Callable[[Kind, Any], None]] = []
-_TEXT = (str, int, float, bool, type(None))
+_PLAIN = (str, int, float, bool, type(None))
 
 
 def _send(kind: Kind, body: Any) -> None:
     flush()
-    _outlets[-1](kind, body)
+    if not ((divert := STATE.run.output_filter) and divert(kind, body)):
+        STATE.send_output(kind, body)
 
 
-@contextlib.contextmanager
-def diverted(take: Callable[[Kind, Any], bool]) -> Iterator[None]:
-    """Offer each display, log and warning to ``take`` first."""
-    usual = _outlets[-1]
-    _outlets.append(lambda kind, body: None if take(kind, body) else usual(kind, body))
-    try:
-        yield
-    finally:
-        _outlets.pop()
+def as_text(kind: Kind, body: Any) -> str:
+    """Return the plain text of a display, log or warning."""
+    if kind == Kind.DISPLAY:
+        return str(body[0]["text/plain"])
+    return str(body["msg"] if kind == Kind.LOG else body[0])
 
 
 def flush() -> None:
@@ -62,8 +55,8 @@ def _no_keyboard(*_: Any, **__: Any) -> NoReturn:
 class _LogForwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self.format(record)  # fills in `message` and `exc_text`
-            fields = {k: v if type(v) in _TEXT else str(v) for k, v in vars(record).items()}
+            self.format(record)  # This fills in `message` and `exc_text`.
+            fields = {k: v if type(v) in _PLAIN else str(v) for k, v in vars(record).items()}
             _send(Kind.LOG, {**fields, "msg": record.message, "args": None, "exc_info": None})
         except Exception:
             self.handleError(record)
@@ -86,23 +79,23 @@ def _patch_notebook_bar(module: Any) -> None:
     module.trange = module.tnrange = plain.trange
 
 
-#: By module: what makes it work in a worker.
+#: By module name, the patch that makes that module work in a worker.
 PATCHES: dict[str, Callable[[Any], object]] = {
     "IPython.core.display_functions": _patch_display,
     "pdb": lambda module: setattr(module, "set_trace", _no_keyboard),
     "tqdm.notebook": _patch_notebook_bar,
-    # Its default lock is a named semaphore, which a killed worker would leave behind.
+    # tqdm's default lock is a named semaphore, which a killed worker would leave behind.
     "tqdm.std": lambda module: module.tqdm.set_lock(threading.RLock()),
 }
 
 
-def install(outlet: Callable[[Kind, Any], None]) -> None:
-    _outlets.append(outlet)
+def install(send_output: Callable[[Kind, Any], None]) -> None:
+    STATE.send_output = send_output
     faulthandler.enable(2)
 
 
 def begin_run(*, root_logs: bool) -> None:
-    """Set up afresh, whatever the last run did to the streams and handlers."""
+    """Install new streams and handlers, whatever the last run did to them."""
     for name, fd in (("stdout", 1), ("stderr", 2)):
         pipe = io.BufferedWriter(io.FileIO(fd, "w", closefd=False))
         stream = io.TextIOWrapper(pipe, "utf-8", "backslashreplace", "\n", line_buffering=True)
@@ -113,4 +106,3 @@ def begin_run(*, root_logs: bool) -> None:
     # With no root handler in the notebook, logging.basicConfig() must still work in a worker.
     logging.root.handlers[:] = [_LogForwarder()] if root_logs else []
     logging.lastResort = _LogForwarder()
-    after_item.clear()

@@ -1,6 +1,4 @@
-"""The worker's loop."""
-
-from __future__ import annotations
+"""A worker's main loop: it waits for a message from the kernel, acts on it, and replies."""
 
 import builtins
 import contextlib
@@ -16,13 +14,12 @@ from typing import Any
 from nbpar import system
 from nbpar.errors import warn
 from nbpar.runtime import handles
-from nbpar.runtime.common import protocol, shard_check
-from nbpar.runtime.common.hooks import ON_IMPORT
+from nbpar.runtime.common import protocol
+from nbpar.runtime.common.at_import import ON_IMPORT
 from nbpar.runtime.common.import_hook import ImportHook
-from nbpar.runtime.common.protocol import Kind, Message, Report, Stage
-from nbpar.runtime.common.status_page import SHOWN, STAGE, StatusPage
-from nbpar.runtime.pool.local import POOL
-from nbpar.runtime.run import kept
+from nbpar.runtime.common.protocol import Begin, Kind, Message
+from nbpar.runtime.common.state import STATE
+from nbpar.runtime.common.status_page import Stage, StatusPage
 from nbpar.runtime.sync import library_settings, staleness
 from nbpar.runtime.sync.process_state import ProcessState, ProcessStateApplier
 from nbpar.transfer.payload import Payload, live_mappings
@@ -31,25 +28,27 @@ from nbpar.watch import budget
 
 from . import forwarding
 from .line_tracker import LineTracker
-from .worker_run import WorkerRun, is_forked_copy, mark_forked
+from .worker_run import WorkerRun, mark_forked
 
-#: By module: what a worker does to it, as soon as it is imported.
+#: By module name, what a worker does to that module as soon as it is imported.
 PATCHES = forwarding.PATCHES | budget.PATCHES | ON_IMPORT
+#: A worker waits at most this many seconds for the kernel to show a display.
+_DISPLAY_WAIT = 0.25
 
 
 class _Worker:
     def __init__(self, channel: system.Channel, page: memoryview) -> None:
         self.channel = channel
-        self.lock = threading.RLock()
-        self.status = StatusPage(page)
-        self.worker_run: WorkerRun | None = None
+        self.send_lock = threading.RLock()
+        self.status = StatusPage.over(page)
+        self.run: WorkerRun | None = None
         self.main = sys.modules["__main__"] = ModuleType("__main__")
-        self.adopter = ProcessStateApplier()
+        self.applier = ProcessStateApplier()
         self.line_tracker = LineTracker(self.status)
         self.modules_seen = len(sys.modules)
         watched = {*library_settings.LIBRARIES, *rng.LIBRARIES, *PATCHES}
-        self.hook = ImportHook(watched, self.imported)
-        forwarding.install(self.forward)
+        self.import_hook = ImportHook(watched, self.on_import)
+        forwarding.install(self.send_output)
         budget.guard_os()
         for name in PATCHES.keys() & sys.modules.keys():
             PATCHES[name](sys.modules[name])
@@ -58,103 +57,96 @@ class _Worker:
 
     def serve(self) -> None:
         reply = Message(Kind.HELLO)
-        handlers = {Kind.BEGIN: self.begin, Kind.CHUNK: self.chunk, Kind.END: self.end}
         while True:
             forwarding.flush()
-            self.status.fields[STAGE] = Stage.IDLE
-            with self.lock:
+            self.status.stage = Stage.IDLE
+            with self.send_lock:
                 protocol.send(self.channel, reply)
-            # Only what torch shared by name must last until the notebook has attached to it.
+            # What torch shared by name must stay alive until the kernel has attached to it.
             held = [payload.keep for payload in reply.payloads]
             ended = reply.kind == Kind.ENDED
             del reply
             if ended and live_mappings():
-                gc.collect()  # A cycle is holding a segment that the notebook may want to free.
+                gc.collect()  # A cycle is holding a segment that the kernel may want to free.
             message = protocol.receive(self.channel)
             del held
-            reply = handlers[Kind(message.kind)](message)
+            reply = self.handle(message)
             del message
 
-    def begin(self, message: Message) -> Message:
-        self.status.fields[STAGE] = Stage.LOADING
+    def handle(self, message: Message) -> Message:
+        if message.kind == Kind.BEGIN:
+            return self.begin(message.body, message.payloads[0])
+        assert self.run
+        if message.kind == Kind.CHUNK:
+            return self.run.run_chunk(message.body, message.payloads)
+        if message.kind == Kind.QUESTION:
+            return self.run.answer(message.payloads)
+        return self.end()
+
+    def begin(self, begin: Begin, definitions: Payload) -> Message:
+        self.status.stage = Stage.LOADING
         self.status.seen.write(0, None)
         self.line_tracker.active.set()
         namespace = vars(self.main)
         namespace.update(vars(ModuleType("__main__")), __builtins__=builtins)
-        worker_run = self.worker_run = WorkerRun(message.body, namespace, self.status)
-        budget.adopt(worker_run.begin.budget, self.line_tracker)
+        run = self.run = WorkerRun(begin, namespace, self.status)
+        budget.adopt(begin.budget, self.line_tracker)
         try:
-            context: ProcessState = pickle.loads(worker_run.begin.context)
-            forwarding.begin_run(root_logs=context.root_logs)
-            self.hook.follow(context.locations)
-            self.adopter.apply(context, worker_run.begin.threads)
-            worker_run.load(message.payloads[0])
+            state: ProcessState = pickle.loads(begin.process_state)
+            forwarding.begin_run(root_logs=state.root_logs)
+            self.import_hook.follow(state.locations)
+            self.applier.apply(state, begin.threads)
+            run.load(definitions)
         except BaseException as error:
             payloads: list[Payload] = []
-            return Message(
-                Kind.REFUSED, worker_run.describe(-1, Stage.LOADING, error, payloads), payloads
-            )
+            return Message(Kind.REFUSED, run.describe(-1, Stage.LOADING, error, payloads), payloads)
         return Message(Kind.READY)
 
-    def chunk(self, message: Message) -> Message:
-        assert self.worker_run
-        return self.worker_run.run(message.body, message.payloads)
-
-    def end(self, _: Message) -> Message:
-        assert self.worker_run
-        self.status.fields[STAGE] = Stage.RETURNING
-        findings, items_changed = self.worker_run.findings(), bool(self.worker_run.items_changed)
-        shards, shard_check.seen = shard_check.seen, {}
+    def end(self) -> Message:
+        assert self.run
+        self.status.stage = Stage.RETURNING
+        report = self.run.report()
         try:
             handles.flush_all()
         except Exception as error:
             warn(f"A per_worker handle could not be flushed: {error!r}")
-        self.worker_run.close()
-        self.worker_run = None
-        if POOL.is_running() and not kept.keeps_anything():
-            gc.collect()  # lets a dropped DataLoader end its workers itself
-            POOL.shutdown(final=True)  # what the run started in this worker ends with it
+        self.run.close()
+        self.run = None
+        if (end_own_workers := STATE.end_own_workers) and not STATE.kept.values:
+            gc.collect()  # This lets a dropped DataLoader end its workers itself.
+            end_own_workers()
         self.line_tracker.active.clear()
-        stamps = staleness.users_stamps() if len(sys.modules) != self.modules_seen else None
+        if len(sys.modules) != self.modules_seen:
+            report = report._replace(stamps=staleness.users_stamps())
         self.modules_seen = len(sys.modules)
         system.leave_folder()
-        return Message(Kind.ENDED, Report(*findings, shards, items_changed, stamps))
+        return Message(Kind.ENDED, report)
 
-    def imported(self, name: str) -> None:
+    def on_import(self, name: str) -> None:
         if name in PATCHES:
             PATCHES[name](sys.modules[name])
         if name in library_settings.LIBRARIES:
-            self.adopter.set_up(name)
-        if name in rng.LIBRARIES and self.worker_run:
-            self.worker_run.seeder.seed_library(name)
+            self.applier.set_up(name)
+        if name in rng.LIBRARIES and self.run:
+            self.run.seeder.seed_library(name)
 
-    def forward(self, kind: Kind, body: Any) -> None:
-        """Send a display, log or warning, and hold later output back until it is shown."""
-        if is_forked_copy:
-            text = (
-                body[0]["text/plain"]
-                if kind == Kind.DISPLAY
-                else body["msg"]
-                if kind == Kind.LOG
-                else body[0]
-            )
-            print(text, file=sys.stderr)
+    def send_output(self, kind: Kind, body: Any) -> None:
+        """Send a display, log or warning. Wait for a display to show, to keep output in order."""
+        if STATE.is_forked_child:
+            print(forwarding.as_text(kind, body), file=sys.stderr)
             return
-        with self.lock:
-            if self.worker_run is None:
+        with self.send_lock:
+            if self.run is None:
                 return
-            shown, patience = self.status.fields[SHOWN], time.monotonic() + 0.25
+            shown, deadline = self.status.displays_shown, time.monotonic() + _DISPLAY_WAIT
             protocol.send(self.channel, Message(kind, body))
-            while (
-                kind == Kind.DISPLAY
-                and self.status.fields[SHOWN] == shown
-                and time.monotonic() < patience
-            ):
-                time.sleep(0.001)
+            if kind == Kind.DISPLAY:
+                while self.status.displays_shown == shown and time.monotonic() < deadline:
+                    time.sleep(0.001)
 
 
 def prepare() -> None:
-    """In the template, where it is done once. In each worker it would copy megabytes of pages."""
+    """Patch the template's modules. Doing it in each worker would copy megabytes of pages."""
     for name in ON_IMPORT.keys() & sys.modules.keys():
         ON_IMPORT[name](sys.modules[name])
 

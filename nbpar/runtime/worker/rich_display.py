@@ -1,6 +1,4 @@
-"""Rich display in a worker, without the cost of IPython."""
-
-from __future__ import annotations
+"""Turns an object into Jupyter's display data, without the cost of importing IPython."""
 
 import base64
 import contextlib
@@ -17,7 +15,8 @@ _METHODS = {
     "_repr_latex_": "text/latex",
     "_repr_json_": "application/json",
 }
-_WIDGET = "application/vnd.jupyter.widget-view+json"  # Its model would be in the wrong process.
+#: A widget is left out, because its model would be in the wrong process.
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def _split(answer: Any) -> tuple[Any, Any]:
@@ -25,7 +24,7 @@ def _split(answer: Any) -> tuple[Any, Any]:
 
 
 def bundle(obj: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An object's data and metadata by MIME type, as Jupyter defines them."""
+    """Return an object's data and metadata by MIME type, as Jupyter defines them."""
     data: dict[str, Any] = {"text/plain": repr(obj)}
     metadata: dict[str, Any] = {}
     figure = getattr(sys.modules.get("matplotlib.figure"), "Figure", ())

@@ -1,7 +1,5 @@
 """One worker's part in one run: it loads the task, and calls it on each chunk's items."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import functools
@@ -12,15 +10,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbpar.errors import add_note
-from nbpar.runtime.common import current_rank
-from nbpar.runtime.common.hooks import Setup, TaskHooks, hooks_of
-from nbpar.runtime.common.protocol import Begin, Failure, Kind, Message, Order, Outcome, Stage
-from nbpar.runtime.common.state import STATE
-from nbpar.runtime.common.status_page import CANCEL, ITEM, STAGE, StatusPage
+from nbpar.runtime.common.hooks import RankWrapper, TaskHooks, hooks_of
+from nbpar.runtime.common.protocol import (
+    Begin,
+    ChunkHeader,
+    ChunkOutcome,
+    Failure,
+    FinalReport,
+    Kind,
+    Message,
+)
+from nbpar.runtime.common.state import STATE, RunState
+from nbpar.runtime.common.status_page import Stage, StatusPage
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
-from nbpar.transfer.code.variables import ATOMS
 from nbpar.transfer.mutations import Baseline, fingerprint
+from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.reducers.tracebacks import frames_of
@@ -28,119 +33,121 @@ from nbpar.transfer.worker_globals import WorkerGlobals
 
 from . import forwarding
 
+#: Each entry is an item's index, the stage at which it failed, and its exception.
 _Errors = list[tuple[int, Stage, BaseException]]
 
 
-def _text_of(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "<the exception's __str__ failed>"
-
-
 class WorkerRun:
+    """Lives from a run's BEGIN message to its END, and builds the replies in between."""
+
     def __init__(self, begin: Begin, namespace: dict[str, Any], status: StatusPage) -> None:
-        self.begin = begin
-        self.fields = status.fields
-        self.receiver = Receiver(namespace, remote=bool(begin.host), isolated=begin.isolated)
-        self.seeder = Seeder(begin.seed, self.receiver.generators, split=not begin.ranked)
-        self.seed_items = begin.seed is not None and not begin.ranked
-        self.function: Any = None
-        self.hooks = TaskHooks()
-        self.baseline: Baseline | None = None
-        self.items_changed: bool | None = False if begin.ranked else None
-        self.cleanup = contextlib.ExitStack()
-        self.cleanup.callback(lambda: self.receiver.close(STATE.kept.classes))
-        STATE.run.globals = WorkerGlobals(self.receiver, begin.starter)
-        self.cleanup.callback(setattr, STATE.run, "globals", None)
-        world = (begin.rank, begin.size) if begin.ranked else (0, 1)
-        self.cleanup.enter_context(
-            current_rank.acting_as(current_rank.RankInfo(*world, begin.size, begin.host))
-        )
+        self._number, self._status = begin.number, status
+        self._receiver = Receiver(namespace, remote=bool(begin.rank.host), isolated=begin.isolated)
+        self._globals = WorkerGlobals(self._receiver, begin.kernel_pid)
+        STATE.run = RunState([begin.rank], self._globals)
+        self.seeder = Seeder(begin.seed, self._receiver.generators, split=begin.split_generators)
+        self._seeds_each_item = begin.seed is not None and begin.split_generators
+        self._function: Any = None
+        self._hooks = TaskHooks()
+        self._baseline: Baseline | None = None
+        #: Whether the function changes its items in place. It is None until one has been checked.
+        self._items_changed: bool | None = None
 
-    def load(self, payload: Payload) -> None:
-        _, self.function = self.receiver.define(payload)
-        self.hooks = hooks_of(self.function)
-        self.hooks.fields = self.fields
-        if self.hooks is self.function:
-            self.items_changed = False
-        if self.hooks.loses_writes:
-            self.baseline = Baseline(self.receiver)
-        self.seeder.start(self.begin.rank)
+    def load(self, definitions: Payload) -> None:
+        """Rebuild the task's function, with the notebook's variables that it uses."""
+        _, self._function = self._receiver.define(definitions)
+        self._hooks = hooks_of(self._function)
+        self._hooks.status = self._status
+        if self._hooks is self._function:
+            self._items_changed = False  # It returns None for reasons of its own.
+        if self._hooks.warns_of_lost_writes:
+            self._baseline = Baseline(self._receiver)
+        self.seeder.start(self._number)
         self.seeder.adopt_new()
-        self.hooks.arrive(self.receiver, self.cleanup)
+        self._hooks.start_run(self._globals)
 
-    def run(self, order: Order, payloads: Sequence[Payload]) -> Message:
-        began = time.perf_counter()
-        self.fields[ITEM] = order.start
-        self.fields[STAGE] = Stage.LOADING
+    def run_chunk(self, header: ChunkHeader, payloads: Sequence[Payload]) -> Message:
+        began, status = time.perf_counter(), self._status
+        status.item, status.stage = header.start, Stage.LOADING
         try:
-            items = self._open(order, payloads)
+            items = self._unpack_items(header, payloads)
         except BaseException as error:
-            return self._reply(0, 0.0, None, [(order.start, Stage.LOADING, error)])
-        # A function that returns nothing may be meant to change its items. One tells.
-        telling = self.items_changed is None and type(items[0]) not in ATOMS
-        before = fingerprint(items[0]) if telling else None
-        results, errors = self._call_each(items, order)
-        if self.items_changed is None:
-            silent = before is not None and results[0] is None and not errors
-            self.items_changed = silent and fingerprint(items[0]) not in (before, None)
+            return self._reply(0, 0.0, None, [(header.start, Stage.LOADING, error)])
+        # A function that returns None may be changing its item in place. Check the first item only.
+        checking = self._items_changed is None and type(items[0]) not in ATOMS
+        before = fingerprint(items[0]) if checking else None
+        results, errors = self._call_each(items, header)
+        if self._items_changed is None:
+            suspect = before is not None and results[0] is None and not errors
+            self._items_changed = suspect and fingerprint(items[0]) not in (before, None)
         del items
-        self.fields[ITEM] = order.start + max(0, len(results) - 1)
-        self.fields[STAGE] = Stage.RETURNING
-        self.hooks.seal(results)
-        payload = self._pack_results(results, order.start, errors)
+        status.item, status.stage = header.start + max(0, len(results) - 1), Stage.RETURNING
+        self._hooks.finish_chunk(results)
+        payload = self._pack_results(results, header.start, errors)
         return self._reply(len(results), time.perf_counter() - began, payload, errors)
 
-    def _open(self, order: Order, payloads: Sequence[Payload]) -> Any:
-        for payload in payloads[: order.definitions]:
-            if isinstance(setup := self.receiver.define(payload), Setup):
-                self.function = functools.partial(setup.call, self.function, self.cleanup)
+    def answer(self, payloads: Sequence[Payload]) -> Message:
+        """Reply to a question. The reply is empty if the answer cannot be found or sent."""
+        try:
+            self._define(payloads[:-1])
+            answer = self._hooks.answer(self._receiver.unpack(payloads[-1]))
+            return Message(Kind.ANSWER, None, [self._receiver.pack(answer, "the result")])
+        except BaseException:
+            return Message(Kind.ANSWER)
+
+    def _define(self, definitions: Sequence[Payload]) -> None:
+        for payload in definitions:
+            if isinstance(wrapper := self._receiver.define(payload), RankWrapper):
+                self._function = functools.partial(wrapper.call, self._function, STATE.run.cleanup)
             self.seeder.adopt_new()
-        items, *snapshots = map(self.receiver.unpack, payloads[order.definitions :])
-        for at, item in zip(order.snapshots, snapshots, strict=True):
+
+    def _unpack_items(self, header: ChunkHeader, payloads: Sequence[Payload]) -> Any:
+        self._define(payloads[: header.definitions])
+        items, *snapshots = map(self._receiver.unpack, payloads[header.definitions :])
+        for at, item in zip(header.snapshots, snapshots, strict=True):
             items[at] = item
         return items
 
-    def _call_each(self, items: Any, order: Order) -> tuple[list[Any], _Errors]:
+    def _call_each(self, items: Any, header: ChunkHeader) -> tuple[list[Any], _Errors]:
         results: list[Any] = []
         errors: _Errors = []
-        fields, chores, clock = self.fields, forwarding.after_item, time.perf_counter
-        function = self.hooks.begin(order.start) or self.function
-        seed = self.seeder.start if self.seed_items and order.start >= 0 else None
-        deadline = clock() + order.budget
-        fields[STAGE] = Stage.RUNNING
-        for index, item in enumerate(items, order.start):
-            # Note the item before looking at the clock. A notebook that sees the same item once
-            # the budget is spent then knows that no later one will start, and can hand them out.
-            fields[ITEM] = index
-            if (clock() > deadline or fields[CANCEL]) and results:
+        status, after_item, clock = self._status, STATE.run.after_item, time.perf_counter
+        function = self._hooks.start_chunk(header.start) or self._function
+        seed = self.seeder.start if self._seeds_each_item else None
+        deadline = clock() + header.time_limit
+        status.stage = Stage.RUNNING
+        for index, item in enumerate(items, header.start):
+            # Note the item before looking at the clock. A kernel that still sees this item after
+            # the time limit then knows that no later one will start, and can give those to others.
+            status.item = index
+            if (clock() > deadline or status.cancelled) and results:
                 break
             try:
                 if seed:
                     seed(index)
                 result = function(item)
-                while chores:
-                    chores.pop()()
+                while after_item:
+                    after_item.pop()()
             except BaseException as error:
-                _leave_if_forked(error)
+                _exit_if_forked(error)
                 errors.append((index, Stage.RUNNING, error))
                 results.append(None)
-                if not order.keep_going:
+                if not header.keep_going:
                     break
             else:
                 results.append(result)
         return results, errors
 
     def _pack_results(self, results: list[Any], start: int, errors: _Errors) -> Payload | None:
+        """Pickle the results. Each one that cannot be pickled becomes None, and adds an error."""
         try:
-            return self.receiver.pack(results, "the result")
+            return self._receiver.pack(results, "the result")
         except BaseException as error:
             together = error
         found = len(errors)
         for at, result in enumerate(results):
             try:
-                self.receiver.pack([result], "the result")
+                self._receiver.pack([result], "the result")
             except BaseException as error:
                 errors.append((start + at, Stage.RETURNING, error))
                 results[at] = None
@@ -149,43 +156,41 @@ class WorkerRun:
         errors[:] = [(start + at, Stage.RETURNING, together) for at in range(len(results))]
         return None
 
-    def _reply(
-        self, done: int, seconds: float, results: Payload | None, errors: _Errors
-    ) -> Message:
-        payloads = [results or self.receiver.pack([None] * done, "")]
+    def _reply(self, done: int, took: float, results: Payload | None, errors: _Errors) -> Message:
+        payloads = [results or self._receiver.pack([None] * done, "")]
         failures = [self.describe(*error, payloads) for error in errors]
-        errors.clear()  # Their frames hold this list, and the data.
-        return Message(
-            Kind.RESULTS, Outcome(done, seconds, failures, self.hooks.chunk_overhead), payloads
-        )
+        errors.clear()  # The errors' frames hold this list, and that cycle would hold the data.
+        outcome = ChunkOutcome(done, took, failures, self._hooks.chunk_overhead)
+        return Message(Kind.RESULTS, outcome, payloads)
 
-    def describe(
-        self, item: int, stage: Stage, error: BaseException, payloads: list[Payload]
-    ) -> Failure:
-        text = _text_of(error)
+    def describe(self, item: int, stage: Stage, error: BaseException, to: list[Payload]) -> Failure:
+        """Return the error as plain data, and append the error itself ``to`` the payloads."""
+        try:
+            text = str(error)
+        except Exception:
+            text = "<the exception's __str__ failed>"
         if getattr(error, "errno", None) == errno.EMFILE or "Too many open files" in text:
-            add_note(error, descriptors.census())  # now, while the frames still hold the leak
-        before = len(payloads)
+            add_note(error, descriptors.census())  # The error's frames still hold what leaked.
+        before = len(to)
         with contextlib.suppress(BaseException):
-            payloads.append(self.receiver.pack(error, "the exception"))
-        name, sent = type(error).__name__, len(payloads) > before
+            to.append(self._receiver.pack(error, "the exception"))
+        name, sent = type(error).__name__, len(to) > before
         return Failure(item, int(stage), name, text, frames_of(error), sent)
 
+    def report(self) -> FinalReport:
+        mutated, rebound = self._baseline.changed() if self._baseline else (set(), set())
+        used = set() if self._seeds_each_item else self.seeder.used_generators()
+        checksums = STATE.run.shard_checksums
+        return FinalReport(mutated, rebound, used, checksums, bool(self._items_changed))
+
     def close(self) -> None:
-        self.function, self.baseline, self.hooks = None, None, TaskHooks()
-        self.cleanup.close()
-
-    def findings(self) -> tuple[set[str], set[str], set[str]]:
-        changed = self.baseline.changed() if self.baseline else (set[str](), set[str]())
-        return *changed, set() if self.seed_items else self.seeder.drawn()
+        self._function, self._baseline, self._hooks = None, None, TaskHooks()
+        STATE.end_run()
 
 
-is_forked_copy: list[bool] = []
-
-
-def _leave_if_forked(error: BaseException | None = None) -> None:
-    """A child that the user's code forked must not carry on as the worker."""
-    if is_forked_copy:
+def _exit_if_forked(error: BaseException | None = None) -> None:
+    """End a child that the user's code forked, which must not carry on as the worker."""
+    if STATE.is_forked_child:
         code = error.code if isinstance(error, SystemExit) else error
         if error is not None and not isinstance(error, SystemExit):
             sys.excepthook(type(error), error, error.__traceback__)
@@ -194,5 +199,5 @@ def _leave_if_forked(error: BaseException | None = None) -> None:
 
 
 def mark_forked() -> None:
-    is_forked_copy.append(True)
-    forwarding.after_item.append(_leave_if_forked)
+    STATE.is_forked_child = True
+    STATE.run.after_item.append(_exit_if_forked)

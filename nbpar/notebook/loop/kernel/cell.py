@@ -16,6 +16,7 @@ from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.source import Source
 from nbpar.runtime.common.options import Options
+from nbpar.runtime.run.lease import Lease
 
 from . import refusals, serial, summary
 from .loop_runner import LoopRunner
@@ -43,6 +44,7 @@ class LoopCell:
     namespace: dict[str, Any]
     source: Source
     options: Options
+    lease: Lease
     private: frozenset[str]
 
     def run(self) -> Any:
@@ -117,7 +119,7 @@ class LoopCell:
             except CannotSplit as found:
                 summary.warn_of_serial(found.line, found.problem, found.remedy)
             else:
-                return LoopRunner(plan, value, namespace, options).execute()
+                return LoopRunner(plan, value, namespace, options, self.lease).execute()
             return serial.run(source, loop, value, namespace, options)
         finally:
             for name in added:

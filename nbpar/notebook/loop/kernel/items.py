@@ -18,7 +18,7 @@ from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.loop.tracking.early_reads import value_digest
 from nbpar.notebook.loop.tracking.object_refs import MEMBERS, ObjectPaths, with_refs
 from nbpar.notebook.loop.tracking.snapshot import MISSING, Snapshot
-from nbpar.runtime.run.chunking import Chunk, Feed
+from nbpar.runtime.run.feed import Chunk, Feed
 from nbpar.transfer.objects.type_checks import is_dataset
 from nbpar.transfer.sender import Sender
 
@@ -42,8 +42,8 @@ class _LoopFeed(Feed):
             items.extend(itertools.islice(self.items, most))
         except Exception as error:
             self.error = error
-        chunk = Chunk(self.drawn, items)
-        self.drawn, self.exhausted = chunk.end, len(items) < most
+        chunk = Chunk(self.taken, items)
+        self.taken, self.exhausted = chunk.end, len(items) < most
         return chunk if items else None
 
     def name(self, index: int, item: Any) -> str:

@@ -28,8 +28,9 @@ from nbpar.notebook.loop.tracking import files, object_refs
 from nbpar.notebook.loop.worker.iterations import Iterations
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Task
-from nbpar.runtime.run.run import Run
-from nbpar.runtime.run.scheduler import Scheduler
+from nbpar.runtime.run.item_scheduler import ItemScheduler
+from nbpar.runtime.run.lease import Lease
+from nbpar.runtime.run.worker_driver import WorkerDriver
 from nbpar.transfer import gc_pause
 from nbpar.transfer.reducers.tracebacks import line_of
 
@@ -47,15 +48,17 @@ _CHECK_SHARE = 0.05
 
 class LoopRunner:
     @gc_pause.paused
-    def __init__(self, plan: Plan, value: Any, namespace: dict[str, Any], options: Options) -> None:
+    def __init__(
+        self, plan: Plan, value: Any, namespace: dict[str, Any], options: Options, lease: Lease
+    ) -> None:
         self.plan, self.namespace, self.options = plan, namespace, options
         self.items = items = LoopItems(plan, value)
         self.replay = Replay(plan, items)
         arguments = [] if items.dataset is None else [(items.dataset, "dataset")]
         task = Task(Iterations(items.program, items.members, items.dataset), namespace, arguments)
-        size = min(workers := options.worker_count, items.feed.length or workers)
-        self.run = Run(task, size, options, ranked=False, name=items.feed.name)
-        self.fetcher = LastValueFetcher(self.run)
+        lazy = plan.outline.breaks or not (items.in_memory or items.feed.sliceable)
+        self.driver = WorkerDriver(task, ItemScheduler(items.feed, lazy=lazy), options, lease)
+        self.run, self.fetcher = self.driver.run, LastValueFetcher(self.driver)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))
         self._pending: deque[ChunkResult] = deque()
         self._caches: set[str] = set()
@@ -77,7 +80,6 @@ class LoopRunner:
         except Conflict as conflict:
             raise self._take_back(conflict) from conflict.__cause__
         finally:
-            self.run.abandon()
             object_refs.finders.pop(self.run.sender, None)
             self._files.close()
             self.items.close()
@@ -92,10 +94,11 @@ class LoopRunner:
         if self.items.feed.exhausted:
             return True, None
         object_refs.finders[self.run.sender] = self.replay.find
-        lazy = self.plan.outline.breaks or not (self.items.in_memory or self.items.feed.sliceable)
-        scheduler = Scheduler(self.run, self.items.feed, lazy=lazy)
+        return self.driver.execute(self._consume)
+
+    def _consume(self) -> tuple[bool, CannotSplit | None]:
         completed, cannot_split = False, None
-        with self.run, contextlib.closing(self._chunks(scheduler)) as chunks:
+        with contextlib.closing(self._chunks()) as chunks:
             try:
                 completed = self._replay(itertools.chain.from_iterable(chunks))
             except CannotSplit as found:
@@ -129,10 +132,10 @@ class LoopRunner:
     def _opening(self, path: str, use: int) -> None:
         self._files.note(path, use, self.replay.begun - 1)
 
-    def _chunks(self, scheduler: Scheduler) -> Generator[Iterator[LogReader], None, None]:
+    def _chunks(self) -> Generator[Iterator[LogReader], None, None]:
         hold = 0 if self.items.program.break_lines else _HOLD
         cannot_split = None
-        for results in scheduler.blocks():
+        for _, results in self.driver.blocks():
             seal = ChunkResult(*results[0])
             self.fetcher.heard.add(seal.worker)
             self._caches |= seal.caches
@@ -143,7 +146,7 @@ class LoopRunner:
             self._pending.append(seal)
             if seal.ends:
                 break
-            if self.run.busy >= hold and time.monotonic() >= self._check_due:
+            if self.run.workers.busy_seconds >= hold and time.monotonic() >= self._check_due:
                 yield from self._release()
         if cannot_split and cannot_split.refuse and not self.replay.begun:
             raise cannot_split
@@ -151,7 +154,7 @@ class LoopRunner:
         if cannot_split:
             raise cannot_split
         try:
-            scheduler.raise_failure()
+            self.driver.raise_failure()
         except TransferError as error:
             what = str(error).partition("\n")[0].rstrip(".")
             detail = "".join(str(error).splitlines()[1:2]).strip()

@@ -12,7 +12,9 @@ from nbpar.notebook.loop.compile.programs import function_code
 from nbpar.notebook.source import Source
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Cell, Task
-from nbpar.runtime.run.inline import Inline
+from nbpar.runtime.run.feed import Feed
+from nbpar.runtime.run.inline import InlineDriver
+from nbpar.runtime.run.item_scheduler import ItemScheduler
 from nbpar.transfer.code.code_names import names_in
 
 
@@ -30,14 +32,13 @@ def run(
     body = syntax.template(form, loop, TARGET=loop.target, BODY=loop.body)
     code = function_code(source, loop, "__items", syntax.binds(loop.target, *loop.body), body)
     reachable = Cell(code, None, list(names_in(code).reads), set(), {})
-    inline = Inline(Task(reachable, namespace), options, ranked=False)
+    driver = InlineDriver(Task(reachable, namespace), ItemScheduler(Feed([()])), options)
 
     def seeded() -> Iterator[Any]:
         for index, item in enumerate(items, start):
-            inline.seed(index)
+            driver.seed(index)
             yield item
             if bar is not None:
                 bar.update()
 
-    with inline.surroundings():
-        return bool(types.FunctionType(code, namespace)(seeded()))
+    return bool(driver.execute(lambda: types.FunctionType(code, namespace)(seeded())))

@@ -6,7 +6,6 @@ arrived both before and after the chunk, it has therefore done what the serial l
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import types
 from collections.abc import Callable
@@ -20,16 +19,15 @@ from nbpar.notebook.loop.messages import LastValuesQuery, LastValuesReply, NoVal
 from nbpar.notebook.loop.tracking import files, object_refs, objects
 from nbpar.notebook.loop.tracking.object_refs import MEMBERS, ObjectPaths
 from nbpar.notebook.loop.tracking.objects import is_simple
-from nbpar.runtime.common import current_rank
 from nbpar.runtime.common.hooks import TaskHooks
-from nbpar.runtime.common.status_page import ITEM
-from nbpar.runtime.worker import forwarding
+from nbpar.runtime.common.state import STATE
 from nbpar.transfer import gc_pause
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.code.variables import Variable
 from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.sender import Sender
+from nbpar.transfer.worker_globals import WorkerGlobals
 
 from .guard import WriteGuard
 from .last_values import ChunkValues, RecentValues
@@ -44,7 +42,7 @@ _SMALL_BYTES = 1024
 
 @dataclass
 class Iterations(TaskHooks):
-    loses_writes, isolated = False, True
+    warns_of_lost_writes, isolated = False, True
 
     program: WorkerProgram
     #: Objects in the notebook's sets. A set gives them no address, so this list does.
@@ -66,7 +64,8 @@ class Iterations(TaskHooks):
         return sender.variables(sorted(self.program.sent, key=lambda name: name not in private))
 
     @gc_pause.paused
-    def arrive(self, receiver: Receiver, cleanup: contextlib.ExitStack) -> None:
+    def start_run(self, notebook: WorkerGlobals) -> None:
+        receiver, cleanup = notebook.receiver, STATE.run.cleanup
         runner = self._runner = _Runner(self.program, self.members, self.dataset, receiver)
         for holder in (runner, runner.io):
             cleanup.callback(vars(holder).clear)  # Its cycles would hold the data.
@@ -82,15 +81,18 @@ class Iterations(TaskHooks):
 
     def _opening(self, path: str, use: int) -> None:
         if self._runner.io.running:
-            self._runner.opened[path, use] = self.fields[ITEM]
+            self._runner.opened[path, use] = self.status.item
 
     def __call__(self, item: Any) -> Any:
-        return self.begin(0)(item)
+        return self.start_chunk(0)(item)
 
-    def begin(self, start: int) -> Callable[[Any], Any]:
-        return self._runner.begin(start) if start >= 0 else self._runner.answer
+    def start_chunk(self, start: int) -> Callable[[Any], Any]:
+        return self._runner.begin(start)
 
-    def seal(self, results: list[Any]) -> None:
+    def answer(self, question: LastValuesQuery) -> LastValuesReply:
+        return self._runner.answer(question)
+
+    def finish_chunk(self, results: list[Any]) -> None:
         if results and self._runner.io.running:
             # As a plain tuple, it takes the pickler's quick way.
             results[:] = [tuple(self._runner.seal(results))] + [None] * (len(results) - 1)
@@ -120,7 +122,7 @@ class _Runner:
         self._chunk, io, body = ChunkValues(start), self.io, self._body
         log, self.opened = io.begin(), {}
         record, keep, pop = log.append, self._chunk.values.extend, self._namespace.pop
-        names, after_item = self._program.temporaries, forwarding.after_item
+        names, after_item = self._program.temporaries, STATE.run.after_item
         unset, finish = [NoValue.UNSET] * len(names), self._finish
         opened = None if self._program.simple_items else self._open
         handed_over = bool(self._program.handed_over)
@@ -194,10 +196,10 @@ class _Runner:
             io.stop(CannotSplit(f"a value that it needs cannot leave the worker ({error})"))
         self._history.add(chunk)
         if io.cannot_split:
-            return ChunkResult(current_rank.own_key(), self.guard.caches, io.cannot_split)
+            return ChunkResult(STATE.own_key(), self.guard.caches, io.cannot_split)
         opened = [(*how, at) for how, at in self.opened.items()]
         said = count, values, logs, io.has_events, ends, self._small_temporaries(), opened
-        return ChunkResult(current_rank.own_key(), self.guard.caches, None, *said)
+        return ChunkResult(STATE.own_key(), self.guard.caches, None, *said)
 
     def _small_temporaries(self) -> dict[str, Any]:
         names = self._program.temporaries
@@ -208,9 +210,7 @@ class _Runner:
         lasts = {name: self._history.last(name, limit) for name, limit in question.limits.items()}
         due = {name: last for name, last in lasts.items() if last.at == question.limits[name]}
         indices = {name: last.at for name, last in lasts.items()}
-        return LastValuesReply(
-            current_rank.own_key(), indices, self._packer.pack_last_values(due, question)
-        )
+        return LastValuesReply(indices, self._packer.pack_last_values(due, question))
 
 
 def _cut(log: list[Any], results: list[IterationLog | int]) -> list[Any]:

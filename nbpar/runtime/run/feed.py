@@ -10,35 +10,39 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbpar.errors import TransferError
-from nbpar.transfer.code.variables import ATOMS
-from nbpar.transfer.objects.type_checks import is_dataset
+from nbpar.transfer.objects.type_checks import ATOMS, is_dataset
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
 
 _SLICEABLE = (list, tuple, range)
-#: Limits on one chunk: seconds to draw it from an iterator, its bytes, and its segments.
-_DRAW_TIME = 0.02
+#: A chunk from an iterator ends after this many seconds of reading, bytes, or segments.
+_READ_SECONDS = 0.02
 CHUNK_BYTES = 16 << 20
 _CHUNK_HANDLES = 4
 
 
 @dataclass(slots=True, eq=False)
 class Chunk:
+    """Consecutive items that go to one worker in one message."""
+
     start: int
     items: Sequence[Any]
-    #: Items that were pickled as they were drawn, or the reason why they could not be.
+    #: By index, the items that were pickled as they were read, or why they could not be.
     snapshots: dict[int, Payload | TransferError] = field(default_factory=dict)
 
     @property
     def end(self) -> int:
         return self.start + len(self.items)
 
+    def item(self, index: int) -> Any:
+        return self.items[index - self.start]
+
     def part(self, start: int, end: int) -> Chunk:
         snapshots = {i: s for i, s in self.snapshots.items() if start <= i < end}
         return Chunk(start, self.items[start - self.start : end - self.start], snapshots)
 
     def pack(self, sender: Sender) -> list[Payload]:
-        """The items, with None in the place of each snapshot, and then the snapshots."""
+        """Pickle the items, with None in the place of each snapshot, and append the snapshots."""
         items, snapshots = self.items, []
         if self.snapshots:
             items = [None if i in self.snapshots else v for i, v in enumerate(items, self.start)]
@@ -47,6 +51,10 @@ class Chunk:
                     raise snapshot
                 snapshots.append(snapshot)
         return [sender.pack(items, "the item", range(self.start, self.end)), *snapshots]
+
+
+def _is_flat_tuple(item: Any) -> bool:
+    return type(item) is tuple and ATOMS.issuperset(map(type, item))
 
 
 def _brief(item: Any) -> str:
@@ -60,67 +68,69 @@ def _brief(item: Any) -> str:
 
 
 class Feed:
-    """The items of one or more inputs, zipped. A dataset's items are its indices."""
+    """The items of a map's inputs, zipped. For a dataset, the items are its indices."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self.datasets = {at: source for at, source in enumerate(inputs) if is_dataset(source)}
+        #: Whether each item is a tuple of arguments.
         self.star = len(inputs) > 1
         columns = [range(len(s)) if at in self.datasets else s for at, s in enumerate(inputs)]
+        #: Whether the items can be had by slicing, which runs none of the user's code.
         self.sliceable = all(type(column) in _SLICEABLE for column in columns)
         self._columns = columns
         self.items: Iterator[Any] = zip(*columns, strict=False) if self.star else iter(columns[0])
         self.length = _length(columns)
-        self.drawn = 0
+        #: The index of the next item.
+        self.taken = 0
         self.exhausted = self.sliceable and self.length == 0
         #: What the input raised when the next item was asked for.
         self.error: Exception | None = None
-        #: The stretches of items that were passed over, from first index to end.
+        #: The ranges of items that were passed over, as their ends by their starts.
         self.skipped: dict[int, int] = {}
 
     def sliced_items(self) -> Iterator[Any]:
-        """A fresh pass over the items of a sliceable feed."""
+        """Return a new iterator over the items of a sliceable feed."""
         return zip(*self._columns, strict=False) if self.star else iter(self._columns[0])
 
+    def enumerated(self) -> Iterator[tuple[int, Any]]:
+        """Return the items with their indices, for a run that takes no chunks."""
+        return enumerate(self.items)
+
     def take(self, most: int, sender: Sender) -> Chunk | None:
+        """Return the next chunk, of at most ``most`` items, or None if there is none."""
         if self.exhausted:
             return None
-        chunk = self._slice(most) if self.sliceable else self._draw(most, sender)
-        self.drawn = chunk.end
+        chunk = self._slice(most) if self.sliceable else self._read(most, sender)
+        self.taken = chunk.end
         return chunk if chunk.items else None
 
     def _slice(self, most: int) -> Chunk:
-        parts = [column[self.drawn : self.drawn + most] for column in self._columns]
-        chunk = Chunk(self.drawn, list(zip(*parts, strict=False)) if self.star else parts[0])
+        parts = [column[self.taken : self.taken + most] for column in self._columns]
+        chunk = Chunk(self.taken, list(zip(*parts, strict=False)) if self.star else parts[0])
         self.exhausted = chunk.end >= min(map(len, self._columns))
         return chunk
 
-    def _draw(self, most: int, sender: Sender) -> Chunk:
-        """An iterator may refill one object for every item, so each is pickled as it comes."""
+    def _read(self, most: int, sender: Sender) -> Chunk:
+        """Read from an iterator. It may reuse one object, so each item is pickled as it comes."""
         items: list[Any] = []
-        chunk = Chunk(self.drawn, items)
-        deadline, nbytes, handles = time.perf_counter() + _DRAW_TIME, 0, 0
+        chunk = Chunk(self.taken, items)
+        clock = time.perf_counter
+        deadline, nbytes, handles = clock() + _READ_SECONDS, 0, 0
         try:
             for item in itertools.islice(self.items, most):
                 kind = type(item)
                 if kind is bytes or kind is str:
                     nbytes += len(item)
-                elif kind not in ATOMS and not (
-                    kind is tuple and ATOMS.issuperset(map(type, item))
-                ):
-                    index = self.drawn + len(items)
+                elif kind not in ATOMS and not _is_flat_tuple(item):
+                    index = self.taken + len(items)
                     try:
-                        payload = chunk.snapshots[index] = sender.pack(
-                            item, "the item", range(index, index + 1)
-                        )
+                        payload = sender.pack(item, "the item", range(index, index + 1))
+                        chunk.snapshots[index] = payload
                         nbytes, handles = nbytes + payload.nbytes, handles + len(payload.handles)
                     except TransferError as error:
                         chunk.snapshots[index] = error
                 items.append(item)
-                if (
-                    time.perf_counter() > deadline
-                    or nbytes > CHUNK_BYTES
-                    or handles >= _CHUNK_HANDLES
-                ):
+                if nbytes > CHUNK_BYTES or handles >= _CHUNK_HANDLES or clock() > deadline:
                     return chunk
         except Exception as error:
             self.error = error
@@ -128,10 +138,9 @@ class Feed:
         return chunk
 
     def name(self, index: int, item: Any) -> str:
-        """``item 7 ('scans/007.tif')``"""
-        values = [
-            v for at, v in enumerate(item if self.star else [item]) if at not in self.datasets
-        ]
+        """Return what messages call an item, such as ``item 7 ('scans/007.tif')``."""
+        arguments = item if self.star else [item]
+        values = [value for at, value in enumerate(arguments) if at not in self.datasets]
         if not values or (len(values) == 1 and type(values[0]) is int and values[0] == index):
             return f"item {index}"
         try:
@@ -141,7 +150,7 @@ class Feed:
 
 
 def _length(columns: list[Any]) -> int | None:
-    """The number of items if the inputs say. Only slicing relies on it."""
+    """Return the number of items if the inputs know it. Only slicing relies on its being true."""
     try:
         return min(map(len, columns))
     except (TypeError, OverflowError):

@@ -1,0 +1,12 @@
+"""What `import nbpar` records before any other module of nbpar is loaded."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+ENVIRONMENT_AT_IMPORT = dict(os.environ)
+#: By module name, what a worker does as soon as that module is imported.
+ON_IMPORT: dict[str, Callable[[Any], object]] = {}
+#: Each may return a `Reporter` that suits the surroundings better than the terminal's. Its two
+#: arguments say whether the run is quiet, and whether it has a thread of its own.
+REPORTER_FACTORIES: list[Callable[[bool, bool], Any]] = []

@@ -1,0 +1,65 @@
+"""What the guards need to know of a run, and what they tell it when it passes a limit."""
+
+import abc
+from typing import NamedTuple
+
+from nbpar import system
+from nbpar.runtime.common.options import Options
+
+from .worker import Worker
+
+
+class ProcessBreach(NamedTuple):
+    """A run had too many processes, or they were nested too deeply."""
+
+    rank: int
+    limit: int
+    too_deep: bool
+    #: The run's process tree, drawn as text.
+    tree: str
+
+
+class MemoryBreach(NamedTuple):
+    """A run used more memory than it may have."""
+
+    #: The worker that grew most, or None if the results did.
+    rank: int | None
+    used: int
+    memory: system.Memory
+    #: That worker's private bytes before the run and now, and its number of child processes.
+    before: int = 0
+    now: int = 0
+    children: int = 0
+
+
+#: A breach is plain data, because the monitor that finds it may be on another machine.
+Breach = ProcessBreach | MemoryBreach
+
+
+class GuardedRun(abc.ABC):
+    """A run as the guards see it. On a host of a cluster, it is that host's part of a run."""
+
+    options: Options
+    peak_memory = 0
+
+    @abc.abstractmethod
+    def workers_by_rank(self) -> dict[int, Worker]:
+        """Return the latest worker of each rank, even if it has died."""
+
+    @abc.abstractmethod
+    def shared_bytes(self) -> int:
+        """Return the size of the segments that were sent to the workers."""
+
+    def result_bytes(self) -> int:
+        """Return the size of the results that the caller is holding for the end of the run."""
+        return 0
+
+    @abc.abstractmethod
+    def on_breach(self, breach: Breach) -> None:
+        """Stop the run. This may be called from any thread, and more than once."""
+
+    def note_memory(self, used: int) -> None:
+        self.peak_memory = max(self.peak_memory, used)
+
+    def local_workers(self) -> dict[int, Worker]:
+        return {rank: w for rank, w in self.workers_by_rank().items() if w.host is None}

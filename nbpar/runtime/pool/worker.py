@@ -1,0 +1,69 @@
+"""The kernel's record of a worker process, and of the host that it runs on."""
+
+from dataclasses import dataclass, field
+
+from nbpar import system
+from nbpar.runtime.common import protocol
+from nbpar.runtime.common.state import process_key
+from nbpar.runtime.common.status_page import StatusPage
+from nbpar.runtime.sync.staleness import Stamp
+from nbpar.watch.stats import HostStats
+
+
+class Host:
+    """A machine of a cluster."""
+
+    def __init__(self, name: str, number: int) -> None:
+        self.name = name
+        #: Hosts are numbered from 1, because 0 stands for the kernel's machine.
+        self.number = number
+        self.lost = False
+        #: The latest figures from the host's monitor.
+        self.host_stats: HostStats | None = None
+        #: By the run's number, the bytes that each run uses on the host.
+        self.used: dict[int, int] = {}
+        #: By pid, the state of the host's memory when the system killed a worker for lack of it.
+        self.out_of_memory: dict[int, system.Memory] = {}
+
+
+@dataclass(eq=False)
+class Worker:
+    """One worker process. It may serve many runs, one after another."""
+
+    child: system.Child
+    launcher: system.Launcher
+    #: The pool retires the workers of older generations, whose modules are out of date.
+    generation: int
+    status: StatusPage
+    #: Whether its HELLO message has arrived.
+    greeted: bool = False
+    #: Its number in its latest run. It is None if the worker stands for a `Process`.
+    rank: int | None = None
+    #: What messages call it, such as "worker 2".
+    title: str = "worker"
+    #: Its private memory before its latest run, as far as the monitor knows.
+    private_before: int = 0
+    #: By path, the user's source files as they were when it imported them.
+    stamps: dict[str, Stamp] = field(default_factory=dict)
+    #: This is None on the kernel's machine.
+    host: Host | None = None
+
+    @property
+    def key(self) -> int:
+        return process_key(self.host.number if self.host else 0, self.child.pid)
+
+    @property
+    def lost(self) -> bool:
+        """Whether it went down with its host, through no fault of its item."""
+        return bool(self.host and self.host.lost)
+
+    def join_run(self, rank: int, title: str | None = None) -> None:
+        """Reset what an earlier run left here. Only a `Process` has a ``title`` of its own."""
+        self.rank, self.title = None if title else rank, title or f"worker {rank}"
+        self.private_before = self.status.cancelled = 0
+
+    def send(self, message: protocol.Message) -> None:
+        protocol.send(self.child.channel, message)
+
+    def receive(self) -> protocol.Message:
+        return protocol.receive(self.child.channel)

@@ -1,0 +1,95 @@
+"""The driver, which owns a run's life: it opens the run, moves it forward, and always ends it.
+
+Every entry point builds a `Task` and a `Scheduler`, and gives them to a driver. It then calls one
+of `execute`, `collect`, `iterate` and `WorkerDriver.start_thread`. None of them can be left in a way
+that keeps workers running, even when an interrupt lands inside the clean-up.
+"""
+
+import abc
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
+
+from nbpar.transfer.sender import Sender
+
+from . import failures
+from .scheduler import Scheduler
+
+T = TypeVar("T")
+
+
+class Driver(abc.ABC):
+    """The life of a run, whether it is in workers or, with ``workers=0``, in the kernel."""
+
+    scheduler: Scheduler
+    sender: Sender
+
+    @abc.abstractmethod
+    def blocks(self) -> Iterator[tuple[int, list[Any]]]:
+        """Yield the results in order, as lists with the first one's index, until one fails."""
+
+    def raise_failure(self) -> None:
+        """After `blocks` has ended, raise the error that ended it, if there is one.
+
+        This is a separate call because a generator cannot raise the user's StopIteration.
+        """
+        self.scheduler.raise_failure()
+
+    @abc.abstractmethod
+    def _open(self) -> None: ...
+
+    @abc.abstractmethod
+    def _close(self, error: BaseException | None) -> None: ...
+
+    @abc.abstractmethod
+    def _abandon(self) -> None:
+        """End at once whatever is left of the run. This does nothing if it was closed."""
+
+    def __enter__(self) -> None:
+        try:
+            self._open()
+        except BaseException as error:
+            self._close(error)
+            raise
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._close(error)
+
+    def execute(self, consume: Callable[[], T]) -> T:
+        """Open the run, return ``consume()``, and end the run."""
+        try:
+            with self:
+                return consume()
+        finally:
+            self._abandon()  # An interrupt can cut `__exit__` off before its first line.
+
+    def collect(self, remedy: str = "", *, partial: bool = True) -> list[Any]:
+        """Return all the results.
+
+        With ``partial``, an error gets the finished ones, and ``remedy`` too if an item failed.
+        """
+        results: list[Any] = []
+
+        def consume() -> None:
+            for _, block in self.blocks():
+                results.extend(block)
+            self.raise_failure()
+
+        try:
+            self.execute(consume)
+        except BaseException as error:
+            self._abandon()  # A second interrupt can cut the first try off.
+            if partial:
+                remedy = remedy if self.scheduler.errors else ""
+                failures.attach_partial(error, self.scheduler.finished(results), remedy)
+            raise
+        return results
+
+    def iterate(self) -> Generator[Any, None, None]:
+        """Yield the results one by one. Closing the generator ends the run."""
+        try:
+            with self:
+                for _, block in self.blocks():
+                    yield from block
+                self.raise_failure()
+        finally:
+            self._abandon()

@@ -1,0 +1,249 @@
+"""The driver of a run in worker processes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Protocol
+
+from nbpar import system
+from nbpar.errors import ForkBombError, NbparError
+from nbpar.runtime.common import interrupts
+from nbpar.runtime.common.background import TickingEvent
+from nbpar.runtime.common.hooks import hooks_of
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.common.protocol import Begin
+from nbpar.runtime.common.tasks import Task
+from nbpar.runtime.monitor.monitor import MONITOR
+from nbpar.runtime.pool.local import POOL
+from nbpar.runtime.sync import process_state
+from nbpar.system import descriptors
+from nbpar.system.tree import Tree
+
+from . import advice, guard_errors, reporter
+from .driver import Driver
+from .lease import Lease
+from .run import Run
+from .scheduler import Scheduler
+from .worker_group import Reply, WorkerGroup, WorkerLost
+from .worker_handle import Phase
+
+#: The longest that the driver waits for the workers before it looks at the clocks again.
+POLL_SECONDS = 0.05
+#: After a failure, the idle workers get this many seconds to finish cleanly and stay warm.
+_PARTING_SECONDS = 0.5
+
+
+class RunThread(threading.Thread):
+    """The thread of a background run."""
+
+    def __init__(self, target: Callable[[], None], name: str) -> None:
+        super().__init__(target=target, name=name, daemon=True)
+        #: This is set when the run has ended. Waiting for it keeps the dashboard live.
+        self.ended = TickingEvent()
+
+    def run(self) -> None:
+        try:
+            super().run()
+        finally:
+            self.ended.set()
+
+
+class BackgroundJob(Protocol):
+    """The work of a run that has a thread of its own."""
+
+    def on_start(self, driver: WorkerDriver, thread: RunThread) -> None:
+        """Note that the thread has started. No interrupt can come between the two."""
+
+    def serve(self, driver: WorkerDriver) -> None:
+        """In the thread, call `WorkerDriver.step` until the work is over."""
+
+    def on_end(self, driver: WorkerDriver, error: BaseException | None) -> None:
+        """In the thread, after the workers are gone, take what `serve` raised."""
+
+
+class WorkerDriver(Driver):
+    """Drives a run in worker processes."""
+
+    def __init__(
+        self,
+        task: Task,
+        scheduler: Scheduler,
+        options: Options,
+        lease: Lease,
+        *,
+        background: bool = False,
+    ) -> None:
+        size = lease.backend.fit(*scheduler.workers_wanted(options.worker_count), options)
+        self._task, self.scheduler, self._lease = task, scheduler, lease
+        self.sender = lease.new_sender(task, options)
+        self._reporter = out = reporter.choose(quiet=options.quiet, background=background)
+        self._workers = WorkerGroup(size, lease, options, self.sender, scheduler.feed, out)
+        self.run = Run(self._workers, scheduler, out, background=background)
+        self._cleanup = contextlib.ExitStack()
+        self._wakeup: system.WakeupPipe | None = None
+        self._is_open = False
+
+    def _open(self) -> None:
+        task, sender, workers, options = self._task, self.sender, self._workers, self.run.options
+        self._is_open = True
+        workers.acquire()  # This comes first, so that workers start while the data is pickled.
+        budget, backend = POOL.budget_for(options), self._lease.backend
+        backend.watch(self.run, self._reporter.hint)
+        MONITOR.watch(self.run)
+
+        self._lease.define(task, sender)
+        members = [handle.worker for handle in workers.handles]
+        for wrapper in task.wrappers:
+            sender.sockets = True  # A process group's wrapper carries the socket that it meets on.
+            sender.define(wrapper.prepared(lambda: backend.rendezvous(members, self._cleanup)))
+        costs = sender.sent()
+        guard_errors.require_room_for_copies(costs, workers)
+        state = process_state.capture(POOL.modules.locations)
+        POOL.modules.warn_of_edits(sender.modules.users)
+
+        seeding = options.thread_count, options.seed, self.scheduler.splits_generators
+        common = *seeding, budget, os.getpid(), hooks_of(task.function).isolated
+        ranks = (self.scheduler.rank_info(number, workers.size) for number in range(workers.size))
+        workers.begin([Begin(state, number, rank, *common) for number, rank in enumerate(ranks)])
+        advice.before_run(self.run, costs)
+        self.scheduler.start(workers)
+
+    def _close(self, error: BaseException | None) -> None:
+        workers = self._workers
+        try:
+            workers.ending = True
+            if error is None:
+                self._say_goodbye(float("inf"))
+            elif not (isinstance(error, (KeyboardInterrupt, ForkBombError)) or workers.guard_error):
+                self._say_goodbye(time.monotonic() + _PARTING_SECONDS)
+        finally:
+            self._release(failed=error is not None and not isinstance(error, GeneratorExit))
+        if error is None:
+            advice.after_run(self.run, self._task)
+
+    def _say_goodbye(self, deadline: float) -> None:
+        workers = self._workers
+        while workers.having(Phase.LOADING, Phase.IDLE, Phase.ENDING):
+            if time.monotonic() > deadline:
+                return
+            workers.send_end()
+            self._poll(POLL_SECONDS)
+
+    def _abandon(self) -> None:
+        if self._is_open:
+            self._release(failed=True)
+
+    def _release(self, *, failed: bool) -> None:
+        with interrupts.deferred(), self._cleanup:
+            self._is_open, self._wakeup = False, None
+            self._lease.backend.unwatch(self.run)
+            MONITOR.unwatch(self.run)
+            self._workers.release(failed=failed)
+            self._reporter.finish(self.run, failed=failed)
+
+    def _poll(self, timeout: float) -> list[Reply | WorkerLost]:
+        self._reporter.tick(self.run)  # This is the best time, since each worker has just got work.
+        return self._workers.poll(timeout, self._check_alarm, self._wakeup)
+
+    def _check_alarm(self) -> None:
+        MONITOR.check_processes([self.run], Tree(os.getpid()))
+
+    def step(self, timeout: float) -> None:
+        """Wait for the workers for at most ``timeout`` seconds, and tell the scheduler the news."""
+        events = self._poll(timeout)
+        for event in events:
+            if isinstance(event, WorkerLost) and event.chunk is None:
+                worker = event.handle.worker
+                if not (self._lease.replaceable and self.scheduler.can_replace(worker)):
+                    raise event.error
+                self._workers.try_again(event)
+        self.scheduler.handle([event for event in events if event.chunk])
+
+    def blocks(self) -> Iterator[tuple[int, list[Any]]]:
+        scheduler = self.scheduler
+        while True:
+            scheduler.dispatch()
+            if block := scheduler.next_block():
+                yield block
+                del block
+                if scheduler.lazy:
+                    self.step(0)
+            elif scheduler.is_over():
+                return
+            else:
+                self.step(POLL_SECONDS)
+
+    def cancel_chunks(self, wait_for: Collection[int], seconds: float) -> None:
+        """Stop the chunks that are running, and wait a while for the workers with these keys."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            for handle in (busy := self._workers.having(Phase.BUSY)):
+                handle.status.cancelled = 1
+            if not any(handle.worker.key in wait_for for handle in busy):
+                return
+            self._poll(POLL_SECONDS)
+
+    def ask(self, questions: dict[int, Any]) -> dict[int, Any]:
+        """Put questions to idle workers by their keys, and return the answers that come.
+
+        The task's `TaskHooks.answer` answers them. No chunk's results are taken after this.
+        """
+        for handle in self._workers.having(Phase.IDLE):
+            if handle.worker.key in questions:
+                self._workers.send_question(handle, questions[handle.worker.key])
+        answers = {}
+        while self._workers.having(Phase.ANSWERING):
+            for event in self._poll(POLL_SECONDS):
+                if isinstance(event, Reply) and not event.chunk and event.message.payloads:
+                    with contextlib.suppress(Exception):  # Then this worker has no answer.
+                        answer = self.sender.unpack(event.message.payloads[0])
+                        answers[event.handle.worker.key] = answer
+        return answers
+
+    def start_thread(self, job: BackgroundJob, name: str, *, wakeable: bool = False) -> None:
+        """Open the run in this thread, so that errors reach the caller, and go on in a new one."""
+        thread = RunThread(functools.partial(self._serve, job), name)
+        try:
+            self.__enter__()
+            with interrupts.deferred():
+                self._wakeup = _new_wakeup_pipe() if wakeable else None
+                thread.start()
+                job.on_start(self, thread)
+        finally:
+            try:
+                if thread.ident is None:
+                    self._abandon()
+            finally:  # A second interrupt can cut the first try off.
+                if thread.ident is None:
+                    self._abandon()
+
+    def wake(self) -> None:
+        """From any thread, make a `step` of a ``wakeable`` run return at once."""
+        if wakeup := self._wakeup:
+            wakeup.ring()
+
+    def _serve(self, job: BackgroundJob) -> None:
+        failure: BaseException | None = None
+        try:
+            job.serve(self)
+        except BaseException as error:
+            failure = error
+        try:
+            with contextlib.suppress(Exception):  # The work is over, and nobody could catch it.
+                self._close(failure)
+        finally:
+            job.on_end(self, failure)
+            del failure  # Its traceback holds this frame, and that cycle would hold the data.
+
+
+def _new_wakeup_pipe() -> system.WakeupPipe:
+    try:
+        return system.WakeupPipe()
+    except OSError as error:
+        text = f"The workers could not be set up: {error.strerror}.\n  {descriptors.census()}"
+        raise NbparError(text) from None

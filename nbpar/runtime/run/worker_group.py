@@ -1,0 +1,266 @@
+"""One run's conversation with its workers.
+
+Only the driver's thread touches the workers' channels, and no lock is shared with a worker. An
+interrupt can therefore land anywhere: the workers that had not finished cleanly are killed, and
+nothing is left to repair.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from nbpar import system
+from nbpar.errors import NbparError, TransferError
+from nbpar.runtime.common import interrupts
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.common.protocol import Begin, ChunkHeader, FinalReport, Kind, Message
+from nbpar.runtime.pool.worker import Worker
+from nbpar.system import descriptors
+from nbpar.transfer.payload import Payload
+from nbpar.transfer.sender import Sender
+
+from . import failures
+from .console import Console
+from .crashes import CrashTracker
+from .feed import Chunk, Feed
+from .lease import Lease
+from .output import OutputRelay
+from .worker_handle import Phase, WorkerHandle
+
+#: The seconds that a worker may take in each of these phases. The others have the run's time-out.
+_TIME_LIMITS = {Phase.STARTING: 300.0, Phase.ENDING: 30.0, Phase.IDLE: None}
+
+
+class Reply(NamedTuple):
+    """A worker has sent the results of its ``chunk``, or the answer to a question."""
+
+    handle: WorkerHandle
+    chunk: Chunk | None
+    message: Message
+
+
+class WorkerLost(NamedTuple):
+    """A worker has died or timed out, at this stage of the item whose index is ``item``."""
+
+    handle: WorkerHandle
+    chunk: Chunk | None
+    error: NbparError
+    stage: int
+    item: int
+
+
+class WorkerGroup:
+    """The workers of one run. It sends what it is told to, and reports what comes back."""
+
+    def __init__(
+        self, size: int, lease: Lease, options: Options, sender: Sender, feed: Feed, out: Console
+    ) -> None:
+        self.size, self.lease, self.sender = size, lease, sender
+        self.options, self._feed = options, feed
+        self._output, self._crashes = OutputRelay(out), CrashTracker(size, out)
+        #: By rank, the handle of the latest worker.
+        self.handles: list[WorkerHandle] = []
+        self.reports: list[FinalReport] = []
+        #: The seconds that the workers have spent on chunks, and when the first was sent.
+        self.busy_seconds = 0.0
+        self.first_sent: float | None = None
+        #: The error of the guard that has stopped the run. The next `poll` raises it.
+        self.guard_error: NbparError | None = None
+        #: Whether the run is over, so that the workers only have to say goodbye.
+        self.ending = False
+        #: The workers that must be returned or killed, whatever happens.
+        self._leased: list[Worker] = []
+        self._begins: Sequence[Begin] = ()
+
+    def having(self, *phases: Phase) -> list[WorkerHandle]:
+        return [handle for handle in self.handles if handle.phase in phases]
+
+    def current_item(self, handle: WorkerHandle) -> str:
+        """Return the name of the item that a worker is on, or "". Any thread may call this."""
+        if (chunk := handle.chunk) is None:
+            return ""
+        index = handle.current_index(chunk)
+        return self._feed.name(index, chunk.item(index))
+
+    def stop(self, error: NbparError) -> None:
+        """Have the run fail with a guard's error. Any thread may call this."""
+        self.guard_error = error
+
+    def acquire(self) -> None:
+        self.lease.acquire(self.size, self.options, self._leased)
+        title = self.lease.title
+        self.handles = [WorkerHandle(at, worker, title) for at, worker in enumerate(self._leased)]
+
+    def begin(self, begins: Sequence[Begin]) -> None:
+        """Send each rank its BEGIN message: now if its worker is warm, or else when it is up."""
+        self._begins = begins
+        for handle in self.handles:
+            self._begin(handle)
+
+    def _begin(self, handle: WorkerHandle) -> None:
+        if handle.worker.greeted and not self.ending:
+            handle.definitions_sent = 1
+            message = Message(Kind.BEGIN, self._begins[handle.rank], self.sender.definitions[:1])
+            self._send(handle, Phase.LOADING, message)
+
+    def send_chunk(
+        self, handle: WorkerHandle, chunk: Chunk, time_limit: float, *, keep_going: bool = False
+    ) -> int:
+        """Give an idle worker a chunk, and return its size in bytes. May raise `TransferError`."""
+        payloads = chunk.pack(self.sender)
+        definitions = self._new_definitions(handle)
+        snapshots = [index - chunk.start for index in chunk.snapshots]
+        header = ChunkHeader(chunk.start, len(definitions), snapshots, keep_going, time_limit)
+        handle.chunk, handle.sent_at, handle.keep_alive = chunk, time.monotonic(), payloads[0].keep
+        handle.status.item = chunk.start
+        self.first_sent = self.first_sent or handle.sent_at
+        self._send(handle, Phase.BUSY, Message(Kind.CHUNK, header, definitions + payloads))
+        return sum(payload.nbytes for payload in payloads)
+
+    def send_question(self, handle: WorkerHandle, question: Any) -> None:
+        payload = self.sender.pack(question, "the question")
+        message = Message(Kind.QUESTION, None, [*self._new_definitions(handle), payload])
+        self._send(handle, Phase.ANSWERING, message)
+
+    def send_end(self) -> None:
+        for handle in self.having(Phase.IDLE):
+            self._send(handle, Phase.ENDING, Message(Kind.END))
+
+    def _new_definitions(self, handle: WorkerHandle) -> list[Payload]:
+        definitions = self.sender.definitions[handle.definitions_sent :]
+        handle.definitions_sent += len(definitions)
+        return definitions
+
+    def _send(self, handle: WorkerHandle, phase: Phase, message: Message) -> None:
+        handle.enter(phase)
+        try:
+            handle.worker.send(message)
+        except EOFError:
+            return  # The next poll finds the channel closed.
+
+    def poll(
+        self, timeout: float, on_alarm: Callable[[], None], wakeup: system.WakeupPipe | None
+    ) -> list[Reply | WorkerLost]:
+        """Wait for the workers for at most ``timeout`` seconds, and return what has happened."""
+        began = time.monotonic()
+        live = [handle for handle in self.handles if handle.phase not in (Phase.DONE, Phase.GONE)]
+        sources: list[Any] = [wakeup.output] if wakeup else []
+        for handle in live:
+            child = handle.worker.child
+            sources += child.channel, child.stdout, child.stderr
+        ready = set(self.lease.backend.wait(sources, timeout))
+        if wakeup and wakeup.output in ready:
+            wakeup.output.read()
+        if any(h.status.alarm and h.worker.child.channel in ready for h in live):
+            on_alarm()  # The run could otherwise end before the monitor has seen the alarm.
+        if self.guard_error:
+            raise self.guard_error
+        events: list[Reply | WorkerLost | None] = []
+        for handle in live:
+            child = handle.worker.child
+            if child.stdout in ready or child.stderr in ready:
+                self._output.drain(handle)
+            if child.channel in ready:
+                events.append(self._receive(handle))
+            else:
+                # Time is counted only here, so the pauses of an imap's reader do not count.
+                handle.count_wait(time.monotonic() - began)
+                events.append(self._check_time(handle))
+        return [event for event in events if event]
+
+    def _receive(self, handle: WorkerHandle) -> Reply | WorkerLost | None:
+        # If the reading is cut short, the channel is unusable. A worker that is BUSY gets killed.
+        phase, handle.phase = handle.phase, Phase.BUSY
+        try:
+            message = handle.worker.receive()
+        except EOFError:
+            handle.phase = phase
+            self._output.drain(handle)
+            if self.guard_error:
+                raise self.guard_error from None
+            return self._lose(handle, self._crashes.died(handle, self.current_item(handle)))
+        except OSError as error:
+            raise TransferError(
+                f"A message from worker {handle.rank} could not be received: {error.strerror}.\n"
+                f"  {descriptors.census()}"
+            ) from None
+        self._output.drain(handle)  # What was printed before the message is shown before it.
+        handle.phase, kind = phase, message.kind
+        if kind in (Kind.RESULTS, Kind.ANSWER):
+            chunk, handle.chunk = handle.chunk, None
+            handle.enter(Phase.IDLE)
+            if chunk:
+                self.busy_seconds += message.body.seconds
+                self._crashes.in_a_row = 0
+                handle.chunks_done += 1
+            return Reply(handle, chunk, message)
+        if kind == Kind.HELLO:
+            handle.worker.greeted = True
+            self._begin(handle)
+        elif kind in (Kind.READY, Kind.REFUSED):
+            handle.enter(Phase.IDLE)
+            if kind == Kind.REFUSED and not self.ending:
+                raise failures.exception_of(message.body, iter(message.payloads), self.sender)
+        elif kind == Kind.ENDED:
+            self.reports.append(report := message.body)
+            handle.worker.stamps = {**(report.stamps or {}), **handle.worker.stamps}
+            handle.enter(Phase.DONE)
+        else:
+            self._output.pass_on(handle, message)
+        return None
+
+    def _check_time(self, handle: WorkerHandle) -> WorkerLost | None:
+        limit = _TIME_LIMITS.get(handle.phase, self.options.timeout)
+        if limit is None or handle.clock <= limit:
+            return None
+        error = self._crashes.timed_out(handle, self.current_item(handle), limit)
+        if handle.phase in (Phase.STARTING, Phase.LOADING) and not self.ending:
+            handle.phase = Phase.BUSY  # This gets the worker killed.
+            raise error
+        return self._lose(handle, error)
+
+    def _lose(self, handle: WorkerHandle, error: NbparError) -> WorkerLost:
+        chunk, stage = handle.chunk, handle.status.stage
+        event = WorkerLost(handle, chunk, error, stage, handle.current_index(chunk) if chunk else 0)
+        was_shut_down = handle.worker not in self.lease.backend.leased
+        self.dismiss(handle)
+        if was_shut_down and not self.ending:
+            raise NbparError("The run was stopped by nbpar.shutdown().")
+        if chunk:
+            self._crashes.before_work.pop(handle.rank, None)
+        return event
+
+    def dismiss(self, handle: WorkerHandle) -> None:
+        """Kill a worker. Its handle stays, as GONE, until it is replaced."""
+        self._output.drain(handle)
+        with interrupts.deferred():
+            self._leased.remove(handle.worker)
+            handle.chunk, handle.phase = None, Phase.GONE
+            self.lease.backend.kill([handle.worker])
+        self._output.finish(handle)
+
+    def replace(self, gone: Sequence[WorkerHandle]) -> None:
+        had = len(self._leased)
+        self.lease.backend.lease(len(gone), self.options, self._leased)
+        # A cluster that has lost a host may have room for only some.
+        for old, worker in zip(gone, self._leased[had:], strict=False):
+            self.handles[old.rank] = WorkerHandle(old.rank, worker)
+            self._begin(self.handles[old.rank])
+
+    def try_again(self, lost: WorkerLost) -> None:
+        """Replace a worker that died before it had work, unless that keeps happening."""
+        self._crashes.note_death_before_work(lost.handle.rank, lost.error)
+        self.replace([lost.handle])
+
+    def release(self, *, failed: bool) -> None:
+        """Keep warm the workers that finished cleanly or never began, and kill the rest."""
+        self.busy_seconds += sum(time.monotonic() - h.sent_at for h in self.handles if h.chunk)
+        for handle in self.handles:
+            if handle.phase is not Phase.GONE:
+                self._output.drain(handle)
+        clean = [handle.worker for handle in self.having(Phase.DONE, Phase.STARTING)]
+        workers, self._leased = self._leased, []
+        warm = self.lease.keep_warm(clean, self.sender, failed=failed)
+        self.lease.backend.kill([worker for worker in workers if worker not in warm], strays=True)
+        for handle in self.handles:
+            self._output.finish(handle)

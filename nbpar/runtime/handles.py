@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nbpar.transfer.mutations import fingerprint
+from nbpar.transfer.mutations import quick_digest
 
 from .common.state import STATE
 
@@ -98,7 +98,7 @@ def _open(token: str, factory: Callable[[], Any]) -> Any:
     """Reuse an earlier run's handle only if the factory, with all that it reads, is the same."""
     before, run, handle = STATE.open_handles.get(token, (None, None, None))
     if run is not STATE.run.marker:
-        now = fingerprint(factory)
+        now = quick_digest(factory)
         if now is None or now != before:
             STATE.open_handles.pop(token, None)
             del handle  # Close the old one first: it may hold a lock on the file.

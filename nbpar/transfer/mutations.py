@@ -102,7 +102,7 @@ def _by_address(view: View) -> bool:
     return view.span > SMALL or shared_heap.holds(view.low)
 
 
-def fingerprint(value: object) -> bytes | None:
+def quick_digest(value: object) -> bytes | None:
     """Return a digest of a value's code and data, or None if the value is too large to read."""
     pickler = Pickler(_Hasher(time.perf_counter() + BUDGET))
     found = _digest(pickler, value)

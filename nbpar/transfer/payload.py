@@ -13,7 +13,6 @@ from nbpar.system.address import address_of, borrow
 
 from .memory import shared_heap
 from .memory.mappings import count_mapping, may_map
-from .memory.mappings import live_mappings as live_mappings
 from .memory.segment_cache import Place, Segment, fill
 from .memory.views import IN_HEAP, SMALL, Position, Region, View, plan
 

@@ -13,8 +13,7 @@ from .code.code_names import is_importable
 from .code.variables import Variable, bind, identity, nothing
 from .objects.type_checks import HEAP_TYPE, loaded_classes
 from .reducers import arrays, dataframes, definitions, exceptions, remote, rng, stdlib, tensors
-from .reducers.base import BasePickler, Reducer, Sink
-from .reducers.base import Discard as Discard
+from .reducers.base import BasePickler, Discard, Reducer, Sink
 
 
 class _EndOfVariable:

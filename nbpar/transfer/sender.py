@@ -38,7 +38,7 @@ from .payload import Endpoint, Payload, Unpacker
 from .pickler import Pickler
 from .reducers import definitions, process_objects
 from .reducers.base import Discard
-from .reducers.rng import Repeats
+from .reducers.rng import RepeatedGenerators
 
 #: An item's array is worth keeping a segment for from this size on.
 _KEEP_ITEMS = 1 << 20
@@ -77,7 +77,7 @@ class Sender(Endpoint):
         self._segment_cache = segment_cache
         self._limit = limit
         self._final: list[VariableCost] | None = None
-        self._repeats = Repeats()
+        self._repeats = RepeatedGenerators()
         self.standalone = standalone
         #: Sockets may be sent if the data was passed to a process or a queue, which may expect one.
         self.sockets = standalone

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from .code.code_names import users_file
-from .mutations import fingerprint
+from .mutations import quick_digest
 from .objects.type_checks import is_code
 from .receiver import Receiver
 
@@ -46,4 +46,4 @@ class WorkerGlobals:
 
 
 def _digest(value: Any) -> bytes | None:
-    return None if is_code(value) else fingerprint(value)
+    return None if is_code(value) else quick_digest(value)

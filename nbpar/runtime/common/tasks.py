@@ -11,7 +11,8 @@ from nbpar.errors import warn
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.code.variables import NOTEBOOK, Variable
 from nbpar.transfer.objects.type_checks import is_instance
-from nbpar.transfer.pickler import Discard, Pickler
+from nbpar.transfer.pickler import Pickler
+from nbpar.transfer.reducers.base import Discard
 from nbpar.transfer.sender import Sender
 
 from .hooks import RankWrapper, TaskHooks, hooks_of

@@ -17,7 +17,7 @@ from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.run.worker_driver import POLL_SECONDS, RunThread, WorkerDriver
 from nbpar.runtime.worker.call_runner import CallRequest, CallRunner, SharedFunction, call_each
-from nbpar.transfer.reducers.rng import Repeats
+from nbpar.transfer.reducers.rng import RepeatedGenerators
 from nbpar.transfer.standalone import Backlog, StandaloneMessage
 
 from .calls import Call, CallFeed, CallScheduler, CellCalls, Future, describe_items
@@ -54,7 +54,7 @@ class Dispatcher:
         self._runner = CallRunner(initializer, tuple(initargs))
         self._calls_per_worker = calls_per_worker
         self._calls, self._cell = CallFeed(), CellCalls()
-        self._backlog, self._repeats = Backlog(), Repeats()
+        self._backlog, self._repeats = Backlog(), RepeatedGenerators()
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self.closed = self._aborted = False

@@ -73,4 +73,4 @@ def preserved(captured: list[tuple[str, Any]]) -> Iterator[None]:
         yield
     finally:
         for generator, state in states:
-            rng.restore(generator, state)
+            rng.set_state(generator, state)

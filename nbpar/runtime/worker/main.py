@@ -22,7 +22,8 @@ from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import Stage, StatusPage
 from nbpar.runtime.sync import library_settings, staleness
 from nbpar.runtime.sync.process_state import ProcessState, ProcessStateApplier
-from nbpar.transfer.payload import Payload, live_mappings
+from nbpar.transfer.memory.mappings import live_mappings
+from nbpar.transfer.payload import Payload
 from nbpar.transfer.reducers import rng
 from nbpar.watch import budget
 

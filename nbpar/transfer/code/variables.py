@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nbpar.transfer.objects.type_checks import ATOMS as ATOMS
 from nbpar.transfer.payload import current_unpacker
 
 

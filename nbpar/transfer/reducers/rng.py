@@ -65,7 +65,7 @@ def state_of(generator: Any) -> Any:
     return pickle.dumps(generator.get_state(legacy=False))
 
 
-def restore(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif hasattr(generator, "manual_seed"):
@@ -77,7 +77,7 @@ def restore(generator: Any, state: Any) -> None:
         generator.set_state(pickle.loads(state))
 
 
-class Repeats:
+class RepeatedGenerators:
     """A check that warns when several items or calls each get a copy of one generator."""
 
     def __init__(self) -> None:

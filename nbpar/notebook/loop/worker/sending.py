@@ -10,8 +10,9 @@ from nbpar.notebook.loop.messages import LastValuesQuery, NoValue, WorkerProgram
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.loop.tracking.object_refs import LOG, ObjectPaths, base_of, with_refs
 from nbpar.transfer.code.code_names import names_in
-from nbpar.transfer.pickler import Discard, Pickler
+from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.receiver import Receiver
+from nbpar.transfer.reducers.base import Discard
 
 from .guard import WriteGuard
 from .last_values import LastValue

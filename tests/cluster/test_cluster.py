@@ -210,7 +210,7 @@ def test_a_host_gets_the_notebooks_changes_and_not_its_secrets(new_kernel):
 
 @marks.linux
 def test_a_folder_that_a_host_does_not_see_is_refused_before_starting(nb):
-    own = "/proc/self/cwd"  # another folder in each process
+    own = "/proc/self/cwd"  # This is a different folder in each process.
     nb.run("nbpar.map(abs, range(3), to='out')")
     call = f"nbpar.map(str, range(3), to='{own}/out', if_changed='restart')"
     assert "the host north and 1 more cannot read" in nb.fail(call, "NbparError").message

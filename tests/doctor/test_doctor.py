@@ -20,7 +20,7 @@ MAIN = (
 
 
 def rows(report):
-    """By subject: the verdict and the words, on one line."""
+    """Return each subject's verdict and words, joined on one line."""
     plain = re.sub(r"\x1b\[\d+m", "", report)
     found = re.findall(r"^(ok|warning|problem) +(.{14})(.*(?:\n .*)*)", plain, re.MULTILINE)
     return {name.strip(): " ".join([verdict, *text.split()]) for verdict, name, text in found}
@@ -77,7 +77,7 @@ def test_the_magic_leaves_the_notebook_alone_and_does_not_vouch_for_a_silent_bro
     [
         ((16, 16), "problem .* of 16 allowed .*ulimit -n", "problem .* Too many open files"),
         ((256, 256), "warning .* of 256 allowed .*ulimit -n", "ok"),
-        ((256, 2048), "ok .* of 2,048 allowed", "ok"),  # as on a Mac: nbpar raises it
+        ((256, 2048), "ok .* of 2,048 allowed", "ok"),  # A Mac has these; nbpar raises it.
     ],
 )
 def test_a_low_descriptor_limit(script, limits, descriptors, trip):
@@ -164,7 +164,7 @@ def test_a_file_with_a_librarys_name(nb, tmp_path):
 
 
 def spoil_children(folder, code):
-    """A preparation after which every new Python process runs the code first."""
+    """Return a preparation after which every new Python process runs the code first."""
     (folder / "site").mkdir()
     (folder / "site/sitecustomize.py").write_text(code)
     return f"import os; os.environ['PYTHONPATH'] = {str(folder / 'site')!r}"

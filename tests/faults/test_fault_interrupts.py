@@ -32,7 +32,7 @@ def test_an_interrupt_while_data_is_freed_is_not_lost_and_costs_nothing(script):
         for objects in held:
             try:
                 if not isinstance(objects[0], Slow):
-                    objects.append(Releaser(_thread.interrupt_main))  # freed first
+                    objects.append(Releaser(_thread.interrupt_main))  # This is freed first.
                 objects.clear()
                 for _ in range(1000): time.sleep(0.01)
             except KeyboardInterrupt:
@@ -66,7 +66,7 @@ def test_a_second_interrupt_keeps_none_of_the_firsts_frames(nb):
     "cell", ["nbpar.map(abs, items())", "%%nbpar --loop\n[n for n in items()]"]
 )
 def test_an_interrupt_on_an_instruction_that_has_no_line(nb, cell):
-    """Python 3.11 gives none to the jump where a loop's branches meet."""
+    """Python 3.11 gives no line number to the jump where a loop's branches meet."""
     nb.run(
         """
         from _thread import interrupt_main

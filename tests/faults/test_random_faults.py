@@ -8,5 +8,5 @@ from support.random_faults import soak
 @pytest.mark.once
 @pytest.mark.full
 def test_random_faults_leave_the_kernel_as_it_was(new_kernel):
-    # The other fault tests run on the template, where there is one.
+    # The other fault tests run on the template, where there is one, so this uses spawn.
     soak(new_kernel(NBPAR_START="spawn"), 20, seed=0)

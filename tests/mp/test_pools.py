@@ -53,7 +53,7 @@ def test_a_pool_whose_worker_dies_raises_and_goes_on(nb):
     [
         "import multiprocessing.pool\npool = multiprocessing.pool.Pool(2)",
         "from multiprocessing.pool import Pool\nclass Mine(Pool):\n  def __init__(self): super().__init__(2)\npool = Mine()",
-        pytest.param(  # as pathos does
+        pytest.param(  # pathos does this.
             "import multiprocess.pool\npool = multiprocess.pool.Pool(2)",
             marks=marks.needs("multiprocess"),
         ),

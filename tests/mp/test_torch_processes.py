@@ -99,10 +99,10 @@ def test_twenty_epochs_stay_flat(nb):
             during = nbpar.stats().total_bytes >> 20
             for _ in batches: pass
             del batches; gc.collect()
-            # Not USS, which gains the libraries' pages whenever another test's process ends.
+            # USS would gain the libraries' pages whenever another test's process ends.
             own = psutil.Process().memory_info()
             return during, (own.rss - own.shared) >> 20, lasting_descriptors(), list(segments() - earlier)
-        earlier = segments()  # what other tests left in this kernel
+        earlier = segments()  # Other tests left these in this kernel.
         nbpar.configure(quiet=True)
         """
     )

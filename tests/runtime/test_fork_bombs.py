@@ -48,15 +48,15 @@ BOMBS = {
 }
 
 
-def family_stays_clean(nb):
-    """Only the supervisor, the template and idle workers are left."""
+def assert_no_stray_processes(nb):
+    """Check that only the supervisor, the template and idle workers are left."""
     known = nb.eval(
         "from nbpar.runtime.pool.local import POOL\n[*POOL.helper_pids(), *(w.child.pid for w in POOL.idle)]"
     )
     wait_until(lambda: {p.pid for p in nb.descendants()} <= set(known), 1)
 
 
-# Only Linux can keep hold of an orphan that has left its session.
+# Only Linux can keep hold of an orphan that has left its session, as a detached one has.
 MARKS = {
     "multiprocess": [marks.needs("multiprocess"), pytest.mark.full],
     "detached": [marks.linux, pytest.mark.full],
@@ -83,7 +83,7 @@ def test_a_bomb_is_stopped_quickly_and_completely(nb, kind):
     )
     assert clue in reply.message
     assert "└" in reply.message
-    family_stays_clean(nb)
+    assert_no_stray_processes(nb)
     assert nb.eval("%%nbpar\nprecious") == [[1, 2]] * 2
     assert took < 2
 
@@ -102,20 +102,20 @@ def test_a_process_over_the_budget_never_exists(nb, tmp_path):
 def test_the_default_budget_needs_no_flag(nb):
     reply = nb.fail(f"%%nbpar -n 1\n{BOMBS['subprocess'][0]}", "ForkBombError")
     assert "--max-procs" in reply.message
-    family_stays_clean(nb)
+    assert_no_stray_processes(nb)
 
 
 def test_a_chain_of_forks_is_too_deep(nb):
     cell = "%%nbpar -n 1\nfor _ in range(20):\n  if os.fork(): os.wait(); break"
     assert "levels deep" in nb.fail(cell, "ForkBombError").message
-    family_stays_clean(nb)
+    assert_no_stray_processes(nb)
 
 
 @pytest.mark.once
 def test_a_map_that_calls_itself(nb):
     nb.run("def again(n): return n and nbpar.map(again, [n - 1], errors='collect', retries=2)")
     assert "levels deep" in nb.fail("again(12)", "ForkBombError").message
-    family_stays_clean(nb)
+    assert_no_stray_processes(nb)
 
 
 @pytest.mark.once
@@ -130,7 +130,7 @@ def test_a_refusal_that_is_caught_two_levels_down_still_fails_the_cell(nb):
     )
     reply = nb.fail("nbpar.map(careless, [0], max_procs=8)", "ForkBombError")
     assert "more than 8 processes" in reply.message
-    family_stays_clean(nb)
+    assert_no_stray_processes(nb)
 
 
 @pytest.mark.once
@@ -166,7 +166,7 @@ def test_a_bomb_that_goes_off_after_its_cell(nb, tmp_path):
     (tmp_path / "go").touch()
     wait_until(lambda: not running([shell]), 2)
     assert "left by an earlier run" in nb.run("%%nbpar\nrank").stderr
-    family_stays_clean(nb)
+    assert_no_stray_processes(nb)
 
 
 @pytest.mark.once

@@ -66,7 +66,7 @@ def test_nothing_survives_a_killed_kernel(new_kernel):
         detach = f"import subprocess, sys; subprocess.Popen([sys.executable, '-c', {nap!r}], start_new_session=True)"
         subprocess.run([sys.executable, "-c", detach])
         print(data.sum())
-        sum(range(3 * 10**9))  # C code that holds the GIL
+        sum(range(3 * 10**9))  # This C code holds the GIL.
         """
     )
     nb.listen(lambda reply: reply.stdout.count("\n") == 2)
@@ -133,7 +133,7 @@ def test_the_template_shares_libraries_imported_after_loading(new_kernel):
 @pytest.mark.once
 def test_renewing_the_template_spares_a_worker_that_it_has_just_forked(script, tmp_path):
     (tmp_path / "slow").mkdir()
-    (tmp_path / "slow/sitecustomize.py").write_text(  # The go-between lingers, as under load.
+    (tmp_path / "slow/sitecustomize.py").write_text(  # The forking process exits late.
         "import os, sys, time\n"
         "def linger(code, leave=os._exit):\n"
         "  if sys._getframe(1).f_code.co_name == '_fork_all': open('lingered', 'w'); time.sleep(0.4)\n"

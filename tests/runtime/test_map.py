@@ -107,7 +107,7 @@ def test_imap_reads_only_a_little_ahead_of_an_endless_input(nb):
         "import itertools\nsource = itertools.count()\nresults = nbpar.imap(lambda i: i * 2, source)"
     )
     assert nb.eval("[next(results) for _ in range(3)]") == [0, 2, 4]
-    assert nb.eval("nbpar.map(abs, [-1, -2])") == [1, 2]  # while the imap holds its workers
+    assert nb.eval("nbpar.map(abs, [-1, -2])") == [1, 2]  # The imap still holds its workers.
     nb.run("results.close()")
     assert nb.eval("next(source)") < 20
     assert "0 busy" in nb.run("%nbpar status").stdout

@@ -78,7 +78,7 @@ def test_a_size_needs_its_unit(nb, value):
 
 @pytest.fixture
 def confined(new_kernel):
-    """A kernel in a real 600 MiB memory cgroup, made below the tests' own."""
+    """Return a kernel in a real 600 MiB memory cgroup, made below the tests' own."""
     own = next(iter(cgroups._folders("memory", Path("/"))), Path("/nonexistent"))
     group = own / f"nbpar-test-{os.getpid()}"
     try:

@@ -7,7 +7,7 @@ from support.kernel import wait_until
 pytestmark = pytest.mark.local("Shared memory belongs to one machine.")
 
 
-#: The bytes that the kernel's shared segments really occupy, and how many descriptors they take.
+#: This cell measures the bytes and the descriptors that the kernel's shared segments take.
 METERS = f"""{meters.SOURCE}
 import gc, numpy as np
 def held():
@@ -147,7 +147,7 @@ def test_where_parts_cannot_be_freed_descriptors_still_level_off(script):
         """
         import nbpar, numpy as np, psutil, threading
         from nbpar.system import file_ranges
-        file_ranges.can_free = lambda: False  # as on macOS and Windows
+        file_ranges.can_free = lambda: False  # macOS and Windows cannot.
         before = psutil.Process().num_fds()
         arrays = [nbpar.share(np.zeros(600_000 if i < 40 else 10)) for i in range(500)]
         grown = psutil.Process().num_fds() - before

@@ -16,11 +16,11 @@ def test_5000_results_with_256_descriptors(script):
         import nbpar, numpy as np, time
         inputs = [np.full(300, i) for i in range(2000)]
         def make(i):
-            time.sleep(0.021 if i < 300 else 0)  # so that each has a segment of its own
+            time.sleep(0.021 if i < 300 else 0)  # This gives each a segment of its own.
             return np.full(20_000, inputs[i % 2000][0])
         kept = nbpar.map(make, range(5000), workers=4)
         print(all(a[-1] == i % 2000 for i, a in enumerate(kept)))
-        for array in kept[:300]:  # one run each, and all stay alive
+        for array in kept[:300]:  # Each gets a run, and all stay alive.
             nbpar.spawn(lambda _, a: len(a), (array,), workers=1)
         """
     )

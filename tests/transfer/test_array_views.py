@@ -9,7 +9,7 @@ from support import marks
 
 import nbpar
 
-# Around each size at which the transfer changes its way.
+# These lie around each size at which the transfer changes its method.
 SHAPES = st.sampled_from([(6,), (3, 4, 5), (40, 30), (70, 20, 9), (700, 300)])
 
 DTYPES = st.one_of(
@@ -59,7 +59,7 @@ def raw(view):
 
 
 def describe(views):
-    """Each view's contents, before and after each other view is overwritten."""
+    """Return each view's contents, before and after each other view is overwritten."""
     facts = [(tuple(view.shape), str(view.dtype), raw(view)) for view in views]
     for view in views:
         view[...] = np.zeros((), view.dtype) if isinstance(view, np.ndarray) else 0
@@ -98,7 +98,8 @@ def test_torch_views(count):
             getattr(torch, dtype)
         )
         views = draw_views(data, base, st.sampled_from([1, 1, 2, 7]))
-        if data.draw(st.booleans()):  # a numpy view of the same bytes, which may start mid-element
+        if data.draw(st.booleans()):
+            # This numpy view of the same bytes may start in the middle of an element.
             views.append(base.view(torch.uint8).numpy().ravel()[data.draw(st.integers(0, 5)) :])
         check(views)
 

@@ -14,7 +14,7 @@ def mapped(pid="self"):
     return sum(int(b, 16) - int(a, 16) for a, b in spans) >> 20
 sys.last_value = sys.last_traceback = sys.last_exc = None
 gc.collect()
-# What other tests left in this kernel, such as the last large pickle that went to a cluster.
+# Other tests left these in this kernel. One is the last large pickle that went to a cluster.
 earlier = {{s.st_ino for s in segment_descriptors()}} | {{int(words[4]) for words in mappings()}}
 """
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.local("It measures the kernel's own children.")
 
 @pytest.fixture
 def watch(nb, tmp_path):
-    """Starts a cell that ends once a view meets the condition, and returns that view."""
+    """Return a function that runs a cell until a view meets a condition, and returns that view."""
 
     def run(cell, condition):
         nb.start(cell)
@@ -100,7 +100,7 @@ def test_leaks_are_warned_of_before_the_limit(nb, watch):
         while len(kept) < 300 and not os.path.exists("go"):
             kept.append((b"x" * (2 << 20), open(os.devnull))); time.sleep(0.05)
         """
-    count = 1 if marks.WINE else 2  # It reports no handles.
+    count = 1 if marks.WINE else 2  # Wine reports no handles.
     warnings = watch(cell, lambda view: len(view["warnings"]) == count)["warnings"]
     *descriptors, memory = sorted(warnings)  # Either may come first.
     assert len(warnings) == count

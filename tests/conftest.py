@@ -10,7 +10,7 @@ import textwrap
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
-from support import marks
+from support import first_cells, marks
 from support.dask_cluster import DaskCluster
 from support.kernel import PATIENCE, Kernel
 from support.selection import DASK, START_METHODS, is_heavy
@@ -100,16 +100,10 @@ def nb(kernel_factory, _shared_kernel, tmp_path, request):
     kernel = _shared_kernel.get(kernel_factory, is_heavy(request.node))
     defaults = {"workers": 2, "on": kernel_factory.address}
     kernel.run(
-        f"""
-        import nbpar, os, sys, time
-        nbpar.uninstall()
-        for _name in [n for n in globals() if n not in get_ipython().user_ns_hidden]:
-            if _name not in ("nbpar", "os", "sys", "time"):
-                del globals()[_name]
-        Out.clear()
-        os.chdir({str(tmp_path)!r})
-        nbpar.configure(**dict.fromkeys(nbpar.configure()) | {defaults!r});
-        """
+        f"""{first_cells.RESET}
+    os.chdir({str(tmp_path)!r})
+    nbpar.configure(**dict.fromkeys(nbpar.configure()) | {defaults!r});
+    """
     )
     return kernel
 

@@ -255,6 +255,7 @@ def test_a_map_that_loses_its_only_host_goes_on_when_there_is_another(nb, dask_c
     assert nb.listen().result == [0, 1, 2, 3]
 
 
+@pytest.mark.full
 def test_a_lost_host_fails_a_rank_cell_and_is_named(nb, dask_cluster):
     nb.run("%%nbpar -n 4 --keep mine\nmine = rank")
     nb.start("%%nbpar\nprint('began', mine); time.sleep(60)")

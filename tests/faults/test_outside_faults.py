@@ -108,6 +108,7 @@ def test_a_restart_waits_for_no_work_and_leaves_nothing(new_kernel, tmp_path):
 
 
 @marks.posix
+@pytest.mark.full
 def test_256_descriptors(new_kernel):
     nb = new_kernel()
     nb.run("import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))")
@@ -147,6 +148,7 @@ def test_running_out_of_descriptors_at_any_step_is_an_error_that_says_so(new_ker
 
 
 @marks.linux
+@pytest.mark.full
 def test_a_64_mb_dev_shm(confined_script):
     done = confined_script(
         f"""

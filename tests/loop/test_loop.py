@@ -296,6 +296,7 @@ def test_a_cell_that_is_run_again_sees_the_notebook_as_it_is_then(nb):
 
 
 @marks.torch
+@pytest.mark.full
 def test_a_training_loop_is_not_advised_to_make_its_optimizer_private(nb):
     nb.run(
         "import torch\nnet = torch.nn.Linear(1, 1); opt = torch.optim.SGD(net.parameters(), 0.1)"

@@ -134,6 +134,7 @@ def test_a_refusal_that_is_caught_two_levels_down_still_fails_the_cell(nb):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_endless_restarts_are_stopped(nb):
     reply = nb.fail("nbpar.map(os._exit, [1], retries=250, errors='collect')", "ForkBombError")
     assert "101 workers in a row died" in reply.message
@@ -170,6 +171,7 @@ def test_a_bomb_that_goes_off_after_its_cell(nb, tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_many_short_lived_processes_are_not_a_bomb(nb):
     cell = """
         %%nbpar --max-procs 10

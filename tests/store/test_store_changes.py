@@ -102,6 +102,7 @@ def test_the_users_own_module_counts(nb, tmp_path):
 
 @marks.torch
 @marks.pandas
+@pytest.mark.full
 def test_the_fingerprint_is_the_same_in_another_process(script):
     code = (
         BASE

@@ -1,6 +1,5 @@
 """This code runs in a kernel. It executes a cell plainly and with --loop, and compares the effects."""
 
-import ast
 import collections
 import contextlib
 import io
@@ -38,21 +37,6 @@ out = []
 total = 0
 """
 PYTHONS_OWN = "__warningregistry__ __annotations__ __annotate__ __conditional_annotations__"
-EVERY_OPERATOR = """
-del a
-a = +-~(not a) + a - a * a / a // a % a ** a @ a << a >> a | a ^ a & a
-a and a or a == a != a < a <= a > a >= a is a is not a in a not in a
-"""
-
-
-def forget_traceback_trees():
-    """Unlink the syntax trees that IPython parsed for the tracebacks of earlier tests.
-
-    It gives every node a `parent`, even the operators and contexts that all trees share. A deep
-    copy of a loop's tree would follow those links, and take up to a hundred times as long.
-    """
-    for node in ast.walk(ast.parse(EVERY_OPERATOR)):
-        vars(node).pop("parent", None)
 
 
 def describe(value, seen):
@@ -129,7 +113,6 @@ def observe(setup, cell, flags, after, skipped=()):
 
 def compare(setup, cell, flags="", after=""):
     """Print as JSON the verdict (parallel, noted, refused or undone) and what differs."""
-    forget_traceback_trees()
     cell = textwrap.dedent(cell).strip("\n") + "\n"
     found, said = observe(setup, cell, flags, after)
     expected, _ = observe(setup, cell, None, after, excused(said))

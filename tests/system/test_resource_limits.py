@@ -31,6 +31,7 @@ def test_5000_results_with_256_descriptors(script):
 @marks.torch
 @marks.linux
 @pytest.mark.once
+@pytest.mark.full
 def test_descriptors_do_not_grow_with_the_number_of_tensors(nb):
     nb.run(meters.SOURCE)
     nb.run("import gc, torch\nfds = lambda _: (len(tensors), lasting_descriptors())[1]")
@@ -43,7 +44,6 @@ def test_descriptors_do_not_grow_with_the_number_of_tensors(nb):
 
 @marks.linux
 @pytest.mark.once
-@pytest.mark.full
 def test_a_gibibyte_with_a_64_mb_dev_shm(confined_script):
     done = confined_script(
         """

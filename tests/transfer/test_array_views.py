@@ -87,20 +87,17 @@ def test_numpy_views(count):
 
 
 @marks.torch
-@pytest.mark.parametrize("count", [20, marks.full(100)])
-def test_torch_views(count):
-    @settings(max_examples=count)
-    @given(SHAPES, st.sampled_from(TORCH_DTYPES), st.data())
-    def check_each(shape, dtype, data):
-        import torch
+@pytest.mark.full
+@settings(max_examples=100)
+@given(SHAPES, st.sampled_from(TORCH_DTYPES), st.data())
+def test_torch_views(shape, dtype, data):
+    import torch
 
-        base = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 90 + 1).to(
-            getattr(torch, dtype)
-        )
-        views = draw_views(data, base, st.sampled_from([1, 1, 2, 7]))
-        if data.draw(st.booleans()):
-            # This numpy view of the same bytes may start in the middle of an element.
-            views.append(base.view(torch.uint8).numpy().ravel()[data.draw(st.integers(0, 5)) :])
-        check(views)
-
-    check_each()
+    base = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 90 + 1).to(
+        getattr(torch, dtype)
+    )
+    views = draw_views(data, base, st.sampled_from([1, 1, 2, 7]))
+    if data.draw(st.booleans()):
+        # This numpy view of the same bytes may start in the middle of an element.
+        views.append(base.view(torch.uint8).numpy().ravel()[data.draw(st.integers(0, 5)) :])
+    check(views)

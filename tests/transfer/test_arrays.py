@@ -182,8 +182,9 @@ def test_small_storages_can_grow(nb):
 
 @marks.torch
 @marks.posix
-@pytest.mark.parametrize("strategy", ["file_descriptor", marks.full("file_system")])
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
 @pytest.mark.once
+@pytest.mark.full
 def test_only_what_torch_shared_writes_through(script, strategy):
     done = script(
         f"""

@@ -110,6 +110,7 @@ def test_leaks_are_warned_of_before_the_limit(nb, watch):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_200_runs_leave_one_line_each_and_no_widget(new_kernel):
     nb = new_kernel()
     nb.run("import gc, ipywidgets, time\nnbpar.runtime.run.reporter.SHOW_AFTER = 0")

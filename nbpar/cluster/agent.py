@@ -204,13 +204,13 @@ class _Agent:
     def on_ask(self, number: int, question: str, *parts: Any) -> None:
         self._uplink.send("answer", number, getattr(self, f"answer_{question}")(*parts))
 
-    def answer_kill(self, tokens: list[int], strays: bool) -> None:
+    def answer_kill(self, tokens: list[int], orphans: bool) -> None:
         wards = self._take(tokens)
         for ward in wards:  # first, because its thread may be waiting for it
             ward.worker.launcher.kill([ward.worker.child])
         for ward in wards:
             ward.release()
-        POOL.kill([ward.worker for ward in wards], strays=strays)
+        POOL.kill([ward.worker for ward in wards], orphans=orphans)
 
     def answer_memory(self) -> system.Memory:
         return system.memory()

@@ -127,9 +127,9 @@ class Cluster(Backend):
             host.warm += len(mirrors)
             host.tell("give_back", {mirror.token: mirror.stamps for mirror in mirrors})
 
-    def kill(self, workers: Sequence[Worker], *, strays: bool = False) -> None:
+    def kill(self, workers: Sequence[Worker], *, orphans: bool = False) -> None:
         answers = [
-            host.pose("kill", [mirror.token for mirror in mirrors], strays)
+            host.pose("kill", [mirror.token for mirror in mirrors], orphans)
             for host, mirrors in self._release(workers).items()
         ]
         deadline = time.monotonic() + _KILLING

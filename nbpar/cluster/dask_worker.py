@@ -124,7 +124,7 @@ class _Agent:
             self.link.send(pickle.dumps(("gone", why)))
         finally:
             self.end()
-            self._launcher.kill([child], strays=True)
+            self._launcher.kill([child], orphans=True)
             self._writer.join()
             self._launcher.close()
             child.close()

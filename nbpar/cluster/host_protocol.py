@@ -42,7 +42,7 @@ class PageSnapshot(NamedTuple):
 
 class WorkerExit(NamedTuple):
     code: int | None
-    complaint: str = ""
+    failure_text: str = ""
     starved: system.Memory | None = None
 
 

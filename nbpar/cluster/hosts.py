@@ -154,7 +154,7 @@ class HostConnection(Host):
     def _on_breach(self, number: int, breach: Breach) -> None:
         self.breaches[number] = breach
         for mirror in list(self.mirrors.values()):
-            mirror.ring()
+            mirror.wake()
 
     def _on_hint(self, token: int, text: str) -> None:
         if mirror := self.mirrors.get(token):

@@ -59,8 +59,8 @@ class _Process:
     def exit_code(self) -> int | None:
         return self.ending.code if self.ending else None
 
-    def complaint(self) -> str:
-        return self.ending.complaint if self.ending else ""
+    def failure_text(self) -> str:
+        return self.ending.failure_text if self.ending else ""
 
 
 class RemoteWorker(Worker):
@@ -106,9 +106,9 @@ class RemoteWorker(Worker):
             process.channel.waiting.append(EOFError())
         elif not news.size:
             return
-        self.ring()
+        self.wake()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         if wakeup := self.wakeup:
             wakeup.put(None)
 

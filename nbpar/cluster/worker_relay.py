@@ -60,15 +60,15 @@ class WorkerRelay:
 
     def deliver(self, message: Message) -> None:
         self._inbox.append(message)
-        self._wakeup.ring()
+        self._wakeup.wake()
 
     def note_read(self, size: int) -> None:
         self._read = size
-        self._wakeup.ring()
+        self._wakeup.wake()
 
     def release(self) -> None:
         self._released = True
-        self._wakeup.ring()
+        self._wakeup.wake()
         self._thread.join()
 
     def look(self) -> PageSnapshot:
@@ -102,7 +102,7 @@ class WorkerRelay:
                 return
             except OSError as error:
                 text = f"A message from a worker could not be received: {error.strerror}."
-                self._tell(error=TransferError(f"{text}\n  {descriptors.census()}"))
+                self._tell(error=TransferError(f"{text}\n  {descriptors.describe_open()}"))
                 return
 
     def _relay(self, message: Message) -> None:
@@ -120,8 +120,8 @@ class WorkerRelay:
     def _ending(self) -> WorkerExit:
         code = self.worker.child.exit_code()
         starved = code == -9 and cgroups.oom_kills() > self._oom_kills
-        complaint = self.worker.launcher.complaint() if code is None else ""
-        return WorkerExit(code, complaint, system.memory() if starved else None)
+        failure_text = self.worker.launcher.failure_text() if code is None else ""
+        return WorkerExit(code, failure_text, system.memory() if starved else None)
 
     def _tell(
         self, handles: Sequence[system.Handle] = (), sizes: Sequence[int] = (), **parts: Any

@@ -7,7 +7,7 @@ import psutil
 from nbpar import system, units
 from nbpar.runtime.common.options import DEFAULTS
 from nbpar.system import usage
-from nbpar.system.descriptors import census, raise_limit
+from nbpar.system.descriptors import describe_open, raise_limit
 
 from .findings import Finding, ok, problem, warning
 
@@ -78,7 +78,7 @@ def check_descriptors() -> Finding:
         "administrator), or use docker run --ulimit nofile=4096."
     )
     if count > max(limit, _DESCRIPTORS_WANTED) / 2:
-        remedy = f"{census()} Restarting the kernel closes them."
+        remedy = f"{describe_open()} Restarting the kernel closes them."
     # A worker takes three for as long as it lives, and four more while it starts.
     if limit - count < 16 + 7 * DEFAULTS.options.worker_count:
         return problem(text, f"Too few are left to start workers. {remedy}")

@@ -38,14 +38,16 @@ class Connection(_Stock):  # type: ignore[misc]
     def send_letter(self, letter: StandaloneMessage) -> None:
         self.send_bytes(letter.body)
         if letter.handles:
-            system.attach(self.fileno(), letter.handles)
+            system.attach_handles(self.fileno(), letter.handles)
 
     def receive_letter(self) -> StandaloneMessage:
         if background.CELL.viewers:
             self.poll(None)
         body = self.recv_bytes()
         count = StandaloneMessage.handles_in(body)
-        return StandaloneMessage(body, system.collect(self.fileno(), count) if count else [])
+        return StandaloneMessage(
+            body, system.collect_handles(self.fileno(), count) if count else []
+        )
 
     def poll(self, timeout: float | None = 0.0) -> bool:
         try:

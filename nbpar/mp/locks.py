@@ -27,15 +27,15 @@ def _pool() -> LocalPool:
     return POOL
 
 
-def own(holder: object, leftover: named_resources.NamedResource) -> None:
+def own(holder: object, resource: named_resources.NamedResource) -> None:
     """Remove a name when its holder is gone, or this process is."""
-    _pool().track(leftover, exists=True)
-    util.Finalize(holder, _remove, (leftover,), exitpriority=-10)
+    _pool().track(resource, exists=True)
+    util.Finalize(holder, _remove, (resource,), exitpriority=-10)
 
 
-def _remove(leftover: named_resources.NamedResource) -> None:
-    named_resources.remove(leftover)
-    _pool().track(leftover, exists=False)
+def _remove(resource: named_resources.NamedResource) -> None:
+    named_resources.remove(resource)
+    _pool().track(resource, exists=False)
 
 
 def _open(lock: Any, kind: int, value: int, largest: int) -> None:

@@ -15,12 +15,12 @@ if sys.platform == "win32":
     from .windows.channel import Channel, Output, wait
     from .windows.launcher import Child, Launcher, describe_exit
     from .windows.memory import copy_handle, create_segment, map_segment, write_segment
-    from .windows.pipes import Sentinel, WakeupPipe, attach, collect
+    from .windows.pipes import Sentinel, WakeupPipe, attach_handles, collect_handles
 else:
     from .posix.channel import Channel, Output, wait
     from .posix.launcher import Child, Launcher, describe_exit
     from .posix.memory import copy_handle, create_segment, map_segment, write_segment
-    from .posix.pipes import Sentinel, WakeupPipe, attach, collect
+    from .posix.pipes import Sentinel, WakeupPipe, attach_handles, collect_handles
 
 #: Only Linux forks workers from a template. macOS's system libraries do not survive a fork.
 CAN_FORK = sys.platform == "linux"
@@ -45,8 +45,8 @@ __all__ = [
     "Output",
     "Sentinel",
     "WakeupPipe",
-    "attach",
-    "collect",
+    "attach_handles",
+    "collect_handles",
     "copy_handle",
     "create_segment",
     "describe_exit",

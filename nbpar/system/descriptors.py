@@ -40,7 +40,7 @@ def _kind(fd: int) -> tuple[str, str]:
     return f"files{folder}", "Open them in a `with` block, so that they are closed."
 
 
-def census() -> str:
+def describe_open() -> str:
     """Describe what most of this process's descriptors are. This needs no free descriptor."""
     limit = 8192
     if sys.platform != "win32":

@@ -4,7 +4,7 @@ import errno
 import io
 
 from nbpar.errors import NbparError, TransferError, warn
-from nbpar.system.descriptors import census
+from nbpar.system.descriptors import describe_open
 
 from .explain import explain
 from .memory.views import Region
@@ -24,7 +24,7 @@ def payload_of(pickler: Pickler, placer: Placer | None, what: str) -> tuple[Payl
 
 
 def _no_room(what: str, error: OSError) -> TransferError:
-    remedy = census() if error.errno == errno.EMFILE else "Free some memory or disk space."
+    remedy = describe_open() if error.errno == errno.EMFILE else "Free some memory or disk space."
     return TransferError(f"{what} could not be put in shared memory: {error.strerror}.\n  {remedy}")
 
 

@@ -43,10 +43,10 @@ class Budget(NamedTuple):
 class BudgetListener(Protocol):
     """The object that is told when a worker starts a process, or is refused one."""
 
-    def note_here(self) -> None:
+    def note_start_line(self) -> None:
         """Remember the user's line, in case what it starts goes on to multiply."""
 
-    def raise_alarm(self, too_deep: bool) -> None:
+    def report_refusal(self, too_deep: bool) -> None:
         """Tell the kernel, which stops the whole tree."""
 
 
@@ -59,12 +59,12 @@ class _State:
 _state = _State()
 
 
-def current() -> Budget | None:
+def in_force() -> Budget | None:
     """Return the budget that binds this process. The kernel has none."""
     return _state.budget
 
 
-def adopt(budget: Budget, listener: BudgetListener) -> None:
+def enforce(budget: Budget, listener: BudgetListener) -> None:
     _state.budget, _state.listener = budget, listener
 
 
@@ -79,17 +79,17 @@ def admit(count: int = 1) -> None:
     budget, listener = _state.budget, _state.listener
     if budget is None or listener is None:
         return
-    listener.note_here()
+    listener.note_start_line()
     too_deep = budget.depth >= MAX_DEPTH
     if too_deep or Tree(budget.root).exceeds(budget.most + budget.exempt - count):
-        listener.raise_alarm(too_deep)
+        listener.report_refusal(too_deep)
         raise ForkBombError(f"{reason(budget.most, too_deep=too_deep)}, so none was started.")
 
 
-def pass_up(too_deep: bool) -> None:
+def stop_enclosing_run(too_deep: bool) -> None:
     """In a worker, make the enclosing run stop too, after a nested run was refused a process."""
     if _state.listener:
-        _state.listener.raise_alarm(too_deep)
+        _state.listener.report_refusal(too_deep)
 
 
 def _checked(start: Callable[..., Any]) -> Callable[..., Any]:

@@ -146,7 +146,7 @@ class Options:
     @property
     def process_budget(self) -> int:
         """The most processes that the run may have. Inside a worker, the outer run's applies."""
-        inherited = budget.current()
+        inherited = budget.in_force()
         return self.max_procs or (inherited.most if inherited else budget.default_max_procs())
 
     def require_room(self, workers: int) -> None:

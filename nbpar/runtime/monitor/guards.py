@@ -19,7 +19,7 @@ def pids_of(run: GuardedRun) -> list[int]:
     return [worker.child.pid for worker in run.local_workers().values() if worker in POOL.leased]
 
 
-def _strays(tree: Tree) -> list[int]:
+def _orphans(tree: Tree) -> list[int]:
     """Return the processes that a worker started and that have lost their parent."""
     supervisor, template = POOL.helper_pids()
     known = {template, *(worker.child.pid for worker in POOL.workers())}
@@ -29,7 +29,7 @@ def _strays(tree: Tree) -> list[int]:
 def budgeted(tree: Tree) -> list[int]:
     """Return the processes that count against the budget. Idle workers do not count."""
     idle = {worker.child.pid for worker in list(POOL.idle)}
-    started = tree.below([*(worker.child.pid for worker in POOL.workers()), *_strays(tree)])
+    started = tree.below([*(worker.child.pid for worker in POOL.workers()), *_orphans(tree)])
     return [pid for pid in started if pid not in idle]
 
 
@@ -44,7 +44,7 @@ def process_breach(run: GuardedRun, tree: Tree, limit: int) -> ProcessBreach:
     largest = max(workers, key=lambda rank: len(tree.below([workers[rank].child.pid])))
     rank = next((rank for rank, worker in workers.items() if worker.status.alarm), largest)
     children = {w.title: tree.children.get(w.child.pid, []) for w in workers.values()}
-    text = tree_text.draw(tree, {**children, "detached from their parents": _strays(tree)})
+    text = tree_text.draw(tree, {**children, "detached from their parents": _orphans(tree)})
     return ProcessBreach(rank, limit, workers[rank].status.alarm == Alarm.TOO_DEEP, text)
 
 

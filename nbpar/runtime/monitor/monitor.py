@@ -178,7 +178,7 @@ class Monitor:
         limit = max((run.options.process_budget for run in runs), default=self._process_limit)
         guilty = list(filter(guards.has_alarm, runs))
         # Inside a worker there is no need to count, because the outer kernel does.
-        counts = limit and not guilty and not budget.current()
+        counts = limit and not guilty and not budget.in_force()
         if counts and tree.exceeds(limit, guards.budgeted(tree)):
             time.sleep(0.02)  # Workers that were just replaced may not have ended yet.
             tree = Tree(os.getpid())

@@ -36,8 +36,8 @@ class Backend(abc.ABC):
         """Keep these workers warm for later runs."""
 
     @abc.abstractmethod
-    def kill(self, workers: Sequence[Worker], *, strays: bool = False) -> None:
-        """End workers and their descendants, and with ``strays`` the orphans that they left."""
+    def kill(self, workers: Sequence[Worker], *, orphans: bool = False) -> None:
+        """End workers and their descendants, and with ``orphans`` the orphans that they left."""
 
     @abc.abstractmethod
     def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]:

@@ -81,7 +81,7 @@ class LocalPool(Backend):
             except OSError as error:
                 raise NbparError(
                     f"{count} workers could not be started: {error.strerror}.\n"
-                    f"  Use fewer workers. {descriptors.census()}"
+                    f"  Use fewer workers. {descriptors.describe_open()}"
                 ) from None
             del self.idle[: len(taken)]
             for child in started:
@@ -98,13 +98,13 @@ class LocalPool(Backend):
         for worker in set(workers) - set(kept):
             worker.child.close()
 
-    def kill(self, workers: Sequence[Worker], *, strays: bool = False) -> None:
+    def kill(self, workers: Sequence[Worker], *, orphans: bool = False) -> None:
         with self._lock:
             self.leased.difference_update(workers)
             self._last_used = time.monotonic()
             for launcher in {worker.launcher for worker in workers}:
                 children = [worker.child for worker in workers if worker.launcher is launcher]
-                launcher.kill(children, strays=strays and not self.leased)
+                launcher.kill(children, orphans=orphans and not self.leased)
         # A worker that the template has yet to fork has run nothing, so there is no need to wait.
         living = [worker.child for worker in workers if worker.greeted and worker.launcher.alive()]
         deadline = time.monotonic() + 0.5
@@ -114,9 +114,9 @@ class LocalPool(Backend):
             worker.child.close()
 
     def kill_from_outside(self, workers: Iterable[Worker]) -> None:
-        """Kill workers and every stray process, from any thread. Their run finds them dead."""
+        """Kill workers and every orphaned process, from any thread. Their run finds them dead."""
         if launcher := self._launcher:
-            launcher.kill([w.child for w in workers if w.launcher is launcher], strays=True)
+            launcher.kill([w.child for w in workers if w.launcher is launcher], orphans=True)
 
     def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]:
         return system.wait(sources, timeout)
@@ -168,7 +168,7 @@ class LocalPool(Backend):
             self._lock.notify_all()
             while final and self._named_resources:
                 named_resources.remove(self._named_resources.pop())
-            if self._named_resources and not budget.current():
+            if self._named_resources and not budget.in_force():
                 self._ensure_launcher()  # The locks that are still in use need a supervisor.
         SEGMENT_CACHE.clear()
 
@@ -186,7 +186,7 @@ class LocalPool(Backend):
 
     def budget_for(self, options: Options) -> budget.Budget:
         """Return the budget that a run's workers check before they start a process."""
-        if inherited := budget.current():
+        if inherited := budget.in_force():
             return inherited._replace(depth=inherited.depth + 1)
         supervisor, template = self.helper_pids()
         exempt = len(self.idle) + bool(template or start_method() == "template")
@@ -204,7 +204,7 @@ class LocalPool(Backend):
 
     def supervisor_pid(self) -> int:
         """Return the pid of the supervisor that cleans up after this process. It may start one."""
-        if inherited := budget.current():
+        if inherited := budget.in_force():
             return inherited.root
         with self._lock:
             return self._ensure_launcher().helpers()[0]
@@ -214,7 +214,7 @@ class LocalPool(Backend):
         with self._lock:
             (self._named_resources.add if exists else self._named_resources.discard)(resource)
             if self._launcher:
-                self._launcher.note_leftover(resource, exists=exists)
+                self._launcher.track_resource(resource, exists=exists)
 
     def _ensure_launcher(self) -> system.Launcher:
         if self._launcher and not self._launcher.alive():
@@ -226,7 +226,7 @@ class LocalPool(Backend):
             self._last_used = time.monotonic()
             STATE.end_own_workers = functools.partial(self.shutdown, final=True)
             for resource in list(self._named_resources):
-                self._launcher.note_leftover(resource, exists=True)
+                self._launcher.track_resource(resource, exists=True)
             release = functools.partial(self._release_when_idle, self._launcher)
             threading.Thread(target=release, name="nbpar-idle", daemon=True).start()
         return self._launcher

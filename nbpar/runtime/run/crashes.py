@@ -80,7 +80,7 @@ class CrashTracker:
         if worker.host and worker.lost:
             return WorkerDied(
                 f"The host {worker.host.name} was lost, and with it {handle.title}, {doing}.\n"
-                f"  {worker.launcher.complaint()}"
+                f"  {worker.launcher.failure_text()}"
             )
         error: NbparError
         if memory := self._memory_that_ran_out(handle):
@@ -121,7 +121,7 @@ class CrashTracker:
         how = "was stopped" if code is None else system.describe_exit(code)
         lines = [f"{handle.title} {how} {doing}.{last_line(handle, self._console)}"]
         if code is None:
-            lines.append(handle.worker.launcher.complaint())
+            lines.append(handle.worker.launcher.failure_text())
         elif handle.phase is Phase.STARTING:
             lines += handle.stderr_tail.decode(errors="replace").strip().splitlines()[-3:]
         elif "SIGKILL" in how:

@@ -72,7 +72,7 @@ class Run(GuardedRun):
             return
         local, parts = self.local_workers(), (self.workers, self.scheduler, self.console)
         if isinstance(breach, ProcessBreach):
-            budget.pass_up(breach.too_deep)
+            budget.stop_enclosing_run(breach.too_deep)
             self.workers.stop(guard_errors.too_many_processes(breach, *parts))
         else:
             self.workers.stop(guard_errors.too_much_memory(breach, *parts))

@@ -225,7 +225,7 @@ class WorkerDriver(Driver):
     def wake(self) -> None:
         """From any thread, make a `step` of a ``wakeable`` run return at once."""
         if wakeup := self._wakeup:
-            wakeup.ring()
+            wakeup.wake()
 
     def _serve(self, job: BackgroundJob) -> None:
         failure: BaseException | None = None
@@ -245,5 +245,7 @@ def _new_wakeup_pipe() -> system.WakeupPipe:
     try:
         return system.WakeupPipe()
     except OSError as error:
-        text = f"The workers could not be set up: {error.strerror}.\n  {descriptors.census()}"
+        text = (
+            f"The workers could not be set up: {error.strerror}.\n  {descriptors.describe_open()}"
+        )
         raise NbparError(text) from None

@@ -182,7 +182,7 @@ class WorkerGroup:
         except OSError as error:
             raise TransferError(
                 f"A message from worker {handle.rank} could not be received: {error.strerror}.\n"
-                f"  {descriptors.census()}"
+                f"  {descriptors.describe_open()}"
             ) from None
         self._output.drain(handle)  # What was printed before the message is shown before it.
         handle.phase, kind = phase, message.kind
@@ -261,6 +261,6 @@ class WorkerGroup:
         clean = [handle.worker for handle in self.having(Phase.DONE, Phase.STARTING)]
         workers, self._leased = self._leased, []
         warm = self.lease.keep_warm(clean, self.sender, failed=failed)
-        self.lease.backend.kill([worker for worker in workers if worker not in warm], strays=True)
+        self.lease.backend.kill([worker for worker in workers if worker not in warm], orphans=True)
         for handle in self.handles:
             self._output.finish(handle)

@@ -46,11 +46,11 @@ class LineTracker:
 
         def noting_exit(status: int) -> NoReturn:
             self._exiting = True
-            self.note_here()
+            self.note_start_line()
             exit_now(status)
 
         def noting_kill(pid: int, signal: Any, /) -> None:
-            self.note_here()
+            self.note_start_line()
             kill(pid, signal)
 
         os._exit, os.kill = noting_exit, noting_kill
@@ -62,10 +62,10 @@ class LineTracker:
         self._status.importing = any(line[0].startswith("<frozen importlib") for line in stack)
         self._status.seen.write(item, best_line(stack))
 
-    def note_here(self) -> None:
+    def note_start_line(self) -> None:
         self._note(sys._getframe())
 
-    def raise_alarm(self, too_deep: bool) -> None:
+    def report_refusal(self, too_deep: bool) -> None:
         """Have the kernel stop the run. Wait for that, so that its report shows the whole tree."""
         status = self._status
         if not status.alarm:

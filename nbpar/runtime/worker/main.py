@@ -91,7 +91,7 @@ class _Worker:
         namespace = vars(self.main)
         namespace.update(vars(ModuleType("__main__")), __builtins__=builtins)
         run = self.run = WorkerRun(begin, namespace, self.status)
-        budget.adopt(begin.budget, self.line_tracker)
+        budget.enforce(begin.budget, self.line_tracker)
         try:
             state: ProcessState = pickle.loads(begin.process_state)
             forwarding.begin_run(root_logs=state.root_logs)

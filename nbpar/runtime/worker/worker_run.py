@@ -170,7 +170,9 @@ class WorkerRun:
         except Exception:
             text = "<the exception's __str__ failed>"
         if getattr(error, "errno", None) == errno.EMFILE or "Too many open files" in text:
-            add_note(error, descriptors.census())  # The error's frames still hold what leaked.
+            add_note(
+                error, descriptors.describe_open()
+            )  # The error's frames still hold what leaked.
         before = len(to)
         with contextlib.suppress(BaseException):
             to.append(self._receiver.pack(error, "the exception"))

@@ -82,7 +82,7 @@ class Launcher:
         """Return the pids of the supervisor and of the template, or 0 for one that is absent."""
         return self._process.pid, supervisor.STATUS.unpack_from(self._page)[0]
 
-    def complaint(self) -> str:
+    def failure_text(self) -> str:
         """Explain why children ended with no exit code: say how the supervisor itself ended."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             code = self._process.wait(1)
@@ -98,7 +98,7 @@ class Launcher:
         """Have the template import ``modules`` in the background."""
         self._send(("preload", modules, search_path()))
 
-    def note_leftover(self, resource: NamedResource, *, exists: bool) -> None:
+    def track_resource(self, resource: NamedResource, *, exists: bool) -> None:
         """Tell the supervisor whether to remove a named resource if this process is killed."""
         self._send(("resource", resource, exists))
 
@@ -117,9 +117,9 @@ class Launcher:
             raise
         return children
 
-    def kill(self, children: Sequence[Child], *, strays: bool = False) -> None:
-        """Kill children and their descendants; with ``strays``, every orphan as well."""
-        self._send(("kill", [child.token for child in children], strays))
+    def kill(self, children: Sequence[Child], *, orphans: bool = False) -> None:
+        """Kill children and their descendants; with ``orphans``, every orphan as well."""
+        self._send(("kill", [child.token for child in children], orphans))
 
     def close(self) -> None:
         self._send(("exit",))

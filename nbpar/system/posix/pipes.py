@@ -24,12 +24,12 @@ def _borrowed(fd: int) -> Iterator[socket.socket]:
         end.detach()
 
 
-def attach(fd: int, handles: Sequence[Handle]) -> None:
+def attach_handles(fd: int, handles: Sequence[Handle]) -> None:
     with _borrowed(fd) as end:
         send_handles(end, handles)
 
 
-def collect(fd: int, count: int) -> list[Handle]:
+def collect_handles(fd: int, count: int) -> list[Handle]:
     with _borrowed(fd) as end:
         return receive_handles(end, count)
 
@@ -41,7 +41,7 @@ class WakeupPipe:
         self.output, self._writer = Output.pair()
         os.set_blocking(self._writer.value, False)
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.write(self._writer.value, b".")
 
@@ -52,4 +52,4 @@ class Sentinel:
     def __init__(self) -> None:
         self._wakeup = WakeupPipe()
         self.value = self._wakeup.output.fileno()
-        self.set = self._wakeup.ring
+        self.set = self._wakeup.wake

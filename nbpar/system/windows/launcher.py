@@ -123,7 +123,7 @@ class Launcher:
     def helpers(self) -> tuple[int, int]:
         return 0, 0
 
-    def complaint(self) -> str:
+    def failure_text(self) -> str:
         return ""
 
     def renew(self, env: dict[str, str], *, fork: bool) -> None:
@@ -132,13 +132,13 @@ class Launcher:
     def preload(self, modules: list[str]) -> None:
         """Do nothing: Windows cannot fork, so there is no template."""
 
-    def note_leftover(self, resource: tuple[str, str], *, exists: bool) -> None:
+    def track_resource(self, resource: tuple[str, str], *, exists: bool) -> None:
         """Do nothing: Windows frees semaphores and pipes with their last handle."""
 
     def start(self, count: int) -> list[Child]:
         return [Child(self._entry, self._env) for _ in range(count)]
 
-    def kill(self, children: Sequence[Child], *, strays: bool = False) -> None:
+    def kill(self, children: Sequence[Child], *, orphans: bool = False) -> None:
         for child in children:
             child.kill()
 

@@ -12,11 +12,11 @@ from .channel import Output
 assert sys.platform == "win32"
 
 
-def attach(fd: int, handles: Sequence[Handle]) -> None:
+def attach_handles(fd: int, handles: Sequence[Handle]) -> None:
     raise OSError("Windows pipes cannot carry handles")
 
 
-def collect(fd: int, count: int) -> list[Handle]:
+def collect_handles(fd: int, count: int) -> list[Handle]:
     raise OSError("Windows pipes cannot carry handles")
 
 
@@ -26,7 +26,7 @@ class WakeupPipe:
     def __init__(self) -> None:
         self.output, self._writer = Output.pair()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         if not self.output.waiting():
             _winapi.WriteFile(self._writer.value, b".")
 

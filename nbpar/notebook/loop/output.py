@@ -1,6 +1,4 @@
-"""Puts what an iteration prints, displays and logs on its tape, and plays it in the notebook."""
-
-from __future__ import annotations
+"""What an iteration prints, displays and logs goes into its log, and is played in the kernel."""
 
 import contextlib
 import io
@@ -43,21 +41,21 @@ class _Stream(io.TextIOBase):
 
 
 @contextlib.contextmanager
-def taped(record: Callable[[LogEvent], bool]) -> Iterator[None]:
-    """What ``record`` declines, and what other threads write, goes the usual way."""
+def recording(record: Callable[[LogEvent], bool]) -> Iterator[None]:
+    """Pass this thread's output to ``record``. What that declines goes the usual way."""
     recorders = {threading.get_ident(): record}
 
     def emit(event: LogEvent) -> bool:
         recorder = recorders.get(threading.get_ident())
         return recorder is not None and recorder(event)
 
-    def outlet(kind: Kind, body: Any) -> bool:
+    def output_filter(kind: Kind, body: Any) -> bool:
         return kind in (Kind.DISPLAY, Kind.LOG) and emit(LogEvent(kind.name.lower(), body))
 
     streams = sys.stdout, sys.stderr
     sys.stdout, sys.stderr = _Stream("stdout", emit), _Stream("stderr", emit)
     try:
-        STATE.run.output_filter = outlet
+        STATE.run.output_filter = output_filter
         yield
     finally:
         sys.stdout, sys.stderr = streams

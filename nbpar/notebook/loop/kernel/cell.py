@@ -119,7 +119,7 @@ class LoopCell:
             except CannotSplit as found:
                 summary.warn_of_serial(found.line, found.problem, found.remedy)
             else:
-                return LoopRunner(plan, value, namespace, options, self.lease).execute()
+                return LoopRunner(plan, value, options, self.lease).execute()
             return serial.run(source, loop, value, namespace, options)
         finally:
             for name in added:

@@ -1,6 +1,4 @@
-"""A loop in the notebook's own process: for `--workers 0`, and for what cannot be split."""
-
-from __future__ import annotations
+"""This module runs a loop in the kernel, for `--workers 0` and for what cannot be split."""
 
 import ast
 import types
@@ -27,12 +25,12 @@ def run(
     start: int = 0,
     bar: Any = None,
 ) -> bool:
-    """Returns whether it ran to its end. ``start`` is the first item's index, for its seed."""
+    """Run the loop, and return whether it reached its end. Seeds count the items from ``start``."""
     form = "for TARGET in __items:\n BODY\nelse:\n return True"
     body = syntax.template(form, loop, TARGET=loop.target, BODY=loop.body)
     code = function_code(source, loop, "__items", syntax.binds(loop.target, *loop.body), body)
-    reachable = Cell(code, None, list(names_in(code).reads), set(), {})
-    driver = InlineDriver(Task(reachable, namespace), ItemScheduler(Feed([()])), options)
+    cell = Cell(code, None, list(names_in(code).reads), set(), {})
+    driver = InlineDriver(Task(cell, namespace), ItemScheduler(Feed([()])), options)
 
     def seeded() -> Iterator[Any]:
         for index, item in enumerate(items, start):

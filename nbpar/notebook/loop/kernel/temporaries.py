@@ -1,48 +1,98 @@
-"""This module works out the last values of a loop's variables and temporaries, once it has stopped."""
+"""This module gives a loop's variables and temporaries their last values, once it has stopped.
+
+Workers run ahead, so the value that counts for a name is from the last iteration that took effect,
+or from the one before it if that iteration stopped short of the line that sets the name.
+"""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.messages import NoValue
+from nbpar.notebook.loop.iteration_log import ChunkResult
+from nbpar.notebook.loop.messages import LastValuesQuery, NoValue
 from nbpar.notebook.loop.tracking import objects
+from nbpar.runtime.run.worker_driver import WorkerDriver
 
 from .items import LoopItems
+from .replay import Replay
 
-#: Given the last iteration that counts for each name, this returns the values that were set.
-Fetch = Callable[[dict[str, int]], dict[str, Any]]
+#: An iteration that ran ahead gets this many seconds to end, beyond what one usually takes.
+_PATIENCE = 2.0
 
 
-def last_values(
-    plan: Plan, items: LoopItems, fetch: Fetch, last: int, line: int, *, failed: bool
-) -> dict[str, Any]:
-    """Return the values after iteration ``last`` stopped at a kernel ``line``, or ended if that is 0."""
-    program, handovers = items.program, plan.programs.ownership.handovers
-    start = plan.start_of(line)
-    # When a kernel line in an inner loop failed, the worker had already finished that loop.
-    overwritten = plan.split.inner_lines.get(start, ()) if failed else ()
-    limits, values = {}, dict[str, Any]()
-    for name in program.temporaries + program.handed_over:
-        if name in handovers and plan.loop.body[handovers[name][0]].lineno <= line:
-            continue  # The kernel has it already.
-        changes = [write.node.lineno for write in plan.outline.writes if write.name == name]
-        later = (
-            [at > line for at in plan.outline.lines_setting(name) + changes] if line else [False]
-        )
-        if name in overwritten or (failed and any(later) and not all(later)):
-            values[name] = NoValue.LOST
-        elif name not in program.handed_over:
-            limits[name] = last - 1 if all(later) else last
-    values |= fetch(limits)
-    for name in program.changed_later.get(start, ()) if failed else ():
-        if limits.get(name) == last and not objects.is_simple((values.get(name),)):
-            values[name] = NoValue.LOST
-    names = plan.programs.item_names if items.dataset is None else ()
-    if program.simple_items or any(values.get(name) is NoValue.LOST for name in names):
-        targets: dict[str, Any] = {}
-        for index in range(max(0, last - 1), last + 1):
-            with contextlib.suppress(Exception):  # Unpacking the last item may be what failed.
-                exec(plan.programs.unpack, {"__item": items[index]}, targets)
-        values |= {name: value for name, value in targets.items() if name in names}
-    return values
+class LastValueFetcher:
+    """This fetches the temporaries' last values from the workers, and sets them in the notebook."""
+
+    def __init__(self, plan: Plan, items: LoopItems, replay: Replay, driver: WorkerDriver) -> None:
+        self._plan, self._items, self._replay, self._driver = plan, items, replay, driver
+        #: These workers have sent results, and these names could not be brought back.
+        self.workers, self.lost = set[int](), list[str]()
+        self._small_at, self._small_values = -1, dict[str, Any]()
+
+    def note_chunk(self, start: int, result: ChunkResult) -> None:
+        """Keep the small values that came with a chunk, which may save asking for them."""
+        self._small_at, self._small_values = start + result.done - 1, result.small_values or {}
+
+    def bind(self, line: int, *, failed: bool) -> None:
+        """Set the names for a loop that stopped at a kernel ``line``, which is 0 at its end."""
+        plan = self._plan
+        for name, value in sorted(self._last_values(self._replay.begun - 1, line, failed).items()):
+            plan.namespace[name] = value
+            if isinstance(value, NoValue):
+                del plan.namespace[name]
+            if value is NoValue.LOST and name not in plan.hidden:
+                self.lost.append(name)
+
+    def _last_values(self, last: int, line: int, failed: bool) -> dict[str, Any]:
+        plan, items, program = self._plan, self._items, self._items.program
+        handovers, start = plan.programs.ownership.handovers, plan.start_of(line)
+        # When a kernel line in an inner loop failed, the worker had already finished that loop.
+        overwritten = plan.split.inner_lines.get(start, ()) if failed else ()
+        limits, values = {}, dict[str, Any]()
+        for name in program.temporaries + program.handed_over:
+            if name in handovers and plan.loop.body[handovers[name][0]].lineno <= line:
+                continue  # The kernel has it already.
+            changes = [write.node.lineno for write in plan.outline.writes if write.name == name]
+            later = [0 < line < at for at in plan.outline.lines_setting(name) + changes]
+            if name in overwritten or (failed and any(later) and not all(later)):
+                values[name] = NoValue.LOST
+            elif name not in program.handed_over:
+                limits[name] = last - 1 if line and all(later) else last
+        values |= {n: v for n, v in self._small_values.items() if limits.get(n) == self._small_at}
+        if missing := {name: limit for name, limit in limits.items() if name not in values}:
+            logs = frozenset(index for index, _ in self._replay.recent.values())
+            values |= self._fetch(LastValuesQuery(missing, 0 if items.in_memory else last, logs))
+        for name in program.changed_later.get(start, ()) if failed else ():
+            if limits.get(name) == last and not objects.is_simple((values.get(name),)):
+                values[name] = NoValue.LOST
+        names = plan.programs.item_names if items.dataset is None else ()
+        if program.simple_items or any(values.get(name) is NoValue.LOST for name in names):
+            targets: dict[str, Any] = {}
+            for index in range(max(0, last - 1), last + 1):
+                with contextlib.suppress(Exception):  # Unpacking the last item may be what failed.
+                    exec(plan.programs.unpack, {"__item": items[index]}, targets)
+            values |= {name: value for name, value in targets.items() if name in names}
+        return values
+
+    def _fetch(self, query: LastValuesQuery) -> dict[str, Any]:
+        """Return the value that each name had after its limit, leaving out those never set."""
+        driver, run = self._driver, self._driver.run
+        # A serial loop would not have begun the iterations that ran ahead, so they may never end.
+        usual = run.workers.busy_seconds / max(1, run.done)
+        driver.cancel_chunks(self.workers, _PATIENCE + 3 * usual)
+        replies = driver.ask(dict.fromkeys(self.workers, query))
+        everyone = replies.keys() >= self.workers
+        values, earlier = dict[str, Any](), dict[int, dict[str, int]]()
+        for name, limit in query.limits.items():
+            found = ((reply.indices[name], worker) for worker, reply in replies.items())
+            index, worker = max(found, default=(-1, 0))
+            if index == limit >= 0:
+                values[name] = replies[worker].values[name]
+            elif index >= 0 or (not everyone and limit >= 0):
+                values[name] = NoValue.LOST
+                if everyone:  # An earlier iteration set it last, so its worker is asked again.
+                    earlier.setdefault(worker, {})[name] = index
+        again = {worker: query._replace(limits=limits) for worker, limits in earlier.items()}
+        for reply in driver.ask(again).values():
+            values |= reply.values
+        return values

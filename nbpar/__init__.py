@@ -90,7 +90,7 @@ def unload_ipython_extension(shell: _Any) -> None:
     extension.unload(shell)
 
 
-# The runtime calls these two, which lead to layers above it that it may not import.
+# The rest links the runtime to the layers above it, which it may not import.
 
 
 def _notebook_reporter(quiet: bool, background: bool) -> _Any:
@@ -109,3 +109,4 @@ def _install_in_worker(_: _Any) -> None:
 
 _at_import.REPORTER_FACTORIES.append(_notebook_reporter)
 _at_import.ON_IMPORT.update(multiprocessing=_install_in_worker, multiprocess=_install_in_worker)
+_at_import.PRELOADED.append("nbpar.mp")

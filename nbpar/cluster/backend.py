@@ -16,6 +16,7 @@ from typing import Any, cast
 from nbpar import system, units
 from nbpar.errors import NbparError
 from nbpar.runtime.common import interrupts
+from nbpar.runtime.common.at_import import PRELOADED
 from nbpar.runtime.common.hooks import Rendezvous
 from nbpar.runtime.common.options import DEFAULTS, Options
 from nbpar.runtime.common.segments import SEGMENT_CACHE
@@ -23,7 +24,6 @@ from nbpar.runtime.pool.backend import Backend
 from nbpar.runtime.pool.guarded import GuardedRun
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.pool.worker import Host, Worker
-from nbpar.runtime.sync import staleness
 
 from . import host_environment
 from .dask_client import DaskClient, patience
@@ -95,7 +95,7 @@ class Cluster(Backend):
                     self._roster.slots_of(whereabouts),
                     taken[whereabouts] + more,
                     host_environment.changes(),
-                    [name for name in staleness.PRELOADED if name in sys.modules],
+                    [name for name in PRELOADED if name in sys.modules],
                     POOL.modules.reloads,
                 )
                 host.tell("lease", lease)

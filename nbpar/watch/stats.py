@@ -9,8 +9,6 @@ from .sampler import ProcessStats
 class Stats:
     """The memory and processes of the kernel and all its descendants, at one moment."""
 
-    __module__ = "nbpar.runtime.monitor"  # Stored results refer to the class by this name.
-
     kernel: ProcessStats
     #: Every descendant of the kernel, whoever started it, each parent before its children.
     processes: list[ProcessStats]

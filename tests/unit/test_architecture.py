@@ -47,9 +47,6 @@ def test_no_import_cycle_is_hidden_in_a_function_a_type_check_or_a_string():
     for module, node in nodes(ast.Constant):
         if named := re.fullmatch(r"(?:module://)?(nbpar\.[\w.]+)(?::\w+)?", str(node.value)):
             graph[module] |= {named[1]} & PATHS.keys()
-    # A worker's environment names the plotting backend, and a stored class keeps its released name.
-    graph["nbpar.runtime.sync.environment"].remove("nbpar.runtime.worker.figures")
-    graph["nbpar.watch.stats"].remove("nbpar.runtime.monitor")
     del graph["nbpar"]  # The package's face imports from every layer, but only when it is used.
     order = list(graphlib.TopologicalSorter(graph).static_order())
     assert order.index("nbpar.runtime.worker.main") < order.index("nbpar.runtime.pool.local")

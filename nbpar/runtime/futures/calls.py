@@ -136,15 +136,14 @@ class CallScheduler(ItemScheduler):
 
     def __init__(self, calls: CallFeed, calls_per_worker: int | None) -> None:
         super().__init__(calls, collect=True)
-        self._running, self._calls_per_worker = calls.running, calls_per_worker or float("inf")
-        #: If the run has failed, these futures are waiting for its error.
-        self.unfinished: list[Future] = []
+        self._calls, self._calls_per_worker = calls, calls_per_worker or float("inf")
+        self._unfinished: list[Future] = []
 
     def dispatch(self) -> None:
         for handle in self._workers.handles:
-            if handle.chunk and self._running[index := handle.chunk.start].interrupted:
+            if handle.chunk and self._calls.running[index := handle.chunk.start].interrupted:
                 self._workers.dismiss(handle)
-                self._running.pop(index).future.settle(NbparError(INTERRUPTED))
+                self._calls.running.pop(index).future.settle(NbparError(INTERRUPTED))
             elif handle.phase is Phase.IDLE and handle.chunks_done >= self._calls_per_worker:
                 self._workers.dismiss(handle)
         super().dispatch()
@@ -152,6 +151,14 @@ class CallScheduler(ItemScheduler):
     def is_idle(self) -> bool:
         return len(self._workers.having(Phase.IDLE)) == self._workers.size
 
+    def drop_calls(self) -> None:
+        """Take every call out of the feed, because this run has failed and a new one may start."""
+        self._unfinished = self._calls.take_all()
+
+    def fail_dropped_calls(self, error: BaseException | None) -> None:
+        for future in self._unfinished:
+            future.settle(error)
+
     def _finish(self, start: int, results: list[Any]) -> None:
         self.done, self.result_bytes = self.done + 1, 0  # The future holds the result from here.
-        self._running.pop(start).future.settle(results[0])
+        self._calls.running.pop(start).future.settle(results[0])

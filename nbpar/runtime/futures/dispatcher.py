@@ -125,8 +125,8 @@ class Dispatcher:
                 arguments += [(argument, "initargs") for argument in runner.initargs]
                 task = Task(runner, vars(sys.modules["__main__"]), arguments)
                 scheduler = CallScheduler(self._calls, self._calls_per_worker)
-                driver = WorkerDriver(task, scheduler, self.options, Lease(), background=True)
-                driver.sender.sockets = True
+                lease = Lease(sockets=True)
+                driver = WorkerDriver(task, scheduler, self.options, lease, background=True)
                 driver.start_thread(self, "nbpar-calls", wakeable=True)
 
     def close(self, *, cancel: bool = False, abort: bool = False) -> None:
@@ -169,7 +169,8 @@ class Dispatcher:
             self._serve(driver, scheduler)
         except BaseException:
             with self._lock:
-                self.driver, scheduler.unfinished = None, self._calls.take_all()
+                self.driver = None
+                scheduler.drop_calls()
             raise
 
     def _serve(self, driver: WorkerDriver, scheduler: CallScheduler) -> None:
@@ -192,8 +193,7 @@ class Dispatcher:
                     return
 
     def on_end(self, driver: WorkerDriver, error: BaseException | None) -> None:
-        for future in cast(CallScheduler, driver.scheduler).unfinished:
-            future.settle(error)
+        cast(CallScheduler, driver.scheduler).fail_dropped_calls(error)
 
 
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()

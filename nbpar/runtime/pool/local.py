@@ -15,6 +15,7 @@ from typing import Any
 from nbpar import system
 from nbpar.errors import NbparError
 from nbpar.runtime.common import interrupts
+from nbpar.runtime.common.at_import import PRELOADED
 from nbpar.runtime.common.hooks import Rendezvous
 from nbpar.runtime.common.options import DEFAULTS, Options
 from nbpar.runtime.common.segments import SEGMENT_CACHE
@@ -241,7 +242,7 @@ class LocalPool(Backend):
             self._environment = now.import_time
             inherited = {"PYTHONHASHSEED": self.hash_seed, **now.variables}
             launcher.renew(environment.for_worker(inherited, 1), fork=forking)
-        wanted = [name for name in staleness.PRELOADED if forking and name in self.notebook_modules]
+        wanted = [name for name in PRELOADED if forking and name in self.notebook_modules]
         if grown := renew or wanted != self.preloaded:
             launcher.preload(wanted)
             self.preloaded = wanted

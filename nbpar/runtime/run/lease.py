@@ -20,12 +20,13 @@ class Lease:
     #: Whether a new worker can take the place of one that died before it had any work.
     replaceable = True
 
-    def __init__(self, backend: Backend = POOL) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend = POOL, *, sockets: bool = False) -> None:
+        """With ``sockets``, the task may bring sockets, as the arguments of a process may."""
+        self.backend, self._sockets = backend, sockets
 
     def new_sender(self, task: Task, options: Options) -> Sender:
         sender = Sender(task.namespace, SEGMENT_CACHE, options.max_memory)
-        sender.remote = self.backend.remote
+        sender.remote, sender.sockets = self.backend.remote, self._sockets
         return sender
 
     def acquire(self, count: int, options: Options, into: list[Worker]) -> None:

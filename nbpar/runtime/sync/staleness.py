@@ -12,18 +12,6 @@ from typing import Any
 from nbpar.errors import warn
 from nbpar.transfer.code.code_names import nested, users_file
 
-#: The template imports these, in this order. They are slow to import, and safe to fork afterwards.
-PRELOADED = (
-    "numpy",
-    "numpy.random",
-    "pandas",
-    "scipy",
-    "sklearn",
-    "torch",
-    "torch._dynamo",
-    "nbpar.mp",
-)
-
 #: A file's modification time and size, or None if it is gone.
 Stamp = tuple[int, int] | None
 

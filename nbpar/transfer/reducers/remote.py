@@ -8,8 +8,8 @@ from nbpar.transfer.memory import shared_heap
 from . import arrays, tensors
 from .base import BasePickler, Reducer
 
-_PACKAGES = ("multiprocessing", "multiprocess", "nbpar.mp")
-_MODULES = ("synchronize", "locks", "queues", "connection", "connections", "shared_memory", "heap")
+_PACKAGES = ("multiprocessing", "multiprocess")
+_MODULES = ("synchronize", "queues", "connection", "shared_memory", "heap")
 _ONE_MACHINE = {f"{package}.{module}" for package in _PACKAGES for module in _MODULES}
 _SHARED = "is in shared memory, and writes to that cannot cross hosts"
 

@@ -1,4 +1,4 @@
-"""`nbpar.per_worker`: stand-ins for handles that each process must open for itself.
+"""`nbpar.per_worker` makes stand-ins for handles that each process must open for itself.
 
 Stored results refer to `PerWorker` by this module's name, so it must not move.
 """
@@ -53,7 +53,7 @@ def flush_all() -> None:
 
 
 class PerWorker:
-    """Opens its handle on first use in each process, and then acts as that handle."""
+    """This opens its handle on first use in each process, and then acts as that handle."""
 
     __slots__ = ("__weakref__", "_nbpar_factory", "_nbpar_own", "_nbpar_token")
     _nbpar_factory: Callable[[], Any]

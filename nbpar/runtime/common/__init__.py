@@ -1,1 +1,1 @@
-"""The types and helpers that both the kernel and a worker use."""
+"""This folder has the types and helpers that both the kernel and a worker use."""

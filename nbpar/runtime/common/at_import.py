@@ -1,4 +1,4 @@
-"""What `import nbpar` records before any other module of nbpar is loaded."""
+"""This module holds what `import nbpar` records before the rest of nbpar is loaded."""
 
 import os
 from collections.abc import Callable

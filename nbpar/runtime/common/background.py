@@ -1,4 +1,4 @@
-"""Links the running cell with the runs that have threads of their own.
+"""This module links the running cell with the runs that have threads of their own.
 
 Processes, pools and executors are such background runs. Only the cell's thread can draw their
 dashboard or raise their errors. So whenever the user's code waits for one of them, it calls `tick`.
@@ -75,14 +75,14 @@ def wait(ready: Callable[[float], object], timeout: float | None) -> bool:
 
 
 class TickingCondition(interrupts.SafeCondition):
-    """A condition that calls `tick` while it waits."""
+    """This is a condition that calls `tick` while it waits."""
 
     def _sleep(self, waiter: threading.Lock, timeout: float | None) -> bool:
         return wait(lambda seconds: waiter.acquire(timeout=seconds), timeout)
 
 
 class TickingEvent(threading.Event):
-    """An event that calls `tick` whenever it is waited for, and is safe to interrupt."""
+    """This is an event that calls `tick` whenever it is waited for, and is safe to interrupt."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The two ways in which a feature above the runtime takes part in a worker's run."""
+"""This module defines the two ways in which a feature can take part in a worker's run."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .status_page import StatusPage
 
 
 class TaskHooks:
-    """A base class for a task's function that must do more than be called on each item.
+    """This is the base class for a task's function that must do more than be called.
 
     Only `variables` runs in the kernel. The defaults do nothing.
     """
@@ -57,7 +57,7 @@ def hooks_of(function: object) -> TaskHooks:
 
 
 class Rendezvous(NamedTuple):
-    """Where the ranks of a run can connect to each other."""
+    """This says where the ranks of a run can connect to each other."""
 
     #: The port is on the host of rank 0.
     port: int
@@ -69,7 +69,7 @@ class Rendezvous(NamedTuple):
 
 
 class RankWrapper(abc.ABC):
-    """Code that runs around each rank's call, as `--ddp` and `--keep` need."""
+    """This is code that runs around each rank's call, as `--ddp` and `--keep` need."""
 
     def prepared(self, rendezvous: Callable[[], Rendezvous]) -> RankWrapper:
         """Return what to send to the ranks. The kernel calls this once the workers are known."""

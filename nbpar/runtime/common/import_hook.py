@@ -1,4 +1,4 @@
-"""Lets nbpar act when a module is imported."""
+"""This module lets nbpar act when a module is imported."""
 
 import importlib.util
 import os
@@ -10,7 +10,7 @@ from typing import Any
 
 
 class ImportHook:
-    """Finds the user's modules where the kernel found them, and reports the ``watched`` imports.
+    """This finds the user's modules where the kernel did, and reports the ``watched`` imports.
 
     This lets a worker set a library up when the user's code imports it, and not import it itself.
     """

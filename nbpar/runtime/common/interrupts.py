@@ -1,4 +1,4 @@
-"""Protects short pieces of bookkeeping from a KeyboardInterrupt that would leave them half done."""
+"""This module keeps a KeyboardInterrupt from leaving short pieces of bookkeeping half done."""
 
 import contextlib
 import operator
@@ -26,7 +26,7 @@ def deferred() -> Iterator[None]:
 
 
 class SafeCondition(threading.Condition):
-    """A condition whose lock an interrupt cannot leave held.
+    """This is a condition whose lock an interrupt cannot leave held.
 
     The stock class takes and gives up its lock in Python code, where an interrupt can land. This
     one hands a `with` block the lock's own methods, which are written in C.

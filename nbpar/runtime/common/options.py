@@ -1,4 +1,4 @@
-"""The options of a run: their defaults, and the one place where they are checked."""
+"""This module defines the options of a run, and is the one place where they are checked."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ def unknown_keyword(name: str, known: Iterable[str]) -> TypeError:
 
 @dataclass(frozen=True)
 class Options:
-    """The values of the options that the user can give. None means that nbpar chooses."""
+    """These are the options that the user can give. None means that nbpar chooses."""
 
     workers: int | None = None
     threads: int | None = None

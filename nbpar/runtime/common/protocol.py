@@ -1,4 +1,4 @@
-"""The messages between the kernel and a worker. Each line below is a request and its reply.
+"""These are the messages between the kernel and a worker. Each line is a request and its reply.
 
     kernel                                   worker
                                              HELLO
@@ -27,7 +27,7 @@ ShardChecksums = dict[tuple[str, int], list[int]]
 
 
 class Kind(enum.IntEnum):
-    """What a message is for."""
+    """This says what a message is for."""
 
     HELLO = enum.auto()
     BEGIN = enum.auto()
@@ -48,7 +48,7 @@ OUTPUT_KINDS = (Kind.DISPLAY, Kind.LOG, Kind.WARNING)
 
 
 class Message(NamedTuple):
-    """One message. Its body is plain data, and the user's objects are in its payloads."""
+    """A message has a body of plain data, and payloads that hold the user's objects."""
 
     kind: int
     body: Any = None
@@ -66,7 +66,7 @@ class Message(NamedTuple):
 
 
 class RankInfo(NamedTuple):
-    """Where the running code stands among the workers of its run."""
+    """This says where the running code stands among the workers of its run."""
 
     rank: int = 0
     world_size: int = 1
@@ -77,7 +77,7 @@ class RankInfo(NamedTuple):
 
 
 class Begin(NamedTuple):
-    """What a worker needs to know at the start of a run."""
+    """This is what a worker needs to know at the start of a run."""
 
     #: The kernel's `ProcessState`, pickled once for all the workers.
     process_state: bytes
@@ -95,7 +95,7 @@ class Begin(NamedTuple):
 
 
 class ChunkHeader(NamedTuple):
-    """Says how to read and run a chunk of items."""
+    """This says how to read and run a chunk of items."""
 
     start: int
     #: How many of the payloads are definitions. The list of items comes next.
@@ -109,7 +109,7 @@ class ChunkHeader(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """An exception as plain data, which can be shown even if the exception cannot be rebuilt."""
+    """This is an exception as plain data, which can be shown even if it cannot be rebuilt."""
 
     #: The item's index, or -1 if the run's definitions failed to load.
     item: int
@@ -122,7 +122,7 @@ class Failure(NamedTuple):
 
 
 class ChunkOutcome(NamedTuple):
-    """Says how many of a chunk's items were run, how long they took, and which failed."""
+    """This says how many of a chunk's items were run, how long they took, and which failed."""
 
     done: int
     seconds: float
@@ -132,7 +132,7 @@ class ChunkOutcome(NamedTuple):
 
 
 class FinalReport(NamedTuple):
-    """What a worker found out about a run that the kernel may need to warn of."""
+    """This is what a worker found out about a run that the kernel may need to warn of."""
 
     #: The names of the variables that were changed in place, and of those that were reassigned.
     mutated: set[str]

@@ -1,4 +1,4 @@
-"""This process's cache of shared segments, which all of its runs and queues use."""
+"""This module holds the process's cache of segments, which all of its runs and queues use."""
 
 import os
 

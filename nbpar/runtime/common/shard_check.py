@@ -1,4 +1,4 @@
-"""Checks that every rank gave `nbpar.shard` the same items in the same order.
+"""This module checks that every rank gave `nbpar.shard` the same items in the same order.
 
 It is a common mistake for each rank to shuffle the items for itself. The parts then overlap.
 """

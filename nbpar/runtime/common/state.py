@@ -1,4 +1,4 @@
-"""All that a run can leave behind in the process that runs it.
+"""This module holds all that a run can leave behind in the process that runs it.
 
 Code that needs to remember something in a worker keeps it here, and not in a global of its own
 module. `STATE.run` is replaced as a whole when a run begins and when it ends, so nothing in it can
@@ -18,7 +18,7 @@ from .protocol import Kind, RankInfo, ShardChecksums
 
 @dataclass(eq=False)
 class RunState:
-    """What lasts for one run."""
+    """This is what lasts for one run."""
 
     #: The last entry is the current one. This is not a ContextVar, because threads that the user's
     #: code starts have the same rank.
@@ -38,7 +38,7 @@ class RunState:
 
 @dataclass(eq=False)
 class KeptState:
-    """What `--keep` holds in a worker for later cells."""
+    """This is what `--keep` holds in a worker for later cells."""
 
     values: dict[str, Any] = field(default_factory=dict)
     #: The globals that the values' code reads, and the notebook's classes that the values use.
@@ -48,7 +48,7 @@ class KeptState:
 
 @dataclass(eq=False)
 class WorkerState:
-    """The state of the current run, and the few things that a worker holds between runs."""
+    """This is the state of the current run, and the few things that a worker holds between runs."""
 
     run: RunState = field(default_factory=RunState)
     kept: KeptState = field(default_factory=KeptState)

@@ -1,4 +1,4 @@
-"""The page of memory in which a worker notes what it is doing.
+"""The status page is a piece of shared memory in which a worker notes what it is doing.
 
 The kernel reads it without sending a message, also after the worker has crashed. That is how an
 error can name the item and the line.
@@ -15,7 +15,7 @@ Line = tuple[str, int, str]
 
 
 class Stage(enum.IntEnum):
-    """What a worker is doing with the current item."""
+    """This says what a worker is doing with the current item."""
 
     IDLE = 0
     LOADING = 1
@@ -24,14 +24,14 @@ class Stage(enum.IntEnum):
 
 
 class Alarm(enum.IntEnum):
-    """Why a worker was not allowed to start a process."""
+    """This says why a worker was not allowed to start a process."""
 
     TOO_MANY = 1
     TOO_DEEP = 2
 
 
 class _LineRecord:
-    """A part of the page that holds a line of code, and the item that was running there."""
+    """This is a part of the page that holds a line of code, and the item that was running there."""
 
     def __init__(self, memory: memoryview) -> None:
         self._head, self._text = memory[:16].cast("q"), memory[16:]
@@ -53,7 +53,7 @@ class _LineRecord:
 
 
 class StatusPage(ctypes.Structure):
-    """The fields of the page. Reading or assigning one touches the shared memory directly."""
+    """These are the page's fields. Reading or assigning one touches the shared memory directly."""
 
     #: The worker writes its `Stage`, its item's index, and whether it is inside an import.
     stage: int

@@ -1,4 +1,4 @@
-"""What a run asks its workers to call, once for each item or rank."""
+"""A task is what a run asks its workers to call, once for each item or rank."""
 
 import difflib
 import sys
@@ -21,7 +21,7 @@ from .state import STATE
 
 @dataclass
 class Task:
-    """A function of one item or rank, and what else must travel with it."""
+    """This is a function of one item or rank, and what else must travel with it."""
 
     function: Callable[[Any], Any]
     #: The notebook's variables.
@@ -42,7 +42,7 @@ class Task:
 
 @dataclass
 class MappedFunction:
-    """Calls a mapped function that takes several arguments, or a dataset's items."""
+    """This calls a mapped function that takes several arguments, or a dataset's items."""
 
     function: Callable[..., Any]
     #: By position, the inputs that are datasets. The item holds an index into each.
@@ -60,7 +60,7 @@ class MappedFunction:
 
 @dataclass
 class SpawnedFunction:
-    """Calls a function with the rank as its first argument."""
+    """This calls a function with the rank as its first argument."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -71,7 +71,7 @@ class SpawnedFunction:
 
 @dataclass
 class Cell(TaskHooks):
-    """Runs a cell, and returns the value of its last expression and the names in `--out`."""
+    """This runs a cell, and returns the value of its last expression and the names in `--out`."""
 
     PROVIDED = ("rank", "world_size", "nbpar")
 

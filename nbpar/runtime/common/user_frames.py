@@ -1,4 +1,4 @@
-"""Keeps nbpar's own frames out of the tracebacks that the user sees."""
+"""This module keeps nbpar's own frames out of the tracebacks that the user sees."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ def _users_part(traceback: TracebackType | None) -> TracebackType | None:
 
 
 class hidden_frames:
-    """Takes nbpar's frames out of a traceback. They would also keep the run's data alive."""
+    """This takes nbpar's frames out of a traceback. They would also keep the run's data alive."""
 
     def __enter__(self) -> None:
         pass

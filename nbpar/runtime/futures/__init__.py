@@ -1,1 +1,1 @@
-"""The kernel's side of an executor or a pool, which takes single calls as they come."""
+"""This folder is the kernel's side of an executor or a pool, which takes calls as they come."""

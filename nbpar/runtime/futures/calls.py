@@ -1,4 +1,4 @@
-"""The calls that an executor or a pool has taken, their futures, and their scheduler."""
+"""This module defines the calls of an executor or a pool, their futures and their scheduler."""
 
 import concurrent.futures
 import contextlib
@@ -24,7 +24,7 @@ _SHORT.maxstring = _SHORT.maxother = 70
 
 
 class Future(concurrent.futures.Future[Any]):
-    """A future that lets the cell draw the dashboard while it waits."""
+    """This is a future that lets the cell draw the dashboard while it waits."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class Future(concurrent.futures.Future[Any]):
 
 
 class CellCalls:
-    """Stands for the calls that one cell has submitted. They stop if that cell is interrupted."""
+    """This stands for one cell's calls, which stop if that cell is interrupted."""
 
     interrupted = False
 
@@ -82,7 +82,7 @@ def describe_items(items: Sequence[Any]) -> str:
 
 
 class Call(NamedTuple):
-    """One submitted call."""
+    """This is one submitted call."""
 
     future: Future
     request: CallRequest
@@ -96,7 +96,7 @@ class Call(NamedTuple):
 
 
 class CallFeed(Feed):
-    """A feed whose items are calls. Any thread may add to `waiting`; only the run's takes."""
+    """This is a feed of calls. Any thread may add to `waiting`, but only the run's takes."""
 
     def __init__(self) -> None:
         super().__init__([iter(())])
@@ -132,7 +132,7 @@ class CallFeed(Feed):
 
 
 class CallScheduler(ItemScheduler):
-    """Gives each idle worker one call, and passes each outcome to its future at once."""
+    """This gives each idle worker one call, and passes each outcome to its future at once."""
 
     def __init__(self, calls: CallFeed, calls_per_worker: int | None) -> None:
         super().__init__(calls, collect=True)

@@ -1,4 +1,4 @@
-"""Keeps a run open for an executor or a pool, and gives it single calls as they come."""
+"""This module keeps a run open for an executor or a pool, and gives it calls as they come."""
 
 import atexit
 import itertools
@@ -31,7 +31,7 @@ def _name(function: Any) -> str:
 
 
 class Dispatcher:
-    """Takes calls from any thread, and runs them in a background run.
+    """This takes calls from any thread, and runs them in a background run.
 
     It closes when its ``owner`` is gone or Python exits, and with ``finishes`` it then lets its
     calls end first. If the run fails or has been idle for long, the next call starts a new one.

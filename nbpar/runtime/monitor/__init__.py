@@ -1,4 +1,4 @@
-"""The thread that samples the workers' memory and processes, and stops a run past its limits."""
+"""This folder watches the workers' memory and processes, and stops a run past its limits."""
 
 from nbpar.watch.stats import Stats
 

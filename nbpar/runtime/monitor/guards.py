@@ -1,4 +1,4 @@
-"""Decides from a sample of the process tree whether a run has passed a limit, and who did it."""
+"""This module decides from a sample whether a run has passed a limit, and which worker did."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""One thread that samples the process tree while there are workers, and applies the guards.
+"""The monitor is a thread that samples the process tree, and applies the guards.
 
 It is a thread, and not part of a run's wait loop, so that the guards also hold while the reader
 of an imap is away and between cells.
@@ -33,7 +33,7 @@ _SAMPLING_SHARE = 0.006
 
 
 class Monitor:
-    """Owns the monitoring thread, which starts with the first run and ends with the last worker."""
+    """This owns the thread, which starts with the first run and ends with the last worker."""
 
     def __init__(self) -> None:
         self.history = SampleHistory()

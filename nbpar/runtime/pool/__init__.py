@@ -1,1 +1,1 @@
-"""The kernel's worker processes, and the interface that a cluster also implements."""
+"""This folder has the kernel's workers, and the interface that a cluster also implements."""

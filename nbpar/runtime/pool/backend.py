@@ -1,4 +1,4 @@
-"""The interface through which a run gets workers. `LocalPool` and `Cluster` implement it."""
+"""A run gets its workers through this interface. `LocalPool` and `Cluster` implement it."""
 
 import abc
 import contextlib
@@ -14,7 +14,7 @@ from .worker import Host, Worker
 
 
 class Backend(abc.ABC):
-    """A source of workers. A run has the ones that it leases to itself until it returns them."""
+    """This is a source of workers. A run has sole use of a worker until it returns it."""
 
     #: Whether the workers are on other machines, so that they can share no memory with the kernel.
     remote: bool

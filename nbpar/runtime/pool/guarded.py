@@ -1,4 +1,4 @@
-"""What the guards need to know of a run, and what they tell it when it passes a limit."""
+"""This module defines what the guards know of a run, and how they report a breach to it."""
 
 import abc
 from typing import NamedTuple
@@ -37,7 +37,7 @@ Breach = ProcessBreach | MemoryBreach
 
 
 class GuardedRun(abc.ABC):
-    """A run as the guards see it. On a host of a cluster, it is that host's part of a run."""
+    """This is a run as the guards see it, or on a cluster one host's part of a run."""
 
     options: Options
     peak_memory = 0

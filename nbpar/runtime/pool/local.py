@@ -1,4 +1,4 @@
-"""The pool of warm workers on the kernel's machine."""
+"""The local pool holds the warm workers on the kernel's machine."""
 
 import atexit
 import contextlib
@@ -41,7 +41,7 @@ def start_method() -> str:
 
 
 class LocalPool(Backend):
-    """Starts workers, keeps them warm between runs, and replaces them when they are out of date."""
+    """This starts workers, keeps them warm between runs, and replaces those that are outdated."""
 
     remote = False
 

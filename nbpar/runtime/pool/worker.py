@@ -1,4 +1,4 @@
-"""The kernel's record of a worker process, and of the host that it runs on."""
+"""This module defines the kernel's records of a worker process and of its host."""
 
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from nbpar.watch.stats import HostStats
 
 
 class Host:
-    """A machine of a cluster."""
+    """This is a machine of a cluster."""
 
     def __init__(self, name: str, number: int) -> None:
         self.name = name
@@ -28,7 +28,7 @@ class Host:
 
 @dataclass(eq=False)
 class Worker:
-    """One worker process. It may serve many runs, one after another."""
+    """This is one worker process. It may serve many runs, one after another."""
 
     child: system.Child
     launcher: system.Launcher

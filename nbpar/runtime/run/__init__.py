@@ -1,1 +1,1 @@
-"""The kernel's side of one run: its driver, its scheduler, its output and its errors."""
+"""This folder is the kernel's side of one run: its driver, scheduler, output and errors."""

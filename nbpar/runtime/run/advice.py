@@ -1,4 +1,4 @@
-"""What to tell the user about a run that works, but perhaps not as they expect."""
+"""This module advises the user on a run that works, but perhaps not as they expect."""
 
 from nbpar import units
 from nbpar.errors import warn

@@ -1,4 +1,4 @@
-"""Where a run's text goes."""
+"""A console is where a run's text goes."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Console:
-    """Writes to a terminal. In a notebook, a subclass writes to the cell.
+    """This writes to a terminal. In a notebook, a subclass writes to the cell.
 
     Every method is called from the thread that drives the run.
     """

@@ -1,4 +1,4 @@
-"""Explains why a worker died or was stopped, and decides when to stop replacing workers."""
+"""This module explains why a worker was lost, and decides when to stop replacing workers."""
 
 import functools
 import linecache
@@ -57,7 +57,7 @@ def _doing(handle: WorkerHandle, item: str) -> str:
 
 
 class CrashTracker:
-    """Builds the errors for one run's lost workers. ``item`` is what the worker was working on."""
+    """This builds the errors for one run's lost workers. ``item`` names what one was doing."""
 
     def __init__(self, workers: int, console: Console) -> None:
         self._console = console

@@ -1,4 +1,4 @@
-"""The driver, which owns a run's life: it opens the run, moves it forward, and always ends it.
+"""A driver owns a run's life: it opens the run, moves it forward, and always ends it.
 
 Every entry point builds a `Task` and a `Scheduler`, and gives them to a driver. It then calls one
 of `execute`, `collect`, `iterate` and `WorkerDriver.start_thread`. None of them can be left in a way
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Driver(abc.ABC):
-    """The life of a run, whether it is in workers or, with ``workers=0``, in the kernel."""
+    """This is the base of the two drivers, one for workers and one for ``workers=0``."""
 
     scheduler: Scheduler
     sender: Sender

@@ -1,4 +1,4 @@
-"""Turns the failures of items into the exceptions that the user sees."""
+"""This module turns the failures of items into the exceptions that the user sees."""
 
 import contextlib
 import re

@@ -1,4 +1,4 @@
-"""Cuts the inputs of a map into chunks."""
+"""This module cuts the inputs of a map into chunks."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CHUNK_HANDLES = 4
 
 @dataclass(slots=True, eq=False)
 class Chunk:
-    """Consecutive items that go to one worker in one message."""
+    """This is a list of consecutive items that go to one worker in one message."""
 
     start: int
     items: Sequence[Any]
@@ -68,7 +68,7 @@ def _brief(item: Any) -> str:
 
 
 class Feed:
-    """The items of a map's inputs, zipped. For a dataset, the items are its indices."""
+    """This gives the items of a map's inputs, zipped. A dataset's items are its indices."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self.datasets = {at: source for at, source in enumerate(inputs) if is_dataset(source)}

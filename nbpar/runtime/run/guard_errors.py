@@ -1,4 +1,4 @@
-"""The errors that say which limit a run has passed, and what to do about it."""
+"""This module builds the errors that say which limit a run has passed, and what to do."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""``workers=0``: the same task in the kernel's own process, where debuggers work."""
+"""With ``workers=0``, a task runs in the kernel's own process, where debuggers work."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ from .scheduler import Scheduler
 
 
 class InlineDriver(Driver):
-    """Drives a run with no workers. Nothing is copied, and the kernel calls each item itself."""
+    """This drives a run with no workers. Nothing is copied, and the kernel calls each item."""
 
     def __init__(self, task: Task, scheduler: Scheduler, options: Options) -> None:
         self._task, self.scheduler, self._options = task, scheduler, options
@@ -113,7 +113,7 @@ class InlineDriver(Driver):
 
 
 class _CellScope(dict[str, Any]):
-    """A cell's top-level names. Writes go to the notebook too, where its functions look.
+    """This is a cell's top-level names. Writes go to the notebook too, where its functions look.
 
     The notebook's names are put back afterwards, but these stay for `%debug`.
     """

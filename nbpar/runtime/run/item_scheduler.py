@@ -1,4 +1,4 @@
-"""The scheduling policy for a map: any worker may run any item, and items travel in chunks.
+"""This is the scheduling policy for a map: any worker may run any item, in chunks.
 
 No one chunk size suits all work. Small chunks spend their time on messages, and large ones leave
 workers idle at the end or behind a slow item. So the size is measured. The first chunks hold one
@@ -42,7 +42,7 @@ _HOSTS_LOST = 3
 
 
 class ItemScheduler(Scheduler):
-    """Hands out a feed's items in chunks, and retries or collects the ones that fail."""
+    """This hands out a feed's items in chunks, and retries or collects the ones that fail."""
 
     noun, progress_words = "item", "items"
     many_per_worker = splits_generators = True

@@ -1,4 +1,4 @@
-"""The three shapes of work: a map, a lazy map, and one call on every rank."""
+"""This module runs the three shapes of work: a map, a lazy map, and one call on every rank."""
 
 import atexit
 import contextlib
@@ -28,7 +28,7 @@ def _driver_for(task: Task, scheduler: Scheduler, options: Options, lease: Lease
 
 
 class MapJob(NamedTuple):
-    """All that a call of `nbpar.map` or `nbpar.imap` asks for."""
+    """This is all that a call of `nbpar.map` or `nbpar.imap` asks for."""
 
     task: Task
     feed: Feed

@@ -1,4 +1,4 @@
-"""The terms on which a run holds its workers: where they come from, and where they go after."""
+"""A lease says where a run's workers come from, and where they go when it ends."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from nbpar.transfer.sender import Sender
 
 
 class Lease:
-    """The usual terms: warm workers come from a backend, and go back to it when the run ends."""
+    """Under this usual lease, warm workers come from a backend and go back to it afterwards."""
 
     #: What to call the worker in place of "worker 0".
     title: str | None = None
@@ -43,7 +43,7 @@ class Lease:
 
 
 class KeptLease(Lease):
-    """For `--keep`: the workers hold variables, so they stay leased from one cell to the next."""
+    """Under this lease, the workers hold `--keep` variables, so they stay leased between cells."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Turns the bytes that a worker writes into whole, labelled lines."""
+"""This module turns the bytes that a worker writes into whole, labelled lines."""
 
 import codecs
 import re
@@ -13,7 +13,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 class LineBuffer:
-    """Collects the bytes of one of a worker's streams, and gives them back line by line."""
+    """This collects the bytes of one of a worker's streams, and gives them back line by line."""
 
     def __init__(self, label: str) -> None:
         self._label = label

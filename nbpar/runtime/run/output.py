@@ -1,4 +1,4 @@
-"""Passes on what the workers print, log, warn about and display."""
+"""This module passes on what the workers print, log, warn about and display."""
 
 import logging
 import sys
@@ -15,7 +15,7 @@ _READS_AT_ONCE = 16
 
 
 class OutputRelay:
-    """Writes the output of one run's workers to its console, labelled by worker."""
+    """This writes the output of one run's workers to its console, labelled by worker."""
 
     def __init__(self, console: Console) -> None:
         self._console = console

@@ -1,4 +1,4 @@
-"""Shows a run's progress."""
+"""This module shows a run's progress."""
 
 import sys
 import time
@@ -23,7 +23,7 @@ def _progress_line(run: Run) -> str:
 
 
 class Reporter(Console):
-    """A console that also shows progress. This one is for terminals; a notebook has its own."""
+    """A reporter is a console that also shows progress. A notebook has its own subclasses."""
 
     def __init__(self, *, quiet: bool) -> None:
         super().__init__(quiet=quiet)

@@ -1,4 +1,4 @@
-"""A run as everyone but its driver sees it: the monitor, the reporters and the dashboard."""
+"""This module defines a run as the monitor, the reporters and the dashboard see it."""
 
 import time
 
@@ -15,7 +15,7 @@ from .worker_group import WorkerGroup
 
 
 class Run(GuardedRun):
-    """One call of a map, one cell, one `Process`, or the working life of a pool or an executor.
+    """A run is one map, one cell, one `Process`, or the working life of a pool or an executor.
 
     Its figures are read from its workers and its scheduler, which only its driver moves forward.
     """

@@ -1,4 +1,4 @@
-"""The interface of a scheduling policy, and the policy for ranks.
+"""This module defines the interface of a scheduling policy, and the policy for ranks.
 
 A scheduler decides which worker gets which items, and what a failure leads to. It never waits: the
 driver polls the workers and tells it what happened. `item_scheduler` has the policy for maps.
@@ -26,7 +26,7 @@ GRACE_SECONDS = 1.0
 
 
 class Scheduler(abc.ABC):
-    """The base of the policies. It holds the results and the errors, by index."""
+    """This is the base of the policies. It holds the results and the errors, by index."""
 
     #: What messages call one unit of work, and the words after a count of finished ones.
     noun: str
@@ -134,7 +134,7 @@ class _Ranks(Feed):
 
 
 class RankScheduler(Scheduler):
-    """Runs one call on every worker. All start together, because they may wait for each other."""
+    """This runs one call on every worker. All start together, as they may wait for each other."""
 
     noun, progress_words = "rank", "ranks done"
     many_per_worker = splits_generators = False

@@ -1,4 +1,4 @@
-"""The driver of a run in worker processes."""
+"""This module drives a run in worker processes."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _PARTING_SECONDS = 0.5
 
 
 class RunThread(threading.Thread):
-    """The thread of a background run."""
+    """This is the thread of a background run."""
 
     def __init__(self, target: Callable[[], None], name: str) -> None:
         super().__init__(target=target, name=name, daemon=True)
@@ -54,7 +54,7 @@ class RunThread(threading.Thread):
 
 
 class BackgroundJob(Protocol):
-    """The work of a run that has a thread of its own."""
+    """This is the work of a run that has a thread of its own."""
 
     def on_start(self, driver: WorkerDriver, thread: RunThread) -> None:
         """Note that the thread has started. No interrupt can come between the two."""
@@ -67,7 +67,7 @@ class BackgroundJob(Protocol):
 
 
 class WorkerDriver(Driver):
-    """Drives a run in worker processes."""
+    """This drives a run in worker processes."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""One run's conversation with its workers.
+"""This module carries on one run's conversation with its workers.
 
 Only the driver's thread touches the workers' channels, and no lock is shared with a worker. An
 interrupt can therefore land anywhere: the workers that had not finished cleanly are killed, and
@@ -50,7 +50,7 @@ class WorkerLost(NamedTuple):
 
 
 class WorkerGroup:
-    """The workers of one run. It sends what it is told to, and reports what comes back."""
+    """This holds one run's workers. It sends what it is told to, and reports what comes back."""
 
     def __init__(
         self, size: int, lease: Lease, options: Options, sender: Sender, feed: Feed, out: Console

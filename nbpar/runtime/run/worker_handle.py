@@ -1,4 +1,4 @@
-"""What the kernel knows of one worker during one run."""
+"""This module defines what the kernel knows of one worker during one run."""
 
 import enum
 
@@ -9,7 +9,7 @@ from .lines import LineBuffer
 
 
 class Phase(enum.Enum):
-    """How far a worker has come in a run. The values are shown to the user."""
+    """This says how far a worker has come in a run. The values are shown to the user."""
 
     STARTING = "starting"
     LOADING = "loading"
@@ -22,7 +22,7 @@ class Phase(enum.Enum):
 
 
 class WorkerHandle:
-    """One worker's phase, chunk and output in a run. A replacement worker gets a new handle."""
+    """This is one worker's phase, chunk and output in a run. A replacement gets a new handle."""
 
     def __init__(self, rank: int, worker: Worker, title: str | None = None) -> None:
         worker.join_run(rank, title)

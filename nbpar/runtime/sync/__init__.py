@@ -1,1 +1,1 @@
-"""The state of the kernel's process that a worker takes on. Both sides use this package."""
+"""This folder gives a worker the state of the kernel's process. Both sides use it."""

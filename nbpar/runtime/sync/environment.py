@@ -1,4 +1,4 @@
-"""The environment variables that a worker gets, and those whose change needs new workers."""
+"""This module gives workers their environment variables, and tells which need new workers."""
 
 import os
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _HARMLESS = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DI
 
 
 class Environment(NamedTuple):
-    """The environment variables at one moment."""
+    """This is the environment variables at one moment."""
 
     #: The variables as the system encodes them, which is quick to compare.
     encoded: dict[Any, Any]

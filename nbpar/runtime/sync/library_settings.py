@@ -1,4 +1,4 @@
-"""The library settings that follow the notebook into its workers."""
+"""This module lists the library settings that follow the notebook into its workers."""
 
 import pickle
 import sys

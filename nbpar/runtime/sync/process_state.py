@@ -1,4 +1,4 @@
-"""The state of the kernel's process, which a worker takes on at the start of each run."""
+"""This module captures the state of the kernel's process, and applies it in a worker."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from . import environment, library_settings
 
 
 class ProcessState(NamedTuple):
-    """What the user's code may depend on, apart from its variables."""
+    """This is what the user's code may depend on, apart from its variables."""
 
     cwd: str | None
     path: list[str]
@@ -80,7 +80,7 @@ def capture(locations: dict[str, str]) -> bytes:
 
 
 class _NamedCategory(type):
-    """Matches a warning class by name. Importing each filter's library would be slow."""
+    """This matches a warning class by name. Importing each filter's library would be slow."""
 
     def __subclasscheck__(cls, other: type) -> bool:
         name = cls.__module__, cls.__qualname__
@@ -88,7 +88,7 @@ class _NamedCategory(type):
 
 
 class ProcessStateApplier:
-    """Gives a worker the kernel's state, which also undoes what the last run changed of it."""
+    """This gives a worker the kernel's state, which also undoes what the last run changed of it."""
 
     def __init__(self) -> None:
         self.threads = 1

@@ -1,4 +1,4 @@
-"""Gives each worker, or with a seed each item, random streams of its own."""
+"""This module gives each worker, or with a seed each item, random streams of its own."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ def _stream(seed: int, name: str) -> int:
 
 
 class Seeder:
-    """Seeds the libraries' global generators, and with ``split`` the notebook's own as well.
+    """This seeds the libraries' global generators, and with ``split`` the notebook's own as well.
 
     ``captured`` is a growing list of the notebook's generators, each with its variable's name.
     """

@@ -1,4 +1,4 @@
-"""Notices when warm workers no longer match the notebook's modules."""
+"""This module notices when warm workers no longer match the notebook's modules."""
 
 import contextlib
 import dis
@@ -29,7 +29,7 @@ def users_stamps() -> dict[str, Stamp]:
 
 
 class ModuleWatch:
-    """Notices a reloaded module, by the new ``__spec__`` that ``importlib.reload`` gives it."""
+    """This notices a reloaded module, by the new ``__spec__`` that a reload gives it."""
 
     def __init__(self) -> None:
         #: By name, the file of each of the user's top-level modules.

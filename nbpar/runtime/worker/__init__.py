@@ -1,1 +1,1 @@
-"""The code that runs only in a worker process."""
+"""This folder has the code that runs in a worker process."""

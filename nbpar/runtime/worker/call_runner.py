@@ -1,4 +1,4 @@
-"""A worker's side of an executor or a pool: it unpacks each call and makes it."""
+"""This module is a worker's side of an executor or a pool. It unpacks and makes each call."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from .lost_writes import CallChecker
 
 
 class SharedFunction(NamedTuple):
-    """A function that many calls use, as in a pool's map. Each worker unpacks it once."""
+    """This is a function that many calls use, as in a pool's map. Each worker unpacks it once."""
 
     number: int
     name: str
@@ -24,7 +24,7 @@ class SharedFunction(NamedTuple):
 
 
 class CallRequest(NamedTuple):
-    """One call. Its message holds a function, the arguments and the keywords."""
+    """This is one call. Its message holds a function, the arguments and the keywords."""
 
     name: str
     message: StandaloneMessage
@@ -42,7 +42,7 @@ def call_one(function: Any, item: Any) -> Any:
 
 @dataclass
 class CallRunner(TaskHooks):
-    """The task's function in a run whose items are `CallRequest`s."""
+    """This is the task's function in a run whose items are `CallRequest`s."""
 
     initializer: Callable[..., object] | None
     initargs: tuple[Any, ...]

@@ -1,4 +1,4 @@
-"""A worker's matplotlib backend: no window opens, and figures appear in the cell."""
+"""This module is a worker's matplotlib backend. No window opens, and figures go to the cell."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def show(*_: Any, **__: Any) -> None:
 
 
 class FigureManager(FigureManagerBase):  # type: ignore[misc]
-    """Sends a figure to the kernel in place of opening a window."""
+    """This sends a figure to the kernel in place of opening a window."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -33,6 +33,6 @@ class FigureManager(FigureManagerBase):  # type: ignore[misc]
 
 
 class FigureCanvas(FigureCanvasAgg):  # type: ignore[misc]
-    """The class that matplotlib looks for in a backend's module."""
+    """This is the class that matplotlib looks for in a backend's module."""
 
     manager_class = FigureManager

@@ -1,4 +1,4 @@
-"""Sends a worker's logs, warnings and displays to the kernel. Printed text goes through pipes."""
+"""This module sends a worker's logs, warnings and displays to the kernel. Prints use pipes."""
 
 import builtins
 import contextlib

@@ -1,4 +1,4 @@
-"""A worker's side of `--keep`: it holds some of a cell's variables for later cells."""
+"""This module is a worker's side of `--keep`. It holds a cell's variables for later cells."""
 
 import builtins
 import contextlib
@@ -17,7 +17,7 @@ from nbpar.transfer.code.code_names import names_in
 
 @dataclass
 class Keep(RankWrapper):
-    """Restores the ``held`` variables before the cell, and saves all the ``names`` after it."""
+    """This restores the ``held`` variables before the cell, and saves the ``names`` after it."""
 
     names: Sequence[str]
     held: Sequence[str]

@@ -1,4 +1,4 @@
-"""Keeps a worker's current line in its status page, so that a crash or a time-out can name it."""
+"""This module keeps a worker's current line in its status page, for errors to name."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ def _stack_of(frame: FrameType | None) -> list[Line]:
 
 
 class LineTracker:
-    """A thread that samples the main thread's stack while `active` is set."""
+    """This is a thread that samples the main thread's stack while `active` is set."""
 
     def __init__(self, status: StatusPage) -> None:
         self._status = status

@@ -1,4 +1,4 @@
-"""Warns when a call changes its copies of the notebook's objects, since such changes are lost.
+"""This module warns when a call changes its copies of the notebook's objects.
 
 `transfer.mutations.Baseline` finds the changes. A map or a cell takes one baseline for the whole
 run, and the kernel warns at its end. A pool or an executor has no such end, so it checks single
@@ -29,7 +29,7 @@ def variables_warning(names: Iterable[str], remedy: str = _REMEDY) -> str:
 
 
 class CallChecker:
-    """Checks the first call of each function, and later calls as time allows."""
+    """This checks the first call of each function, and later calls as time allows."""
 
     def __init__(self, exempt: set[str]) -> None:
         #: The names that get no warning, or no further one.

@@ -1,4 +1,4 @@
-"""A worker's main loop: it waits for a message from the kernel, acts on it, and replies."""
+"""This is a worker's main loop. It waits for a message from the kernel, acts, and replies."""
 
 import builtins
 import contextlib

@@ -1,4 +1,4 @@
-"""Turns an object into Jupyter's display data, without the cost of importing IPython."""
+"""This module turns an object into Jupyter's display data without importing IPython."""
 
 import base64
 import contextlib

@@ -1,4 +1,4 @@
-"""One worker's part in one run: it loads the task, and calls it on each chunk's items."""
+"""This module is one worker's part in one run. It loads the task, and calls it on each item."""
 
 import contextlib
 import errno
@@ -38,7 +38,7 @@ _Errors = list[tuple[int, Stage, BaseException]]
 
 
 class WorkerRun:
-    """Lives from a run's BEGIN message to its END, and builds the replies in between."""
+    """This lives from a run's BEGIN message to its END, and builds the replies in between."""
 
     def __init__(self, begin: Begin, namespace: dict[str, Any], status: StatusPage) -> None:
         self._number, self._status = begin.number, status

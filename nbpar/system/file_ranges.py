@@ -1,6 +1,6 @@
 """This module maps a range of a segment or file, and frees one while the rest is in use.
 
-On Linux a *lease* is a fresh open file description with a read lock on the range. The lock lasts as
+On Linux a *range lock* is a fresh open file description with a read lock on the range. The lock lasts as
 long as any descriptor or mapping made from it: through a fork, inside a socket, and no longer than
 a killed process. So the OS itself counts a range's users. Elsewhere no range is freed early.
 """
@@ -16,7 +16,7 @@ if sys.platform == "win32":
 else:
     from .posix.memory import copy_handle, export, map_file
 
-__all__ = ["GRAIN", "can_free", "duplicate", "export", "free_if_unused", "lease", "map_file"]
+__all__ = ["GRAIN", "can_free", "duplicate", "export", "free_if_unused", "lock_ranges", "map_file"]
 
 #: A mapped range starts at a multiple of this.
 GRAIN = mmap.ALLOCATIONGRANULARITY
@@ -41,7 +41,7 @@ if sys.platform == "linux":
     _fallocate = ctypes.CDLL(None).fallocate
     _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
-    def lease(handle: Handle, ranges: Iterable[tuple[int, int]]) -> Handle:
+    def lock_ranges(handle: Handle, ranges: Iterable[tuple[int, int]]) -> Handle:
         """Return a new handle that keeps these (offset, size) ranges from being freed."""
         fresh = Handle.opened(os.open, f"/proc/self/fd/{handle.value}", os.O_RDWR)
         for span in ranges:
@@ -58,7 +58,7 @@ if sys.platform == "linux":
         """Try freeing a range, because some sandboxes imitate Linux without these locks."""
         segment = create_segment(GRAIN)
         try:
-            view = map_segment(lease(segment, [(0, GRAIN)]), GRAIN, "shared")
+            view = map_segment(lock_ranges(segment, [(0, GRAIN)]), GRAIN, "shared")
             held = _is_leased(segment, 0, GRAIN)
             del view
             return held and _fallocate(segment.value, _PUNCH_HOLE, 0, GRAIN) == 0
@@ -68,7 +68,7 @@ if sys.platform == "linux":
             return False
 
     def free_if_unused(handle: Handle, offset: int, size: int) -> bool:
-        """Free the range unless it is leased, and say if it did. ``handle`` must not lease it."""
+        """Free the range unless it is locked, and say if it did. ``handle`` must not lock it."""
         if _is_leased(handle, offset, size):
             return False
         _fallocate(handle.value, _PUNCH_HOLE, offset, size)
@@ -79,7 +79,7 @@ else:
     def can_free() -> bool:
         return False
 
-    def lease(handle: Handle, ranges: Iterable[tuple[int, int]]) -> Handle:
+    def lock_ranges(handle: Handle, ranges: Iterable[tuple[int, int]]) -> Handle:
         return duplicate(handle)
 
     def free_if_unused(handle: Handle, offset: int, size: int) -> bool:

@@ -70,7 +70,7 @@ def make_payload(
     regions, positions = _plan(views)
     copied = [region for region in regions if not region.kinds & IN_HEAP]
     in_heap = [(region.address, region.size) for region in regions[len(copied) :]]
-    refs, leases = shared_heap.refs_to(in_heap, len(handles))
+    refs, locks = shared_heap.refs_to(in_heap, len(handles))
     large = [region for region in copied if region.size > SMALL]
     places = placer(large) if placer and large else {}
     loose = [region for region in large if region not in places]
@@ -96,7 +96,7 @@ def make_payload(
     if rows:
         payload.table = carried(pickle.dumps((rows, positions, buffers), 5))
     payload.segments = [segment.size for segment in numbers]
-    payload.handles = handles + leases + [segment.handle for segment in numbers]
+    payload.handles = handles + locks + [segment.handle for segment in numbers]
     return payload, regions
 
 
@@ -124,9 +124,9 @@ def make_heap_payload(
     fresh = shared_heap.copy_in([(r.address, r.size) for r in regions if not r.kinds & IN_HEAP])
     spans = [(address_of(memory), len(memory)) for memory in fresh]
     spans += [(region.address, region.size) for region in regions[len(fresh) :]]
-    refs, leases = shared_heap.refs_to(spans, len(handles))
+    refs, locks = shared_heap.refs_to(spans, len(handles))
     table = pickle.dumps(([(ref, IN_HEAP, 0, "") for ref in refs], positions, buffers), 5)
-    return Payload(bytes(stream), table, handles=handles + leases, keep=fresh)
+    return Payload(bytes(stream), table, handles=handles + locks, keep=fresh)
 
 
 class MappedSegment(NamedTuple):
@@ -244,7 +244,7 @@ class Unpacker:
             segment, offset, size = block
             return self.mappings[segment][offset : offset + size]
         if isinstance(block, shared_heap.SharedRef):
-            return block.attach(self.handles[block.lease])
+            return block.attach(self.handles[block.lock])
         return block
 
 

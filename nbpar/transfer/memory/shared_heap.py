@@ -3,7 +3,7 @@
 Shared data must cost the same to send at any size, use few descriptors, and be freed with its last
 user, however that process ends. So the heap is a few large segments, cut into blocks. A block is
 mapped, and freed, as a whole. Anything whose address lies in a block travels as a `SharedRef`,
-never as bytes. Each mapping of a block, and each message that refers to it, holds a lease on it: a
+never as bytes. Each mapping of a block, and each message that refers to it, holds a range lock on it: a
 descriptor that the system closes when its process dies.
 
 Where the system can free part of a segment, a process has one segment that only grows. Elsewhere a
@@ -44,13 +44,13 @@ class _HeapSegment:
         self.handle, self.token = handle, token
         #: Only the process that made the segment knows these, and only it adds blocks.
         self.size, self.used = size, 0
-        #: Whether parts can be freed is in the token, since every process must then take leases.
+        #: Whether parts can be freed is in the token, since every process must then take locks.
         self.divisible = bool(token[0])
         _heap.segments[token] = self
 
 
-def _lease(handle: system.Handle, token: bytes, spans: Iterable[Span]) -> system.Handle:
-    return file_ranges.lease(handle, spans) if token[0] else file_ranges.duplicate(handle)
+def _locked_copy(handle: system.Handle, token: bytes, spans: Iterable[Span]) -> system.Handle:
+    return file_ranges.lock_ranges(handle, spans) if token[0] else file_ranges.duplicate(handle)
 
 
 class _Block:
@@ -121,8 +121,8 @@ def _sweep(segment: _HeapSegment) -> None:
 
 
 def _map(segment: _HeapSegment, offset: int, size: int) -> memoryview:
-    lease = _lease(segment.handle, segment.token, [(offset, size)])
-    view = system.map_segment(lease, size, "shared", offset)
+    lock = _locked_copy(segment.handle, segment.token, [(offset, size)])
+    view = system.map_segment(lock, size, "shared", offset)
     block = _heap.blocks[segment.token, offset] = _Block(segment, offset, view)
     addresses = _heap.addresses
     if len(addresses) > 2 * len(_heap.by_address) + 16:
@@ -242,9 +242,9 @@ def private_view(memory: memoryview) -> memoryview | None:
 
 @dataclass(slots=True)
 class SharedRef:
-    """A reference to bytes in the heap. ``lease`` is the number of a handle in the payload."""
+    """A reference to bytes in the heap. ``lock`` is the number of a handle in the payload."""
 
-    lease: int
+    lock: int
     token: bytes
     block_offset: int
     block_size: int
@@ -253,30 +253,32 @@ class SharedRef:
 
     def __reduce__(self) -> Any:
         where = self.block_offset, self.block_size, self.offset, self.size
-        return SharedRef, (self.lease, self.token, *where)
+        return SharedRef, (self.lock, self.token, *where)
 
-    def attach(self, lease: system.Handle) -> memoryview:
+    def attach(self, lock: system.Handle) -> memoryview:
         key = self.token, self.block_offset
         with _heap.lock:
             block = _heap.blocks.get(key)
             if (view := block.memory() if block else None) is None:
                 segment = _heap.segments.get(self.token)
-                segment = segment or _HeapSegment(_lease(lease, self.token, []), self.token)
+                segment = segment or _HeapSegment(_locked_copy(lock, self.token, []), self.token)
                 view = _map(segment, self.block_offset, self.block_size)
                 _heap.borrowed.add(_heap.blocks[key])
         return view[self.offset : self.offset + self.size]
 
 
 def refs_to(spans: Sequence[Span], first: int) -> tuple[list[SharedRef], list[system.Handle]]:
-    """Return references to these addresses and sizes, and leases numbered from ``first``.
+    """Return references to these addresses and sizes, and locks numbered from ``first``.
 
-    The leases keep the blocks alive on the way, even if the sender drops them or dies.
+    The locks keep the blocks alive on the way, even if the sender drops them or dies.
     """
     segments: dict[_HeapSegment, tuple[int, set[Span]]] = {}
     refs = []
     for address, size in spans:
         block = _block_at(address)
-        number, leased = segments.setdefault(block.segment, (first + len(segments), set()))
-        leased.add(part := (block.offset, block.size))
+        number, locked = segments.setdefault(block.segment, (first + len(segments), set()))
+        locked.add(part := (block.offset, block.size))
         refs.append(SharedRef(number, block.segment.token, *part, address - block.address, size))
-    return refs, [_lease(s.handle, s.token, sorted(leased)) for s, (_, leased) in segments.items()]
+    return refs, [
+        _locked_copy(s.handle, s.token, sorted(locked)) for s, (_, locked) in segments.items()
+    ]

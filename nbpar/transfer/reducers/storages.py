@@ -38,8 +38,8 @@ def _register_queue_reducer() -> None:
     def reduce(storage: Any) -> Any:
         if storage.device.type != "cpu" or not shared_heap.holds(storage.data_ptr()):
             return reduce_storage(storage)
-        (ref,), (lease,) = shared_heap.refs_to([(storage.data_ptr(), storage.nbytes())], 0)
-        return _rebuild, (ref, file_ranges.export(lease))
+        (ref,), (lock,) = shared_heap.refs_to([(storage.data_ptr(), storage.nbytes())], 0)
+        return _rebuild, (ref, file_ranges.export(lock))
 
     ForkingPickler.register(torch.UntypedStorage, reduce)
 

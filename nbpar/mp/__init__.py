@@ -1,6 +1,10 @@
-"""`multiprocessing`'s interfaces, on nbpar's launcher, transfer, widget and guards."""
+"""This package gives `multiprocessing`'s interfaces nbpar's workers, transfer, widget and guards.
 
-# First, because in a worker this import runs `install`, which imports the rest of this package.
+A worker imports it along with `multiprocessing`, and seldom needs the kernel's side of the runtime.
+The imports that would load that side are therefore inside functions.
+"""
+
+# This comes first, because in a worker it runs `install`, which imports the rest of this package.
 import multiprocessing  # noqa: F401
 
 from .context import get_context

@@ -1,6 +1,4 @@
-"""Pipes that carry letters, and so cell-defined objects and shared segments."""
-
-from __future__ import annotations
+"""These pipes carry standalone messages, and so can carry a cell's objects and shared segments."""
 
 from multiprocessing import connection, reduction
 from typing import Any
@@ -12,64 +10,65 @@ from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.state import STATE
 from nbpar.transfer.standalone import StandaloneMessage
 
-_Stock: Any = getattr(connection, "PipeConnection", None) or vars(connection)["Connection"]
+_Standard: Any = getattr(connection, "PipeConnection", None) or connection.Connection
 
 
-def write(obj: object) -> StandaloneMessage:
+def pack(obj: object) -> StandaloneMessage:
     background.follow_cell()
-    letter = StandaloneMessage.write(obj, SEGMENT_CACHE)
-    if not system.PIPES_CARRY_HANDLES and (letter := letter.flattened()).handles:
+    message = StandaloneMessage.write(obj, SEGMENT_CACHE)
+    if not system.PIPES_CARRY_HANDLES and (message := message.flattened()).handles:
         raise TransferError(
             "On this system a lock, queue, pipe or shared value cannot go through a queue or pipe.\n"
             "  Pass it when the process starts, as in Process(target=work, args=(lock,))."
         )
-    return letter
+    return message
 
 
-class Connection(_Stock):  # type: ignore[misc]
+class Connection(_Standard):  # type: ignore[misc]
+    """One end of a pipe. A message's bytes go first, and its handles follow them."""
+
     def send(self, obj: object) -> None:
         self._check_closed()
         self._check_writable()
-        self.send_letter(write(obj))
+        self.send_message(pack(obj))
 
     def recv(self) -> Any:
-        return self.receive_letter().open(STATE.run.globals)
+        return self.receive_message().open(STATE.run.globals)
 
-    def send_letter(self, letter: StandaloneMessage) -> None:
-        self.send_bytes(letter.body)
-        if letter.handles:
-            system.attach_handles(self.fileno(), letter.handles)
+    def send_message(self, message: StandaloneMessage) -> None:
+        self.send_bytes(message.body)
+        if message.handles:
+            system.attach_handles(self.fileno(), message.handles)
 
-    def receive_letter(self) -> StandaloneMessage:
+    def receive_message(self) -> StandaloneMessage:
         if background.CELL.viewers:
-            self.poll(None)
+            self.poll(None)  # This keeps the dashboard up to date during the wait.
         body = self.recv_bytes()
         count = StandaloneMessage.handles_in(body)
-        return StandaloneMessage(
-            body, system.collect_handles(self.fileno(), count) if count else []
-        )
+        handles = system.collect_handles(self.fileno(), count) if count else []
+        return StandaloneMessage(body, handles)
 
     def poll(self, timeout: float | None = 0.0) -> bool:
         try:
             return background.wait(super().poll, timeout)
-        except BrokenPipeError:  # How Windows says that `recv` will raise EOFError.
+        except BrokenPipeError:  # This is how Windows says that `recv` will raise EOFError.
             return True
 
 
-def adopt(stock: Any, readable: bool = True, writable: bool = True) -> Connection:
-    """Take over a stock connection's end."""
-    handle, stock._handle = stock._handle, None
-    return Connection(handle, readable and stock.readable, writable and stock.writable)
+def adopt(standard: Any, readable: bool = True, writable: bool = True) -> Connection:
+    """Return a `Connection` that takes over the handle of a standard one."""
+    handle, standard._handle = standard._handle, None
+    return Connection(handle, readable and standard.readable, writable and standard.writable)
 
 
 def pipe(duplex: bool = True) -> tuple[Connection, Connection]:
-    # Always two-way underneath: that is a socket pair, and only those carry descriptors.
+    # Even a one-way pipe is made from a two-way one, since only a socket pair carries descriptors.
     first, second = connection.Pipe()
     return adopt(first, True, duplex), adopt(second, duplex, True)
 
 
 def _reduce(end: Connection) -> Any:
-    return _rebuild, vars(reduction.ForkingPickler)["_extra_reducers"][_Stock](end)
+    return _rebuild, vars(reduction.ForkingPickler)["_extra_reducers"][_Standard](end)
 
 
 def _rebuild(rebuild: Any, args: tuple[Any, ...]) -> Connection:

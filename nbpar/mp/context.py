@@ -1,15 +1,13 @@
-"""The `multiprocessing` context."""
+"""This module defines nbpar's `multiprocessing` context, which makes all the other objects."""
 
-from __future__ import annotations
-
-import multiprocessing.context
-import multiprocessing.process
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from . import connections, locks, process_main, queues
 
 
-class Process(multiprocessing.process.BaseProcess):
+class Process(BaseProcess):
     """A process that is one of nbpar's workers, so its target may be defined in a cell."""
 
     _start_method = None
@@ -17,13 +15,13 @@ class Process(multiprocessing.process.BaseProcess):
 
     @staticmethod
     def _Popen(process: Any) -> Any:
-        from .popen import Popen  # This loads the kernel's side, which a worker seldom needs.
+        from .popen import Popen
 
         return Popen(process)
 
 
-class Context(multiprocessing.context.BaseContext):
-    """It calls itself "spawn", which is what it is to a library: nothing is inherited."""
+class Context(BaseContext):
+    """nbpar's context. It calls its start method "spawn", since a process inherits nothing."""
 
     _name = "spawn"
     Process = Process
@@ -61,7 +59,7 @@ class Context(multiprocessing.context.BaseContext):
     def Pool(self, *args: Any, **kwargs: Any) -> Any:
         from .pool import Pool
 
-        return Pool(*args, **kwargs)
+        return Pool(*args, **kwargs, context=self)
 
     def Manager(self) -> Any:
         from . import managers

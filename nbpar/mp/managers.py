@@ -1,6 +1,4 @@
-"""A manager whose proxies speak in letters, over a socket that only the user can reach."""
-
-from __future__ import annotations
+"""This manager's proxies send standalone messages, over a socket that only the user can reach."""
 
 import enum
 import os
@@ -9,16 +7,15 @@ from multiprocessing import connection, managers
 from typing import Any
 
 from nbpar import system
-from nbpar.system import named_resources
 
 from .connections import adopt
-from .locks import own
+from .locks import name_prefix, remove_with
 
 
 class Serializer(enum.Enum):
-    """Not a string: unpickling a proxy then imports this module, which registers it."""
+    """A serializer's name. It is an enum so that unpickling a proxy imports this module."""
 
-    LETTERS = "letters"
+    STANDALONE = "standalone"
 
 
 class _Listener(connection.Listener):
@@ -30,20 +27,16 @@ def _client(address: Any, family: str | None = None, authkey: bytes | None = Non
     return adopt(connection.Client(address, family, authkey))
 
 
-vars(managers)["listener_client"][Serializer.LETTERS] = _Listener, _client
+vars(managers)["listener_client"][Serializer.STANDALONE] = _Listener, _client
 
 
 def start(context: Any) -> managers.SyncManager:
-    from nbpar.runtime.pool.local import POOL  # A worker that only has a proxy never loads it.
-
     address = None
-    serializer: Any = Serializer.LETTERS
+    serializer: Any = Serializer.STANDALONE
     if system.NAMES_OUTLIVE_PROCESSES:
-        address = os.path.join(
-            tempfile.mkdtemp(prefix=named_resources.prefix(POOL.supervisor_pid())), "socket"
-        )
+        address = os.path.join(tempfile.mkdtemp(prefix=name_prefix()), "socket")
     manager = managers.SyncManager(address, None, serializer, context)
     manager.start()
     if address:
-        own(vars(manager)["_process"], ("folder", os.path.dirname(address)))
+        remove_with(vars(manager)["_process"], ("folder", os.path.dirname(address)))
     return manager

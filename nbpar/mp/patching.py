@@ -1,6 +1,8 @@
-"""Makes nbpar's context the default of `multiprocessing`, and of its fork `multiprocess`."""
+"""This module makes nbpar's context the default of `multiprocessing` and its fork `multiprocess`.
 
-from __future__ import annotations
+A package is patched now if it is loaded, and otherwise when it is imported. Each patch records how
+to undo it. A function that was stored anywhere but under its own name in a module stays as it was.
+"""
 
 import contextlib
 import functools
@@ -16,7 +18,7 @@ from .context import get_context
 
 PACKAGES = ("multiprocessing", "multiprocess")
 _POOLS = tuple(f"{name}.pool" for name in PACKAGES)
-#: The stock functions make stock objects whatever the default context is.
+#: These functions of the package would make standard objects, whatever the default context is.
 _FACTORIES = ("Pool", "Manager", "Pipe", "Queue", "JoinableQueue", "SimpleQueue")
 _LOCKS = ("Lock", "RLock", "Semaphore", "BoundedSemaphore")
 
@@ -41,17 +43,16 @@ def uninstall() -> None:
 
 
 def _patch(name: str) -> None:
-    if name in _patched:
-        return
-    _patched.add(name)
-    (_patch_pool if name in _POOLS else _patch_package)(sys.modules[name])
+    if name not in _patched:
+        _patched.add(name)
+        (_patch_pool if name in _POOLS else _patch_package)(sys.modules[name])
 
 
 def _patch_pool(module: ModuleType) -> None:
-    """The class itself stays: libraries have imported it, and `ThreadPool` is built on it."""
-    stock = module.Pool.__init__
+    """Patch `Pool` in place, since libraries have imported it and `ThreadPool` is built on it."""
+    original = module.Pool.__init__
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def start(
         self: Any,
         processes: int | None = None,
@@ -60,15 +61,15 @@ def _patch_pool(module: ModuleType) -> None:
         maxtasksperchild: int | None = None,
         context: Any = None,
     ) -> None:
-        from .pool import take_over
+        from .pool import convert
 
         arguments = processes, initializer, initargs, maxtasksperchild
-        if (context or module.get_context()) is not get_context() or not take_over(self, module):
-            stock(self, *arguments, context)
+        if (context or module.get_context()) is get_context() and convert(self, module):
+            self._start(*arguments, get_context())
         else:
-            self._start(*arguments)
+            original(self, *arguments, context)
 
-    _undo.callback(setattr, module.Pool, "__init__", stock)
+    _undo.callback(setattr, module.Pool, "__init__", original)
     module.Pool.__init__ = start
 
 
@@ -76,10 +77,8 @@ def _patch_package(package: ModuleType) -> None:
     contexts, default = package.context._concrete_contexts, package.context._default_context
     _undo.callback(contexts.update, dict(contexts))
     _undo.callback(vars(default).update, dict(vars(default)))
-    contexts.update(
-        {method: get_context() for method in ("spawn", "forkserver") if method in contexts}
-    )
-    # A default that was fixed by first use cannot be told from one that was chosen.
+    contexts.update(dict.fromkeys(contexts.keys() & {"spawn", "forkserver"}, get_context()))
+    # Any earlier default goes, as one that its first use fixed cannot be told from a chosen one.
     default._default_context = get_context()
     default._actual_context = None
 
@@ -87,18 +86,18 @@ def _patch_package(package: ModuleType) -> None:
         _undo.callback(setattr, fork.Process, "_Popen", vars(fork.Process)["_Popen"])
         fork.Process._Popen = staticmethod(_budgeted(package, fork.Process._Popen))
 
-    replacements = {
-        factory: _dispatcher(package, default, factory) for factory in _FACTORIES + _LOCKS
-    }
+    replacements = {name: _factory(default, name) for name in _FACTORIES + _LOCKS}
     replacements["set_start_method"] = _repeatable(package.set_start_method)
     for attribute, new in replacements.items():
-        old = getattr(package, attribute)
+        # The new function gets the old one's help, and is pickled as the package's attribute.
+        functools.update_wrapper(new, old := getattr(package, attribute))
+        new.__module__, new.__qualname__ = package.__name__, old.__name__
         _rebind(attribute, old, new)
         _undo.callback(_rebind, attribute, new, old)
 
 
 def _budgeted(package: ModuleType, start: Any) -> Callable[..., Any]:
-    """An explicit fork is not nbpar's to kill, but it can be refused."""
+    """Put an explicit fork under the process budget. nbpar cannot kill one, but can refuse it."""
 
     def fork(process: Any) -> Any:
         from nbpar.runtime.pool.local import POOL
@@ -112,29 +111,17 @@ def _budgeted(package: ModuleType, start: Any) -> Callable[..., Any]:
     return fork
 
 
-def _dispatcher(package: ModuleType, default: Any, factory: str) -> Callable[..., Any]:
-    def make(*args: Any, **kwargs: Any) -> Any:
-        return getattr(default.get_context(), factory)(*args, **kwargs)
-
-    return _named(make, getattr(package, factory), package)
+def _factory(default: Any, name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: getattr(default.get_context(), name)(*args, **kwargs)
 
 
-def _repeatable(stock: Any) -> Callable[..., Any]:
-    def set_start_method(method: str | None, force: bool = False) -> None:
-        stock(method, force=True)  # A cell is run again; a script is not.
-
-    return _named(set_start_method, stock, sys.modules[stock.__module__.partition(".")[0]])
-
-
-def _named(new: Callable[..., Any], old: Any, package: ModuleType) -> Callable[..., Any]:
-    """So that it has the old one's help, and is pickled as the package's attribute."""
-    functools.update_wrapper(new, old)
-    new.__module__, new.__qualname__ = package.__name__, old.__name__
-    return new
+def _repeatable(set_start_method: Any) -> Callable[..., Any]:
+    """Let the start method be set more than once, since a cell may be run again."""
+    return lambda method, force=False: set_start_method(method, force=True)
 
 
 def _rebind(attribute: str, old: object, new: object) -> None:
-    """Also where `from multiprocessing import Pool` has put it, as torch and notebooks do."""
+    """Replace a function in every module, since torch and notebooks import it by name."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")

@@ -93,7 +93,7 @@ class _ProcessScheduler(RankScheduler):
         if (chunk := self.unsent) and (idle := self._workers.having(Phase.IDLE)):
             _failed_starts.clear()
             self._workers.send_chunk(idle[0], chunk, math.inf)
-            # The kernel's copies of the child's descriptors must go, or its pipes would never close.
+            # The kernel's copies of the child's descriptors must go, or its pipes never close.
             self.unsent, chunk.snapshots = None, {}
             if self._item is None:  # A loader's other workers still need the values.
                 self._workers.sender.forget_values()
@@ -119,7 +119,7 @@ def _driver_for(process: Any) -> WorkerDriver:
         lease = _ProcessLease(f"loader {arguments['worker_id']}", arguments["data_queue"])
     else:
         if args := process._args:
-            queues.take_over_calls(args[0])
+            queues.convert_call_queue(args[0])
         named = [(process._target, "target"), *((arg, f"args[{i}]") for i, arg in enumerate(args))]
         task = Task(ProcessMain(copy, {}, rank), namespace, [*named, (copy, "process")])
         item, threads = None, max(1, system.granted_cpus() // rank.siblings)
@@ -131,7 +131,7 @@ def _driver_for(process: Any) -> WorkerDriver:
 
 
 def _stop_endless_restarts() -> None:
-    """Raise if processes keep failing to start. A stock pool would replace them for ever."""
+    """Raise if processes keep failing to start. A standard pool would replace them for ever."""
     if len(_failed_starts) >= _MOST_FAILED_STARTS:
         first, _failed_starts[:] = _failed_starts[0], []
         raise ForkBombError(
@@ -175,7 +175,7 @@ class Popen:
             background.CELL.errors.append(error.with_traceback(None))
         elif not self._signalled and not (exited and code is not None and 0 <= code < 256):
             _failed_starts.extend([] if exited else [str(error)])
-            # Nobody is waiting to catch the error, so it is shown as a stock child's would be.
+            # Nobody is waiting to catch the error, so it is shown as a standard child's would be.
             with contextlib.suppress(BaseException), hidden_frames():
                 raise error
             lines = "".join(traceback.format_exception(error)).splitlines()

@@ -45,7 +45,7 @@ class ProcessMain(TaskHooks):
         given = _given_tensors([*process._args, *process._kwargs.values()])
         versions = [tensor._version for tensor in given]
         with STATE.acting_as(self.rank):
-            process._after_fork = after_fork  # A stock Process would act as if forked.
+            process._after_fork = after_fork  # A standard Process would act as if forked.
             code = process._bootstrap(parent.value)
         # A spawned process would run these too. From Python 3.13, they also flush its queues.
         vars(atexit)["_run_exitfuncs"]()
@@ -65,7 +65,7 @@ def after_fork() -> None:
 
 
 def _given_tensors(arguments: list[Any]) -> list[Any]:
-    """Return the tensors that stock torch would have shared, and that code may expect to write to.
+    """Return the tensors that torch by itself would have shared, and that code may write to.
 
     A process may change any other argument as it likes, so the general check for lost writes does
     not apply here.

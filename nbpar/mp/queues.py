@@ -1,11 +1,10 @@
-"""Queues whose `put` pickles in the caller, and raises there.
+"""These queues pickle an item in `put`, so that a failure is raised in the caller.
 
-The stock classes still do the locking, buffering and feeding. What passes through them is a
-ticket, which stands for a letter on either side of the pipe.
+The standard classes still do the locking, buffering and feeding, but they only see a key. On each
+side of the pipe, that key stands for a standalone message, which is what really crosses.
 """
 
-from __future__ import annotations
-
+import contextlib
 import functools
 import itertools
 import pickle
@@ -16,62 +15,64 @@ from nbpar.errors import NbparError
 from nbpar.runtime.common.state import STATE
 from nbpar.transfer.standalone import Backlog, StandaloneMessage
 
-from .connections import Connection, pipe, write
+from .connections import Connection, pack, pipe
 
-_tickets = itertools.count()
+_keys = itertools.count()
 _Untyped: Any = object
 
 
-def _send(writer: Connection, letters: dict[int, StandaloneMessage], ticket: bytes) -> None:
-    writer.send_letter(letters.pop(pickle.loads(ticket)))
+def _send(writer: Connection, messages: dict[int, StandaloneMessage], key: bytes) -> None:
+    writer.send_message(messages.pop(pickle.loads(key)))
 
 
-def _receive(reader: Connection, letters: dict[int, StandaloneMessage]) -> bytes:
-    letters[ticket := next(_tickets)] = reader.receive_letter()
-    return pickle.dumps(ticket)
+def _receive(reader: Connection, messages: dict[int, StandaloneMessage]) -> bytes:
+    messages[key := next(_keys)] = reader.receive_message()
+    return pickle.dumps(key)
 
 
-def _rewire(queue: Any) -> None:
+def _replace_pipe(queue: Any) -> None:
     queue._reader.close()
     queue._writer.close()
     queue._reader, queue._writer = pipe(duplex=False)
 
 
-class _Lettered(_Untyped):  # type: ignore[misc]
+class _MessageQueue(_Untyped):  # type: ignore[misc]
     def __init__(self, maxsize: int = 0, *, ctx: Any) -> None:
         super().__init__(maxsize, ctx=ctx)
-        _rewire(self)
+        _replace_pipe(self)
         self._reset()
 
     def _reset(self, after_fork: bool = False) -> None:
         super()._reset(after_fork)
-        self._letters: dict[int, StandaloneMessage] = {}
+        self._messages: dict[int, StandaloneMessage] = {}
         self._backlog = Backlog()
-        # Not bound methods: the feeder thread would keep the queue alive.
-        self._send_bytes = functools.partial(_send, self._writer, self._letters)
-        self._recv_bytes = functools.partial(_receive, self._reader, self._letters)
+        # With bound methods here, the feeder thread would keep the queue alive.
+        self._send_bytes = functools.partial(_send, self._writer, self._messages)
+        self._recv_bytes = functools.partial(_receive, self._reader, self._messages)
 
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
-        self._letters[ticket := next(_tickets)] = self._backlog.admit(write(obj))
+        self._messages[key := next(_keys)] = self._backlog.admit(pack(obj))
         try:
-            super().put(ticket, block, timeout)
+            super().put(key, block, timeout)
         except Exception:
-            del self._letters[ticket]
+            del self._messages[key]
             raise
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return self._letters.pop(super().get(block, timeout)).open(STATE.run.globals)
+        return self._messages.pop(super().get(block, timeout)).open(STATE.run.globals)
 
 
-class Queue(_Lettered, queues.Queue):  # type: ignore[type-arg]
-    pass
+class Queue(_MessageQueue, queues.Queue):  # type: ignore[type-arg]
+    """A `multiprocessing.Queue` of standalone messages."""
 
 
-class JoinableQueue(_Lettered, queues.JoinableQueue):  # type: ignore[type-arg]
-    pass
+class JoinableQueue(_MessageQueue, queues.JoinableQueue):  # type: ignore[type-arg]
+    """A `multiprocessing.JoinableQueue` of standalone messages."""
 
 
 class SimpleQueue(queues.SimpleQueue):  # type: ignore[type-arg]
+    """A `multiprocessing.SimpleQueue` of standalone messages."""
+
     _reader: Connection
     _writer: Connection
     _rlock: Any
@@ -79,28 +80,26 @@ class SimpleQueue(queues.SimpleQueue):  # type: ignore[type-arg]
 
     def __init__(self, *, ctx: Any) -> None:
         super().__init__(ctx=ctx)
-        _rewire(self)
+        _replace_pipe(self)
         self._poll = self._reader.poll
 
     def get(self) -> Any:
         with self._rlock:
-            letter = self._reader.receive_letter()
-        return letter.open(STATE.run.globals)
+            message = self._reader.receive_message()
+        return message.open(STATE.run.globals)
 
     def put(self, obj: object) -> None:
-        letter = write(obj)
-        if self._wlock is None:  # Windows writes a whole message at once.
-            return self._writer.send_letter(letter)
-        with self._wlock:
-            return self._writer.send_letter(letter)
+        message = pack(obj)
+        with self._wlock or contextlib.nullcontext():  # Windows writes atomically, with no lock.
+            self._writer.send_message(message)
 
 
-class _CallQueue(_Lettered):
+class _CallQueue(_MessageQueue):
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         try:
             super().put(obj, block, timeout)
         except NbparError as error:
-            self._on_queue_feeder_error(error, obj)  # which fails that call's future
+            self._on_queue_feeder_error(error, obj)  # This fails that call's future.
 
     def __reduce__(self) -> Any:
         return object.__new__, (Queue,), self.__getstate__()
@@ -111,14 +110,13 @@ def _call_queue(kind: type) -> type:
     return type(kind.__name__, (_CallQueue, kind), {})
 
 
-def take_over_calls(queue: Any) -> None:
-    """`ProcessPoolExecutor` makes a stock queue for its calls, whatever its context.
+def convert_call_queue(queue: Any) -> None:
+    """Convert the standard queue that a `ProcessPoolExecutor` makes, whatever its context.
 
-    It starts a process before it first uses the queue, and that is when this is called.
+    The executor starts a process before it first uses the queue, and that is when this is called.
     """
-    calls: Any = queue
     is_for_calls = isinstance(queue, queues.Queue) and hasattr(queue, "pending_work_items")
-    if is_for_calls and not isinstance(calls, _CallQueue):
-        calls.__class__ = _call_queue(calls.__class__)
-        _rewire(calls)
-        calls._reset()
+    if is_for_calls and not isinstance(queue, _CallQueue):
+        queue.__class__ = _call_queue(queue.__class__)
+        _replace_pipe(queue)
+        queue._reset()

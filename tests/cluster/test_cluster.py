@@ -25,6 +25,14 @@ def _both_hosts(dask_cluster):
     dask_cluster.dask_workers()
 
 
+@pytest.fixture
+def _forget_lost_hosts(nb):
+    """Disconnect after the test, since a host that was lost lately would be placed last."""
+    yield
+    if not nb.busy:
+        nb.run("nbpar.shutdown()")
+
+
 def lose(dask_cluster, host):
     """Kill the host's Dask worker, and return the processes that nbpar had started there."""
     worker = dask_cluster.dask_workers()[host]
@@ -217,6 +225,7 @@ def test_a_folder_that_a_host_does_not_see_is_refused_before_starting(nb):
     assert nb.eval("list(nbpar.load('out'))") == [0, 1, 2]
 
 
+@pytest.mark.usefixtures("_forget_lost_hosts")
 def test_a_lost_hosts_items_run_elsewhere(nb, dask_cluster, tmp_path):
     nb.start(
         f"""
@@ -237,6 +246,7 @@ def test_a_lost_hosts_items_run_elsewhere(nb, dask_cluster, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("_forget_lost_hosts")
 def test_a_map_that_loses_its_only_host_goes_on_when_there_is_another(nb, dask_cluster, tmp_path):
     nb.start(
         """
@@ -256,6 +266,7 @@ def test_a_map_that_loses_its_only_host_goes_on_when_there_is_another(nb, dask_c
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("_forget_lost_hosts")
 def test_a_lost_host_fails_a_rank_cell_and_is_named(nb, dask_cluster):
     nb.run("%%nbpar -n 4 --keep mine\nmine = rank")
     nb.start("%%nbpar\nprint('began', mine); time.sleep(60)")
@@ -271,8 +282,9 @@ def test_kept_names_say_where_they_are(nb):
     nb.run("%%nbpar -n 3 --keep mine\nmine = rank")
     assert "kept on a cluster" in nb.fail("%%nbpar --on local\nmine", "UsageError").message
     nb.run("nbpar.configure(on=None);")
-    assert nb.eval(f"%%nbpar\nmine, {HOST}") == [(0, "north"), (1, "north"), (2, "south")]
+    found = nb.eval(f"%%nbpar\nmine, {HOST}")
     nb.run("mine = None")
+    assert found == [(0, "north"), (1, "north"), (2, "south")]
 
 
 @marks.posix
@@ -382,6 +394,7 @@ def test_a_loop_spans_hosts(nb):
 
 
 @marks.torch
+@pytest.mark.full
 def test_ddp_and_tensors_across_hosts(nb):
     nb.run("import torch\nweights = torch.ones(3)")
     cell = """

@@ -1,13 +1,13 @@
 """These tests interrupt a call at a sample of its points. `tools/soak.py` tries them all."""
 
 import pytest
-from support import faults
+from support import faults, marks
 
 pytestmark = pytest.mark.local("It looks for leftovers of the local pool.")
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("twice", [False, True])
+@pytest.mark.parametrize("twice", [marks.full(False), True])
 @pytest.mark.parametrize("entry", faults.ENTRIES)
 def test_an_interrupt_at_any_point(nb, entry, twice):
     nb.run(faults.FIRST_CELL)

@@ -122,6 +122,7 @@ def test_imports_stay_light(script):
 @marks.torch
 @marks.linux
 @pytest.mark.once
+@pytest.mark.full
 def test_the_template_shares_libraries_imported_after_loading(new_kernel):
     nb = new_kernel()
     nb.run("import torch\ntorch.set_num_threads(2); a = torch.rand(600, 600); a @ a;")

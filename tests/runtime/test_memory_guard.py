@@ -105,6 +105,7 @@ def confined(new_kernel):
 @marks.linux
 @pytest.mark.once
 @pytest.mark.alone
+@pytest.mark.full
 def test_a_real_container(confined, tmp_path):
     nb = confined
     nb.run(HOG)

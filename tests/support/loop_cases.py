@@ -63,6 +63,12 @@ for x in xs:
 for x in xs:
     out.extend(f(y) for y in range(x))
     out.extend(map(g, range(x % 3)))
+## an iterator of the notebook's own objects
+rows = [[k] for k in range(4)]
+--
+for x in xs:
+    out.extend(rows[k] for k in range(f(x) % 4))
+print([any(row is own for own in rows) for row in out])
 ## an iterator that fails partway
 for x in xs:
     out.extend(picky(y) for y in range(x))
@@ -924,6 +930,14 @@ def finish(row):
 for x in xs:
     row = [f(x)]
     out.extend(row)
+    finish(row)
+## a row that is changed after an iterator has yielded it
+def finish(row):
+    row.append(1)
+--
+for x in xs:
+    row = [f(x)]
+    out.extend(iter([row]))
     finish(row)
 ## a value from an earlier iteration after all
 for x in xs:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from .errors import CannotSplit
@@ -75,10 +76,10 @@ class ChunkResult(NamedTuple):
 
 
 @dataclass
-class Drained:
+class Drained(SimpleNamespace):
     """This stands in for an iterator: it has the items, and the exception that cut them short."""
 
-    items: list[Any]
+    items: list[Any] = field(default_factory=list)
     error: Exception | None = None
 
     def __iter__(self) -> Iterator[Any]:

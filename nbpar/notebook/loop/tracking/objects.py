@@ -59,13 +59,15 @@ def _nature(kind: Any) -> int:
     fixed = tuple(k for module, names in _FIXED for k in loaded(module, names))
     if kind in ATOMS or issubclass(kind, fixed) or rng.is_generator(kind):
         return FIXED
+    if issubclass(kind, types.SimpleNamespace):  # This includes nbpar's holders of user values.
+        return PLAIN
     if kind is object or str(kind.__module__).startswith(("nbpar.", "typing", "_abc", "IPython")):
         return FIXED
     if issubclass(kind, _CONTAINERS):
         return CONTAINER
     if issubclass(kind, _CODE + _WRAPPERS):
         return CODE
-    if issubclass(kind, (BaseException, types.SimpleNamespace)):
+    if issubclass(kind, BaseException):
         return PLAIN
     if issubclass(kind, loaded("torch", "Tensor") + loaded("pandas.core.generic", "NDFrame")):
         return OPAQUE

@@ -9,12 +9,14 @@ import signal
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
 import psutil
 
 from nbpar import system
+from nbpar.adapters.torch_internals import LOADER_COMMON, loader_arguments
 from nbpar.errors import ForkBombError, MemoryLimitError
 from nbpar.runtime.common import background
 from nbpar.runtime.common.options import DEFAULTS, Options
@@ -31,13 +33,15 @@ from nbpar.runtime.run.worker_group import Reply, WorkerGroup, WorkerLost
 from nbpar.runtime.run.worker_handle import Phase
 from nbpar.transfer.sender import Sender
 
-from . import loader, queues
+from . import queues
 from .process_main import ProcessMain
 
 #: The errors of the latest processes that failed before their work began, and how many may.
 _failed_starts: list[str] = []
 _MOST_FAILED_STARTS = 10
 _RUNNING_POLL_SECONDS = 0.25
+#: This maps a DataLoader's result queue to the sender that has pickled its common arguments.
+_loader_senders: weakref.WeakKeyDictionary[Any, Sender] = weakref.WeakKeyDictionary()
 
 
 class _ProcessLease(Lease):
@@ -54,7 +58,7 @@ class _ProcessLease(Lease):
         sender.sockets = True
         if self._loader_queue is None:
             return sender
-        return loader.senders.setdefault(self._loader_queue, sender)
+        return _loader_senders.setdefault(self._loader_queue, sender)
 
     def acquire(self, count: int, options: Options, into: list[Worker]) -> None:
         POOL.lease(count, options, into, fresh=True)
@@ -111,10 +115,10 @@ def _driver_for(process: Any) -> WorkerDriver:
     namespace, rank = vars(sys.modules["__main__"]), STATE.rank
     copy = object.__new__(type(process))  # `start` deletes the original's target and arguments.
     vars(copy).update(vars(process))
-    if arguments := loader.arguments_of(process):
-        common = {name: arguments.pop(name) for name in loader.COMMON}
+    if arguments := loader_arguments(process):
+        common = {name: arguments.pop(name) for name in LOADER_COMMON}
         copy._args, copy._kwargs = (), arguments
-        named = [(value, loader.COMMON[name]) for name, value in common.items()]
+        named = [(value, LOADER_COMMON[name]) for name, value in common.items()]
         task, item, threads = Task(ProcessMain(None, common, rank), namespace, named), copy, 1
         lease = _ProcessLease(f"loader {arguments['worker_id']}", arguments["data_queue"])
     else:

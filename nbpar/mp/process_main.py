@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbpar import system
+from nbpar.adapters import torch_internals
 from nbpar.errors import warn
 from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.worker import forwarding
 from nbpar.transfer.worker_globals import WorkerGlobals
-
-from . import loader
 
 
 @dataclass
@@ -40,7 +39,7 @@ class ProcessMain(TaskHooks):
         process = self.process or item
         if self.common:
             process._args, process._kwargs = (), {**process._kwargs, **self.common}
-            loader.collate_in_ordinary_memory()
+            torch_internals.collate_in_ordinary_memory()
         parent = system.Sentinel()  # This is never set, since the process ends with its parent.
         given = _given_tensors([*process._args, *process._kwargs.values()])
         versions = [tensor._version for tensor in given]

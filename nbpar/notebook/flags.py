@@ -14,6 +14,7 @@ from IPython import get_ipython
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument
 
+from nbpar.adapters.stdlib_internals import flags_of
 from nbpar.runtime.common.options import LOCAL, OptionError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -84,7 +85,7 @@ def parse(magic: Any, line: str, example: str) -> argparse.Namespace:
         advice = f"Put no space after a comma. The form is: {example}"
         raise UsageError(f"{unknown[0]!r} is not understood. {advice}")
     if unknown:
-        known = [name for name in parser._option_string_actions if name.startswith("--")]
+        known = [name for name in flags_of(parser) if name.startswith("--")]
         close = difflib.get_close_matches("--" + unknown[0].partition("=")[0].lstrip("-"), known, 1)
         guess = f" Did you mean {close[0]}?" if close else ""
         raise UsageError(

@@ -5,6 +5,7 @@ import io
 import sys
 from typing import Any
 
+from nbpar.adapters import torch_internals
 from nbpar.errors import warn
 from nbpar.transfer.code.variables import by_token
 from nbpar.transfer.memory import shared_heap
@@ -90,7 +91,7 @@ def replacement(original: Any, copy: Any) -> Any:
     if not is_tensor(original):
         return copy
     # A view would keep its base, and so the old memory, alive.
-    loose = original._base is not None or original.is_inference()
+    loose = torch_internals.view_base(original) is not None or original.is_inference()
     if loose and type(original) is type(copy) and not original.requires_grad:
         vars(copy).update(vars(original))
         return copy

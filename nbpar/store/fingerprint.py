@@ -18,9 +18,10 @@ from typing import Any
 
 import cloudpickle
 
+from nbpar.adapters.cloudpickle_internals import is_importable
 from nbpar.runtime.handles import PerWorker
 from nbpar.system.address import borrow
-from nbpar.transfer.code.code_names import is_importable, is_users_module, names_in, users_file
+from nbpar.transfer.code.code_names import is_users_module, names_in, users_file
 from nbpar.transfer.objects import type_checks
 from nbpar.transfer.objects.lazy import LazyDict, LazyList
 from nbpar.transfer.objects.members import closure_of

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from nbpar.adapters.cloudpickle_internals import is_importable
 from nbpar.errors import TransferError
-from nbpar.transfer.code.code_names import is_importable
 from nbpar.transfer.objects.type_checks import CachedFunction, has_plain_dtype, is_dense
 
 from . import v1

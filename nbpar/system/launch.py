@@ -2,9 +2,10 @@
 
 import importlib
 import os
-import subprocess
 import sys
 from typing import Any
+
+from nbpar.adapters.stdlib_internals import interpreter_flags
 
 #: A child shares one page with the process that asked for it. The first bytes are the launcher's.
 PAGE_SIZE = 4096
@@ -22,10 +23,9 @@ def search_path() -> list[str]:
 def command(entry: str, path: list[str], *args: object) -> list[str]:
     """Return the command that calls ``entry`` ("module:function"), never the user's script."""
     module, function = entry.split(":")
-    flags = vars(subprocess)["_args_from_interpreter_flags"]()
     code = f"import sys; sys.path[:] = {path!a}; import {module} as m; m.{function}(*{args!a})"
     # -u also unbuffers C's stdout, so that printf in an extension shows up live.
-    return [sys.executable, *flags, "-u", "-c", code]
+    return [sys.executable, *interpreter_flags(), "-u", "-c", code]
 
 
 def resolve(entry: str) -> Any:

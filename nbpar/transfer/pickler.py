@@ -9,7 +9,8 @@ from typing import Any
 
 import cloudpickle
 
-from .code.code_names import is_importable
+from nbpar.adapters.cloudpickle_internals import is_importable, reduce_builtin_class, reduce_module
+
 from .code.variables import Variable, bind, identity, nothing
 from .objects.type_checks import HEAP_TYPE, loaded_classes
 from .reducers import arrays, dataframes, definitions, exceptions, remote, rng, stdlib, tensors
@@ -111,7 +112,7 @@ class Pickler(BasePickler):
         if token := self.token(kind):
             return token
         if kind.__module__ == "builtins" and not kind.__flags__ & HEAP_TYPE:
-            return cloudpickle.cloudpickle._class_reduce(kind)
+            return reduce_builtin_class(kind)
         if is_importable(kind):
             self.met_importable(kind)
             return NotImplemented
@@ -121,7 +122,7 @@ class Pickler(BasePickler):
         return definitions.reduce_class(kind, fresh=False)
 
     def reduce_module(self, module: ModuleType) -> Any:
-        return cloudpickle.cloudpickle._module_reduce(module)
+        return reduce_module(module)
 
     def _reduce_sentinel(self, sentinel: object) -> Any:
         if token := self.token(sentinel):

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from cloudpickle import cloudpickle
-
 PACKAGE_FOLDER = os.path.abspath(sys.modules["nbpar"].__path__[0]) + os.sep
 
 _READS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
@@ -84,11 +82,6 @@ def users_file(module: object) -> str | None:
 def is_users_module(name: object) -> bool:
     """Return whether the module of this name is the notebook or one of the user's own."""
     return name == "__main__" or bool(users_file(sys.modules.get(str(name))))
-
-
-def is_importable(obj: Any) -> bool:
-    """Return whether another process can import a function or class by its name."""
-    return bool(cloudpickle._should_pickle_by_reference(obj))
 
 
 def name_in(namespace: dict[str, Any], value: object) -> str | None:

@@ -15,7 +15,9 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .code_names import is_importable, names_in, users_file
+from nbpar.adapters.cloudpickle_internals import is_importable
+
+from .code_names import names_in, users_file
 from .variables import Variable
 
 _SETTINGS = (bool, int, float, complex, str, bytes, type(None), tuple, list, dict, set, os.PathLike)

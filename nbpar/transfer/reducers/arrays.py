@@ -7,6 +7,7 @@ import sys
 import weakref
 from typing import Any
 
+from nbpar.adapters.numpy_internals import reduce_masked, root_of
 from nbpar.system.pages import maps_file
 from nbpar.transfer.memory.views import NUMPY, SMALL, View, bounds
 from nbpar.transfer.objects.type_checks import has_plain_dtype
@@ -23,20 +24,8 @@ def array_address(array: Any) -> int:
     return address
 
 
-def _root(array: Any) -> Any:
-    """Return the array that ``array`` is a view of, or else ``array`` itself."""
-    root, link = array, array.base
-    while link is not None:
-        if isinstance(link, sys.modules["numpy"].ndarray):
-            root = link
-        elif type(link).__name__ != "DummyArray":  # as_strided puts one before its source.
-            break
-        link = link.base
-    return root
-
-
 def _view(array: Any) -> View:
-    root = owner = _root(array)
+    root = owner = root_of(array)
     first = array_address(array)
     torch = sys.modules.get("torch")
     if torch and isinstance(root.base, torch.Tensor):
@@ -65,13 +54,13 @@ def reduce_array(pickler: BasePickler, array: Any) -> Any:
     if array.base is not None and (file := mapped_file(array, np)):
         return _rebuild_file_view, (*file, kind is np.memmap, *layout)
     if array.base is not None and kind is np.ndarray:
-        source = _root(array).base
+        source = root_of(array).base
         source = getattr(source, "obj", source)
         # A multiprocessing Array is there to be written to, so a view of one must stay a view.
         in_mp_array = isinstance(source, ctypes.Array) and hasattr(source, "_wrapper")
         if in_mp_array and pickler.sends_process_objects:
             return _rebuild_over, (source, array_address(array) - ctypes.addressof(source), *layout)
-        mapped = isinstance(source, mmap.mmap) and not isinstance(_root(array), np.memmap)
+        mapped = isinstance(source, mmap.mmap) and not isinstance(root_of(array), np.memmap)
         if mapped and array.flags.writeable:
             text = "is a view of shared or mapped memory, but arrives as a copy. Use nbpar.share"
             pickler.caution(text)
@@ -79,7 +68,7 @@ def reduce_array(pickler: BasePickler, array: Any) -> Any:
         return _rebuild, (pickler.add_view(_view(array)), *layout)
     plain = np.ndarray.view(array, np.ndarray)
     if kind.__name__ == "MaskedArray" and kind.__module__.startswith("numpy"):
-        return _rebuild_masked, (plain, array._mask, array._fill_value, array._hardmask)
+        return reduce_masked(array, plain)
     if kind.__reduce__ is np.ndarray.__reduce__ and kind.__reduce_ex__ is np.ndarray.__reduce_ex__:
         return _rebuild_subclass, (plain, kind, getattr(array, "__dict__", {}))
     return NotImplemented
@@ -115,15 +104,9 @@ def _rebuild_subclass(plain: Any, kind: type, attributes: dict[str, Any]) -> Any
     return array
 
 
-def _rebuild_masked(plain: Any, mask: Any, fill_value: Any, hard: bool) -> Any:
-    import numpy.ma
-
-    return numpy.ma.MaskedArray(plain, mask, fill_value=fill_value, hard_mask=hard)
-
-
 def mapped_file(array: Any, np: Any) -> tuple[Any, int] | None:
     """Return the file and offset of a view of an ``np.memmap``, if the file holds what it shows."""
-    root = _root(array)
+    root = root_of(array)
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
         return None
     # In mode "c" the changes are in this process alone.

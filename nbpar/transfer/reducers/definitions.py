@@ -6,13 +6,11 @@ worker's one namespace, so that a global that one function sets is seen by the o
 
 import builtins
 import contextlib
-import enum
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from cloudpickle import cloudpickle
-
+from nbpar.adapters import cloudpickle_internals
 from nbpar.transfer.code import class_ids
 from nbpar.transfer.code.variables import Variable
 from nbpar.transfer.objects.members import closure_of
@@ -68,18 +66,9 @@ def reduce_class(kind: type, *, fresh: bool) -> Any:
     name = class_ids.id_of(kind)
     if not fresh and class_ids.is_copy(kind):
         return class_ids.require, (name, kind.__qualname__)
-    make, args, state, *_ = cloudpickle._dynamic_class_reduce(kind)
-    # Drop cloudpickle's tracking id, with which an arriving class overwrites the one that is there.
-    args = (*args[:-2], None, args[-1])
-    members = {}
-    if issubclass(kind, enum.Enum):
-        # cloudpickle drops aliases, and what an Enum's __init__ stored on its members.
-        for alias, member in kind.__members__.items():
-            state[0].pop(alias, None)
-            extras = {k: v for k, v in vars(member).items() if not k[:1] == k[-1:] == "_"}
-            members[alias] = member.name, extras
+    make, args, contents = cloudpickle_internals.split_class(kind)
     bases = type(kind), *kind.__bases__
-    return _make_class, (name, make, args, bases), (state, members), None, None, _fill_class
+    return _make_class, (name, make, args, bases), contents, None, None, _fill_class
 
 
 def _make_class(name: str, make: Any, args: Any, parents: tuple[type, ...]) -> Any:
@@ -110,14 +99,6 @@ def _hooks_removed(hooks: list[tuple[type, str]]) -> Iterator[None]:
             type.__setattr__(kind, name, hook)
 
 
-def _fill_class(kind: Any, both: Any) -> None:
-    if ("complete", id(kind)) in current_unpacker.get().rebuilt:
-        return
-    state, members = both
-    cloudpickle._class_setstate(kind, state)
-    for name, (canonical, extras) in members.items():
-        if (member := kind._member_map_.get(canonical)) is not None:
-            vars(member).update(extras)
-            if name not in kind._member_map_:
-                type.__setattr__(kind, name, member)
-                kind._member_map_[name] = member
+def _fill_class(kind: Any, contents: Any) -> None:
+    if ("complete", id(kind)) not in current_unpacker.get().rebuilt:
+        cloudpickle_internals.fill_class(kind, contents)

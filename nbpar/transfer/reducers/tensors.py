@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
-import os
 import sys
 from typing import Any
 
 from nbpar import system
+from nbpar.adapters import torch_internals
+from nbpar.adapters.torch_internals import tensor_on, with_state
 from nbpar.system.address import address_of
 from nbpar.transfer.code.variables import identity
 from nbpar.transfer.memory import shared_heap
@@ -52,9 +53,9 @@ def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
         if tensor.grad_fn is not None:
             pickler.caution("has a grad_fn, so it arrives detached: gradients cannot flow back")
             return identity, (tensor.detach(),)
-        if tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None):
+        if torch_internals.has_hooks(tensor):
             pickler.caution("has hooks, which cannot travel, so it arrives detached")
-            return _with_state, (tensor.detach(), kind, False, None, vars(tensor))
+            return with_state, (tensor.detach(), kind, False, None, vars(tensor))
     if not (tensor.is_cpu and is_dense(tensor)):
         if tensor.grad is None:
             return NotImplemented
@@ -97,29 +98,7 @@ def _is_simple_subclass(kind: Any, torch: Any) -> bool:
 
 
 def _reduce_with_state(plain: Any, tensor: Any) -> Any:
-    return _with_state, (plain, type(tensor), tensor.requires_grad, tensor.grad, vars(tensor))
-
-
-def _with_state(plain: Any, kind: Any, requires_grad: bool, grad: Any, attributes: Any) -> Any:
-    import torch
-
-    if kind is torch.Tensor:
-        tensor = plain.requires_grad_(requires_grad)
-    else:
-        tensor = torch.Tensor._make_subclass(kind, plain, requires_grad)
-    if grad is not None:
-        tensor.grad = grad
-    vars(tensor).update(attributes)
-    return tensor
-
-
-def _tensor_on(storage: Any, offset: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
-    torch = sys.modules["torch"]
-    tensor = torch.empty(0, dtype=dtype, device="cpu")
-    tensor.set_(storage, offset, shape, *(() if strides is None else (strides,)))
-    if bits & 1:
-        tensor = tensor.conj()
-    return tensor._neg_view() if bits & 2 else tensor
+    return with_state, (plain, type(tensor), tensor.requires_grad, tensor.grad, vars(tensor))
 
 
 def _rebuild_empty(dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
@@ -145,58 +124,27 @@ def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
         else:
             storage = torch.frombuffer(memory, dtype=torch.uint8, offset=skew).untyped_storage()
         unpacker.rebuilt[position.region, skew] = storage
-    return _tensor_on(storage, offset, dtype, shape, None if position.gathered else strides, bits)
+    return tensor_on(storage, offset, dtype, shape, None if position.gathered else strides, bits)
 
 
-def _shared_by_torch(pickler: BasePickler, storage: Any) -> tuple[Any, ...] | None:
-    """Return how another process attaches to a storage. A private file ``is_shared()`` too."""
-    if (key := ("storage", storage._cdata)) not in pickler.notes:
+def _shared_by_torch(pickler: BasePickler, storage: Any) -> Any:
+    """Describe a shared storage once for each pickle, and add its descriptor to the handles."""
+    if (key := ("storage", torch_internals.storage_id(storage))) not in pickler.notes:
         pickler.keep.append(storage)
-        pickler.notes[key] = _describe_shared(pickler, storage)
-    shared: tuple[Any, ...] | None = pickler.notes[key]
-    return shared
-
-
-def _describe_shared(pickler: BasePickler, storage: Any) -> tuple[Any, ...] | None:
-    from torch.multiprocessing import reductions
-
-    try:
-        fd = storage._get_shared_fd()
-    except RuntimeError:
-        # torch uses its "file_system" strategy, under which this call only reads the name.
-        manager, name, size = storage._share_filename_cpu_()
-        reductions.shared_cache[name] = reductions.StorageWeakRef(storage)
-        return "name", name, size, manager
-    if fd < 0:
-        path = getattr(storage, "filename", None)
-        return ("file", os.path.abspath(path), storage.nbytes()) if path else None
-    reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
-    handle = _StorageHandle(fd)
-    handle.storage = storage
-    pickler.handles.append(handle)
-    return "fd", len(pickler.handles) - 1, storage.nbytes()
+        shared = torch_internals.describe_shared(storage)
+        if shared and shared[0] == "fd":
+            handle = _StorageHandle(shared[1])
+            handle.storage = storage
+            pickler.handles.append(handle)
+            shared = "fd", len(pickler.handles) - 1, shared[2]
+        pickler.notes[key] = shared
+    return pickler.notes[key]
 
 
 def rebuild_torch_shared(shared: tuple[Any, ...], offset: int, *layout: Any) -> Any:
     unpacker = current_unpacker.get()
     if shared not in unpacker.rebuilt:
-        unpacker.rebuilt[shared] = _attach(*shared)
-    return _tensor_on(unpacker.rebuilt[shared], offset, *layout)
-
-
-def _attach(how: str, what: Any, size: int, manager: Any = None) -> Any:
-    import torch
-    from torch.multiprocessing import reductions
-
-    kind, handles = torch.UntypedStorage, current_unpacker.get().handles
-    if how == "file":
-        return kind.from_file(what, True, size)
-    key = reductions.fd_id(handles[what].value) if how == "fd" else what
-    storage = reductions.storage_from_cache(kind, key)
-    if storage is None:
-        if how == "fd":
-            storage = kind._new_shared_fd_cpu(handles[what].value, size)
-        else:
-            storage = kind._new_shared_filename_cpu(manager, what, size)
-        reductions.shared_cache[key] = reductions.StorageWeakRef(storage)
-    return storage
+        how, what, *rest = shared
+        what = unpacker.handles[what].value if how == "fd" else what
+        unpacker.rebuilt[shared] = torch_internals.attach_shared(how, what, *rest)
+    return tensor_on(unpacker.rebuilt[shared], offset, *layout)

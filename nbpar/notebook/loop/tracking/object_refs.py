@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
+from nbpar.adapters import stdlib_internals, torch_internals
 from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.payload import current_unpacker
 
@@ -131,7 +132,8 @@ def base_of(obj: Any) -> Any:
     if type(obj) in objects.loaded("numpy", "ndarray"):
         return obj.base if type(obj.base) is type(obj) and not obj.dtype.hasobject else None
     if type(obj) in objects.loaded("torch", "Tensor") and not obj.requires_grad:
-        return obj._base if obj._base is not None and obj._base.dtype == obj.dtype else None
+        base = torch_internals.view_base(obj)
+        return base if base is not None and base.dtype == obj.dtype else None
     return None
 
 
@@ -223,13 +225,5 @@ def with_refs(
         if id(obj) not in swaps and id(obj) not in kept:
             parts = objects.held(obj)
             kept.update((id(p), p) for p in parts if objects.nature(type(p)) == FIXED)
-    _let_functions_be_swapped()
+    stdlib_internals.let_deepcopy_swap_functions()
     return copy.deepcopy(value, kept | swaps)
-
-
-def _let_functions_be_swapped() -> None:
-    """Make `deepcopy` look up functions in its memo, which from Python 3.14 on it does not."""
-    scope, kinds = vars(copy), {types.FunctionType, types.BuiltinFunctionType}
-    if kinds <= scope.get("_atomic_types", set()):
-        scope["_deepcopy_dispatch"].update(dict.fromkeys(kinds, lambda function, _: function))
-        scope["_atomic_types"] -= kinds

@@ -7,6 +7,8 @@ import collections
 import contextlib
 from typing import Any
 
+from nbpar.adapters import pandas_internals
+
 from . import objects
 
 #: A patch is an object, its members, its attributes, and a copy if it is an array, tensor or frame.
@@ -55,7 +57,7 @@ def apply(patch: Patch) -> None:
             with contextlib.suppress(AttributeError):
                 object.__delattr__(target, name)
     elif is_table(target):
-        target._update_inplace(values)
+        pandas_internals.overwrite(target, values)
     else:
         (target.data if named else target)[...] = values
     for name, value in named.items():

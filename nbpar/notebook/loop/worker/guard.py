@@ -176,8 +176,7 @@ def explain_change(change: Change) -> CannotSplit:
 
 def check_figures() -> None:
     """Raise `CannotSplit` if a figure outlives its iteration, since the next would draw on it."""
-    helpers = sys.modules.get("matplotlib._pylab_helpers")
-    if helpers and helpers.Gcf.figs:
-        helpers.Gcf.destroy_all()
+    if (plt := sys.modules.get("matplotlib.pyplot")) and plt.get_fignums():
+        plt.close("all")
         remedy = "Call `plt` in the loop's own body, or close the figure in the function."
         raise CannotSplit("it draws on a figure of `plt` out of sight", remedy, name="plt")

@@ -1,0 +1,1 @@
+"""These modules hold what nbpar knows of other libraries' internals. README.md lists it all."""

@@ -1,0 +1,40 @@
+"""This adapter reaches the reducers that cloudpickle keeps private."""
+
+import enum
+from typing import Any
+
+from cloudpickle import cloudpickle
+
+reduce_builtin_class = cloudpickle._class_reduce
+reduce_module = cloudpickle._module_reduce
+
+
+def is_importable(obj: Any) -> bool:
+    """Return whether another process can import a function or class by its name."""
+    return bool(cloudpickle._should_pickle_by_reference(obj))
+
+
+def split_class(kind: type) -> tuple[Any, Any, Any]:
+    """Return a function that makes an empty copy of a class, its arguments, and the contents."""
+    make, args, state, *_ = cloudpickle._dynamic_class_reduce(kind)
+    # Drop cloudpickle's tracking id, with which an arriving class overwrites the one that is there.
+    args = (*args[:-2], None, args[-1])
+    members = {}
+    if issubclass(kind, enum.Enum):
+        # cloudpickle drops aliases, and what an Enum's __init__ stored on its members.
+        for alias, member in kind.__members__.items():
+            state[0].pop(alias, None)
+            extras = {k: v for k, v in vars(member).items() if not k[:1] == k[-1:] == "_"}
+            members[alias] = member.name, extras
+    return make, args, (state, members)
+
+
+def fill_class(kind: Any, contents: Any) -> None:
+    state, members = contents
+    cloudpickle._class_setstate(kind, state)
+    for name, (canonical, extras) in members.items():
+        if (member := kind._member_map_.get(canonical)) is not None:
+            vars(member).update(extras)
+            if name not in kind._member_map_:
+                type.__setattr__(kind, name, member)
+                kind._member_map_[name] = member

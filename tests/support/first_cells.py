@@ -4,14 +4,6 @@
 RESET = """
     import nbpar, os, sys, time
     nbpar.uninstall()
-    # For a traceback, IPython gives every syntax node a `parent`, even the operators that all trees
-    # share. When --loop deep-copies a tree, those links would make it up to a hundred times slower.
-    import ast
-    for node in ast.walk(ast.parse(
-        "del a; a = +-~(not a) + a - a * a / a // a % a ** a @ a << a >> a | a ^ a & a;"
-        "a and a or a == a != a < a <= a > a >= a is a is not a in a not in a"
-    )):
-        vars(node).pop("parent", None)
     for _name in [n for n in globals() if n not in get_ipython().user_ns_hidden]:
         if _name not in ("nbpar", "os", "sys", "time"):
             del globals()[_name]

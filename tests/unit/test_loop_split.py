@@ -1,5 +1,7 @@
 """These tests drive the split of a loop into two programs, and its refusals, with no kernel."""
 
+import ast
+import threading
 import types
 
 import pytest
@@ -190,3 +192,9 @@ def test_a_list_that_the_loop_extends_is_copied_for_the_workers():
     lookahead = Lookahead(plan, plan.namespace["xs"], simple=True)
     assert (lookahead.written, lookahead.items) == (["xs"], [1, 2, 3])
     assert lookahead.items is not plan.namespace["xs"]
+
+
+def test_the_split_ignores_what_a_traceback_left_on_shared_syntax_nodes(monkeypatch):
+    shared_by_all_trees = ast.parse("x", mode="eval").body.ctx
+    monkeypatch.setattr(shared_by_all_trees, "parent", threading.Lock(), raising=False)
+    assert text_of(*split("out.append(slow(x))").programs.kernel_body) == ["out.append(__read())"]

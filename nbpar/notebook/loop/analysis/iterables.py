@@ -1,7 +1,6 @@
 """This module tells whether a loop's items can be drawn early, or twice, without any effect."""
 
 import ast
-import copy
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +30,7 @@ def is_repeatable(node: ast.expr, namespace: dict[str, Any]) -> bool:
 
 def evaluate_again(source: Source, node: ast.expr, namespace: dict[str, Any]) -> Any:
     """Return the value of a repeatable expression, without its progress bars."""
-    return eval(source.compile(_WithoutBars().visit(copy.deepcopy(node))), namespace)
+    return eval(source.compile(_WithoutBars().visit(syntax.copied(node))), namespace)
 
 
 class _WithoutBars(ast.NodeTransformer):

@@ -1,7 +1,6 @@
 """This module rewrites a comprehension, a loop over axes, or a nest of loops as one plain loop."""
 
 import ast
-import copy
 import itertools
 from collections.abc import Collection
 from typing import Any, cast
@@ -39,7 +38,7 @@ def comprehensions(node: ast.AST) -> list[Comprehension]:
 
 def as_loop(node: Comprehension, namespace: dict[str, Any]) -> tuple[ast.For, Any, set[str]]:
     """Return an equivalent loop, the empty container that it fills as `RESULT`, and its targets."""
-    node = copy.deepcopy(node)
+    node = syntax.copied(node)
     iterable, node.generators[0].iter = node.generators[0].iter, ast.Constant(None)
     if isinstance(node, ast.DictComp):
         empty: Any = {}
@@ -131,7 +130,8 @@ class LoopRewriter:
             self.items = [item for group in groups for item in group]
 
     def _evaluate(self, form: str, items: Any, **holes: ast.expr) -> Any:
-        function = syntax.expression(f"lambda __items: {form}", self.loop, **copy.deepcopy(holes))
+        holes = {name: syntax.copied(node) for name, node in holes.items()}
+        function = syntax.expression(f"lambda __items: {form}", self.loop, **holes)
         return eval(self._source.compile(function), self._namespace)(items)
 
     def _replace(self, targets: list[str], body: syntax.Block, at: ast.AST) -> None:

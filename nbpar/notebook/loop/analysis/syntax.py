@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from nbpar.notebook import name_usage
 
@@ -12,6 +12,7 @@ SCOPES = DEFINITIONS + COMPREHENSIONS
 LOOPS = (ast.For, ast.While)
 ANY_DEPTH = float("inf")
 
+T = TypeVar("T")
 Block = list[ast.stmt]
 callee = name_usage.callee
 
@@ -38,6 +39,18 @@ MUTATING_CALLS = MUTATING_METHODS | MUTATING_FUNCTIONS
 def walk(*nodes: ast.AST) -> Iterator[ast.AST]:
     """Yield the nodes and all their descendants."""
     return (part for node in nodes for part in ast.walk(node))
+
+
+def copied(tree: T) -> T:
+    """Return a deep copy of a node or a list of nodes.
+
+    `copy.deepcopy` would also follow the `parent` links that IPython's tracebacks leave on the
+    operators, which all trees share, and so copy whole source files.
+    """
+    if isinstance(tree, ast.AST):
+        fields = {name: copied(value) for name, value in ast.iter_fields(tree)}
+        return ast.copy_location(type(tree)(**fields), tree)
+    return cast(T, [*map(copied, tree)]) if isinstance(tree, list) else tree
 
 
 def calls(*nodes: ast.AST) -> list[ast.Call]:

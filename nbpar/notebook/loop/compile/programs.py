@@ -11,7 +11,6 @@ Each program is a function whose variables are the notebook's globals. Its param
 """
 
 import ast
-import copy
 import functools
 import types
 from collections.abc import Iterable
@@ -121,7 +120,7 @@ class Programs:
         form = "TARGET = __item\nBODY"
         if syntax.jumps(*self.worker_body):  # `break` and `continue` need a loop to leave.
             form = "for __once in (0,):\n TARGET = __item\n BODY"
-        body = template(form, loop, TARGET=loop.target, BODY=copy.deepcopy(self.worker_body))
+        body = template(form, loop, TARGET=loop.target, BODY=syntax.copied(self.worker_body))
         instrumenter = _Instrumenter(0 if last_line in read_later else last_line, checked)
         body = instrumenter.visit(ast.Module(body, [])).body
         temporaries = symbols.bound - {*symbols.carried, *symbols.private, *handovers}

@@ -84,7 +84,7 @@ class Splitter:
 
     def _to_workers(self, node: Node) -> Node:
         self.result.add_to_workers(node)
-        node = copy.deepcopy(node)
+        node = syntax.copied(node)
         self.result.read_early |= self.ownership.element_reads.rewrite(node, self.ownership.at)
         return node
 
@@ -218,7 +218,7 @@ class Splitter:
     def _to_kernel(self, node: ast.stmt, name: str, *, lift: bool = True) -> BlockPair:
         """Give the kernel a statement because of ``name``, and ``lift`` out its operands."""
         result, ownership, line = self.result, self.ownership, node.lineno
-        before, kernel = len(result.in_workers), copy.deepcopy(node)
+        before, kernel = len(result.in_workers), syntax.copied(node)
         lifter = OperandLifter(ownership, line, self._to_workers)
         if lift:
             lifter.rewrite(kernel)

@@ -49,7 +49,7 @@ def _placed(arguments: dict[str, Any]) -> tuple[Options, Lease]:
     if unknown := arguments["unknown"]:
         raise unknown_keyword(next(iter(unknown)), arguments.keys() - {"unknown"})
     given = {name: arguments[name] for name in arguments.keys() & NAMES}
-    options, backend = cluster.placed(DEFAULTS.options.with_(**given))
+    options, backend = cluster.choose_backend(DEFAULTS.options.with_(**given))
     return options, Lease(backend)
 
 

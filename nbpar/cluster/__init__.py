@@ -1,10 +1,13 @@
-"""Runs on a Dask cluster. Importing this does not import Dask.
+"""This package runs workers on a Dask cluster. Importing it does not import Dask.
 
-notebook  pool.Cluster ─ hosts.Connection ─ link.Link
-             │ one of Dask's comms for each host, through the scheduler
-Dask worker  gate ─ link.Link
-             └ agent, with the usual pool and monitor
-               └ supervisor, template and workers
+    kernel       kernel/       Cluster ─ HostConnection ─ Link
+                                  │ one of Dask's comms for each host, through the scheduler
+    Dask worker  dask_worker   Link ─ the agent's channel
+                                  │
+    agent        host/         the usual pool and monitor ─ a WorkerRelay for each worker
+                                  └ supervisor, template and workers
+
+`host_protocol`, `host_environment` and `link` are each used on both sides.
 """
 
 from __future__ import annotations
@@ -22,37 +25,28 @@ from nbpar.runtime.pool.backend import Backend
 from nbpar.runtime.pool.local import POOL
 
 if TYPE_CHECKING:
-    from .backend import Cluster
+    from .kernel.backend import Cluster
 
-
+#: These are the open clusters. Each one removes itself when it closes.
 connected: list[Cluster] = []
 _connecting = threading.RLock()
 
 
-def placed(options: Options) -> tuple[Options, Backend]:
-    """Return the backend that ``on`` names, and the options with its default worker count."""
+def choose_backend(options: Options) -> tuple[Options, Backend]:
+    """Return the options with their default worker count, and the backend that ``on`` names."""
     if options.on is None or options.on == LOCAL or options.workers == 0:
         return options, POOL
     if importlib.util.find_spec("distributed") is None:
-        raise NbparError(
-            'Running on a cluster needs Dask. Install it with: pip install "nbpar[dask]"'
-        )
-    from .backend import Cluster
+        text = 'Running on a cluster needs Dask. Install it with: pip install "nbpar[dask]"'
+        raise NbparError(text)
+    from .kernel.backend import Cluster
 
     with _connecting:
         cluster = next((c for c in list(connected) if c.on == options.on and c.usable), None)
         if cluster is None:
             connected.append(cluster := Cluster(options.on, connected))
         cluster.used_at = time.monotonic()
-    return options.with_(workers=options.workers or cluster.slots()), cluster
-
-
-def status() -> list[str]:
-    return [cluster.status() for cluster in list(connected)]
-
-
-def worker_count() -> int:
-    return sum(cluster.worker_count() for cluster in list(connected))
+    return options.with_(workers=options.workers or cluster.placer.wait_for_slots(1)), cluster
 
 
 @atexit.register
@@ -63,7 +57,8 @@ def shutdown() -> None:
 
 def _after_fork() -> None:
     while connected:
-        connected.pop().disown()
+        for host in connected.pop().live_hosts():
+            host.drop_socket()
 
 
 if hasattr(os, "register_at_fork"):

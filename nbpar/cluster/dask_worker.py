@@ -1,9 +1,7 @@
-"""All that runs inside a Dask worker. It starts an agent for each notebook, and passes bytes on.
+"""This is all that runs in a Dask worker. It starts an agent for each kernel, and relays bytes.
 
-The notebook's code and data are never opened here, so they cannot take the Dask worker down.
+The notebook's code and data are never unpickled here, so they cannot take the Dask worker down.
 """
-
-from __future__ import annotations
 
 import asyncio
 import contextlib
@@ -15,7 +13,7 @@ import socket
 import threading
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from distributed import get_worker, secede
 from distributed.core import Status
@@ -23,27 +21,20 @@ from distributed.core import Status
 from nbpar import system
 from nbpar.errors import NbparError
 
+from .host_protocol import HostIdentity
 from .link import Link, LinkSegment
 
-#: The request that turns a comm to a Dask worker into a link.
+#: This request turns a comm to a Dask worker into a link.
 OPERATION = "nbpar_link"
-#: How the name of a `hold` task starts.
-HOLD = "nbpar-"
-#: Seconds that an agent gets to end by itself.
-_PARTING = 3.0
-_AGENT = f"{__package__}.agent:main"
+#: The name of a `hold` task starts with this.
+HOLD_PREFIX = "nbpar-"
+#: An agent gets this many seconds to end by itself.
+_GRACE = 3.0
+_AGENT = f"{__package__}.host.agent:main"
 
 
-class HostIdentity(NamedTuple):
-    """Dask workers that agree on all of this are one host."""
-
-    name: str
-    address: str
-    #: Two batch jobs on one node each have their own share of it.
-    allocation: str
-
-
-def open_gate(dask_worker: Any) -> HostIdentity:
+def accept_links(dask_worker: Any) -> HostIdentity:
+    """Make this Dask worker accept links, and return which host it is on."""
     dask_worker.handlers[OPERATION] = _serve
     allocation = ""
     with contextlib.suppress(OSError):
@@ -52,7 +43,7 @@ def open_gate(dask_worker: Any) -> HostIdentity:
     return HostIdentity(name, dask_worker.ip, allocation)
 
 
-async def sees(path: str, content: bytes) -> bool:
+async def has_file(path: str, content: bytes) -> bool:
     try:
         return await asyncio.to_thread(Path(path).read_bytes) == content
     except OSError:
@@ -60,9 +51,9 @@ async def sees(path: str, content: bytes) -> bool:
 
 
 def hold(key: str) -> None:
-    """A task that uses no thread, and keeps Dask from retiring this worker as idle."""
+    """Keep Dask from retiring this worker as idle. This task takes none of its threads."""
     worker = get_worker()
-    logging.getLogger("distributed.worker.state_machine").addFilter(_is_news)
+    logging.getLogger("distributed.worker.state_machine").addFilter(_is_worth_logging)
     secede()
     while worker.status in (Status.running, Status.paused):
         if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
@@ -70,56 +61,58 @@ def hold(key: str) -> None:
         time.sleep(0.05)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """A Dask worker that closes warns of each task that it cuts short, and ours has no work to lose."""
-    return not str(record.msg).startswith("Async instruction") or f"'{HOLD}" not in str(record.msg)
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop a closing Dask worker's warning that it cut a `hold` short, since no work is lost."""
+    return not str(record.msg).startswith("Async instruction") or f"'{HOLD_PREFIX}" not in str(
+        record.msg
+    )
 
 
-class _Agent:
+class _AgentProcess:
     """The agent's process, and a thread for each direction, so that Dask's loop never waits."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.link = Link(loop, lambda *note: self._inbox.put(note))
+        self.link = Link(loop, lambda *packet: self._inbox.put(packet))
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._deadline = float("inf")
         self._launcher = system.Launcher(_AGENT)
         self._launcher.renew(dict(os.environ), fork=False)
         (self._child,) = self._launcher.start(1)
-        self._writer = threading.Thread(target=self._pass_in, name="nbpar-in", daemon=True)
+        self._writer = threading.Thread(target=self._relay_to_agent, name="nbpar-in", daemon=True)
         self._writer.start()
-        threading.Thread(target=self._pass_out, name="nbpar-out", daemon=True).start()
+        threading.Thread(target=self._relay_to_kernel, name="nbpar-out", daemon=True).start()
 
     def end(self) -> None:
-        """Asked first, so that it can remove what its workers leave behind."""
-        self._deadline = min(self._deadline, time.monotonic() + _PARTING)
+        """Ask the agent to end, so that it can clean up after its workers before it is killed."""
+        self._deadline = min(self._deadline, time.monotonic() + _GRACE)
         self._inbox.put((pickle.dumps(("end",)), [], None))
         self._inbox.put(None)
 
-    def _pass_in(self) -> None:
-        while note := self._inbox.get():
+    def _relay_to_agent(self) -> None:
+        while packet := self._inbox.get():
             with contextlib.suppress(EOFError, OSError):
-                self._pass_one_in(*note)
-            del note
+                self._send_to_agent(*packet)
+            del packet
 
-    def _pass_one_in(
-        self, data: bytes, handles: list[system.Handle], error: NbparError | None
-    ) -> None:
+    def _send_to_agent(self, data: bytes, handles: list[Any], error: NbparError | None) -> None:
         self._child.channel.send(pickle.dumps((data, error)), handles)
 
-    def _pass_out(self) -> None:
-        child, said = self._child, b""
+    def _relay_to_kernel(self) -> None:
+        child, printed = self._child, b""
         sources: list[Any] = [child.channel, child.stdout, child.stderr]
         try:
             with contextlib.suppress(EOFError, OSError):
                 while time.monotonic() < self._deadline:
                     ready = system.wait(sources, 1)
                     if child.stdout in ready or child.stderr in ready:
-                        said = (said + child.stdout.read() + child.stderr.read())[-2000:]
+                        printed = (printed + child.stdout.read() + child.stderr.read())[-2000:]
                     if child.channel in ready:
-                        self._pass_one_out()
+                        self._send_to_kernel()
             code = child.exit_code()
             how = "was stopped" if code is None else system.describe_exit(code)
-            last = (said + child.stderr.read()).decode(errors="replace").strip().splitlines()[-1:]
+            last = (
+                (printed + child.stderr.read()).decode(errors="replace").strip().splitlines()[-1:]
+            )
             why = " ".join([f"nbpar's agent there {how}.", *last])
             self.link.send(pickle.dumps(("gone", why)))
         finally:
@@ -129,19 +122,19 @@ class _Agent:
             self._launcher.close()
             child.close()
 
-    def _pass_one_out(self) -> None:
+    def _send_to_kernel(self) -> None:
         frame, handles = self._child.channel.receive()
         data, sizes = pickle.loads(frame)
         self.link.send(data, list(map(LinkSegment, handles, sizes)))
 
 
 async def _serve(comm: Any) -> Any:
-    """However the notebook ends, its comm closes, and that ends the agent and its workers."""
-    agent = _Agent(asyncio.get_running_loop())
+    """Serve one kernel. However that ends, its comm closes, which ends the agent and its workers."""
+    agent = _AgentProcess(asyncio.get_running_loop())
     try:
         with contextlib.suppress(OSError):
             await comm.write({"status": "OK"})
-            await agent.link.carry(comm)
+            await agent.link.serve(comm)
     finally:
         agent.end()
     return Status.dont_reply

@@ -1,6 +1,4 @@
-"""Which of the notebook's environment, path and folder make sense on another machine."""
-
-from __future__ import annotations
+"""This module adapts the kernel's environment, path and folder to another machine."""
 
 import contextlib
 import os
@@ -17,7 +15,7 @@ from nbpar.runtime.sync import environment
 from nbpar.runtime.sync.process_state import ProcessState
 from nbpar.transfer.code.code_names import is_users_file
 
-#: By name, a variable's new value, or None if it was removed.
+#: This maps a variable's name to its new value, or to None if it was removed.
 Changes = dict[str, str | None]
 
 
@@ -32,7 +30,7 @@ _EARLIER = _at_start(), ENVIRONMENT_AT_IMPORT
 
 
 def changes() -> Changes:
-    """What the notebook has set. What it was started with describes its machine, and has secrets."""
+    """Return what the kernel has set. What it inherited describes its machine, and has secrets."""
     now = environment.current().variables
     found: Changes = {
         name: now.get(name)
@@ -44,31 +42,31 @@ def changes() -> Changes:
     return found | {"PYTHONHASHSEED": now.get("PYTHONHASHSEED", POOL.hash_seed)}
 
 
-def changed(own: Mapping[str, str], by: Changes) -> dict[str, str]:
-    return {name: value for name, value in {**own, **by}.items() if value is not None}
+def apply(own: Mapping[str, str], changes: Changes) -> dict[str, str]:
+    return {name: value for name, value in {**own, **changes}.items() if value is not None}
 
 
-def leaving(context: bytes) -> bytes:
-    """In the notebook. In the path, None stands for the host's own."""
-    whole: ProcessState = pickle.loads(context)
+def export_state(pickled: bytes) -> bytes:
+    """Make the kernel's process state portable. In its path, None stands for the host's own."""
+    state: ProcessState = pickle.loads(pickled)
     path: list[str | None] = []
-    for entry in whole.path:
+    for entry in state.path:
         if not entry or is_users_file(os.path.join(entry, "module.py")):
             path.append(entry)
         elif None not in path:
             path.append(None)
     parts: dict[str, Any] = {"path": path, "environ": changes()}
-    return pickle.dumps(whole._replace(**parts), 5)
+    return pickle.dumps(state._replace(**parts), 5)
 
 
-def arriving(context: bytes, own: Mapping[str, str]) -> tuple[bytes, str | None]:
-    """On the host. Also returns the notebook's folder if there is none such here."""
-    whole: Any = pickle.loads(context)
-    path = [folder for entry in whole.path for folder in (sys.path if entry is None else [entry])]
-    missing = whole.cwd if whole.cwd and not os.path.isdir(whole.cwd) else None
-    whole = whole._replace(
-        cwd=os.getcwd() if missing else whole.cwd,
+def import_state(pickled: bytes, own: Mapping[str, str]) -> tuple[bytes, str | None]:
+    """Fit a portable state to this host. Also return the kernel's folder if it is missing here."""
+    state: Any = pickle.loads(pickled)
+    path = [folder for entry in state.path for folder in (sys.path if entry is None else [entry])]
+    missing = state.cwd if state.cwd and not os.path.isdir(state.cwd) else None
+    state = state._replace(
+        cwd=os.getcwd() if missing else state.cwd,
         path=list(dict.fromkeys(path + sys.path)),
-        environ=changed(own, whole.environ),
+        environ=apply(own, state.environ),
     )
-    return pickle.dumps(whole, 5), missing
+    return pickle.dumps(state, 5), missing

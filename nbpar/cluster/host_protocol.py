@@ -1,13 +1,11 @@
-"""What the notebook and a host's agent say to each other: a kind, and its arguments.
+"""This module defines the packets between the kernel and a host. Each is a kind and its arguments.
 
-    notebook  lease, message, fields, read, watch, unwatch, give_back, ask
-    agent     news, answer, stats, breach, hint, incident
-    gate      end, to the agent; gone, to the notebook
+    kernel to agent        lease, message, status, read, watch, unwatch, give_back, ask
+    agent to kernel        updates, answer, stats, breach, hint, incident
+    from the Dask worker   end, to the agent; gone, to the kernel
 
-A worker is known by a token. Its own messages are those of `runtime.protocol`.
+A token identifies a worker. Its own messages (`runtime.common.protocol`) travel inside packets.
 """
-
-from __future__ import annotations
 
 from typing import Any, NamedTuple
 
@@ -16,24 +14,35 @@ from nbpar.errors import NbparError
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Message
 
-#: How many bytes of a worker's output and messages may wait for the notebook to read them.
-UNREAD = 1 << 20
+#: This many bytes of a worker's output and messages may wait for the kernel to read them.
+MAX_UNREAD = 1 << 20
+
+
+class HostIdentity(NamedTuple):
+    """What tells hosts apart. Dask workers that agree on all of it are one host."""
+
+    name: str
+    address: str
+    #: This is the cgroup, since two batch jobs on one node each have their own part of the node.
+    allocation: str
 
 
 class LeaseRequest(NamedTuple):
+    """The kernel's request for one worker for each token."""
+
     tokens: list[int]
     limits: Options
-    #: The host's slots, and how many of them the run will then have.
+    #: These are the host's slots, and how many of them the run will then have.
     slots: int
     taken: int
     environment: dict[str, str | None]
     imported: list[str]
-    #: Changes when the notebook reloads a module.
+    #: This changes when the kernel reloads a module.
     generation: int
 
 
 class PageSnapshot(NamedTuple):
-    """A worker's page, without its trailing zeros, and the seconds that it has had work to do."""
+    """A worker's status page, without trailing zeros, and the seconds that it has had work to do."""
 
     page: bytes
     clock: float
@@ -41,22 +50,24 @@ class PageSnapshot(NamedTuple):
 
 
 class WorkerExit(NamedTuple):
+    """How a worker ended. It has the host's memory if the system killed it for lack of that."""
+
     code: int | None
     failure_text: str = ""
-    starved: system.Memory | None = None
+    out_of_memory: system.Memory | None = None
 
 
 class WorkerUpdate(NamedTuple):
     """What has happened to a worker, in the order of the fields."""
 
     token: int
-    look: PageSnapshot | None
+    snapshot: PageSnapshot | None = None
     stdout: bytes = b""
     stderr: bytes = b""
     message: bytes | None = None
-    #: It could not be started, or sent its data.
+    #: This says why the worker could not be started, or why its data could not be delivered.
     error: NbparError | None = None
-    ending: WorkerExit | None = None
+    exit: WorkerExit | None = None
 
     @property
     def size(self) -> int:
@@ -64,6 +75,6 @@ class WorkerUpdate(NamedTuple):
 
 
 def flatten(message: Message) -> tuple[Any, list[system.Handle], list[int]]:
-    """A message as plain data, and its segments with their sizes."""
+    """Return a message as plain data, its handles, and the sizes of those that are segments."""
     wire, handles = message.wire()
     return wire, handles, [size for payload in message.payloads for size in payload.segments]

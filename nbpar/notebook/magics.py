@@ -1,7 +1,5 @@
 """`%%nbpar` and `%nbpar`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -64,7 +62,9 @@ def cell_magic(line: str, cell: str) -> Any:
     with hidden_frames():
         arguments = flags.parse(cell_magic, line, "%%nbpar --workers 4 --out loss")
         with flags.as_usage():
-            options, backend = cluster.placed(DEFAULTS.options.with_(**flags.given(arguments)))
+            options, backend = cluster.choose_backend(
+                DEFAULTS.options.with_(**flags.given(arguments))
+            )
         shell = get_ipython()
         namespace, source = shell.user_global_ns, parse_cell(shell, line, cell)
         if arguments.loop or arguments.private:
@@ -139,7 +139,7 @@ def _status() -> str:
         f"start method   {start_method()}{loaded}\n"
         f"CPUs granted   {system.granted_cpus()}\n"
         f"shared memory  {units.size(sum(segments))} in {units.count(len(segments), 'segment')}"
-        + "".join(f"\ncluster        {line}" for line in cluster.status())
+        + "".join(f"\ncluster        {each.status()}" for each in list(cluster.connected))
     )
 
 
@@ -162,7 +162,8 @@ def _config() -> str:
 
 
 def _stop() -> str:
-    count = len(POOL.idle) + len(POOL.leased) + cluster.worker_count()
+    count = len(POOL.idle) + len(POOL.leased)
+    count += sum(each.worker_count() for each in list(cluster.connected))
     top.close()
     api.shutdown()
     return f"Stopped {units.count(count, 'worker')}."

@@ -1,6 +1,4 @@
-"""All that the notebook asks of Dask: who is there, a comm to a worker, and to keep that worker."""
-
-from __future__ import annotations
+"""This is all that the kernel asks of Dask: to list its workers, and to reach and hold them."""
 
 import contextlib
 import os
@@ -13,13 +11,13 @@ import dask.utils
 from distributed import Client
 from distributed.comm import connect
 
+from nbpar.cluster import dask_worker
+from nbpar.cluster.host_protocol import HostIdentity
 from nbpar.errors import NbparError
 
-from . import dask_worker
-from .dask_worker import HostIdentity
-
 _RELAY = "nbpar_relay"
-#: Sent as text, because another Python could crash on this one's compiled code.
+_OUR_PYTHON = ".".join(map(str, sys.version_info[:2]))
+#: These are sent as text, because another Python could crash on this one's compiled code.
 _PYTHON = "'%d.%d' % __import__('sys').version_info[:2]"
 _PROBE = f"""
 import socket, sys
@@ -30,20 +28,21 @@ except Exception as error:
     version, problem = None, "%s: %s" % (type(error).__name__, error)
 found = socket.gethostname(), sys.executable, {_PYTHON}, version, problem
 """
-_ASK = f"(lambda scope: exec({_PROBE!r}, scope) or scope['found'])(dict())"
+_RUN_PROBE = f"(lambda scope: exec({_PROBE!r}, scope) or scope['found'])(dict())"
 
 
-def patience() -> float:
-    """Seconds to wait for the cluster: as long as Dask waits for a connection."""
+def cluster_timeout() -> float:
+    """Return the seconds to wait for the cluster, which is as long as Dask waits for a connection."""
     return float(dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
 
 
 class DaskClient:
+    """A wrapper of the user's Dask client, or of one that it makes from an address or a cluster."""
+
     def __init__(self, on: Any) -> None:
-        """``on`` is a client, or what one can be made from."""
         self._owned = not isinstance(on, Client)
         self.name: str = on if isinstance(on, str) else "the client's address"
-        with self._reaching():
+        with self._explaining_errors():
             on = _new_client(on) if self._owned else on
         self._client: Any = on
         if self._client.asynchronous:
@@ -71,7 +70,7 @@ class DaskClient:
             )
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except NbparError:
@@ -82,22 +81,22 @@ class DaskClient:
                 "  Check that the cluster is running, and the client's address and security."
             ) from None
 
-    def survey(self, *, strict: bool = True) -> dict[HostIdentity, dict[str, int]]:
-        """By host, its Dask workers' threads. Unless ``strict``, an unfit one is only left out."""
+    def list_hosts(self, *, strict: bool = True) -> dict[HostIdentity, dict[str, int]]:
+        """Return each host's Dask workers with their threads. An unfit one raises if ``strict``."""
         self._require_open()
-        with self._reaching():
+        with self._explaining_errors():
             threads: dict[str, int] = self._client.nthreads()
             known = {address: w for address, w in self._known.items() if address in threads}
             if new := sorted(threads.keys() - known.keys()):
                 known |= self._admit(new, strict=strict)
         self._known = known
         hosts: dict[HostIdentity, dict[str, int]] = {}
-        for address, whereabouts in sorted(known.items(), key=lambda pair: pair[::-1]):
-            hosts.setdefault(whereabouts, {})[address] = threads[address]
+        for address, identity in sorted(known.items(), key=lambda pair: pair[::-1]):
+            hosts.setdefault(identity, {})[address] = threads[address]
         return hosts
 
     def _on_each(self, addresses: list[str], *call: Any) -> dict[str, Any]:
-        """A worker that cannot be reached is left out: Dask will soon have dropped it."""
+        """Run a call on Dask workers. Leave out unreachable ones, which Dask will soon drop."""
         answers = self._client.run(*call, workers=addresses, on_error="return") if addresses else {}
         for answer in answers.values():
             if isinstance(answer, Exception) and not isinstance(answer, OSError):
@@ -105,7 +104,8 @@ class DaskClient:
         return {address: a for address, a in answers.items() if not isinstance(a, Exception)}
 
     def _admit(self, addresses: list[str], *, strict: bool) -> dict[str, HostIdentity]:
-        found = self._on_each(addresses, eval, _ASK)
+        """Check the versions on new Dask workers, and make the fit ones accept links."""
+        found = self._on_each(addresses, eval, _RUN_PROBE)
         faults = {address: fault for address in found if (fault := _fault(*found[address]))}
         if faults and strict:
             address, (what, remedy) = min(faults.items())
@@ -116,21 +116,21 @@ class DaskClient:
             )
         fit = [address for address in found if address not in faults]
         if fit and not self._client.direct_to_workers:
-            if (theirs := self._client.run_on_scheduler(eval, _PYTHON)) != (ours := _ours()):
+            if (theirs := self._client.run_on_scheduler(eval, _PYTHON)) != _OUR_PYTHON:
                 raise NbparError(
-                    f"The Dask scheduler has Python {theirs}, and the notebook {ours}.\n"
-                    f"  Nothing was run. Start the cluster with Python {ours}."
+                    f"The Dask scheduler has Python {theirs}, and the notebook {_OUR_PYTHON}.\n"
+                    f"  Nothing was run. Start the cluster with Python {_OUR_PYTHON}."
                 )
             self._client.run_on_scheduler(_relay_installer(), _RELAY, dask_worker.OPERATION)
-        return self._on_each(fit, dask_worker.open_gate)
+        return self._on_each(fit, dask_worker.accept_links)
 
     def lacking(self, addresses: list[str], path: str, content: bytes) -> list[str]:
-        with self._reaching():
-            seen = self._on_each(addresses, dask_worker.sees, path, content)
+        with self._explaining_errors():
+            seen = self._on_each(addresses, dask_worker.has_file, path, content)
         return [address for address, sees in seen.items() if not sees]
 
-    async def dial(self, address: str) -> Any:
-        """The way that the client's own data takes: through the scheduler, unless it says not."""
+    async def open_comm(self, address: str) -> Any:
+        """Open a comm to a Dask worker by the client's own route, which is usually the scheduler."""
         client = self._client
         if client.direct_to_workers:
             peer, request = address, {"op": dask_worker.OPERATION}
@@ -151,7 +151,7 @@ class DaskClient:
         holds, self._holds = self._holds, {}
         for address in () if self.closed else addresses:
             if address not in holds:
-                key = f"{dask_worker.HOLD}{os.urandom(8).hex()}"
+                key = f"{dask_worker.HOLD_PREFIX}{os.urandom(8).hex()}"
                 holds[address] = self._client.submit(
                     dask_worker.hold, key, key=key, workers=[address], priority=1 << 20
                 )
@@ -159,7 +159,7 @@ class DaskClient:
 
 
 def _new_client(on: Any) -> Any:
-    """One that failed to connect must still be closed, or its finalizer hangs the interpreter's exit."""
+    """Make a client. Close one that fails to connect, or its finalizer would hang Python's exit."""
     client = Client.__new__(Client)
     try:
         client.__init__(on, set_as_default=False)
@@ -170,23 +170,20 @@ def _new_client(on: Any) -> Any:
     return client
 
 
-def _ours() -> str:
-    return ".".join(map(str, sys.version_info[:2]))
-
-
 def _fault(
     host: str, executable: str, python: str, version: str | None, problem: str
 ) -> tuple[str, str] | None:
+    """Return what is wrong with a Dask worker's installation, if anything, and the remedy."""
     ours = sys.modules["nbpar"].__version__
-    # Not by name: the package of that name on PyPI is another project's.
+    # The remedy does not install by name, because PyPI's nbpar is another project.
     install = (
         f"Install nbpar {ours} there, from the folder or git URL that the notebook's came from:\n"
         f"  {executable} -m pip install FOLDER_OR_URL"
     )
-    if python != _ours():
+    if python != _OUR_PYTHON:
         return (
-            f"has Python {python}, and the notebook {_ours()}",
-            f"Compiled code cannot pass between them: start the cluster with Python {_ours()}.",
+            f"has Python {python}, and the notebook {_OUR_PYTHON}",
+            f"Compiled code cannot pass between them: start the cluster with Python {_OUR_PYTHON}.",
         )
     if version is None:
         return f"lacks nbpar ({problem or 'another module has its name'})", install
@@ -196,7 +193,7 @@ def _fault(
 
 
 def _relay_installer() -> Any:
-    """A local function travels by value, so the scheduler does not need nbpar."""
+    """Return the relay's installer. It is local and so sent by value: the scheduler needs no nbpar."""
 
     def install(name: str, operation: str, dask_scheduler: Any) -> None:
         import asyncio

@@ -1,0 +1,1 @@
+"""These modules run in the kernel, where they make a Dask cluster look like a pool of workers."""

@@ -279,6 +279,7 @@ def test_a_lost_host_fails_a_rank_cell_and_is_named(nb, dask_cluster):
 
 
 def test_kept_names_say_where_they_are(nb):
+    nb.run("nbpar.shutdown()")  # Placement prefers the hosts that earlier tests left connected.
     nb.run("%%nbpar -n 3 --keep mine\nmine = rank")
     assert "kept on a cluster" in nb.fail("%%nbpar --on local\nmine", "UsageError").message
     nb.run("nbpar.configure(on=None);")

@@ -1,4 +1,4 @@
-"""The public functions."""
+"""These are the public functions. Their docstrings are the user's help."""
 
 from __future__ import annotations
 
@@ -7,10 +7,8 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar, cast, overload
 
-from nbpar.transfer.objects.type_checks import is_dataset
-
 from . import cluster
-from .ddp import Group
+from .ddp.group import TorchGroup
 from .runtime.common.options import DEFAULTS, NAMES, Options, unknown_keyword, whole_number
 from .runtime.common.tasks import MappedFunction, SpawnedFunction, Task
 from .runtime.common.user_frames import hidden_frames
@@ -20,6 +18,7 @@ from .runtime.pool.local import POOL
 from .runtime.run import jobs
 from .runtime.run.feed import Feed
 from .runtime.run.lease import Lease
+from .transfer.objects.type_checks import is_dataset
 from .watch.stats import Stats
 
 if TYPE_CHECKING:
@@ -39,12 +38,11 @@ def _namespace() -> dict[str, Any]:
 
 def _require_callable(fn: object, usage: str) -> None:
     if not callable(fn):
-        raise TypeError(
-            f"The first argument must be a function, as in {usage}; got a {type(fn).__name__}."
-        )
+        got = type(fn).__name__
+        raise TypeError(f"The first argument must be a function, as in {usage}; got a {got}.")
 
 
-def _placed(arguments: dict[str, Any]) -> tuple[Options, Lease]:
+def _options_and_lease(arguments: dict[str, Any]) -> tuple[Options, Lease]:
     """Return the options among a public function's arguments, and where its workers come from."""
     if unknown := arguments["unknown"]:
         raise unknown_keyword(next(iter(unknown)), arguments.keys() - {"unknown"})
@@ -55,15 +53,14 @@ def _placed(arguments: dict[str, Any]) -> tuple[Options, Lease]:
 
 def _map_job(arguments: dict[str, Any]) -> jobs.MapJob:
     """Check the arguments of `map` or `imap`, and return the job that they describe."""
-    options, lease = _placed(arguments)
+    options, lease = _options_and_lease(arguments)
     fn, inputs, errors = arguments["fn"], arguments["iterables"], arguments["errors"]
     _require_callable(fn, "nbpar.map(process, items)")
     if not inputs:
         raise TypeError("Give the items after the function, as in nbpar.map(process, items).")
     for source in inputs:
-        if not (
-            isinstance(source, Iterable) or is_dataset(source) or hasattr(source, "__getitem__")
-        ):
+        is_iterable = isinstance(source, Iterable)
+        if not (is_iterable or is_dataset(source) or hasattr(source, "__getitem__")):
             raise TypeError(
                 f"The items must be an iterable or a dataset; got {type(source).__name__}. "
                 "Options go by name, as in nbpar.map(process, items, workers=4)."
@@ -150,7 +147,7 @@ def imap(
     on: Any = None,
     **unknown: NoReturn,
 ) -> Generator[T, None, None]:
-    """As `map`, but yields the results in order as they come, reading only a little ahead.
+    """Do as `map` does, but yield the results in order as they come, reading only a little ahead.
 
     Work starts, and the notebook's variables are read, when the first result is asked for.
     Closing or dropping the iterator stops the work.
@@ -181,17 +178,18 @@ def spawn(
     with hidden_frames():
         _require_callable(fn, "nbpar.spawn(train, args=(model,))")
         if not isinstance(args, (tuple, list)):
-            raise TypeError(
-                f"args must be a tuple, as in args=(data,); got a {type(args).__name__}."
-            )
-        options, lease = _placed(locals())
+            got = type(args).__name__
+            raise TypeError(f"args must be a tuple, as in args=(data,); got a {got}.")
+        options, lease = _options_and_lease(locals())
         named = [*((arg, f"args[{at}]") for at, arg in enumerate(args)), (fn, "function")]
-        task = Task(SpawnedFunction(fn, tuple(args)), _namespace(), named, [Group()] if ddp else [])
+        task = Task(
+            SpawnedFunction(fn, tuple(args)), _namespace(), named, [TorchGroup()] if ddp else []
+        )
         return jobs.on_every_rank(task, options, lease)[0]
 
 
 def per_worker(factory: Callable[[], T]) -> T:
-    """A stand-in for a handle that cannot be sent: a database, an HDF5 file, a lock.
+    """Return a stand-in for a handle that cannot be sent: a database, an HDF5 file, a lock.
 
     ``factory()`` runs once in each process that uses the stand-in, on first use.
     """
@@ -202,7 +200,7 @@ def per_worker(factory: Callable[[], T]) -> T:
 def configure(**defaults: Any) -> dict[str, Any]:
     """Set the defaults for later runs, and return them all. None restores a built-in default.
 
-    Takes workers, threads, seed, timeout, max_memory, max_procs, quiet and on, as `map` does, and
+    It takes workers, threads, seed, timeout, max_memory, max_procs, quiet and on, like `map`, and
     idle_timeout: the seconds after which unused workers are released.
     """
     with hidden_frames():
@@ -212,7 +210,7 @@ def configure(**defaults: Any) -> dict[str, Any]:
 
 
 def get_context() -> SpawnContext:
-    """A `multiprocessing` context whose processes, pools and queues take cell-defined objects.
+    """Return a `multiprocessing` context whose processes, pools and queues take a cell's objects.
 
     Pass it as ``multiprocessing_context=`` of a DataLoader, or ``mp_context=`` of an executor.
     """
@@ -236,7 +234,7 @@ def uninstall() -> None:
 
 
 def stats() -> Stats:
-    """The memory, descriptors and CPU of this process and all its descendants, right now."""
+    """Return the current memory, descriptors and CPU of this process and all its descendants."""
     return MONITOR.stats(exact=True)
 
 

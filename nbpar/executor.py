@@ -1,6 +1,4 @@
-"""`concurrent.futures` on the warm workers."""
-
-from __future__ import annotations
+"""This module offers the `concurrent.futures` interface on the warm workers."""
 
 import concurrent.futures
 import itertools
@@ -46,17 +44,16 @@ class Executor(concurrent.futures.Executor):
             if count is None:
                 count = DEFAULTS.options.worker_count or 1
             count = whole_number("max_workers", count, 1, "4")
-            options = DEFAULTS.options.with_(
-                workers=count, timeout=timeout, seed=seed, threads=threads
-            )
-            options = options.with_(max_memory=max_memory, max_procs=max_procs, quiet=quiet)
+            options = DEFAULTS.options.with_(workers=count, timeout=timeout)
+            options = options.with_(seed=seed, threads=threads, max_memory=max_memory)
+            options = options.with_(max_procs=max_procs, quiet=quiet)
             self._dispatcher = Dispatcher(self, options, initializer, tuple(initargs))
-        self._max_workers = count  # which libraries read from the standard executors
+        self._max_workers = count  # Other libraries read this from the standard executors.
 
     def submit(
         self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> concurrent.futures.Future[T]:
-        """The function, its arguments and the globals that it reads are sent as they are now."""
+        """Schedule a call. The function, its arguments and its globals are sent as they are now."""
         with hidden_frames():
             return self._dispatcher.submit(fn, args, kwargs)
 
@@ -96,9 +93,8 @@ def _in_order(futures: deque[Future], deadline: float | None) -> Iterator[Any]:
     with hidden_frames():
         try:
             while futures:
-                results = futures[0].result(
-                    None if deadline is None else deadline - time.monotonic()
-                )
+                left = None if deadline is None else deadline - time.monotonic()
+                results = futures[0].result(left)
                 futures.popleft()
                 results.reverse()
                 while results:

@@ -1,6 +1,4 @@
-"""Splitting a collection between the ranks."""
-
-from __future__ import annotations
+"""`nbpar.shard` splits a collection between the ranks."""
 
 import itertools
 import random
@@ -15,7 +13,7 @@ from .transfer.objects.type_checks import is_dataset, loaded_classes
 
 
 class Shard:
-    """Some items of a dataset, read when they are asked for."""
+    """A view of some items of a dataset, which are read when they are asked for."""
 
     def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
         self.dataset = dataset
@@ -36,16 +34,16 @@ class Shard:
         return f"<shard of {len(self)} items of a {type(self.dataset).__name__}>"
 
 
-def _dealt(items: Iterable[Any], rank: int, world_size: int, even: bool) -> Iterator[Any]:
+def _round_robin(items: Iterable[Any], rank: int, world_size: int, even: bool) -> Iterator[Any]:
     if not even:
         return itertools.islice(items, rank, None, world_size)
-    return (hand[rank] for hand in zip(*[iter(items)] * world_size, strict=False))
+    return (group[rank] for group in zip(*[iter(items)] * world_size, strict=False))
 
 
 def shard(
     seq: Any, *, shuffle: bool = False, seed: int = 0, epoch: int = 0, even: bool = False
 ) -> Any:
-    """This rank's part of ``seq``. The parts do not overlap, and together cover everything.
+    """Return this rank's part of ``seq``. The parts do not overlap, and together cover everything.
 
     A sequence, array, DataFrame, dict or dataset is cut into consecutive parts whose sizes differ
     by at most one. Any other iterable is dealt out in turn. Outside a rank, it is all of ``seq``.
@@ -54,24 +52,18 @@ def shard(
     even: leave out the last few items, so that every rank has as many. Collectives need that.
     """
     if isinstance(seq, Set) and not isinstance(seq, type({}.keys()) | type({}.items())):
-        raise TypeError(
-            "A set has no order that the ranks agree on. Use nbpar.shard(sorted(items))."
-        )
+        remedy = "Use nbpar.shard(sorted(items))."
+        raise TypeError(f"A set has no order that the ranks agree on. {remedy}")
     if not (isinstance(seq, Iterable) or is_dataset(seq)):
-        raise TypeError(
-            f"shard takes a collection, as in nbpar.shard(range(n)); got {type(seq).__name__}."
-        )
+        got = type(seq).__name__
+        raise TypeError(f"shard takes a collection, as in nbpar.shard(range(n)); got {got}.")
     order_key = f"{whole_number('seed', seed, 0, '42')}/{whole_number('epoch', epoch, 0, '3')}"
     rank, world_size, *_ = STATE.rank
     if world_size == 1 and not shuffle:
         return seq
     plain = list, tuple, range, str, bytes
-    sliced: tuple[Any, ...] = (
-        *plain,
-        *loaded_classes("numpy", "ndarray"),
-        *loaded_classes("torch", "Tensor"),
-    )
-    sliced += loaded_classes("pandas", "Index")
+    sliced: tuple[Any, ...] = plain + loaded_classes("numpy", "ndarray")
+    sliced += loaded_classes("torch", "Tensor") + loaded_classes("pandas", "Index")
     frames: tuple[Any, ...] = loaded_classes("pandas", "DataFrame", "Series")
     if not (isinstance(seq, (*sliced, *frames, Mapping)) or is_dataset(seq)):
         if type(getattr(seq, "sampler", None)).__name__.endswith("RandomSampler"):
@@ -80,10 +72,9 @@ def shard(
                 "Shard the dataset instead: DataLoader(nbpar.shard(dataset), shuffle=True)."
             )
         if shuffle:
-            raise TypeError(
-                f"A {type(seq).__name__} cannot be shuffled. Use nbpar.shard(list(items), shuffle=True)."
-            )
-        return _dealt(seq, rank, world_size, even)
+            remedy = "Use nbpar.shard(list(items), shuffle=True)."
+            raise TypeError(f"A {type(seq).__name__} cannot be shuffled. {remedy}")
+        return _round_robin(seq, rank, world_size, even)
     if world_size > 1:
         caller = sys._getframe(1)
         shard_check.record(seq, (caller.f_code.co_filename, caller.f_lineno))

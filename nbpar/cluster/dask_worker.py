@@ -94,7 +94,9 @@ class _AgentProcess:
                 self._send_to_agent(*packet)
             del packet
 
-    def _send_to_agent(self, data: bytes, handles: list[Any], error: NbparError | None) -> None:
+    def _send_to_agent(
+        self, data: bytes, handles: list[system.Handle], error: NbparError | None
+    ) -> None:
         self._child.channel.send(pickle.dumps((data, error)), handles)
 
     def _relay_to_kernel(self) -> None:
@@ -129,7 +131,7 @@ class _AgentProcess:
 
 
 async def _serve(comm: Any) -> Any:
-    """Serve one kernel. However that ends, its comm closes, which ends the agent and its workers."""
+    """Serve one kernel. However it ends, its comm closes, which ends the agent and the workers."""
     agent = _AgentProcess(asyncio.get_running_loop())
     try:
         with contextlib.suppress(OSError):

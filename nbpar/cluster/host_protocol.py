@@ -42,7 +42,7 @@ class LeaseRequest(NamedTuple):
 
 
 class PageSnapshot(NamedTuple):
-    """A worker's status page, without trailing zeros, and the seconds that it has had work to do."""
+    """A worker's status page, without trailing zeros, and the seconds that it has spent working."""
 
     page: bytes
     clock: float

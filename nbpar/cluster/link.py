@@ -51,7 +51,7 @@ OnPacket = Callable[[bytes, list[system.Handle], NbparError | None], None]
 
 
 class Link:
-    """One end of a link. Any thread may send or close, without waiting; the rest runs in ``loop``."""
+    """One end of a link. It runs in ``loop``, but any thread may send or close without waiting."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, receiver: OnPacket) -> None:
         self._loop, self._receiver = loop, receiver

@@ -1,5 +1,1 @@
-"""`torch.distributed` for the ranks of a run."""
-
-from .group import Group
-
-__all__ = ["Group"]
+"""This package sets up `torch.distributed` for the ranks of a run."""

@@ -1,4 +1,7 @@
-"""A `torch.distributed` group for the ranks of a run, on loopback unless they span hosts."""
+"""This module joins the ranks in a `torch.distributed` group, on loopback unless they span hosts.
+
+Torch's own store would listen on every interface, so rank 0 hosts it on a socket of ours.
+"""
 
 from __future__ import annotations
 
@@ -23,23 +26,23 @@ from nbpar.runtime.common.state import STATE
 
 from .stalls import StallDetector
 
-_HOST = "127.0.0.1"
+_LOOPBACK = "127.0.0.1"
 
 
 @dataclass
-class Group(RankWrapper):
-    """Torch's own store would listen on every interface, so rank 0 hosts it on our socket."""
+class TorchGroup(RankWrapper):
+    """The wrapper for `--ddp`, which runs each rank's call inside the process group."""
 
     #: Whether the group outlasts the run, as it must for a kept model.
     lasting: bool = False
     rendezvous: Rendezvous | None = None
 
-    def prepared(self, rendezvous: Callable[[], Rendezvous]) -> Group:
+    def prepared(self, rendezvous: Callable[[], Rendezvous]) -> TorchGroup:
         place = rendezvous()
         if place.listener:
             _require_torch()
             importlib.import_module("multiprocessing.reduction")  # It knows how to send a socket.
-        return Group(self.lasting, place)
+        return TorchGroup(self.lasting, place)
 
     def call(self, function: Callable[[int], Any], cleanup: contextlib.ExitStack, rank: int) -> Any:
         assert self.rendezvous
@@ -57,13 +60,10 @@ def _join(place: Rendezvous, rank: int) -> _Membership:
     _require_torch()
     if place.listener or rank:
         return _Membership(place, place.listener, rank)
-    address = place.addresses[0]
-    with socket.create_server(
-        (address, place.port),
-        family=socket.AF_INET6 if ":" in address else socket.AF_INET,
-        backlog=1024,
-        reuse_port=hasattr(socket, "SO_REUSEPORT"),  # The host's agent has reserved the port.
-    ) as listener:
+    address = place.addresses[0], place.port
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    reuse = hasattr(socket, "SO_REUSEPORT")  # The host's agent has reserved the port.
+    with socket.create_server(address, family=family, backlog=1024, reuse_port=reuse) as listener:
         return _Membership(place, listener, rank)
 
 
@@ -73,47 +73,42 @@ def _require_torch() -> None:
 
 
 def _interface(address: str) -> str:
-    """The name of the network interface that has this address, where that can be told."""
-    if address == _HOST or not system.LOOPBACK:
+    """Return the name of the network interface that has this address, where that can be told."""
+    if address == _LOOPBACK or not system.LOOPBACK:
         return system.LOOPBACK
     interfaces = psutil.net_if_addrs().items()
-    return next(
-        (name for name, found in interfaces if any(a.address == address for a in found)), ""
-    )
+    return next((name for name, nets in interfaces for net in nets if net.address == address), "")
 
 
 class _Membership:
+    """One rank's part in the group. With `--keep` it lasts from one run to the next."""
+
     def __init__(self, place: Rendezvous, listener: socket.socket | None, rank: int) -> None:
         import torch
         import torch.distributed as dist
 
         self.dist, self.place, self.rank, self.size = dist, place, rank, len(place.hosts)
-        self.neighbours = [r for r, host in enumerate(place.hosts) if host == place.hosts[rank]]
+        self.local_ranks = [r for r, host in enumerate(place.hosts) if host == place.hosts[rank]]
         hosting = {"master_listen_fd": listener.detach()} if listener and rank == 0 else {}
-        self.store = dist.TCPStore(
-            place.addresses[0],
-            place.port,
-            self.size,
-            rank == 0,
-            wait_for_workers=False,
-            **hosting,
-        )
-        self.gpus = dist.is_nccl_available() and torch.cuda.device_count() >= len(self.neighbours)
-        if len(self.neighbours) < self.size:  # Hosts may differ, and all must use one backend.
+        where = place.addresses[0], place.port
+        self.store = dist.TCPStore(*where, self.size, rank == 0, wait_for_workers=False, **hosting)
+        self.gpus = dist.is_nccl_available() and torch.cuda.device_count() >= len(self.local_ranks)
+        if len(self.local_ranks) < self.size:  # Hosts may differ, and all must use one backend.
             self.store.set(f"gpus{rank}", str(int(self.gpus)))
             self.gpus = all(int(self.store.get(f"gpus{other}")) for other in range(self.size))
         if self.gpus:
-            torch.cuda.set_device(self.neighbours.index(rank))
-        self.stock = dist.init_process_group
+            torch.cuda.set_device(self.local_ranks.index(rank))
+        self.torch_init = dist.init_process_group
         self.attempts, self.runs = itertools.count(), itertools.count()
 
     def enter(self, cleanup: contextlib.ExitStack) -> None:
+        """For one run, set torchrun's variables and make `init_process_group` safe to call."""
         place, hosts = self.place, list(dict.fromkeys(self.place.hosts))
         variables = {
             **dict.fromkeys(("RANK", "ROLE_RANK"), self.rank),
             **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.size),
-            "LOCAL_RANK": self.neighbours.index(self.rank),
-            "LOCAL_WORLD_SIZE": len(self.neighbours),
+            "LOCAL_RANK": self.local_ranks.index(self.rank),
+            "LOCAL_WORLD_SIZE": len(self.local_ranks),
             "GROUP_RANK": hosts.index(place.hosts[self.rank]),
             "GROUP_WORLD_SIZE": len(hosts),
             "MASTER_ADDR": place.addresses[0],
@@ -125,29 +120,31 @@ class _Membership:
         if interface := _interface(address := place.addresses[self.rank]):
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 # Between hosts, the user may know of a faster network than Dask's.
-                variables[name] = interface if address == _HOST else os.environ.get(name, interface)
+                variables[name] = (
+                    interface if address == _LOOPBACK else os.environ.get(name, interface)
+                )
         cleanup.callback(_restore, {name: os.environ.get(name) for name in variables})
         os.environ.update({name: str(value) for name, value in variables.items()})
         self.join()
 
-        @functools.wraps(self.stock)
+        @functools.wraps(self.torch_init)
         def init_process_group(*args: Any, **kwargs: Any) -> None:
-            self.check(inspect.signature(self.stock).bind(*args, **kwargs).arguments)
+            self.check(inspect.signature(self.torch_init).bind(*args, **kwargs).arguments)
             self.join()
 
-        _swap(self.stock, init_process_group)
-        cleanup.callback(_swap, init_process_group, self.stock)
+        _replace_init(self.torch_init, init_process_group)
+        cleanup.callback(_replace_init, init_process_group, self.torch_init)
 
     def watch(self) -> StallDetector:
         store = self.dist.PrefixStore(f"run{next(self.runs)}", self.store)
         return StallDetector(self.dist, store, self.rank, self.size)
 
     def join(self) -> None:
-        """Also after the user's code has destroyed the group."""
+        """Initialise the process group if there is none, as when the user's code destroyed it."""
         if not self.dist.is_initialized():
             store = self.dist.PrefixStore(f"group{next(self.attempts)}", self.store)
             backend = "cpu:gloo,cuda:nccl" if self.gpus else "gloo"
-            self.stock(backend, store=store, rank=self.rank, world_size=self.size)
+            self.torch_init(backend, store=store, rank=self.rank, world_size=self.size)
 
     def check(self, given: dict[str, Any]) -> None:
         for name, ours in (("rank", self.rank), ("world_size", self.size)):
@@ -169,7 +166,7 @@ class _Membership:
         del self.store
 
 
-def _swap(old: object, new: object) -> None:
+def _replace_init(old: object, new: object) -> None:
     for name in ("torch.distributed", "torch.distributed.distributed_c10d", "__main__"):
         names = vars(sys.modules[name])
         if names.get("init_process_group") is old:

@@ -1,9 +1,7 @@
-"""Notices ranks that wait in a collective for a rank that has already finished.
+"""This module notices ranks that wait in a collective for a rank that has already finished.
 
 That happens when ranks get different numbers of batches, and torch would wait for half an hour.
 """
-
-from __future__ import annotations
 
 import contextlib
 import sys
@@ -13,22 +11,22 @@ from typing import Any
 
 from nbpar.errors import NbparError
 
-_EVERY = 0.5
-#: How many looks in a row a rank must be idle in the same collective.
-_LOOKS = 4
+_INTERVAL = 0.5
+#: A rank counts as stuck when this many samples in a row find it idle in the same collective.
+_SAMPLES = 4
 _FINISHED = -1
 _COLLECTIVE_CODE = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
 
 
 def _collectives(dist: Any) -> int:
-    """How many this rank has begun, or 0 if torch cannot say."""
+    """Return how many collectives this rank has begun, or 0 if torch cannot say."""
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
         return int(dist.group.WORLD._get_sequence_number_for_group())
     return 0
 
 
 class StallDetector:
-    """Each rank posts the number of the collective that it is stuck in; finished ranks read it."""
+    """A thread that posts which collective its rank is stuck in, for finished ranks to read."""
 
     def __init__(self, dist: Any, store: Any, rank: int, size: int) -> None:
         self._dist, self._store, self._rank, self._size = dist, store, rank, size
@@ -47,16 +45,16 @@ class StallDetector:
             self._await_others(mine)
 
     def _post(self) -> None:
-        before, looks = (0, 0.0), 0
-        while not self._done.wait(_EVERY):
+        before, samples = (0, 0.0), 0
+        while not self._done.wait(_INTERVAL):
             now = _collectives(self._dist), time.process_time()
             frame = sys._current_frames()[self._main]
             waiting = frame.f_globals.get("__name__", "").startswith(_COLLECTIVE_CODE)
             waiting &= frame.f_code.co_name not in ("send", "recv")
-            idle = now[0] == before[0] and now[1] - before[1] < _EVERY / 10
-            before, looks = now, looks + 1 if waiting and idle else 0
+            idle = now[0] == before[0] and now[1] - before[1] < _INTERVAL / 10
+            before, samples = now, samples + 1 if waiting and idle else 0
             del frame
-            self._store.set(str(self._rank), str(now[0] if looks >= _LOOKS else 0))
+            self._store.set(str(self._rank), str(now[0] if samples >= _SAMPLES else 0))
 
     def _await_others(self, mine: int) -> None:
         waiting, pause = set(range(self._size)), 0.001

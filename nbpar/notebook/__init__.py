@@ -1,1 +1,1 @@
-"""Everything that needs IPython."""
+"""This package holds everything that needs IPython."""

@@ -1,6 +1,4 @@
-"""`%nbpar doctor`: the report, and the one check that only the browser can answer."""
-
-from __future__ import annotations
+"""`%nbpar doctor` shows the report, with the one check that only the browser can answer."""
 
 from typing import Any
 
@@ -19,7 +17,7 @@ _UNANSWERED = warning(
 
 
 def show() -> str:
-    """Returns the text to print where there is no browser to ask."""
+    """Display the report, or return it as text where there is no browser to ask."""
     findings, in_kernel = doctor.examine(), hasattr(get_ipython(), "kernel")
     if not in_kernel or findings["widget"].verdict is not doctor.Verdict.OK:
         return doctor.report(findings, colour=in_kernel)

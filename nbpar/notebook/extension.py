@@ -1,6 +1,4 @@
-"""What `%load_ext nbpar` sets up."""
-
-from __future__ import annotations
+"""`%load_ext nbpar` registers the magics, and keeps the workers warm between cells."""
 
 import contextlib
 from typing import Any
@@ -13,11 +11,11 @@ from nbpar.runtime.pool.local import POOL
 
 from . import magics
 from .display import top
-from .keeping import KEEPER
+from .keeping import KEPT
 
 
 def _after_cell(_: object) -> None:
-    KEEPER.review(get_ipython().user_global_ns)
+    KEPT.drop_stale(get_ipython().user_global_ns)
     # The next run reports a bad setting; here it would repeat under every cell.
     with contextlib.suppress(NbparError, OSError):
         POOL.warm(only_if_running=True)

@@ -1,6 +1,4 @@
-"""The magics' flags."""
-
-from __future__ import annotations
+"""This module declares the magics' flags, parses them, and explains mistakes in them."""
 
 import argparse
 import contextlib
@@ -19,41 +17,22 @@ from nbpar.runtime.common.options import LOCAL, OptionError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: The flags that are also options of the functions: name, short form, value and help.
-OPTIONS = (
-    (
-        "workers",
-        "-n",
-        "N",
-        "Processes to use. Default: the CPUs granted. 0 runs in the notebook's own process, where %%debug works.",
-    ),
-    ("seed", None, "N", "Make random draws repeat. Each rank gets streams of its own."),
-    ("timeout", None, "SECONDS", "Fail if a rank takes longer than this."),
-    (
-        "threads",
-        None,
-        "N",
-        "BLAS and torch threads for each worker. Default: its share of the CPUs, or 1 with --seed.",
-    ),
-    (
-        "max_memory",
-        None,
-        "SIZE",
-        "Stop the run if it uses more than this, such as 2GB. Default: stop just before the container or machine runs out.",
-    ),
-    (
-        "max_procs",
-        None,
-        "N",
-        "Stop the run if it has more processes than this. Default: 128, or 16 for each CPU if that is more.",
-    ),
-    (
-        "on",
-        None,
-        "CLUSTER",
-        "Run on a Dask cluster: the name of a client in the notebook, or a scheduler's address. `local` is this machine.",
-    ),
-)
+#: These flags are also keywords of the public functions.
+_HELP = {
+    "workers": "Processes to use. Default: the CPUs granted. "
+    "0 runs in the notebook's own process, where %%debug works.",
+    "seed": "Make random draws repeat. Each rank gets streams of its own.",
+    "timeout": "Fail if a rank takes longer than this.",
+    "threads": "BLAS and torch threads for each worker. "
+    "Default: its share of the CPUs, or 1 with --seed.",
+    "max_memory": "Stop the run if it uses more than this, such as 2GB. "
+    "Default: stop just before the container or machine runs out.",
+    "max_procs": "Stop the run if it has more processes than this. "
+    "Default: 128, or 16 for each CPU if that is more.",
+    "on": "Run on a Dask cluster: the name of a client in the notebook, or a scheduler's address. "
+    "`local` is this machine.",
+}
+_METAVARS = {"timeout": "SECONDS", "max_memory": "SIZE", "on": "CLUSTER"}
 
 
 def flag(option: str) -> str:
@@ -61,14 +40,12 @@ def flag(option: str) -> str:
 
 
 def option_flags(function: F) -> F:
-    function = argument(
-        "--quiet",
-        "-q",
-        action=argparse.BooleanOptionalAction,
-        help="Show no progress and no hints. --no-quiet undoes a default.",
-    )(function)
-    for name, short, value, text in reversed(OPTIONS):
-        function = argument(flag(name), *filter(None, [short]), metavar=value, help=text)(function)
+    """Add the flags that both magics take. Decorators apply last to first, hence the order."""
+    text = "Show no progress and no hints. --no-quiet undoes a default."
+    function = argument("--quiet", "-q", action=argparse.BooleanOptionalAction, help=text)(function)
+    for name, text in reversed(_HELP.items()):
+        spellings = [flag(name), "-n"] if name == "workers" else [flag(name)]
+        function = argument(*spellings, metavar=_METAVARS.get(name, "N"), help=text)(function)
     return function
 
 
@@ -97,7 +74,7 @@ def parse(magic: Any, line: str, example: str) -> argparse.Namespace:
 
 
 def _value(text: str | bool) -> Any:
-    """A number where it reads as one. The options' own checks judge it."""
+    """Convert a flag's text to a number or None if it reads as one. `Options` checks the result."""
     if isinstance(text, bool):
         return text
     for convert in (int, float):
@@ -107,19 +84,20 @@ def _value(text: str | bool) -> Any:
 
 
 def given(arguments: argparse.Namespace, *extra: str) -> dict[str, Any]:
-    names = [*(option[0] for option in OPTIONS), "quiet", *extra]
+    """Return the options that the flags set. The name of a client is looked up in the notebook."""
+    names = [*_HELP, "quiet", *extra]
     values = {n: _value(text) for n in names if (text := getattr(arguments, n)) is not None}
     if isinstance(on := values.get("on"), str) and on.isidentifier() and on != LOCAL:
         if on not in (namespace := get_ipython().user_global_ns):
-            raise UsageError(
-                f"--on {on}: the notebook has no `{on}`. Make it first: {on} = distributed.Client(...)"
-            )
+            remedy = f"Make it first: {on} = distributed.Client(...)"
+            raise UsageError(f"--on {on}: the notebook has no `{on}`. {remedy}")
         values["on"] = namespace[on]
     return values
 
 
 @contextlib.contextmanager
 def as_usage() -> Iterator[None]:
+    """Turn an error in an option into a usage error in terms of its flag."""
     try:
         yield
     except OptionError as error:
@@ -132,29 +110,31 @@ def as_usage() -> Iterator[None]:
         raise UsageError(text) from None
 
 
+def _split(texts: list[str] | None) -> list[str]:
+    return [part.strip() for text in texts or () for part in text.split(",")]
+
+
+def _require_name(name: str, flag: str, example: str, got: str) -> None:
+    if not name.isidentifier() or keyword.iskeyword(name):
+        form = f"{flag} takes names with commas and no spaces, as in {flag} {example}"
+        raise UsageError(f"{form}; got {got!r}.")
+
+
 def names(flag: str, texts: list[str] | None) -> list[str]:
-    found = [part.strip() for text in texts or () for part in text.split(",")]
-    for name in found:
-        if not name.isidentifier() or keyword.iskeyword(name):
-            raise UsageError(
-                f"{flag} takes names with commas and no spaces, as in {flag} model,{'buffer' if flag == '--private' else 'opt'}; got {name!r}."
-            )
+    for name in (found := _split(texts)):
+        _require_name(name, flag, "model,buffer" if flag == "--private" else "model,opt", name)
     return found
 
 
 def outs(texts: list[str] | None, world_size: int) -> dict[str, int | None]:
-    """``--out a,b@0`` as ``{"a": None, "b": 0}``."""
+    """Parse ``--out a,b@0`` into ``{"a": None, "b": 0}``."""
     wanted: dict[str, int | None] = {}
-    for part in (part.strip() for text in texts or () for part in text.split(",")):
+    for part in _split(texts):
         name, at, rank = part.partition("@")
-        if not name.isidentifier() or keyword.iskeyword(name) or (at and not rank.isdecimal()):
-            raise UsageError(
-                f"--out takes names with commas and no spaces, as in --out loss,model@0; got {part!r}."
-            )
+        _require_name(name if rank.isdecimal() else part, "--out", "loss,model@0", part)
         if at and int(rank) >= world_size:
-            raise UsageError(
-                f"--out {part}: the ranks are 0 to {world_size - 1}, as in --out {name}@0."
-            )
+            ranks = f"the ranks are 0 to {world_size - 1}"
+            raise UsageError(f"--out {part}: {ranks}, as in --out {name}@0.")
         if name in wanted:
             raise UsageError(f"--out names `{name}` twice. Name it once, as in --out {name}.")
         wanted[name] = int(rank) if at else None

@@ -1,4 +1,4 @@
-"""`%%nbpar` and `%nbpar`."""
+"""This module defines `%%nbpar` and `%nbpar`. Their docstrings are the user's help."""
 
 import sys
 from collections.abc import Callable
@@ -17,34 +17,23 @@ from nbpar.runtime.run.lease import Lease
 
 from . import doctor, flags, ranks
 from .display import top
-from .keeping import KEEPER, CellFlags
+from .keeping import KEPT, CellRequest
 from .loop.kernel import cell as loop
 from .source import parse_cell
 
+_OUT = "Names to bring back: a,b gives lists by rank, and model@0 gives one rank's value."
+_KEEP = "Names that each worker keeps for later cells: a,b."
+_PRIVATE = "With --loop: scratch objects that each worker may change, as in model,buffer."
+_COMMAND = "status, top, doctor, config, install, uninstall or stop"
+
 
 @magic_arguments("%nbpar")
-@argument(
-    "--out",
-    "-o",
-    action="append",
-    metavar="NAMES",
-    help="Names to bring back: a,b gives lists by rank, and model@0 gives one rank's value.",
-)
+@argument("--out", "-o", action="append", metavar="NAMES", help=_OUT)
 @argument("--loop", action="store_true", help="Split the iterations of the cell's loop.")
 @flags.option_flags
 @argument("--ddp", action="store_true", help="Set up a torch.distributed group for the ranks.")
-@argument(
-    "--keep",
-    action="append",
-    metavar="NAMES",
-    help="Names that each worker keeps for later cells: a,b.",
-)
-@argument(
-    "--private",
-    action="append",
-    metavar="NAMES",
-    help="With --loop: scratch objects that each worker may change, as in model,buffer.",
-)
+@argument("--keep", action="append", metavar="NAMES", help=_KEEP)
+@argument("--private", action="append", metavar="NAMES", help=_PRIVATE)
 def cell_magic(line: str, cell: str) -> Any:
     """Run the cell on every worker, with the notebook's functions and data.
 
@@ -62,9 +51,8 @@ def cell_magic(line: str, cell: str) -> Any:
     with hidden_frames():
         arguments = flags.parse(cell_magic, line, "%%nbpar --workers 4 --out loss")
         with flags.as_usage():
-            options, backend = cluster.choose_backend(
-                DEFAULTS.options.with_(**flags.given(arguments))
-            )
+            options = DEFAULTS.options.with_(**flags.given(arguments))
+            options, backend = cluster.choose_backend(options)
         shell = get_ipython()
         namespace, source = shell.user_global_ns, parse_cell(shell, line, cell)
         if arguments.loop or arguments.private:
@@ -72,19 +60,16 @@ def cell_magic(line: str, cell: str) -> Any:
             return loop.LoopCell(namespace, source, options, Lease(backend), private).run()
         source.refuse_magics(source.tree)
         keep, outs = flags.names("--keep", arguments.keep), flags.outs(arguments.out, sys.maxsize)
-        asked = CellFlags(keep, list(outs), arguments.ddp, arguments.workers is not None)
-        with KEEPER.arranged(namespace, source, options, backend, asked) as setup:
+        asked = CellRequest(
+            namespace, keep, list(outs), arguments.ddp, arguments.workers is not None
+        )
+        with KEPT.setup_for(asked, source, options, backend) as setup:
             outs = flags.outs(arguments.out, max(1, setup.options.worker_count))
             return ranks.run(namespace, source, setup, outs)
 
 
 @magic_arguments("nbpar")
-@argument(
-    "command",
-    nargs="?",
-    default="status",
-    help="status, top, doctor, config, install, uninstall or stop",
-)
+@argument("command", nargs="?", default="status", help=_COMMAND)
 @flags.option_flags
 @argument("--idle-timeout", metavar="SECONDS", help="Release the workers after this long unused.")
 def line_magic(line: str) -> None:
@@ -131,8 +116,8 @@ def _status() -> str:
     workers = f"{idle} warm, {busy} busy" if idle or busy else "none running"
     if idle and (left := POOL.seconds_to_release()) is not None:
         workers += f"; released after {units.duration(left)} more without work"
-    if kept := sorted(KEEPER.lease.names):
-        workers += f"; {len(KEEPER.lease.workers)} workers keep {', '.join(kept)}"
+    if kept := sorted(KEPT.lease.names):
+        workers += f"; {len(KEPT.lease.workers)} workers keep {', '.join(kept)}"
     loaded = f" (preloaded: {', '.join(POOL.preloaded)})" if POOL.preloaded else ""
     return (
         f"workers        {workers}\n"

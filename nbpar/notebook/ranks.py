@@ -1,6 +1,4 @@
-"""Runs a cell on every rank, and brings its values back to the notebook."""
-
-from __future__ import annotations
+"""This module runs a cell on every rank, and brings its values back to the notebook."""
 
 import ast
 from typing import Any
@@ -13,19 +11,21 @@ from . import name_usage
 from .keeping import RankSetup
 from .source import Source
 
+#: A cell that mentions one of these names is taken to split its own work.
 _SPLITTERS = {"rank", "shard", "get_rank", "DistributedSampler"}
-_LOOPS = (ast.For, ast.comprehension)
 
 
 def _has_loop(node: ast.AST) -> bool:
     if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)):
         return False
-    return isinstance(node, _LOOPS) or any(map(_has_loop, ast.iter_child_nodes(node)))
+    is_loop = isinstance(node, (ast.For, ast.comprehension))
+    return is_loop or any(map(_has_loop, ast.iter_child_nodes(node)))
 
 
 def run(
     namespace: dict[str, Any], source: Source, setup: RankSetup, outs: dict[str, int | None]
 ) -> Any:
+    """Run the cell, set the names in ``outs``, and return its last expression by rank."""
     options, lease, wrappers, kept = setup
     usage = name_usage.analyse(source.tree.body, outs)
     needed = {name for name, first in usage.reads.items() if first}
@@ -40,17 +40,15 @@ def run(
     except BaseException as error:
         partial = vars(error).get("partial")
         if isinstance(partial, dict) and options.worker_count:
-            partial.update(
-                (rank, found if outs else value) for rank, (value, found) in partial.items()
-            )
+            for rank, (value, found) in partial.items():
+                partial[rank] = found if outs else value
         raise
 
     read = name_usage.analyse(source.tree.body).reads if outs else {}
     replaced = [n for n, only in outs.items() if only is None and read.get(n) and n in namespace]
     for name, only in outs.items():
-        namespace[name] = (
-            [found[name] for _, found in results] if only is None else results[only][1][name]
-        )
+        by_rank = (found[name] for _, found in results)
+        namespace[name] = list(by_rank) if only is None else results[only][1][name]
     for name in replaced:
         warn(
             f"--out {name} replaced `{name}`, which this cell reads, with a list by rank, so the cell "
@@ -59,19 +57,17 @@ def run(
     for name in sorted({"rank", "world_size"} & mentioned & namespace.keys() - outs.keys()):
         warn(f"In the workers `{name}` is nbpar's, and hides the notebook's variable of that name.")
     if len(results) > 1 and not mentioned & _SPLITTERS and _has_loop(source.tree):
-        reporter.choose(quiet=options.quiet).hint(
-            f"all {len(results)} workers ran the whole loop. To split it, use nbpar.shard(...) or --loop."
-        )
+        text = f"all {len(results)} workers ran the whole loop. To split it, use nbpar.shard(...)"
+        reporter.choose(quiet=options.quiet).hint(f"{text} or --loop.")
     if not outs and not kept and (last := _set_last(source)):
-        reporter.choose(quiet=options.quiet).hint(
-            f"`{last}` was set in the workers only. To bring it back, add --out {last}"
-        )
+        text = f"`{last}` was set in the workers only. To bring it back, add --out {last}"
+        reporter.choose(quiet=options.quiet).hint(text)
     values = [value for value, _ in results]
     return values if any(value is not None for value in values) else None
 
 
 def _set_last(source: Source) -> str | None:
-    """A name that the cell ends by setting. Nothing there uses it, so it was meant as a result."""
+    """Return the name that the cell's last statement sets, which was surely meant as a result."""
     match source.tree.body:
         case [*_, ast.Assign([ast.Name(name)])] if not name.startswith("_"):
             return name
@@ -79,7 +75,7 @@ def _set_last(source: Source) -> str | None:
 
 
 def _shown(node: ast.AST) -> set[str]:
-    """The variables that a last expression such as ``a`` or ``a, b`` returns whole."""
+    """Return the variables that a last expression such as ``a`` or ``a, b`` returns whole."""
     if isinstance(node, ast.Name):
         return {node.id}
     if isinstance(node, (ast.Expr, ast.Tuple, ast.List, ast.Dict)):

@@ -1,6 +1,4 @@
-"""`nbpar.map(..., to=)`: an ordinary map over the missing items, whose function also writes."""
-
-from __future__ import annotations
+"""`nbpar.map(..., to=)` is an ordinary map over the missing items, whose function also writes."""
 
 import contextlib
 import dataclasses
@@ -21,10 +19,10 @@ from .fingerprint import job_fingerprint
 from .folder import Folder
 from .results import Finished, Results, open_results
 from .resume import ResumeState
-from .writer import Writer
+from .writer import ResultWriter
 
-#: The index of this many items is read in a moment.
-_QUICK = 200_000
+#: An index of up to this many items is quick to read.
+_SMALL_INDEX = 200_000
 _USAGE = 'nbpar.map(process, items, to="features")'
 
 
@@ -81,11 +79,11 @@ class _Remaining(Feed):
 
 
 class _StoringJob:
-    """Computes the missing results, and has each written to the folder where it is computed."""
+    """A map over the missing items. The process that computes a result also writes it."""
 
     def __init__(self, state: ResumeState, job: MapJob) -> None:
         manifest = state.manifest
-        self._writer = Writer(job.task.function, state.folder, manifest.id, manifest.run)
+        self._writer = ResultWriter(job.task.function, state.folder, manifest.id, manifest.run)
         self._feed = _Remaining(job.feed, state)
         task = dataclasses.replace(job.task, function=self._writer)
         self._job = job._replace(task=task, feed=self._feed)
@@ -118,7 +116,8 @@ def _is_write_error(error: BaseException) -> bool:
 
 
 def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
-    task, feed, options, backend = job.task, job.feed, job.options, job.lease.backend
+    """Compute the results that the folder ``to`` lacks, and return all of them."""
+    function, feed, options, backend = job.task.function, job.feed, job.options, job.lease.backend
     if if_changed not in ("raise", "resume", "restart"):
         raise ValueError(f'if_changed must be "raise", "resume" or "restart"; got {if_changed!r}')
     if to is None:
@@ -130,9 +129,7 @@ def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
             "  Write to another folder."
         )
     state = ResumeState(folder, if_changed, console)
-    function = (
-        task.function.function if isinstance(task.function, MappedFunction) else task.function
-    )
+    function = function.function if isinstance(function, MappedFunction) else function
     with contextlib.ExitStack() as stack:
         try:
             parts = job_fingerprint(function, feed.datasets.values(), options.seed)
@@ -148,9 +145,8 @@ def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
                 "folder's.\n  Flatten them, or raise the limit with sys.setrecursionlimit."
             ) from None
         if stored := state.stored.count(1):
-            console.hint(
-                _resuming(folder, stored, state.manifest.count if feed.sliceable else None)
-            )
+            count = state.manifest.count if feed.sliceable else None
+            console.hint(_resume_hint(folder, stored, count))
         storing = _StoringJob(state, job)
         try:
             storing.run()
@@ -166,7 +162,7 @@ def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
     return results
 
 
-def _resuming(folder: Folder, stored: int, count: int | None) -> str:
+def _resume_hint(folder: Folder, stored: int, count: int | None) -> str:
     if stored == count:
         return f"{folder} already has every result."
     rest = "the rest" if count is None else f"the other {count - stored:,}"
@@ -190,11 +186,12 @@ def _finish(state: ResumeState, failures: dict[int, BaseException]) -> Results:
 
 
 def _explain(error: BaseException, state: ResumeState, item_failed: bool) -> None:
+    """Add to an error the results that are safe in the folder, and how to go on."""
     if error is state.refused:
         return
     finished = None
     # Reading a large index would keep an interrupt waiting.
-    if not isinstance(error, KeyboardInterrupt) or state.seen <= _QUICK:
+    if not isinstance(error, KeyboardInterrupt) or state.seen <= _SMALL_INDEX:
         with contextlib.suppress(OSError):
             finished = Finished(open_results(state.folder, state.manifest))
             if isinstance(error, NbparError) or not hasattr(error, "partial"):

@@ -1,9 +1,7 @@
-"""The worker's side: calls the function, and appends the result to files of its own.
+"""In a worker, the writer calls the function and appends each result to files of its own.
 
 No file has two writers at once, because appending is not atomic on a network folder.
 """
-
-from __future__ import annotations
 
 import contextlib
 import errno
@@ -37,11 +35,11 @@ def write_all(file: io.FileIO, data: Any) -> None:
 
 
 class _Files:
-    """The first pair of files that no other process is appending to."""
+    """The first pair of a data file and an index file that no other process is appending to."""
 
     def __init__(self, folder: Folder, store: str) -> None:
         on_cluster = bool(STATE.rank.host)
-        if on_cluster and getattr(folder.read(), "id", None) != store:  # a host that joined late
+        if on_cluster and getattr(folder.read(), "id", None) != store:  # The host joined late.
             raise OSError(errno.ENOENT, "this host does not share the notebook's folder")
         with contextlib.ExitStack() as stack:
             for number in itertools.count():
@@ -64,7 +62,7 @@ class _Files:
             self.close = weakref.finalize(self, stack.pop_all().close)
 
     def append(self, item: int, run: int, pieces: list[Any]) -> None:
-        """The record first, so that an entry is never ahead of what it points to."""
+        """Write a record and then its index entry, so that no entry points to missing data."""
         if len(pieces) == 1:
             gap, size, checksum = 0, len(pieces[0]), zlib.crc32(pieces[0])
             write_all(self.data, pieces[0])
@@ -93,7 +91,7 @@ class _Files:
 
 
 class _Names:
-    """Lets the notebook's classes and functions go by name, and notes which did."""
+    """A pickling hook that lets the notebook's classes and functions go by name, and lists them."""
 
     def __init__(self) -> None:
         self.known: set[str] = set()
@@ -114,17 +112,17 @@ class _Names:
         return NotImplemented
 
 
-class Writer(TaskHooks):
-    def __init__(
-        self, function: Callable[[Any], Any], folder: Folder, store: str, run: int
-    ) -> None:
+class ResultWriter(TaskHooks):
+    """A wrapper of the mapped function that stores each result in place of returning it."""
+
+    def __init__(self, function: Callable[..., Any], folder: Folder, store: str, run: int) -> None:
         self._function, self._folder, self._store, self._run = function, folder, store, run
         self._names = _Names()
         self._encoder = records.Encoder(self._names)
         self._files: _Files | None = None
 
     def __reduce__(self) -> Any:
-        return Writer, (self._function, self._folder, self._store, self._run)
+        return ResultWriter, (self._function, self._folder, self._store, self._run)
 
     def __call__(self, item: Any) -> None:
         number, pid = self.status.item, os.getpid()
@@ -159,9 +157,9 @@ class Writer(TaskHooks):
             raise
 
     def finish_chunk(self, results: list[Any]) -> None:
-        """What a host has only in its cache would be lost with it, and not be run again."""
+        """On a cluster, sync the files, or a host's loss could lose results that count as done."""
         if self._files and STATE.rank.host:
-            with contextlib.suppress(OSError):  # as in `close`
+            with contextlib.suppress(OSError):  # `Folder.flush` and the checksums will tell.
                 for file in (self._files.data, self._files.index):
                     os.fsync(file.fileno())
 

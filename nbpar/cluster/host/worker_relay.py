@@ -14,20 +14,20 @@ from nbpar.cluster.host_protocol import MAX_UNREAD, PageSnapshot, WorkerExit, Wo
 from nbpar.errors import TransferError
 from nbpar.runtime.common.protocol import OUTPUT_KINDS, Kind, Message
 from nbpar.runtime.pool.worker import Worker
-from nbpar.system import cgroups, descriptors
+from nbpar.system import Handle, cgroups, descriptors
 
 #: A status page and its clock must be read within this many seconds, or an item could run twice.
 _MAX_SKEW = 0.005
 
 
 class KernelChannel:
-    """The agent's way to the kernel. Hold ``lock`` from a snapshot to its send, to keep them in order."""
+    """The agent's channel. Hold ``lock`` until a snapshot is sent, so that they arrive in order."""
 
     def __init__(self, channel: system.Channel) -> None:
         self._channel = channel
         self.lock = threading.RLock()
 
-    def send(self, *packet: Any, handles: Sequence[Any] = (), sizes: Sequence[int] = ()) -> None:
+    def send(self, *packet: Any, handles: Sequence[Handle] = (), sizes: Sequence[int] = ()) -> None:
         with self.lock, contextlib.suppress(EOFError):
             self._channel.send(pickle.dumps((pickle.dumps(packet, 5), sizes), 5), handles)
 
@@ -121,7 +121,7 @@ class WorkerRelay:
         return WorkerExit(code, failure_text, system.memory() if oom_killed else None)
 
     def _send_update(
-        self, handles: Sequence[Any] = (), sizes: Sequence[int] = (), **parts: Any
+        self, handles: Sequence[Handle] = (), sizes: Sequence[int] = (), **parts: Any
     ) -> None:
         """Send an update, which also carries whatever the worker has printed before it."""
         child = self.worker.child

@@ -123,10 +123,8 @@ class Cluster(Backend):
             host.notify("give_back", {worker.token: worker.stamps for worker in leased})
 
     def kill(self, workers: Sequence[Worker], *, orphans: bool = False) -> None:
-        answers = [
-            host.start_asking("kill", [worker.token for worker in leased], orphans)
-            for host, leased in self._release(workers).items()
-        ]
+        by_host = self._release(workers).items()
+        answers = [h.start_asking("kill", [w.token for w in ws], orphans) for h, ws in by_host]
         deadline = time.monotonic() + _KILL_TIMEOUT
         for answer in answers:
             answer(deadline - time.monotonic())

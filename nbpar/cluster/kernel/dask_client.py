@@ -32,7 +32,7 @@ _RUN_PROBE = f"(lambda scope: exec({_PROBE!r}, scope) or scope['found'])(dict())
 
 
 def cluster_timeout() -> float:
-    """Return the seconds to wait for the cluster, which is as long as Dask waits for a connection."""
+    """Return the seconds to wait for the cluster, which are Dask's own for a connection."""
     return float(dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
 
 
@@ -130,7 +130,7 @@ class DaskClient:
         return [address for address, sees in seen.items() if not sees]
 
     async def open_comm(self, address: str) -> Any:
-        """Open a comm to a Dask worker by the client's own route, which is usually the scheduler."""
+        """Open a comm to a Dask worker by the client's own route: the scheduler, or directly."""
         client = self._client
         if client.direct_to_workers:
             peer, request = address, {"op": dask_worker.OPERATION}
@@ -193,7 +193,7 @@ def _fault(
 
 
 def _relay_installer() -> Any:
-    """Return the relay's installer. It is local and so sent by value: the scheduler needs no nbpar."""
+    """Return the relay's installer, which is sent by value so that the scheduler needs no nbpar."""
 
     def install(name: str, operation: str, dask_scheduler: Any) -> None:
         import asyncio

@@ -11,12 +11,12 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from typing import Any
 
-from nbpar import system
 from nbpar.cluster.host_protocol import HostIdentity, WorkerExit, WorkerUpdate
 from nbpar.cluster.link import Link, LinkSegment
 from nbpar.errors import NbparError, WorkerDied
 from nbpar.runtime.pool.guarded import Breach
 from nbpar.runtime.pool.worker import Host
+from nbpar.system import Handle
 from nbpar.watch.stats import HostStats
 
 from .dask_client import DaskClient, cluster_timeout
@@ -121,7 +121,7 @@ class HostConnection(Host):
         return answer
 
     def with_last_pickle(self, segment: LinkSegment) -> LinkSegment:
-        """Pair a run's pickle with the last one. Variables come first, so they often start alike."""
+        """Pair a run's pickle with the last one, which often starts with the same variables."""
         if not self._pickles or self._pickles[-1].handle is not segment.handle:
             self._pickles = [*self._pickles[-1:], segment]
         return segment._replace(like=self._pickles[0] if len(self._pickles) > 1 else None)
@@ -132,9 +132,7 @@ class HostConnection(Host):
         self.breaches.pop(number, None)
         del self._pickles[:-1]
 
-    def _on_packet(
-        self, data: bytes, handles: list[system.Handle], error: NbparError | None
-    ) -> None:
+    def _on_packet(self, data: bytes, handles: list[Handle], error: NbparError | None) -> None:
         kind, *parts = pickle.loads(data)
         if kind != "updates":
             getattr(self, f"_on_{kind}")(*parts)

@@ -12,6 +12,7 @@ from .host_connection import HostConnection
 
 #: Dask goes on listing a dead host's workers for a moment. A run avoids it for this long.
 _AVOID_LOST = 2.0
+_ADD_WORKERS = "Add some with cluster.scale(n), and wait for them with client.wait_for_workers(n)."
 
 
 class HostPlacer:
@@ -52,8 +53,7 @@ class HostPlacer:
 
     def _too_few(self, least: int, slots: int, waited: float) -> NbparError:
         text = f"The cluster has no workers, after {waited:.0f} s of waiting."
-        remedy = "Add some with cluster.scale(n), and wait for them with "
-        remedy += "client.wait_for_workers(n)."
+        remedy = _ADD_WORKERS
         if self.connections:
             remedy += "\n  An interrupt ends the workers of a LocalCluster that the notebook started: make it again."
         if slots:

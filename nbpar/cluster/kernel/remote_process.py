@@ -58,7 +58,9 @@ class RemoteProcess:
     def failure_text(self) -> str:
         return self._exit.failure_text if self._exit else ""
 
-    def apply(self, update: WorkerUpdate, handles: list[Any], error: NbparError | None) -> None:
+    def apply(
+        self, update: WorkerUpdate, handles: list[system.Handle], error: NbparError | None
+    ) -> None:
         if update.snapshot:
             self._snapshot, self.pid = update.snapshot, update.snapshot.pid
         for stream, data in ((self.stdout, update.stdout), (self.stderr, update.stderr)):

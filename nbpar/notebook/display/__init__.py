@@ -1,1 +1,1 @@
-"""Everything that nbpar draws in a notebook: output, progress and the widget."""
+"""This package draws what nbpar shows in a notebook: output, progress and the widget."""

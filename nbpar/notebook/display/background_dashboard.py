@@ -1,6 +1,4 @@
-"""One dashboard in a cell for all its background runs, such as the epochs of a DataLoader."""
-
-from __future__ import annotations
+"""A cell has one dashboard for all its background runs, such as the epochs of a DataLoader."""
 
 import time
 import weakref
@@ -18,6 +16,8 @@ from .view import ViewBuilder
 
 
 class BackgroundDashboard:
+    """The current cell's dashboard. It also passes the cell's interrupt on, and reports errors."""
+
     def __init__(self, shell: Any) -> None:
         self._reset()
         shell.events.register("post_run_cell", self._after_cell)
@@ -25,11 +25,10 @@ class BackgroundDashboard:
 
     def _reset(self) -> None:
         self._dashboard: Dashboard | None = None
-        self._viewer = ViewBuilder()
+        self._views = ViewBuilder()
         self._began = self._due = 0.0
         self._seen: weakref.WeakSet[Worker] = weakref.WeakSet()
-        self._count = 0
-        self._peak = 0
+        self._count = self._peak = 0
 
     def _tick(self) -> None:
         runs = [run for run in active_runs() if run.background and not run.options.quiet]
@@ -44,7 +43,7 @@ class BackgroundDashboard:
         if now >= self._due:
             self._due = now + reporter.REFRESH
             self._dashboard = self._dashboard or Dashboard()
-            self._dashboard.show(self._viewer.of_runs(runs))
+            self._dashboard.show(self._views.of_runs(runs))
             self._peak = max(self._peak, MONITOR.stats().total_bytes)
 
     def _after_cell(self, result: Any) -> None:
@@ -53,11 +52,11 @@ class BackgroundDashboard:
         if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
             for stop in filter(None, (reference() for reference in stops)):
                 stop()
-        alarms, background.CELL.errors = background.CELL.errors, []
-        for alarm in alarms[:1]:
-            reporter.Reporter(quiet=False).write("stderr", f"{type(alarm).__name__}: {alarm}\n")
+        errors, background.CELL.errors = background.CELL.errors, []
+        for error in errors[:1]:
+            reporter.Reporter(quiet=False).write("stderr", f"{type(error).__name__}: {error}\n")
         if self._dashboard:
-            self._dashboard.fold(
+            self._dashboard.collapse(
                 f"nbpar: {units.count(self._count, 'process')} in "
                 f"{units.duration(time.monotonic() - self._began)} · peak memory "
                 f"{units.size(self._peak)} with the notebook"

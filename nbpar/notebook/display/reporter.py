@@ -1,6 +1,4 @@
-"""A run's output and progress in IPython."""
-
-from __future__ import annotations
+"""These reporters show a run's output and progress in IPython."""
 
 import functools
 import sys
@@ -19,13 +17,16 @@ from nbpar.runtime.run.run import Run
 
 from .background_dashboard import BackgroundDashboard
 from .dashboard import Dashboard, remark
-from .rate_limit import Allowance, OutputLimiter
-from .view import ViewBuilder, summary
+from .rate_limit import OutputLimiter, TokenBucket
+from .text import summary
+from .view import ViewBuilder
 
 _MANY_ITEMS = 20
 
 
 class ShellReporter(Reporter):
+    """The reporter for terminal IPython. It names code by its cell."""
+
     def __init__(self, shell: Any, *, quiet: bool) -> None:
         super().__init__(quiet=quiet)
         self.shell = shell
@@ -36,20 +37,22 @@ class ShellReporter(Reporter):
 
 
 class KernelReporter(ShellReporter):
+    """The reporter for a run in a cell's own thread. It has a dashboard, and limits the output."""
+
     def __init__(self, shell: Any, *, quiet: bool) -> None:
         super().__init__(shell, quiet=quiet)
-        self._flood = OutputLimiter()
-        self._displays = Allowance(200, 2)
+        self._limiter = OutputLimiter()
+        self._displays = TokenBucket(200, 2)
         self._hidden_displays = 0
         self._dashboard: Dashboard | None = None
         self._view = ViewBuilder()
         self._warnings: list[str] = []
 
     def write(self, stream: str, text: str) -> None:
-        self._emit(self._flood.filter(stream, text))
+        self._emit(self._limiter.filter(stream, text))
 
     def has_room(self) -> bool:
-        return self._flood.admits()
+        return self._limiter.admits()
 
     def hint(self, text: str) -> None:
         if self.quiet:
@@ -76,14 +79,12 @@ class KernelReporter(ShellReporter):
             self._warnings = view["warnings"]
 
     def finish(self, run: Run, *, failed: bool) -> None:
-        self._emit(self._flood.flush())
-        if self._hidden_displays:
-            self._emit(
-                [("stderr", f"nbpar: {units.count(self._hidden_displays, 'display')} left out.\n")]
-            )
+        self._emit(self._limiter.flush())
+        if hidden := self._hidden_displays:
+            self._emit([("stderr", f"nbpar: {units.count(hidden, 'display')} left out.\n")])
         if self._dashboard:
-            self._dashboard.fold(summary(run, failed=failed))
-        # They would go with the widget, perhaps unread. Over a few items, growth is start-up.
+            self._dashboard.collapse(summary(run, failed=failed))
+        # Repeat the warnings, which vanish with the widget. In a short run they only show start-up.
         for text in self._warnings if run.done >= _MANY_ITEMS else ():
             self.hint(f"the widget's last warning was: {text}")
 
@@ -95,41 +96,37 @@ class KernelReporter(ShellReporter):
         show(*args)
 
 
-class BackgroundReporter(KernelReporter):
-    """Writes from a run's own thread, to the cell that last used it. `BackgroundDashboard` shows its progress."""
-
-    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        self._in_cell(super().display, label, data, metadata)
-
-    def refresh(self, run: Run) -> None:
-        self._emit(self._flood.filter("stdout", ""))
-
-    def _in_cell(self, show: Callable[..., object], *args: Any) -> None:
-        background.CELL.context.copy().run(show, *args)
-
-
 class ThreadReporter(KernelReporter):
-    """Text alone: ipykernel's versions differ on what they do with another thread's displays."""
+    """The reporter for a user's thread. It shows only text: ipykernel's versions differ on more."""
 
     def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         Reporter.display(self, label, data, metadata)
 
     def refresh(self, run: Run) -> None:
-        self._emit(self._flood.filter("stdout", ""))
+        self._emit(self._limiter.filter("stdout", ""))
 
 
-_board = functools.cache(BackgroundDashboard)
+class BackgroundReporter(ThreadReporter):
+    """The reporter for a background run. It writes to the cell that last used the run."""
+
+    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        self._in_cell(KernelReporter.display, self, label, data, metadata)
+
+    def _in_cell(self, show: Callable[..., object], *args: Any) -> None:
+        background.CELL.context.copy().run(show, *args)
+
+
+_ensure_background_dashboard = functools.cache(BackgroundDashboard)
 
 
 def for_notebook(quiet: bool, in_background: bool) -> Reporter | None:
-    shell = get_ipython()
-    if shell is None:
+    if (shell := get_ipython()) is None:
         return None
-    if hasattr(shell, "kernel") and in_background:
-        _board(shell)
+    if not hasattr(shell, "kernel"):
+        return ShellReporter(shell, quiet=quiet or in_background)
+    if in_background:
+        _ensure_background_dashboard(shell)
         background.tick()
         return BackgroundReporter(shell, quiet=quiet)
-    if hasattr(shell, "kernel"):
-        is_cell = threading.current_thread() is threading.main_thread()
-        return (KernelReporter if is_cell else ThreadReporter)(shell, quiet=quiet)
-    return ShellReporter(shell, quiet=quiet or in_background)
+    is_cell = threading.current_thread() is threading.main_thread()
+    return (KernelReporter if is_cell else ThreadReporter)(shell, quiet=quiet)

@@ -1,6 +1,4 @@
-"""`%nbpar top`: a standing view that goes on updating while other cells run."""
-
-from __future__ import annotations
+"""`%nbpar top` is a dashboard that goes on updating while other cells run."""
 
 import contextvars
 from collections.abc import Callable
@@ -11,16 +9,17 @@ from nbpar.runtime.monitor.monitor import MONITOR
 
 from . import view
 from .dashboard import Dashboard
+from .text import as_text
 
 _open: list[tuple[Dashboard, Callable[[], None]]] = []
 
 
 def show() -> str:
-    """Returns the text to print where there is no front end to update."""
+    """Open the dashboard, or return it as text where there is no front end to update."""
     close()
     MONITOR.stats(exact=True)
     if not hasattr(get_ipython(), "kernel"):
-        return view.as_text(view.of_everything(), 300)
+        return as_text(view.of_everything(), 300)
     dashboard = Dashboard()
     dashboard.show(view.of_everything())
     dashboard.on_close(close)
@@ -40,4 +39,4 @@ def close() -> None:
     while _open:
         dashboard, update = _open.pop()
         MONITOR.viewers.remove(update)
-        dashboard.fold("nbpar top: closed")
+        dashboard.collapse("nbpar top: closed")

@@ -1479,6 +1479,16 @@ df = pd.DataFrame({"a": range(8), "b": np.arange(8.0) ** 2})
 for c in df:
     df[c].hist()
 after: out = len(plt.gca().patches); plt.close("all")
+## a helper that imports pyplot itself and leaves its figure open
+def draw(x):
+    import matplotlib.pyplot
+    matplotlib.pyplot.plot([0, f(x)])
+    return x
+--
+for x in xs:
+    out.append(draw(x))
+after: import matplotlib.pyplot as plt; out = len(plt.gca().lines); plt.close("all")
+says: draws on a figure of `plt` out of sight
 ## columns onto axes
 import matplotlib.pyplot as plt, pandas as pd
 df = pd.DataFrame({"a": range(8), "b": np.arange(8.0) ** 2})

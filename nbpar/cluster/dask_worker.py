@@ -20,6 +20,7 @@ from distributed.core import Status
 
 from nbpar import system
 from nbpar.errors import NbparError
+from nbpar.system import Handle
 
 from .host_protocol import HostIdentity
 from .link import Link, LinkSegment
@@ -63,9 +64,8 @@ def hold(key: str) -> None:
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """Drop a closing Dask worker's warning that it cut a `hold` short, since no work is lost."""
-    return not str(record.msg).startswith("Async instruction") or f"'{HOLD_PREFIX}" not in str(
-        record.msg
-    )
+    text = str(record.msg)
+    return not (text.startswith("Async instruction") and f"'{HOLD_PREFIX}" in text)
 
 
 class _AgentProcess:
@@ -94,9 +94,7 @@ class _AgentProcess:
                 self._send_to_agent(*packet)
             del packet
 
-    def _send_to_agent(
-        self, data: bytes, handles: list[system.Handle], error: NbparError | None
-    ) -> None:
+    def _send_to_agent(self, data: bytes, handles: list[Handle], error: NbparError | None) -> None:
         self._child.channel.send(pickle.dumps((data, error)), handles)
 
     def _relay_to_kernel(self) -> None:
@@ -112,10 +110,8 @@ class _AgentProcess:
                         self._send_to_kernel()
             code = child.exit_code()
             how = "was stopped" if code is None else system.describe_exit(code)
-            last = (
-                (printed + child.stderr.read()).decode(errors="replace").strip().splitlines()[-1:]
-            )
-            why = " ".join([f"nbpar's agent there {how}.", *last])
+            lines = (printed + child.stderr.read()).decode(errors="replace").strip().splitlines()
+            why = " ".join([f"nbpar's agent there {how}.", *lines[-1:]])
             self.link.send(pickle.dumps(("gone", why)))
         finally:
             self.end()

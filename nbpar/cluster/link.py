@@ -23,10 +23,10 @@ from nbpar.errors import MemoryLimitError, NbparError, TransferError
 from nbpar.system.address import Piece, address_of, equal
 from nbpar.transfer.memory.segment_cache import require_room
 
-_PIECE = 8 << 20
+#: Segments are sent in pieces of the first size, and compared in blocks of the second.
+_PIECE, _BLOCK = 8 << 20, 64 << 10
 #: A comm buffers whatever it is given, in the scheduler too. This many bytes may be unconfirmed.
 _WINDOW = 16 << 20
-_BLOCK = 64 << 10
 
 
 class LinkSegment(NamedTuple):
@@ -114,8 +114,7 @@ class Link:
     async def _write(self) -> None:
         while not self._closed:
             self._wakeup.clear()
-            commands = self._take_urgent()
-            size = 0
+            commands, size = self._take_urgent(), 0
             while self._queue and self._unconfirmed + size < _WINDOW:
                 if missing := self._missing_segment(self._queue[0]):
                     await self._write_commands(commands)

@@ -43,8 +43,7 @@ class DaskClient:
         self._owned = not isinstance(on, Client)
         self.name: str = on if isinstance(on, str) else "the client's address"
         with self._explaining_errors():
-            on = _new_client(on) if self._owned else on
-        self._client: Any = on
+            self._client: Any = _new_client(on) if self._owned else on
         if self._client.asynchronous:
             raise NbparError("nbpar needs a Dask client that was made without asynchronous=True.")
         self._require_open()
@@ -86,7 +85,7 @@ class DaskClient:
         self._require_open()
         with self._explaining_errors():
             threads: dict[str, int] = self._client.nthreads()
-            known = {address: w for address, w in self._known.items() if address in threads}
+            known = {address: host for address, host in self._known.items() if address in threads}
             if new := sorted(threads.keys() - known.keys()):
                 known |= self._admit(new, strict=strict)
         self._known = known
@@ -125,6 +124,7 @@ class DaskClient:
         return self._on_each(fit, dask_worker.accept_links)
 
     def lacking(self, addresses: list[str], path: str, content: bytes) -> list[str]:
+        """Return the addresses of the Dask workers that do not see this file."""
         with self._explaining_errors():
             seen = self._on_each(addresses, dask_worker.has_file, path, content)
         return [address for address, sees in seen.items() if not sees]
@@ -181,10 +181,9 @@ def _fault(
         f"  {executable} -m pip install FOLDER_OR_URL"
     )
     if python != _OUR_PYTHON:
-        return (
-            f"has Python {python}, and the notebook {_OUR_PYTHON}",
-            f"Compiled code cannot pass between them: start the cluster with Python {_OUR_PYTHON}.",
-        )
+        why = "Compiled code cannot pass between them"
+        remedy = f"{why}: start the cluster with Python {_OUR_PYTHON}."
+        return f"has Python {python}, and the notebook {_OUR_PYTHON}", remedy
     if version is None:
         return f"lacks nbpar ({problem or 'another module has its name'})", install
     if version != ours:

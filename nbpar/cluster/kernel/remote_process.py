@@ -11,11 +11,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from nbpar import system
 from nbpar.cluster.host_protocol import MAX_UNREAD, PageSnapshot, WorkerExit, WorkerUpdate
 from nbpar.errors import NbparError
 from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.pool.worker import Host
+from nbpar.system import PAGE_SIZE, Handle
 
 
 class RemoteStream:
@@ -37,7 +37,7 @@ class RemoteProcess:
     def __init__(self, token: int, host: Host, notify: Callable[..., None]) -> None:
         self.token, self._host, self._notify = token, host, notify
         self.channel, self.stdout, self.stderr = (RemoteStream(self) for _ in range(3))
-        self._page = memoryview(bytearray(system.PAGE_SIZE))
+        self._page = memoryview(bytearray(PAGE_SIZE))
         self.status = StatusPage.over(self._page)
         self.status.copied_at = 0.0
         #: The thread that is waiting for this worker is woken through this queue.
@@ -58,9 +58,7 @@ class RemoteProcess:
     def failure_text(self) -> str:
         return self._exit.failure_text if self._exit else ""
 
-    def apply(
-        self, update: WorkerUpdate, handles: list[system.Handle], error: NbparError | None
-    ) -> None:
+    def apply(self, update: WorkerUpdate, handles: list[Handle], error: NbparError | None) -> None:
         if update.snapshot:
             self._snapshot, self.pid = update.snapshot, update.snapshot.pid
         for stream, data in ((self.stdout, update.stdout), (self.stderr, update.stderr)):
@@ -87,7 +85,7 @@ class RemoteProcess:
         """Bring the status page up to date, in both directions."""
         self.send_status()
         if snapshot := self._snapshot:
-            self._page[:] = snapshot.page.ljust(system.PAGE_SIZE, b"\0")
+            self._page[:] = snapshot.page.ljust(PAGE_SIZE, b"\0")
             self.status.cancelled, self.status.displays_shown = self._status_sent
             self.status.copied_at = snapshot.clock
 

@@ -11,7 +11,7 @@ _NOT_USER_CODE = {"nbpar", "IPython", "contextlib", "cloudpickle"}
 
 
 class NbparError(Exception):
-    """The base of every error that nbpar itself raises."""
+    """This is the base of every error that nbpar itself raises."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Executor(concurrent.futures.Executor):
-    """A notebook-safe `ProcessPoolExecutor`. A crash or a time-out fails only its own future.
+    """This is a notebook-safe `ProcessPoolExecutor`. A crash or time-out fails only one future.
 
     ``initializer(*initargs)`` runs once in each worker. The other keywords are those of
     `nbpar.map`, with ``timeout`` for each call.

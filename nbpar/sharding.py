@@ -13,7 +13,7 @@ from .transfer.objects.type_checks import is_dataset, loaded_classes
 
 
 class Shard:
-    """A view of some items of a dataset, which are read when they are asked for."""
+    """This is a view of some items of a dataset, which are read when they are asked for."""
 
     def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
         self.dataset = dataset

@@ -69,7 +69,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 
 
 class _AgentProcess:
-    """The agent's process, and a thread for each direction, so that Dask's loop never waits."""
+    """This runs the agent, with a thread for each direction so that Dask's loop never waits."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.link = Link(loop, lambda *packet: self._inbox.put(packet))

@@ -19,7 +19,7 @@ MAX_UNREAD = 1 << 20
 
 
 class HostIdentity(NamedTuple):
-    """What tells hosts apart. Dask workers that agree on all of it are one host."""
+    """This identifies a host. Dask workers that agree on all of it are one host."""
 
     name: str
     address: str
@@ -28,7 +28,7 @@ class HostIdentity(NamedTuple):
 
 
 class LeaseRequest(NamedTuple):
-    """The kernel's request for one worker for each token."""
+    """This is the kernel's request for one worker for each token."""
 
     tokens: list[int]
     limits: Options
@@ -42,7 +42,7 @@ class LeaseRequest(NamedTuple):
 
 
 class PageSnapshot(NamedTuple):
-    """A worker's status page, without trailing zeros, and the seconds that it has spent working."""
+    """This is a status page without its trailing zeros, and the seconds that its worker worked."""
 
     page: bytes
     clock: float
@@ -50,7 +50,7 @@ class PageSnapshot(NamedTuple):
 
 
 class WorkerExit(NamedTuple):
-    """How a worker ended. It has the host's memory if the system killed it for lack of that."""
+    """This says how a worker ended, with the host's memory if it was killed for lack of that."""
 
     code: int | None
     failure_text: str = ""
@@ -58,7 +58,7 @@ class WorkerExit(NamedTuple):
 
 
 class WorkerUpdate(NamedTuple):
-    """What has happened to a worker, in the order of the fields."""
+    """This says what has happened to a worker, in the order of the fields."""
 
     token: int
     snapshot: PageSnapshot | None = None

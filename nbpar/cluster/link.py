@@ -30,7 +30,7 @@ _WINDOW = 16 << 20
 
 
 class LinkSegment(NamedTuple):
-    """A segment to send over a link."""
+    """This is a segment to send over a link."""
 
     handle: system.Handle
     size: int
@@ -51,7 +51,7 @@ OnPacket = Callable[[bytes, list[system.Handle], NbparError | None], None]
 
 
 class Link:
-    """One end of a link. It runs in ``loop``, but any thread may send or close without waiting."""
+    """This is one end of a link. It runs in ``loop``, but any thread may send or close it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, receiver: OnPacket) -> None:
         self._loop, self._receiver = loop, receiver

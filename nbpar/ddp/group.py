@@ -31,7 +31,7 @@ _LOOPBACK = "127.0.0.1"
 
 @dataclass
 class TorchGroup(RankWrapper):
-    """The wrapper for `--ddp`, which runs each rank's call inside the process group."""
+    """This is the wrapper for `--ddp`, which runs each rank's call inside the process group."""
 
     #: Whether the group outlasts the run, as it must for a kept model.
     lasting: bool = False
@@ -81,7 +81,7 @@ def _interface(address: str) -> str:
 
 
 class _Membership:
-    """One rank's part in the group. With `--keep` it lasts from one run to the next."""
+    """This is one rank's part in the group. With `--keep` it lasts from one run to the next."""
 
     def __init__(self, place: Rendezvous, listener: socket.socket | None, rank: int) -> None:
         import torch

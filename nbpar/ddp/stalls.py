@@ -26,7 +26,7 @@ def _collectives(dist: Any) -> int:
 
 
 class StallDetector:
-    """A thread that posts which collective its rank is stuck in, for finished ranks to read."""
+    """This thread posts which collective its rank is stuck in, for finished ranks to read."""
 
     def __init__(self, dist: Any, store: Any, rank: int, size: int) -> None:
         self._dist, self._store, self._rank, self._size = dist, store, rank, size

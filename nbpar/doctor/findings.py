@@ -10,7 +10,7 @@ from nbpar import units
 
 
 class Verdict(enum.Enum):
-    """How serious a finding is. The values are ANSI colour codes."""
+    """This says how serious a finding is. The values are ANSI colour codes."""
 
     OK = 32
     WARNING = 33  # nbpar works, but something that people expect does not.
@@ -18,7 +18,7 @@ class Verdict(enum.Enum):
 
 
 class Finding(NamedTuple):
-    """What one check found, and what to do about it."""
+    """This says what one check found, and what to do about it."""
 
     verdict: Verdict
     text: str

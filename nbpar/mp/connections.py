@@ -25,7 +25,7 @@ def pack(obj: object) -> StandaloneMessage:
 
 
 class Connection(_Standard):  # type: ignore[misc]
-    """One end of a pipe. A message's bytes go first, and its handles follow them."""
+    """This is one end of a pipe. A message's bytes go first, and its handles follow them."""
 
     def send(self, obj: object) -> None:
         self._check_closed()

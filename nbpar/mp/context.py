@@ -8,7 +8,7 @@ from . import connections, locks, process_main, queues
 
 
 class Process(BaseProcess):
-    """A process that is one of nbpar's workers, so its target may be defined in a cell."""
+    """This is a process that is one of nbpar's workers, so its target may be defined in a cell."""
 
     _start_method = None
     _after_fork = staticmethod(process_main.after_fork)
@@ -21,7 +21,7 @@ class Process(BaseProcess):
 
 
 class Context(BaseContext):
-    """nbpar's context. It calls its start method "spawn", since a process inherits nothing."""
+    """This is nbpar's context. Its start method is "spawn", since a process inherits nothing."""
 
     _name = "spawn"
     Process = Process

@@ -45,28 +45,28 @@ def _open(lock: Any, kind: int, value: int, largest: int) -> None:
 
 
 class Lock(synchronize.Lock):
-    """A lock that processes share."""
+    """This is a lock that processes share."""
 
     def __init__(self) -> None:
         _open(self, _SEMAPHORE, 1, 1)
 
 
 class RLock(synchronize.RLock):
-    """A shared lock that its holder may take again."""
+    """This is a shared lock that its holder may take again."""
 
     def __init__(self) -> None:
         _open(self, _RECURSIVE, 1, 1)
 
 
 class Semaphore(synchronize.Semaphore):
-    """A semaphore that processes share."""
+    """This is a semaphore that processes share."""
 
     def __init__(self, value: int = 1) -> None:
         _open(self, _SEMAPHORE, value, _LARGEST)
 
 
 class BoundedSemaphore(synchronize.BoundedSemaphore):
-    """A shared semaphore that cannot rise above its first value."""
+    """This is a shared semaphore that cannot rise above its first value."""
 
     def __init__(self, value: int = 1) -> None:
         _open(self, _SEMAPHORE, value, value)

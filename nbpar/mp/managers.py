@@ -13,7 +13,7 @@ from .locks import name_prefix, remove_with
 
 
 class Serializer(enum.Enum):
-    """A serializer's name. It is an enum so that unpickling a proxy imports this module."""
+    """This is a serializer's name. It is an enum so that unpickling a proxy imports this module."""
 
     STANDALONE = "standalone"
 

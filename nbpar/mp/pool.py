@@ -53,7 +53,7 @@ def _deliver(
 
 
 class _TaskQueue:
-    """Replaces the standard pool's queue to its task thread, and submits each task as a call."""
+    """This replaces the standard pool's queue of tasks, and submits each task as a call."""
 
     def __init__(self, dispatcher: Dispatcher, cache: dict[int, Any], module: ModuleType) -> None:
         self._dispatcher, self._cache, self._module = dispatcher, cache, module
@@ -138,7 +138,7 @@ def _wait_until(condition: Callable[[], object]) -> None:
 
 
 class _ImapResults(Iterator[Any]):
-    """An imap's results. Taking one gives the cell its chance to draw the dashboard."""
+    """This holds an imap's results. Taking one gives the cell its chance to draw the dashboard."""
 
     def __init__(self, results: Any) -> None:
         self._results = results
@@ -151,7 +151,7 @@ class _ImapResults(Iterator[Any]):
 
 
 class _PoolProcess:
-    """An entry of `Pool._pool`, which other libraries read to notice a worker that died."""
+    """This is an entry of `Pool._pool`, which other libraries read to notice a worker that died."""
 
     def __init__(self, child: Any) -> None:
         self._child = child
@@ -166,7 +166,7 @@ class _PoolProcess:
 
 
 class _PoolMixin(_Untyped):  # type: ignore[misc]
-    """Overrides the `Pool` of `_module`, which is `multiprocessing.pool` or `multiprocess.pool`."""
+    """This overrides the `Pool` of `_module`: `multiprocessing.pool` or `multiprocess.pool`."""
 
     _module: ModuleType
 

@@ -45,7 +45,7 @@ _loader_senders: weakref.WeakKeyDictionary[Any, Sender] = weakref.WeakKeyDiction
 
 
 class _ProcessLease(Lease):
-    """Gives a run one new worker, which is never replaced or reused."""
+    """This gives a run one new worker, which is never replaced or reused."""
 
     replaceable = False
 
@@ -77,7 +77,7 @@ class _Work(Feed):
 
 
 class _ProcessScheduler(RankScheduler):
-    """Sends the process its one item. The run always ends with an error, which says how it did."""
+    """This sends the process its one item. The run always ends in an error that says how."""
 
     shows_progress = False
 
@@ -144,7 +144,7 @@ def _stop_endless_restarts() -> None:
 
 
 class Popen:
-    """The object through which `multiprocessing` starts, signals and waits for a process."""
+    """Through this object, `multiprocessing` starts, signals and waits for a process."""
 
     method = "spawn"
 

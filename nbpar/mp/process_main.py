@@ -18,7 +18,7 @@ from nbpar.transfer.worker_globals import WorkerGlobals
 
 @dataclass
 class ProcessMain(TaskHooks):
-    """The task's function. It runs a process's target, and then ends the worker.
+    """This is the task's function. It runs a process's target, and then ends the worker.
 
     A DataLoader's workers share one task, which holds their ``common`` arguments. Each one's
     process then comes as the item.

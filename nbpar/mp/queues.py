@@ -63,15 +63,15 @@ class _MessageQueue(_Untyped):  # type: ignore[misc]
 
 
 class Queue(_MessageQueue, queues.Queue):  # type: ignore[type-arg]
-    """A `multiprocessing.Queue` of standalone messages."""
+    """This is a `multiprocessing.Queue` of standalone messages."""
 
 
 class JoinableQueue(_MessageQueue, queues.JoinableQueue):  # type: ignore[type-arg]
-    """A `multiprocessing.JoinableQueue` of standalone messages."""
+    """This is a `multiprocessing.JoinableQueue` of standalone messages."""
 
 
 class SimpleQueue(queues.SimpleQueue):  # type: ignore[type-arg]
-    """A `multiprocessing.SimpleQueue` of standalone messages."""
+    """This is a `multiprocessing.SimpleQueue` of standalone messages."""
 
     _reader: Connection
     _writer: Connection

@@ -28,7 +28,7 @@ _ABSENT = object()
 
 
 class CellRequest(NamedTuple):
-    """What decides which workers a cell runs on: the notebook's variables, and the cell's flags."""
+    """These variables and flags decide which workers a cell runs on."""
 
     namespace: dict[str, Any]
     keep: list[str]
@@ -38,7 +38,7 @@ class CellRequest(NamedTuple):
 
 
 class RankSetup(NamedTuple):
-    """How to run a cell on every rank."""
+    """This says how to run a cell on every rank."""
 
     options: Options
     lease: Lease
@@ -47,7 +47,7 @@ class RankSetup(NamedTuple):
 
 
 class KeptVariables:
-    """The kernel's record of the kept names, and of the workers that hold their values."""
+    """This is the kernel's record of the kept names, and of the workers that hold their values."""
 
     def __init__(self) -> None:
         self.lease = KeptLease()

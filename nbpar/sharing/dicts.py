@@ -75,7 +75,7 @@ def _probe(key: Any, slots: int) -> tuple[int, int]:
 
 
 class SharedDict(LazyDict):
-    """A read-only dict in shared memory. Each access gives a fresh copy of the value."""
+    """This is a read-only dict in shared memory. Each access gives a fresh copy of the value."""
 
     def __init__(self, table: Any) -> None:
         self._table = memoryview(table)

@@ -34,7 +34,7 @@ def _definition(number: int) -> Any:
 
 
 class SharedList(LazyList):
-    """A read-only list in shared memory. Each access gives a fresh copy of the item."""
+    """This is a read-only list in shared memory. Each access gives a fresh copy of the item."""
 
     _READ_ONLY = (
         "A shared list is read-only. Change a copy, and share that: "
@@ -79,7 +79,7 @@ def _private(record: memoryview) -> memoryview:
 
 
 class _Spool:
-    """Bytes of unknown total size, in buffers that are each freed once moved to the heap."""
+    """This collects bytes of unknown total size, in buffers that are freed as they are moved."""
 
     def __init__(self) -> None:
         self._buffers: list[mmap.mmap] = []

@@ -56,7 +56,7 @@ def needs_no_move(value: Any) -> bool:
 
 
 class _LocalPickler(Pickler):
-    """A pickler whose receiver is this process, so classes and functions keep their identity."""
+    """This pickles for the same process, so classes and functions keep their identity."""
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO())

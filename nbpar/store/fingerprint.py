@@ -46,7 +46,7 @@ def _joined(*parts: bytes | str) -> bytes:
 
 
 class Digester:
-    """A maker of digests. With ``split``, each global gets its own in `parts`, to name a change."""
+    """This makes digests. With ``split``, each global gets one in `parts`, to name a change."""
 
     def __init__(self, *, split: bool) -> None:
         self.parts: dict[str, bytes] = {}

@@ -23,7 +23,7 @@ _OWN = re.compile(r"([0-9a-f]{16})(?:-([0-9]+)\.(data|index|names)|\.items)")
 
 @dataclass
 class Manifest:
-    """The contents of nbpar.json, which describes the results and the call that made them."""
+    """This is nbpar.json, which describes the results and the call that made them."""
 
     #: This names the set of results, and starts each of its file names. A restart changes it.
     id: str = field(default_factory=lambda: os.urandom(8).hex())
@@ -47,7 +47,7 @@ def private(path: str, flags: int) -> int:
 
 @dataclass(frozen=True)
 class Folder:
-    """A folder of results, by its absolute ``path`` and by the ``name`` that the user gave."""
+    """This is a folder of results, with its absolute ``path`` and the user's ``name`` for it."""
 
     path: str  # A change of working folder does not move it.
     name: str

@@ -27,7 +27,7 @@ _USAGE = 'nbpar.map(process, items, to="features")'
 
 
 class _Remaining(Feed):
-    """A feed that passes over the stored items. The others keep their indices."""
+    """This is a feed that passes over the stored items. The others keep their indices."""
 
     def __init__(self, feed: Feed, state: ResumeState) -> None:
         vars(self).update(vars(feed))
@@ -79,7 +79,7 @@ class _Remaining(Feed):
 
 
 class _StoringJob:
-    """A map over the missing items. The process that computes a result also writes it."""
+    """This is a map over the missing items. The process that computes a result also writes it."""
 
     def __init__(self, state: ResumeState, job: MapJob) -> None:
         manifest = state.manifest

@@ -35,7 +35,7 @@ class _Sink(list[bytes]):
 
 
 class Encoder:
-    """A writer of records. ``define`` reduces the classes and functions that no module has."""
+    """This writes records. ``define`` reduces the classes and functions that no module has."""
 
     def __init__(self, define: Callable[[Any], Any]) -> None:
         self._sink = _Sink()

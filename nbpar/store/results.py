@@ -26,7 +26,7 @@ _AGAIN = "Run the same nbpar.map call again: it computes only what is missing or
 
 
 class Results(LazyList):
-    """The results in a folder, as they were when it was opened. Each is read when it is asked for.
+    """These are a folder's results as they were when it was opened. Each is read on access.
 
     No file stays open. Arrays and tensors may be written to; that changes only the copy.
     """
@@ -130,7 +130,7 @@ class Results(LazyList):
 
 
 class Finished(Mapping[int, Any]):
-    """A mapping of the stored results by index, which is the ``partial`` of a map's error."""
+    """This maps indices to stored results. It is the ``partial`` of a map's error."""
 
     def __init__(self, results: Results) -> None:
         self._results, self._sizes = results, results._table[1 :: index.WIDTH]

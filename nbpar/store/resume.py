@@ -26,7 +26,7 @@ def _listed(names: list[str]) -> str:
 
 
 class ResumeState:
-    """The kernel's record of which items a folder holds, and of which of them have results.
+    """This is the kernel's record of which items a folder holds, and of which of them have results.
 
     An item's *key* is its digest. It is written before the result can be, so a later call can
     always tell which item a stored result came from.

@@ -35,7 +35,7 @@ def write_all(file: io.FileIO, data: Any) -> None:
 
 
 class _Files:
-    """The first pair of a data file and an index file that no other process is appending to."""
+    """These are the first data file and index file that no other process is appending to."""
 
     def __init__(self, folder: Folder, store: str) -> None:
         on_cluster = bool(STATE.rank.host)
@@ -91,7 +91,7 @@ class _Files:
 
 
 class _Names:
-    """A pickling hook that lets the notebook's classes and functions go by name, and lists them."""
+    """This pickling hook lets the notebook's classes and functions go by name, and lists them."""
 
     def __init__(self) -> None:
         self.known: set[str] = set()
@@ -113,7 +113,7 @@ class _Names:
 
 
 class ResultWriter(TaskHooks):
-    """A wrapper of the mapped function that stores each result in place of returning it."""
+    """This is a wrapper of the mapped function that stores each result in place of returning it."""
 
     def __init__(self, function: Callable[..., Any], folder: Folder, store: str, run: int) -> None:
         self._function, self._folder, self._store, self._run = function, folder, store, run

@@ -34,7 +34,7 @@ _memcmp.argtypes = (c_void_p, c_void_p, c_size_t)
 
 
 class Piece(NamedTuple):
-    """The bytes at ``address`` that belong at ``offset`` in a segment."""
+    """These are the bytes at ``address`` that belong at ``offset`` in a segment."""
 
     offset: int
     address: int

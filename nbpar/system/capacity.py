@@ -25,7 +25,7 @@ def granted_cpus() -> int:
 
 
 class Memory(NamedTuple):
-    """A memory limit, and how much of it is in use by nbpar or anything else."""
+    """This is a memory limit, and how much of it is in use by nbpar or anything else."""
 
     limit: int
     used: int

@@ -1,8 +1,9 @@
 """This module maps a range of a segment or file, and frees one while the rest is in use.
 
-On Linux a *range lock* is a fresh open file description with a read lock on the range. The lock lasts as
-long as any descriptor or mapping made from it: through a fork, inside a socket, and no longer than
-a killed process. So the OS itself counts a range's users. Elsewhere no range is freed early.
+On Linux a *range lock* is a fresh open file description with a read lock on the range. The lock
+lasts as long as any descriptor or mapping made from it: through a fork, inside a socket, and no
+longer than a killed process. So the OS itself counts a range's users. Elsewhere no range is freed
+early.
 """
 
 import mmap

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 
 class Releaser:
-    """An object whose death calls ``release``. If that is C code, no interrupt can land in it."""
+    """This calls ``release`` when it is freed. If that is C code, no interrupt can land in it."""
 
     __slots__ = ("_release",)
 

@@ -16,7 +16,7 @@ else:
 
 
 class Handle(Releaser):
-    """An open descriptor or handle that a channel can carry. It closes with its last reference."""
+    """This is an open descriptor that a channel can carry. It closes with its last reference."""
 
     __slots__ = ("__weakref__", "_open", "value")
 

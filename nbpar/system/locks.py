@@ -29,7 +29,7 @@ _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class _File:
-    """A lock file. A process opens it once, because closing any descriptor ends all its locks."""
+    """This is a lock file. It is opened once, as closing any descriptor ends all of its locks."""
 
     def __init__(self, path: str) -> None:
         self.fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -51,7 +51,7 @@ def _key(path: str) -> tuple[int, ...]:
 
 
 class ByteLock:
-    """A lock on one byte of a file, which is held until it is released or dropped."""
+    """This is a lock on one byte of a file, which is held until it is released or dropped."""
 
     def __init__(self, file: _File, byte: int, *, enforced: bool) -> None:
         #: This is False on a file system that has no locks, where only this process is kept out.

@@ -15,7 +15,7 @@ _FORGET_AFTER = 5.0  # After this many seconds, a pid may have been reused.
 
 
 class _Outsiders:
-    """The processes known to be outside a tree. None can enter it, so none need be read again."""
+    """These processes are outside a tree. None can enter it, so none need be read again."""
 
     def __init__(self) -> None:
         self.root, self.since = 0, 0.0
@@ -83,7 +83,7 @@ def is_live(pid: int) -> bool:
 
 
 class Tree:
-    """A process's descendants at one moment."""
+    """This is a process's descendants at one moment."""
 
     def __init__(self, root: int) -> None:
         self.root = root

@@ -28,7 +28,7 @@ _SEGMENT = re.compile(rb" /(?:memfd:|dev/shm/).*\n(?:[A-Z].*\n)+")
 
 
 class ExactMemory(NamedTuple):
-    """A process's memory in bytes, from a slow and exact reading."""
+    """This is a process's memory in bytes, from a slow and exact reading."""
 
     private: int
     #: These are its proportional shares (PSS) of the memory outside segments, and inside them.

@@ -13,7 +13,7 @@ FRAMES = 128 << 10
 
 @dataclass
 class VariableCost:
-    """One variable's cost: ``shared`` bytes once, and ``copied`` bytes in every worker."""
+    """This is one variable's cost: ``shared`` bytes once, and ``copied`` bytes in every worker."""
 
     label: str
     kind: str

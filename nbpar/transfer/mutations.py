@@ -60,7 +60,7 @@ def _by_buffers(_: Pickler, column: Any) -> Any:
 
 
 class _DataPickler(Pickler):
-    """A pickler of data only. Code counts by identity, as do generators, which may change."""
+    """This pickles data only. Code counts by identity, as do generators, which may change."""
 
     #: A view of a multiprocessing Array then fails to pickle, and so is not watched.
     sends_process_objects = True
@@ -144,7 +144,7 @@ def _contents(value: Any, deadline: float) -> bytes | None:
 
 
 class Baseline:
-    """A record of the watched variables as they arrived, to compare them with later."""
+    """This is a record of the watched variables as they arrived, to compare them with later."""
 
     def __init__(self, receiver: Receiver, budget: float = BUDGET) -> None:
         self._receiver = receiver

@@ -27,7 +27,7 @@ Placer = Callable[[list[Region]], dict[Region, Place]]
 
 @dataclass(slots=True)
 class Payload:
-    """A pickled object in transit. ``stream`` is the pickle, and ``table`` locates its regions."""
+    """This is an object in transit. ``stream`` is its pickle, and ``table`` locates its data."""
 
     stream: _Data
     table: _Data = b""
@@ -51,7 +51,7 @@ class Payload:
 
 
 class _RegionRow(NamedTuple):
-    """A region's row in a payload's table."""
+    """This is a region's row in a payload's table."""
 
     block: _Data
     kinds: int
@@ -130,7 +130,7 @@ def make_heap_payload(
 
 
 class MappedSegment(NamedTuple):
-    """A segment mapped twice, so that writes to ``private`` show against ``pristine``."""
+    """This is a segment mapped twice, so that writes to ``private`` show against ``pristine``."""
 
     private: memoryview
     pristine: memoryview
@@ -139,7 +139,7 @@ class MappedSegment(NamedTuple):
 
 
 class Endpoint:
-    """One end of a transfer, as the functions that rebuild a payload's objects see it."""
+    """This is one end of a transfer, as the functions that rebuild a payload's objects see it."""
 
     #: These say whether a class that arrives again updates the one that is here, and whether the
     #: payloads come from the process that started this one.
@@ -163,7 +163,7 @@ class Endpoint:
 
 
 class Unpacker:
-    """A payload that is being opened. The rebuild functions reach it through `current_unpacker`.
+    """This opens one payload. The rebuild functions reach it through `current_unpacker`.
 
     With ``copies``, data in the shared heap arrives copy-on-write, on one mapping for each block.
     """

@@ -18,11 +18,11 @@ from .reducers.base import BasePickler, Discard, Reducer, Sink
 
 
 class _EndOfVariable:
-    """A marker that is pickled after a variable's value."""
+    """This is a marker that is pickled after a variable's value."""
 
 
 class Pickler(BasePickler):
-    """A pickler with all of nbpar's reducers, which is used for one `dump`.
+    """This is a pickler with all of nbpar's reducers, which is used for one `dump`.
 
     It sends each function with its own copy of the globals that the function reads.
     """

@@ -18,7 +18,7 @@ _MISSING = object()
 
 
 class Binding(NamedTuple):
-    """A watched variable as it arrived in a worker."""
+    """This is a watched variable as it arrived in a worker."""
 
     label: str
     value: Any
@@ -32,7 +32,7 @@ def note_sources(sources: dict[str, list[str]]) -> None:
 
 
 class Receiver(Endpoint):
-    """A worker's end of a run, which opens definitions and items, and pickles results.
+    """This is a worker's end of a run, which opens definitions and items, and pickles results.
 
     If it is ``isolated``, writes to the shared heap stay in this process, as other writes do.
     """

@@ -45,7 +45,7 @@ _KEEP_ITEMS = 1 << 20
 
 
 class Sender(Endpoint):
-    """The kernel's end of a run, which pickles definitions and items, and opens results.
+    """This is the kernel's end of a run, which pickles definitions and items, and opens results.
 
     With no ``segment_cache``, nothing is copied, and pickling only finds what the code can reach.
     ``limit`` bounds the bytes to share. A ``standalone`` sender writes one standalone message.
@@ -283,11 +283,11 @@ class _SenderPickler(Pickler):
 
 
 class _Tail:
-    """A marker that is pickled last, when the rest has shown what else must be sent."""
+    """This is a marker that is pickled last, when the rest has shown what else must be sent."""
 
 
 class _DefiningPickler(_SenderPickler):
-    """The pickler for definitions, which sends functions, classes and globals in full."""
+    """This is the pickler for definitions, which sends functions, classes and globals in full."""
 
     def define_class(self, kind: type) -> Any:
         self.defined.append(kind)
@@ -315,7 +315,7 @@ def _last(*values: Any) -> Any:
 
 
 class _ItemPickler(_SenderPickler):
-    """The pickler for items, which moves their classes and globals into definitions."""
+    """This is the pickler for items, which moves their classes and globals into definitions."""
 
     def define_class(self, kind: type) -> Any:
         self.sender.define(kind)

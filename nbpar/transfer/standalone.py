@@ -49,7 +49,7 @@ class _MessageReader(Endpoint):
 
 @dataclass(eq=False)
 class StandaloneMessage:
-    """A pickled object that any process can open, with no definitions sent before it."""
+    """This is a pickled object that any process can open, with no definitions sent before it."""
 
     body: bytes | memoryview
     handles: list[system.Handle]
@@ -121,7 +121,7 @@ class StandaloneMessage:
 
 
 class Backlog:
-    """A bound on the descriptors that a process's waiting messages hold."""
+    """This is a bound on the descriptors that a process's waiting messages hold."""
 
     MOST = 32
 

@@ -10,7 +10,7 @@ from .receiver import Receiver
 
 
 class WorkerGlobals:
-    """A worker's namespace, which messages from the process that started it can refresh."""
+    """This is a worker's namespace, which messages from the process that started it can refresh."""
 
     def __init__(self, receiver: Receiver, starter: int) -> None:
         self.receiver, self.starter = receiver, starter

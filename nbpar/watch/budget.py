@@ -32,7 +32,7 @@ def default_max_procs() -> int:
 
 
 class Budget(NamedTuple):
-    """The limit on the processes below ``root``, and how deeply this process is nested."""
+    """This is the limit on the processes below ``root``, and how deeply this process is nested."""
 
     root: int
     most: int
@@ -41,7 +41,7 @@ class Budget(NamedTuple):
 
 
 class BudgetListener(Protocol):
-    """The object that is told when a worker starts a process, or is refused one."""
+    """This is the object that is told when a worker starts a process, or is refused one."""
 
     def note_start_line(self) -> None:
         """Remember the user's line, in case what it starts goes on to multiply."""

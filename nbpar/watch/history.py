@@ -21,7 +21,7 @@ _KEEP_FOR = 4.0
 
 
 class SampleHistory:
-    """Each process's past readings. Its clock stops between runs, so growth over epochs adds up."""
+    """This holds past readings. Its clock stops between runs, so growth over epochs adds up."""
 
     def __init__(self) -> None:
         self._series: defaultdict[tuple[int, str], Series] = defaultdict(Series)

@@ -17,7 +17,7 @@ _FIRST_READINGS = 8
 
 @dataclass(frozen=True)
 class ProcessStats:
-    """One process's figures. Shared memory is in `shared_bytes`, and never in `private_bytes`."""
+    """These are one process's figures. Shared memory never counts in `private_bytes`."""
 
     pid: int
     parent: int
@@ -35,7 +35,7 @@ class ProcessStats:
 
 @dataclass(frozen=True)
 class Sample:
-    """The figures of every live process in a tree, at one moment."""
+    """These are the figures of every live process in a tree, at one moment."""
 
     tree: Tree
     processes: dict[int, ProcessStats]
@@ -85,7 +85,7 @@ class _Tracked:
 
 
 class Sampler:
-    """An object that takes samples. It spreads the slow, exact memory readings out over time."""
+    """This takes samples. It spreads the slow, exact memory readings out over time."""
 
     def __init__(self) -> None:
         self._tracked: dict[int, _Tracked] = {}

@@ -7,7 +7,7 @@ from .sampler import ProcessStats
 
 @dataclass(frozen=True)
 class Stats:
-    """The memory and processes of the kernel and all its descendants, at one moment."""
+    """These are the memory and processes of the kernel and all its descendants, at one moment."""
 
     kernel: ProcessStats
     #: Every descendant of the kernel, whoever started it, each parent before its children.
@@ -31,7 +31,7 @@ class Stats:
 
 @dataclass(frozen=True)
 class HostStats:
-    """What the dashboard shows of one machine."""
+    """This says what the dashboard shows of one machine."""
 
     stats: Stats
     #: By pid, each process's recent private memory.

@@ -10,7 +10,7 @@ _SHORTEST = 3.0
 
 
 class Series:
-    """A figure's readings: the recent ones in full, and the lowest of each earlier interval."""
+    """This holds a figure's recent readings in full, and the lowest of each earlier interval."""
 
     def __init__(self) -> None:
         self.recent: deque[tuple[float, int]] = deque(maxlen=_KEPT)

@@ -33,7 +33,7 @@ _PAGE_INTERVAL, _STATS_INTERVAL = 0.05, 0.3
 
 @dataclass(eq=False)
 class _HostRun(GuardedRun):
-    """This host's part of a run."""
+    """This is this host's part of a run."""
 
     number: int
     options: Options
@@ -42,6 +42,12 @@ class _HostRun(GuardedRun):
     workers: dict[int, Worker] = field(default_factory=dict)
     shared: int = 0
     stopped: bool = False
+
+    def update(self, workers: dict[int, Worker], shared: int) -> None:
+        for rank, worker in workers.items():
+            if worker not in self.workers.values():
+                worker.join_run(rank)
+        self.workers, self.shared = workers, shared
 
     def workers_by_rank(self) -> dict[int, Worker]:
         return self.workers
@@ -57,7 +63,7 @@ class _HostRun(GuardedRun):
 
 
 class _Agent:
-    """The agent's loop. An ``on_*`` method handles a packet, and an ``answer_*`` a question."""
+    """This is the agent's loop. ``on_*`` methods handle packets, and ``answer_*`` questions."""
 
     def __init__(self, channel: system.Channel) -> None:
         self._channel, self._kernel = channel, KernelChannel(channel)
@@ -161,10 +167,7 @@ class _Agent:
         """Start to guard a run, or take note that its workers or its data have changed."""
         run = self._runs.get(number) or _HostRun(number, limits, self._report_breach)
         workers = {rank: self._relays[t].worker for t, rank in ranks.items() if t in self._relays}
-        for rank, worker in workers.items():
-            if worker not in run.workers.values():
-                worker.join_run(rank)
-        run.workers, run.shared = workers, shared
+        run.update(workers, shared)
         if number not in self._runs:
             self._runs[number] = run
             MONITOR.viewers[:] = [self._report_stats]

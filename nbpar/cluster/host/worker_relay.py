@@ -21,7 +21,7 @@ _MAX_SKEW = 0.005
 
 
 class KernelChannel:
-    """The agent's channel. Hold ``lock`` until a snapshot is sent, so that they arrive in order."""
+    """This is the agent's channel. Hold ``lock`` until a snapshot is sent, to keep their order."""
 
     def __init__(self, channel: system.Channel) -> None:
         self._channel = channel
@@ -33,7 +33,7 @@ class KernelChannel:
 
 
 class WorkerRelay:
-    """A leased worker, and the thread that relays its messages and output."""
+    """This is a leased worker, and the thread that relays its messages and output."""
 
     def __init__(self, token: int, worker: Worker, kernel: KernelChannel) -> None:
         self.token, self.worker, self._kernel = token, worker, kernel

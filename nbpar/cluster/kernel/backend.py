@@ -39,7 +39,7 @@ _UPKEEP_INTERVAL, _KILL_TIMEOUT = 0.5, 1.0
 
 
 class Cluster(Backend):
-    """A Dask cluster as a source of workers, with a thread for its links and one for upkeep."""
+    """This gets workers from a Dask cluster. It has one thread for links, and one for upkeep."""
 
     remote = True
 

@@ -37,7 +37,7 @@ def cluster_timeout() -> float:
 
 
 class DaskClient:
-    """A wrapper of the user's Dask client, or of one that it makes from an address or a cluster."""
+    """This wraps the user's Dask client, or one that it makes from an address or a cluster."""
 
     def __init__(self, on: Any) -> None:
         self._owned = not isinstance(on, Client)

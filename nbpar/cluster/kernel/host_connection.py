@@ -26,7 +26,7 @@ _numbers = itertools.count(1)
 
 
 class HostConnection(Host):
-    """A host, as reached through the Dask worker at ``via``.
+    """This is a host, as reached through the Dask worker at ``via``.
 
     It is usable at once: what is sent waits until the comm is open, or the host is lost.
     """

@@ -16,7 +16,7 @@ _ADD_WORKERS = "Add some with cluster.scale(n), and wait for them with client.wa
 
 
 class HostPlacer:
-    """A cluster's hosts and slots. Each thread of a Dask worker is a slot for one nbpar worker."""
+    """This lists a cluster's hosts. Each thread of a Dask worker is a slot for one worker."""
 
     def __init__(self, dask: DaskClient) -> None:
         self._dask = dask

@@ -22,7 +22,7 @@ def limits_of(options: Options) -> Options:
 
 
 class RemoteGuards:
-    """One run's guards on its hosts. Only `has_any` is called from other threads than the run's."""
+    """This applies one run's guards on its hosts. Other threads may call only `has_any`."""
 
     def __init__(self, run: GuardedRun, hint: Callable[[str], None]) -> None:
         self._run, self._hint, self._number = run, hint, next(_numbers)

@@ -19,7 +19,7 @@ from nbpar.system import PAGE_SIZE, Handle
 
 
 class RemoteStream:
-    """A remote worker's channel or one of its output streams, which a run can wait for."""
+    """This is a remote worker's channel or one of its output streams, which a run can wait for."""
 
     def __init__(self, process: RemoteProcess) -> None:
         self.process = process
@@ -32,7 +32,7 @@ class RemoteStream:
 
 
 class RemoteProcess:
-    """A stand-in for a worker's `system.Child` and its launcher. ``notify`` reaches its agent."""
+    """This stands in for a worker's `system.Child` and launcher. ``notify`` reaches its agent."""
 
     def __init__(self, token: int, host: Host, notify: Callable[..., None]) -> None:
         self.token, self._host, self._notify = token, host, notify

@@ -17,7 +17,7 @@ _LONGEST_TRIP = 0.05
 
 
 class RemoteWorker(Worker):
-    """The kernel's record of a worker on a host."""
+    """This is the kernel's record of a worker on a host."""
 
     def __init__(self, host: HostConnection, token: int) -> None:
         self.connection, self.token = host, token

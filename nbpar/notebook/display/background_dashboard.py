@@ -16,7 +16,7 @@ from .view import ViewBuilder
 
 
 class BackgroundDashboard:
-    """The current cell's dashboard. It also passes the cell's interrupt on, and reports errors."""
+    """This is the current cell's dashboard. It also passes on interrupts, and reports errors."""
 
     def __init__(self, shell: Any) -> None:
         self._reset()

@@ -34,7 +34,7 @@ def remark(text: str) -> None:
 
 
 class Dashboard:
-    """A live view in one cell's output."""
+    """This is a live view in one cell's output."""
 
     def __init__(self) -> None:
         self._marker = f"nbpar-text-{secrets.token_hex(6)}"

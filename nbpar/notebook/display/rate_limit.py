@@ -10,7 +10,7 @@ _CHARS_PER_LINE = 200
 
 
 class TokenBucket:
-    """A rate limit that allows a burst and then a steady rate, so that a long log keeps coming."""
+    """This rate limit allows a burst and then a steady rate, so that a long log keeps coming."""
 
     def __init__(self, burst: int, per_second: float) -> None:
         self._burst, self._rate = burst, per_second
@@ -31,7 +31,7 @@ class TokenBucket:
 
 
 class OutputLimiter:
-    """A filter that drops lines beyond the rate limit, but keeps the last few to show later."""
+    """This drops the lines beyond the rate limit, but keeps the last few to show later."""
 
     def __init__(self) -> None:
         self._bucket = TokenBucket(2000, 20)

@@ -25,7 +25,7 @@ _MANY_ITEMS = 20
 
 
 class ShellReporter(Reporter):
-    """The reporter for terminal IPython. It names code by its cell."""
+    """This is the reporter for terminal IPython. It names code by its cell."""
 
     def __init__(self, shell: Any, *, quiet: bool) -> None:
         super().__init__(quiet=quiet)
@@ -37,7 +37,7 @@ class ShellReporter(Reporter):
 
 
 class KernelReporter(ShellReporter):
-    """The reporter for a run in a cell's own thread. It has a dashboard, and limits the output."""
+    """This reports on a run in a cell's own thread. It has a dashboard, and limits the output."""
 
     def __init__(self, shell: Any, *, quiet: bool) -> None:
         super().__init__(shell, quiet=quiet)
@@ -97,7 +97,7 @@ class KernelReporter(ShellReporter):
 
 
 class ThreadReporter(KernelReporter):
-    """The reporter for a user's thread. It shows only text: ipykernel's versions differ on more."""
+    """This reports from a user's thread in text only, as ipykernel's versions differ on more."""
 
     def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         Reporter.display(self, label, data, metadata)
@@ -107,7 +107,7 @@ class ThreadReporter(KernelReporter):
 
 
 class BackgroundReporter(ThreadReporter):
-    """The reporter for a background run. It writes to the cell that last used the run."""
+    """This is the reporter for a background run. It writes to the cell that last used the run."""
 
     def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         self._in_cell(KernelReporter.display, self, label, data, metadata)

@@ -30,7 +30,7 @@ def capped(rows: list[Row], most: int) -> list[Row]:
 
 
 class MachineRows:
-    """The rows for the processes of one machine, which is the kernel's if ``host`` is None."""
+    """This makes the rows for one machine's processes. A ``host`` of None means the kernel's."""
 
     def __init__(self, stats: HostStats | None, runs: Sequence[Run], host: Host | None) -> None:
         processes = stats.stats.processes if stats else []

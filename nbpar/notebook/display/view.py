@@ -52,7 +52,7 @@ def _sent_table(sent: list[VariableCost]) -> View:
 
 
 class ViewBuilder:
-    """A maker of views of runs. It caches the table of what was sent, which is slow to measure."""
+    """This builds views of runs. It caches the table of what was sent, which is slow to make."""
 
     def __init__(self) -> None:
         self._sent: tuple[object, View] = None, {}

@@ -14,7 +14,7 @@ _FRONT_END = next(folder for folder in _PLACES if (folder / "widget.js").exists(
 
 
 class Widget(anywidget.AnyWidget):  # type: ignore[misc]
-    """The widget's model, which holds the view that the browser draws."""
+    """This is the widget's model, which holds the view that the browser draws."""
 
     _esm = (_FRONT_END / "widget.js").read_text("utf-8")
     _css = (_FRONT_END / "widget.css").read_text("utf-8")

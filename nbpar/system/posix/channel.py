@@ -21,7 +21,7 @@ _MAX_CALL = 1 << 30  # macOS refuses to send or receive 2 GiB in one call.
 
 
 class Channel:
-    """One end of a two-way link. A closed other end is an ``EOFError`` in either direction."""
+    """This is one end of a two-way link. If the other has closed, it raises ``EOFError``."""
 
     def __init__(self, handle: Handle) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, handle.detach())
@@ -69,7 +69,7 @@ class Channel:
 
 
 class Output:
-    """The reading end of a child's standard output or error."""
+    """This is the reading end of a child's standard output or error."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle

@@ -24,7 +24,7 @@ _AT_ONCE = 8  # A request starts at most this many children, to bound the descri
 
 
 class Child:
-    """A process that the supervisor was asked to start. Its channel closes when it has ended."""
+    """This is a process that the supervisor was asked to start. Its channel closes at its end."""
 
     def __init__(self, token: int, theirs: list[Handle]) -> None:
         self.token = token
@@ -53,7 +53,7 @@ class Child:
 
 
 class Launcher:
-    """An object that starts children to run ``entry(channel, page)``, and makes sure they end.
+    """This starts children that run ``entry(channel, page)``, and makes sure that they end.
 
     Requests wait for no reply, so each is safe to interrupt and to make from a finalizer.
     """

@@ -35,7 +35,7 @@ def collect_handles(fd: int, count: int) -> list[Handle]:
 
 
 class WakeupPipe:
-    """A pipe through which another thread wakes a `wait` on ``output``."""
+    """This is a pipe through which another thread wakes a `wait` on ``output``."""
 
     def __init__(self) -> None:
         self.output, self._writer = Output.pair()
@@ -47,7 +47,7 @@ class WakeupPipe:
 
 
 class Sentinel:
-    """A flag whose ``value`` is ready for `multiprocessing.connection.wait` after `set`."""
+    """This is a flag whose ``value`` is ready for `multiprocessing.connection.wait` after `set`."""
 
     def __init__(self) -> None:
         self._wakeup = WakeupPipe()

@@ -44,7 +44,7 @@ _TEMPLATE = f"{template.__name__}:main"
 
 @dataclass
 class _ChildRecord:
-    """A child that was requested and is not yet reaped. Its pid is None until it has started."""
+    """This is a requested child that is not yet reaped. Its pid is None until it has started."""
 
     handles: list[Handle]
     pid: int | None = None

@@ -51,7 +51,7 @@ Process32Next = _plain("Process32NextW", c_int, c_void_p, c_void_p)
 
 
 class ProcessEntry(ctypes.Structure):
-    """Windows's PROCESSENTRY32W structure."""
+    """This is Windows's PROCESSENTRY32W structure."""
 
     _fields_ = (
         ("size", c_uint32),
@@ -68,7 +68,7 @@ class ProcessEntry(ctypes.Structure):
 
 
 class JobLimits(ctypes.Structure):
-    """Windows's JOBOBJECT_EXTENDED_LIMIT_INFORMATION structure. Only the flags are used."""
+    """This is Windows's JOBOBJECT_EXTENDED_LIMIT_INFORMATION structure. Only the flags are used."""
 
     _fields_ = (
         ("times", ctypes.c_int64 * 2),

@@ -24,7 +24,7 @@ def copy_between(handle: int, source: int, target: int, *, move: bool = False) -
 
 
 class Channel:
-    """One end of a two-way link, on which every handle that is sent belongs to the child.
+    """This is one end of a two-way link, on which every handle that is sent belongs to the child.
 
     The kernel, which holds the child's process as ``peer``, copies the handles in and out.
     """
@@ -59,7 +59,7 @@ class Channel:
 
 
 class Output:
-    """The reading end of a child's standard output or error."""
+    """This is the reading end of a child's standard output or error."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle

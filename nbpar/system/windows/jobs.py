@@ -17,7 +17,7 @@ _MORE_DATA = 234
 
 
 class Job:
-    """A worker and all that it starts. Windows kills them when the job's handle closes."""
+    """This is a worker and all that it starts. Windows kills them when the job's handle closes."""
 
     def __init__(self) -> None:
         self.leader = 0

@@ -32,7 +32,7 @@ _CRASHES = {
 
 
 class Child:
-    """A started process. Its channel closes when it has ended."""
+    """This is a started process. Its channel closes when it has ended."""
 
     def __init__(self, entry: str, env: dict[str, str]) -> None:
         segment = create_segment(PAGE_SIZE)
@@ -111,7 +111,7 @@ def main(entry: str, pipe: int, page: int) -> None:
 
 
 class Launcher:
-    """An object that starts children to run ``entry(channel, page)``, each in a job of its own."""
+    """This starts children that run ``entry(channel, page)``, and makes sure that they end."""
 
     def __init__(self, entry: str) -> None:
         self._entry = entry

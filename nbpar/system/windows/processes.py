@@ -19,7 +19,7 @@ jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
 
 
 class ProcessRow(NamedTuple):
-    """One row of the table of processes."""
+    """This is one row of the table of processes."""
 
     parent: int
     name: str

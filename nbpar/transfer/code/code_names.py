@@ -19,7 +19,7 @@ _EVALUATORS = {"eval", "exec", "globals", "query"}
 
 
 class Names(NamedTuple):
-    """The names that a piece of code uses."""
+    """These are the names that a piece of code uses."""
 
     reads: tuple[str, ...]  # These are the globals that it reads.
     quoted: tuple[str, ...]  # These are the words in strings that it may evaluate.

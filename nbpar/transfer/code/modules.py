@@ -24,7 +24,7 @@ _SETTINGS = (bool, int, float, complex, str, bytes, type(None), tuple, list, dic
 
 
 class Submodule:
-    """A submodule for the receiver to import, since sending ``a`` does not bring ``a.b``."""
+    """This has the receiver import a submodule, since sending ``a`` does not bring ``a.b``."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -39,7 +39,7 @@ def _import_if_possible(name: str) -> None:
 
 
 class ReachedModules:
-    """The modules that a pickle holds, and the names that its code may look up in them."""
+    """This lists the modules in a pickle, and the names that its code may look up in them."""
 
     def __init__(self) -> None:
         #: The notebook's code has the `direct` names. `mentioned` adds those in the user's modules.

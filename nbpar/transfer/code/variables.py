@@ -7,7 +7,7 @@ from nbpar.transfer.payload import current_unpacker
 
 
 class _Notebook:
-    """A stand-in for the receiver's main namespace."""
+    """This is a stand-in for the receiver's main namespace."""
 
     def __reduce__(self) -> Any:
         return _notebook, ()
@@ -22,7 +22,7 @@ def _notebook() -> Any:
 
 @dataclass(slots=True, eq=False)
 class Variable:
-    """A value to send, with what to call it and where the receiver stores it."""
+    """This is a value to send, with what to call it and where the receiver stores it."""
 
     #: This is what the user calls it, such as ``dataset`` or ``config.LR``.
     label: str

@@ -36,7 +36,7 @@ _LIVE_SHARE = 0.75
 
 @dataclass(eq=False)
 class Segment:
-    """A piece of shared memory that never changes once it is filled."""
+    """This is a piece of shared memory that never changes once it is filled."""
 
     handle: system.Handle
     size: int
@@ -45,7 +45,7 @@ class Segment:
 
 
 class Place(NamedTuple):
-    """The place of a region in a segment."""
+    """This is the place of a region in a segment."""
 
     segment: Segment
     offset: int
@@ -83,7 +83,7 @@ def fill(blocks: Sequence[tuple[int, int]]) -> list[Place]:
 
 @dataclass(slots=True)
 class _Owner:
-    """A storage that has copies in segments. Each copy is found by its tag, offset and size."""
+    """This is a storage with copies in segments. Each is found by its tag, offset and size."""
 
     reference: object
     epoch: object
@@ -95,7 +95,7 @@ def _key(region: Region) -> tuple[int, int, int]:
 
 
 class SegmentCache:
-    """The segments that were filled for earlier transfers, found by the storages that they copy."""
+    """This keeps the segments of earlier transfers, and finds each by the storage it copies."""
 
     def __init__(self) -> None:
         self._owners: dict[int, _Owner] = {}

@@ -3,8 +3,8 @@
 Shared data must cost the same to send at any size, use few descriptors, and be freed with its last
 user, however that process ends. So the heap is a few large segments, cut into blocks. A block is
 mapped, and freed, as a whole. Anything whose address lies in a block travels as a `SharedRef`,
-never as bytes. Each mapping of a block, and each message that refers to it, holds a range lock on it: a
-descriptor that the system closes when its process dies.
+never as bytes. Each mapping of a block, and each message that refers to it, holds a range lock on
+it: a descriptor that the system closes when its process dies.
 
 Where the system can free part of a segment, a process has one segment that only grows. Elsewhere a
 few large blocks get a segment each, and the rest fill segments that double in size. There a block's
@@ -54,7 +54,7 @@ def _locked_copy(handle: system.Handle, token: bytes, spans: Iterable[Span]) -> 
 
 
 class _Block:
-    """A mapped part of a segment. It lives as long as its mapping, which alone refers to it."""
+    """This is a mapped part of a segment. Only its mapping refers to it, so both end together."""
 
     def __init__(self, segment: _HeapSegment, offset: int, view: memoryview) -> None:
         self.segment, self.offset, self.size = segment, offset, len(view)
@@ -242,7 +242,7 @@ def private_view(memory: memoryview) -> memoryview | None:
 
 @dataclass(slots=True)
 class SharedRef:
-    """A reference to bytes in the heap. ``lock`` is the number of a handle in the payload."""
+    """This refers to bytes in the heap. ``lock`` is the number of a handle in the payload."""
 
     lock: int
     token: bytes

@@ -30,7 +30,7 @@ IN_HEAP = 8
 
 @dataclass(slots=True, eq=False)
 class View:
-    """The elements of one array or tensor. They start at the address ``first``, in the storage
+    """This is one array's or tensor's elements. They start at address ``first``, in the storage
     ``owner``, which covers ``extent`` bytes from the address ``base``."""
 
     kind: int
@@ -63,7 +63,7 @@ class View:
 
 @dataclass(slots=True, eq=False)
 class Region:
-    """A run of bytes that is sent once, for all the views into it."""
+    """This is a run of bytes that is sent once, for all the views into it."""
 
     address: int
     size: int
@@ -73,7 +73,7 @@ class Region:
 
 
 class Position(NamedTuple):
-    """The place of a view's first element in the regions that arrive."""
+    """This is the place of a view's first element in the regions that arrive."""
 
     region: int
     offset: int

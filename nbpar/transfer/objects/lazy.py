@@ -12,7 +12,7 @@ def picklable_buffer(memory: memoryview, protocol: SupportsIndex) -> Any:
 
 
 class LazyList(Sequence[Any]):
-    """A read-only sequence of decoded items. A slice is another one over the same data."""
+    """This is a read-only sequence of decoded items. A slice is another one over the same data."""
 
     _READ_ONLY: str
     #: These are the numbers of the underlying items that this sequence has.
@@ -54,4 +54,4 @@ class LazyList(Sequence[Any]):
 
 
 class LazyDict(Mapping[Any, Any]):
-    """A mapping that stands for a dict, and makes its keys and values anew on each access."""
+    """This mapping stands for a dict, and makes its keys and values anew on each access."""

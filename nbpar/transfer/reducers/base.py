@@ -18,14 +18,14 @@ Reducer = Callable[[Any, Any], Any]
 
 
 class Sink(Protocol):
-    """The file that a pickler writes to."""
+    """This is the file that a pickler writes to."""
 
     def write(self, data: Any, /) -> object: ...
     def tell(self) -> int: ...
 
 
 class Discard:
-    """A sink that only counts the bytes."""
+    """This is a sink that only counts the bytes."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -38,7 +38,7 @@ class Discard:
 
 
 class BasePickler(pickle.Pickler):
-    """A pickler that collects what travels beside the pickle: views, handles and definitions."""
+    """This pickler collects what travels beside the pickle: views, handles and definitions."""
 
     #: This says whether the shared objects of `multiprocessing` can be sent.
     sends_process_objects = False

@@ -18,7 +18,7 @@ _PACKAGES = ("multiprocessing", "multiprocess")
 
 
 class CarriedHandle:
-    """A handle that travels in the payload's list of handles."""
+    """This is a handle that travels in the payload's list of handles."""
 
     def __init__(self, handle: system.Handle) -> None:
         handles = _popen.get().handles
@@ -34,7 +34,7 @@ def _arrived(index: int) -> system.Handle:
 
 
 class _Descriptor:
-    """A descriptor that arrives as a new one, which the receiver owns."""
+    """This is a descriptor that arrives as a new one, which the receiver owns."""
 
     def __init__(self, value: int) -> None:
         self._carried = CarriedHandle(system.copy_handle(value))

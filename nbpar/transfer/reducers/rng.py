@@ -78,7 +78,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 class RepeatedGenerators:
-    """A check that warns when several items or calls each get a copy of one generator."""
+    """This is a check that warns when several items or calls each get a copy of one generator."""
 
     def __init__(self) -> None:
         self._seen: dict[int, tuple[Any, range]] = {}

@@ -23,7 +23,7 @@ def _reduce_cached(pickler: BasePickler, cached: Any) -> Any:
 
 
 class _Forward:
-    """A stand-in that lets a cache be made before its function, whose globals may name it."""
+    """This stand-in lets a cache be made before its function, whose globals may name it."""
 
     __slots__ = ("cache",)
     cache: Any

@@ -20,7 +20,7 @@ from .base import BasePickler
 
 
 class _StorageHandle(system.Handle):
-    """A descriptor that belongs to a torch storage, and so is not closed here."""
+    """This is a descriptor that belongs to a torch storage, and so is not closed here."""
 
     __slots__ = ("storage",)
     storage: object

@@ -15,7 +15,7 @@ _DEEPEST = 200
 
 
 class Frame(NamedTuple):
-    """One frame of a traceback, as plain data."""
+    """This is one frame of a traceback, as plain data."""
 
     file: str
     function: str

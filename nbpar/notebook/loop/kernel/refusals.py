@@ -115,7 +115,7 @@ def _optimizers(plan: Plan, names: Iterable[str]) -> list[str]:
 
 
 def _check_training(plan: Plan) -> None:
-    """Refuse a training loop with private copies, which would run without error and train nothing."""
+    """Refuse a training loop with private copies, which would run but train nothing."""
     analysis, calls = plan.analysis, plan.outline.calls
     mentioned = set(map(syntax.callee, calls))
     for obj in analysis.objects_of(analysis.used):

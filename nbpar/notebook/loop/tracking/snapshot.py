@@ -1,7 +1,7 @@
 """This module notices any change to a set of objects, and tells a cache from state.
 
 Python cannot report writes, so a snapshot holds each object's members and attributes and later
-compares them by identity. An object whose state is in C is compared through `mutations.full_digest`.
+compares them by identity. An object whose state is in C is compared by `mutations.full_digest`.
 """
 
 from __future__ import annotations

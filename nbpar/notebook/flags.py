@@ -18,7 +18,7 @@ from nbpar.runtime.common.options import LOCAL, OptionError
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: These flags are also keywords of the public functions.
-_HELP = {
+_OPTION_FLAGS = {
     "workers": "Processes to use. Default: the CPUs granted. "
     "0 runs in the notebook's own process, where %%debug works.",
     "seed": "Make random draws repeat. Each rank gets streams of its own.",
@@ -43,7 +43,7 @@ def option_flags(function: F) -> F:
     """Add the flags that both magics take. Decorators apply last to first, hence the order."""
     text = "Show no progress and no hints. --no-quiet undoes a default."
     function = argument("--quiet", "-q", action=argparse.BooleanOptionalAction, help=text)(function)
-    for name, text in reversed(_HELP.items()):
+    for name, text in reversed(_OPTION_FLAGS.items()):
         spellings = [flag(name), "-n"] if name == "workers" else [flag(name)]
         function = argument(*spellings, metavar=_METAVARS.get(name, "N"), help=text)(function)
     return function
@@ -83,9 +83,9 @@ def _value(text: str | bool) -> Any:
     return None if text.lower() in ("none", "default") else text
 
 
-def given(arguments: argparse.Namespace, *extra: str) -> dict[str, Any]:
+def options_in(arguments: argparse.Namespace, *extra: str) -> dict[str, Any]:
     """Return the options that the flags set. The name of a client is looked up in the notebook."""
-    names = [*_HELP, "quiet", *extra]
+    names = [*_OPTION_FLAGS, "quiet", *extra]
     values = {n: _value(text) for n in names if (text := getattr(arguments, n)) is not None}
     if isinstance(on := values.get("on"), str) and on.isidentifier() and on != LOCAL:
         if on not in (namespace := get_ipython().user_global_ns):

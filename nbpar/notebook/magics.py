@@ -51,7 +51,7 @@ def cell_magic(line: str, cell: str) -> Any:
     with hidden_frames():
         arguments = flags.parse(cell_magic, line, "%%nbpar --workers 4 --out loss")
         with flags.as_usage():
-            options = DEFAULTS.options.with_(**flags.given(arguments))
+            options = DEFAULTS.options.with_(**flags.options_in(arguments))
             options, backend = cluster.choose_backend(options)
         shell = get_ipython()
         namespace, source = shell.user_global_ns, parse_cell(shell, line, cell)
@@ -87,7 +87,7 @@ def line_magic(line: str) -> None:
     """
     with hidden_frames():
         arguments = flags.parse(line_magic, line, "%nbpar config --workers 4")
-        given = flags.given(arguments, "idle_timeout")
+        given = flags.options_in(arguments, "idle_timeout")
         commands: dict[str, Callable[[], str | None]] = {
             "status": _status,
             "top": top.show,

@@ -1,8 +1,9 @@
 """This package holds all that differs between Linux, macOS and Windows.
 
 `posix/` and `windows/` implement one interface, the names imported below, so their modules and
-classes share names; the POSIX half documents it. A new platform rule goes in both halves if it
-needs different code, in a module here if it is a small branch, and below if it is a constant.
+classes share names; the POSIX half documents it. A new platform rule that needs different code goes
+in both halves. A small branch goes in the module of this folder that has its subject, and a constant
+goes in this file.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""This module tells a figure that keeps climbing from one that rises and falls."""
+"""This module tells a measurement that keeps climbing from one that rises and falls."""
 
 import itertools
 from collections import deque

@@ -93,4 +93,5 @@ def test_the_reference_covers_every_public_name_flag_and_command():
     assert "--workers" in flags
     assert "doctor" in commands
     wanted = [*nbpar.__all__, *flags, *commands]
-    assert [word for word in wanted if not re.search(rf"[` ]{word}\b", reference)] == []
+    code = " ".join(re.findall(r"`[^`\n]+`", reference))
+    assert [word for word in wanted if not re.search(rf"[` ]{word}\b", code)] == []

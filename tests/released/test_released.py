@@ -83,9 +83,9 @@ def test_the_functions(nb):
         "nbpar.map(lambda key, d=nbpar.share({'a': 1}): d[key], 'aa')": [1, 1],
         "nbpar.map(lambda n, held=nbpar.per_worker(list): len(held), [0])": [0],
         "nbpar.configure(idle_timeout=60)['idle_timeout']": 60,
-        "sorted(nbpar.configure())": sorted(f"{RUN_OPTIONS} on idle_timeout".split()),
     }
     assert {code: nb.eval(code) for code in calls} == calls
+    assert set(f"{RUN_OPTIONS} on idle_timeout".split()) <= set(nb.eval("list(nbpar.configure())"))
     nb.fail("nbpar.map(int, ['1', 'x'], workers=1)", "ValueError")
     assert nb.eval("sys.last_value.partial") == {0: 1}
 

@@ -1,4 +1,4 @@
-"""These reducers handle what cloudpickle refuses, copies wrongly, or sends by a missing name."""
+"""These reducers are for standard types that cloudpickle refuses, or that it would not rebuild."""
 
 import functools
 import io

@@ -54,7 +54,9 @@ class LoopCell:
         found: list[ast.For | normalize.Comprehension] = [*loops]
         found = found or [part for node in body for part in normalize.comprehensions(node)]
         if len(found) != 1:
-            raise UsageError(self._no_single_loop([node.lineno for node in found], bool(loops)))
+            raise UsageError(
+                self._why_no_loop_was_found([node.lineno for node in found], bool(loops))
+            )
         self.source.refuse_magics(loop := found[0])
         if isinstance(loop, ast.For):
             at = body.index(loop)
@@ -69,7 +71,7 @@ class LoopCell:
         finally:
             self.namespace.pop(_HOOK, None)
 
-    def _no_single_loop(self, lines: list[int], loops: bool) -> str:
+    def _why_no_loop_was_found(self, lines: list[int], loops: bool) -> str:
         if lines:
             kind = "loops" if loops else "comprehensions"
             return (

@@ -1,7 +1,8 @@
 """Run a notebook's functions and data on every core, with one copy of the data.
 
-Every worker imports this package too, and must not load the kernel's side of it. So each public
-function's module is imported when that function is first used.
+A user's process imports all the public functions at once. A later import could find the user's
+files in place of standard modules, and would register nbpar's exit handlers after the user's. But
+a worker must not load the kernel's side, so there each function is imported when it is first used.
 """
 
 import importlib as _importlib
@@ -20,7 +21,10 @@ from .errors import (
 )
 from .runtime.common import at_import as _at_import
 
-if _TYPE_CHECKING:
+#: Whether `system.launch.command` started this process, as it does a worker and its template.
+_STARTED_BY_NBPAR = "; import nbpar.system." in " ".join(_sys.orig_argv)
+
+if _TYPE_CHECKING or not _STARTED_BY_NBPAR:
     from .api import (
         configure,
         get_context,
@@ -37,6 +41,24 @@ if _TYPE_CHECKING:
     from .sharding import shard
     from .sharing import share
     from .store.results import load
+else:
+    #: The modules of the public names that are not in `api`.
+    _HOMES = {
+        "Executor": "executor",
+        "load": "store.results",
+        "shard": "sharding",
+        "share": "sharing",
+    }
+
+    def __getattr__(name: str) -> _Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'nbpar' has no attribute {name!r}")
+        module = _importlib.import_module(f"nbpar.{_HOMES.get(name, 'api')}")
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 __all__ = [
@@ -62,20 +84,6 @@ __all__ = [
     "stats",
     "uninstall",
 ]
-#: The modules of the public names that are not in `api`.
-_HOMES = {"Executor": "executor", "load": "store.results", "shard": "sharding", "share": "sharing"}
-
-if not _TYPE_CHECKING:  # A type checker would accept any misspelt name if it saw this.
-
-    def __getattr__(name: str) -> _Any:
-        if name not in __all__:
-            raise AttributeError(f"module 'nbpar' has no attribute {name!r}")
-        module = _importlib.import_module(f"nbpar.{_HOMES.get(name, 'api')}")
-        return globals().setdefault(name, getattr(module, name))
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
 
 
 def load_ipython_extension(shell: _Any) -> None:

@@ -230,3 +230,16 @@ def test_a_forked_child_does_not_carry_on_as_the_worker(nb):
         "def f(i):\n  pid = os.fork()\n  if pid: return os.waitpid(pid, 0)[1] >> 8\n  if i: sys.exit(i)"
     )
     assert nb.eval("nbpar.map(f, [0, 5] * 10)") == [0, 5] * 10
+
+
+def test_with_no_workers_an_error_keeps_its_context_inside_an_except_block(nb):
+    nb.run("""
+        def fail(_):
+            try: {}[1]
+            except KeyError: raise ValueError
+        try: 1 / 0
+        except ZeroDivisionError:
+            try: nbpar.map(fail, [0], workers=0)
+            except ValueError as error: context = type(error.__context__).__name__
+    """)
+    assert nb.eval("context") == "KeyError"

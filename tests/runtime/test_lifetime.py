@@ -173,3 +173,47 @@ def test_the_supervisor_can_hear_of_a_childs_end_after_it_has_stopped_serving(sc
         """
     )
     assert (done.stdout, done.stderr) == ("heard\n", "")
+
+
+def test_the_users_exit_handler_runs_before_the_workers_end(script):
+    done = script(
+        """
+        import atexit, nbpar
+        atexit.register(lambda: print(next(results), executor.submit(abs, -2).result()))
+        executor, results = nbpar.Executor(1), nbpar.imap(abs, range(9), workers=1)
+        next(results)
+        """
+    )
+    assert done.stdout == "1 2\n", done.stderr
+
+
+def test_a_folder_added_after_the_import_cannot_shadow_a_standard_module(script, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/secrets.py").touch()
+    code = "import nbpar, sys\nsys.path.insert(0, 'mine')\nprint(nbpar.map(abs, [-1], workers=0))"
+    assert script(code).stdout == "[1]\n"
+
+
+def test_workers_end_even_if_their_last_output_cannot_be_written(script):
+    done = script(
+        """
+        import nbpar, os, sys, time
+        from nbpar.runtime.pool.local import POOL
+        def work(item):
+            if item:
+                while not os.path.exists("go"): time.sleep(0.01)
+                print("late")
+                open("printed", "w").close()
+                time.sleep(60)
+        results = nbpar.imap(work, [0, 1], workers=1)
+        next(results)
+        open("go", "w").close()
+        while not os.path.exists("printed"): time.sleep(0.01)
+        sys.stdout.close()
+        try:
+            results.throw(KeyboardInterrupt)
+        except ValueError:
+            print("left:", len(POOL.leased), file=sys.stderr)
+        """
+    )
+    assert "left: 0" in done.stderr

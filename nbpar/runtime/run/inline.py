@@ -79,7 +79,7 @@ class InlineDriver(Driver):
                         result = self._attempt(call, index, item)
                 else:
                     result = self._attempt(call, index, item)
-            except Exception as error:
+            except StopIteration as error:  # A generator cannot raise this one.
                 self._error = error
                 return
             yield index, [result]

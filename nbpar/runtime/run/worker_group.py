@@ -255,12 +255,14 @@ class WorkerGroup:
     def release(self, *, failed: bool) -> None:
         """Keep warm the workers that finished cleanly or never began, and kill the rest."""
         self.busy_seconds += sum(time.monotonic() - h.sent_at for h in self.handles if h.chunk)
-        for handle in self.handles:
-            if handle.phase is not Phase.GONE:
-                self._output.drain(handle)
         clean = [handle.worker for handle in self.having(Phase.DONE, Phase.STARTING)]
         workers, self._leased = self._leased, []
-        warm = self.lease.keep_warm(clean, self.sender, failed=failed)
-        self.lease.backend.kill([worker for worker in workers if worker not in warm], orphans=True)
+        try:
+            for handle in self.handles:
+                if handle.phase is not Phase.GONE:
+                    self._output.drain(handle)
+        finally:  # Writing fails if the kernel's own output is a closed pipe.
+            warm = self.lease.keep_warm(clean, self.sender, failed=failed)
+            self.lease.backend.kill([w for w in workers if w not in warm], orphans=True)
         for handle in self.handles:
             self._output.finish(handle)

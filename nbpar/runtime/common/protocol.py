@@ -27,21 +27,14 @@ ShardChecksums = dict[tuple[str, int], list[int]]
 
 
 class Kind(enum.IntEnum):
-    """This says what a message is for."""
+    """This says what a message is for. A request shares its line with its replies."""
 
-    HELLO = enum.auto()
-    BEGIN = enum.auto()
-    READY = enum.auto()
-    REFUSED = enum.auto()
-    CHUNK = enum.auto()
-    RESULTS = enum.auto()
-    QUESTION = enum.auto()
-    ANSWER = enum.auto()
-    END = enum.auto()
-    ENDED = enum.auto()
-    DISPLAY = enum.auto()
-    LOG = enum.auto()
-    WARNING = enum.auto()
+    HELLO = 1
+    BEGIN, READY, REFUSED = 2, 3, 4
+    CHUNK, RESULTS = 5, 6
+    QUESTION, ANSWER = 7, 8
+    END, ENDED = 9, 10
+    DISPLAY, LOG, WARNING = 11, 12, 13
 
 
 OUTPUT_KINDS = (Kind.DISPLAY, Kind.LOG, Kind.WARNING)

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import os
-import reprlib
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -12,15 +11,13 @@ from typing import Any, NamedTuple
 from nbpar.errors import NbparError
 from nbpar.runtime.common import background, interrupts
 from nbpar.runtime.common.user_frames import hidden_frames
-from nbpar.runtime.run.feed import Chunk, Feed
+from nbpar.runtime.run.feed import SHORT, Chunk, Feed
 from nbpar.runtime.run.item_scheduler import ItemScheduler
 from nbpar.runtime.run.worker_handle import Phase
 from nbpar.runtime.worker.call_runner import CallRequest
 from nbpar.transfer.sender import Sender
 
 INTERRUPTED = "The call was stopped, because its cell was interrupted."
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 70
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -73,7 +70,7 @@ def describe_items(items: Sequence[Any]) -> str:
     if not all(isinstance(item, (str, int, float, os.PathLike)) for item in ends):
         return ""
     try:
-        first, last = map(_SHORT.repr, ends)
+        first, last = map(SHORT.repr, ends)
     except ValueError:  # An int can have too many digits to print.
         return ""
     if len(items) == 1:

@@ -33,11 +33,6 @@ def budgeted(tree: Tree) -> list[int]:
     return [pid for pid in started if pid not in idle]
 
 
-def has_alarm(run: GuardedRun) -> bool:
-    """Return whether one of the run's workers was refused a process."""
-    return any(worker.status.alarm for worker in run.local_workers().values())
-
-
 def process_breach(run: GuardedRun, tree: Tree, limit: int) -> ProcessBreach:
     """Blame the first worker that was refused a process, or else the one with most descendants."""
     workers = run.local_workers()

@@ -176,7 +176,7 @@ class Monitor:
         """Stop the runs that have passed the budget of processes. Any thread may call this."""
         runs = [run for run in runs if run.local_workers()]
         limit = max((run.options.process_budget for run in runs), default=self._process_limit)
-        guilty = list(filter(guards.has_alarm, runs))
+        guilty = [run for run in runs if any(w.status.alarm for w in run.local_workers().values())]
         # Inside a worker there is no need to count, because the outer kernel does.
         counts = limit and not guilty and not budget.in_force()
         if counts and tree.exceeds(limit, guards.budgeted(tree)):

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from nbpar import system
 from nbpar.runtime.common.hooks import Rendezvous
@@ -13,7 +13,7 @@ from .guarded import GuardedRun
 from .worker import Host, Worker
 
 
-class Backend(abc.ABC):
+class Backend(Protocol):
     """This is a source of workers. A run has sole use of a worker until it returns it."""
 
     #: Whether the workers are on other machines, so that they can share no memory with the kernel.
@@ -51,14 +51,16 @@ class Backend(abc.ABC):
     def rendezvous(self, workers: Sequence[Worker], cleanup: contextlib.ExitStack) -> Rendezvous:
         """Reserve a port on the first worker's host, at least until ``cleanup`` unwinds."""
 
-    @abc.abstractmethod
+    # The rest matters only for workers on other machines.
+
     def hosts_lacking(self, path: str, content: bytes) -> list[str]:
         """Return the names of the hosts that do not see this file."""
+        return []
 
-    @abc.abstractmethod
     def watch(self, run: GuardedRun, hint: Callable[[str], None]) -> None:
         """Apply the guards to the run's workers that the kernel's own monitor cannot see."""
+        return
 
-    @abc.abstractmethod
     def unwatch(self, run: GuardedRun) -> None:
         """Undo `watch`."""
+        return

@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from nbpar import system
@@ -26,7 +26,6 @@ from nbpar.system import descriptors, named_resources
 from nbpar.watch import budget
 
 from .backend import Backend
-from .guarded import GuardedRun
 from .worker import Host, Worker
 
 _ENTRY = "nbpar.runtime.worker.main:main"
@@ -130,15 +129,6 @@ class LocalPool(Backend):
         address, port = listener.getsockname()
         size = max(1, len(workers))  # With no workers, the kernel is the only rank.
         return Rendezvous(port, [address] * size, [0] * size, listener)
-
-    def hosts_lacking(self, path: str, content: bytes) -> list[str]:
-        return []
-
-    def watch(self, run: GuardedRun, hint: Callable[[str], None]) -> None:
-        """Do nothing, because the kernel's monitor sees all of these workers."""
-
-    def unwatch(self, run: GuardedRun) -> None:
-        pass
 
     def warm(self, *, only_if_running: bool = False) -> None:
         """Let the template catch up with the notebook's imports, in the background."""

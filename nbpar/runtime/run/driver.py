@@ -37,8 +37,8 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def _open(self) -> None: ...
 
-    @abc.abstractmethod
-    def _close(self, error: BaseException | None) -> None: ...
+    def _close(self, error: BaseException | None) -> None:
+        self._abandon()
 
     @abc.abstractmethod
     def _abandon(self) -> None:

@@ -72,11 +72,6 @@ def group_alike(errors: dict[int, BaseException], chosen: int) -> list[list[int]
     return list(groups.values())
 
 
-def one_line(error: BaseException) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
-
-
 def attach_partial(error: BaseException, results: dict[int, Any], remedy: str = "") -> None:
     """Put the finished results in ``error.partial``, and say so in a note."""
     if isinstance(error, NbparError) or not hasattr(error, "partial"):

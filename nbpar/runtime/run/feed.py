@@ -19,6 +19,9 @@ _SLICEABLE = (list, tuple, range)
 _READ_SECONDS = 0.02
 CHUNK_BYTES = 16 << 20
 _CHUNK_HANDLES = 4
+#: This shortens the reprs of items in messages.
+SHORT = reprlib.Repr()
+SHORT.maxstring = SHORT.maxother = 70
 
 
 @dataclass(slots=True, eq=False)
@@ -61,9 +64,7 @@ def _brief(item: Any) -> str:
     shape = getattr(item, "shape", None)
     if isinstance(shape, tuple) and shape:
         return f"{type(item).__name__} of shape {tuple(shape)}"
-    shortener = reprlib.Repr()
-    shortener.maxstring = shortener.maxother = 70
-    text = " ".join(shortener.repr(item).split())
+    text = " ".join(SHORT.repr(item).split())
     return text if len(text) <= 100 else f"{text[:97]}..."
 
 

@@ -10,7 +10,6 @@ from nbpar.runtime.pool.worker import Host
 from nbpar.transfer.costs import VariableCost
 from nbpar.watch import budget
 
-from .console import Console
 from .crashes import last_line
 from .scheduler import Scheduler
 from .worker_group import WorkerGroup
@@ -31,7 +30,7 @@ def _activity(handle: WorkerHandle, workers: WorkerGroup, scheduler: Scheduler) 
 
 
 def too_many_processes(
-    breach: ProcessBreach, workers: WorkerGroup, scheduler: Scheduler, console: Console
+    breach: ProcessBreach, workers: WorkerGroup, scheduler: Scheduler
 ) -> ForkBombError:
     handle = workers.handles[breach.rank]
     remedy = "Look for code that starts a copy of itself."
@@ -40,12 +39,12 @@ def too_many_processes(
     tree = breach.tree and f"  The processes, a line for each generation:\n{breach.tree}\n"
     return ForkBombError(
         f"{budget.reason(breach.limit, too_deep=breach.too_deep)}, so the run was stopped with all its processes.\n"
-        f"  {_activity(handle, workers, scheduler)}.{last_line(handle, console)}\n{tree}  {remedy}"
+        f"  {_activity(handle, workers, scheduler)}.{last_line(handle, workers.console)}\n{tree}  {remedy}"
     )
 
 
 def too_much_memory(
-    breach: MemoryBreach, workers: WorkerGroup, scheduler: Scheduler, console: Console
+    breach: MemoryBreach, workers: WorkerGroup, scheduler: Scheduler
 ) -> MemoryLimitError:
     limit, memory, size = workers.options.max_memory, breach.memory, units.size
     if breach.rank is None:
@@ -67,7 +66,7 @@ def too_much_memory(
         opening = f"The run used {size(breach.used)}{where}, more than its limit of {size(limit)}"
     else:
         opening = f"The {memory.source} was about to run out of memory ({size(memory.used)} of {size(memory.limit)}{where})"
-    grew += last_line(handle, console)
+    grew += last_line(handle, workers.console)
     if (shared := workers.sender.shared_bytes) > NEGLIGIBLE_BYTES:
         grew += f"\n  The data sent to the workers is {size(shared)}."
     return MemoryLimitError(f"{opening}, so the run was stopped.\n  {grew}\n  {remedy}")

@@ -44,9 +44,6 @@ class InlineDriver(Driver):
         if not self.scheduler.lazy:
             self._act_as_worker(self._cleanup)
 
-    def _close(self, error: BaseException | None) -> None:
-        self._cleanup.close()
-
     def _abandon(self) -> None:
         self._cleanup.close()
 

@@ -23,7 +23,6 @@ from nbpar import units
 from nbpar.errors import ForkBombError, TransferError, add_note
 from nbpar.runtime.common.protocol import ChunkOutcome, RankInfo
 from nbpar.runtime.common.status_page import Stage
-from nbpar.runtime.pool.worker import Worker
 
 from . import failures
 from .feed import CHUNK_BYTES, Chunk, Feed
@@ -68,9 +67,6 @@ class ItemScheduler(Scheduler):
 
     def rank_info(self, number: int, size: int) -> RankInfo:
         return RankInfo(siblings=size)
-
-    def can_replace(self, worker: Worker) -> bool:
-        return True
 
     def is_over(self) -> bool:
         busy = self._workers.having(Phase.BUSY)

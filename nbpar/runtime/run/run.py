@@ -9,7 +9,6 @@ from nbpar.runtime.pool.worker import Worker
 from nbpar.watch import budget
 
 from . import guard_errors
-from .console import Console
 from .scheduler import Scheduler
 from .worker_group import WorkerGroup
 
@@ -20,11 +19,9 @@ class Run(GuardedRun):
     Its figures are read from its workers and its scheduler, which only its driver moves forward.
     """
 
-    def __init__(
-        self, workers: WorkerGroup, scheduler: Scheduler, console: Console, *, background: bool
-    ) -> None:
-        self.workers, self.scheduler, self.console = workers, scheduler, console
-        self.options, self.sender = workers.options, workers.sender
+    def __init__(self, workers: WorkerGroup, scheduler: Scheduler, *, background: bool) -> None:
+        self.workers, self.scheduler = workers, scheduler
+        self.options, self.sender, self.console = workers.options, workers.sender, workers.console
         #: Whether it has a thread of its own, while the caller carries on.
         self.background = background
         self._began = time.monotonic()
@@ -70,13 +67,12 @@ class Run(GuardedRun):
     def on_breach(self, breach: Breach) -> None:
         if self.workers.guard_error:
             return
-        local, parts = self.local_workers(), (self.workers, self.scheduler, self.console)
         if isinstance(breach, ProcessBreach):
             budget.stop_enclosing_run(breach.too_deep)
-            self.workers.stop(guard_errors.too_many_processes(breach, *parts))
+            self.workers.stop(guard_errors.too_many_processes(breach, self.workers, self.scheduler))
         else:
-            self.workers.stop(guard_errors.too_much_memory(breach, *parts))
-        if local:  # A host of a cluster has already killed its own.
+            self.workers.stop(guard_errors.too_much_memory(breach, self.workers, self.scheduler))
+        if local := self.local_workers():  # A host of a cluster has already killed its own.
             POOL.kill_from_outside(local.values())
 
 

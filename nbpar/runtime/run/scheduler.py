@@ -63,10 +63,6 @@ class Scheduler(abc.ABC):
         """Return the rank that the code in this worker sees."""
 
     @abc.abstractmethod
-    def can_replace(self, worker: Worker) -> bool:
-        """Return whether the run can go on if this worker dies before it has had any work."""
-
-    @abc.abstractmethod
     def dispatch(self) -> None:
         """Give work to the idle workers."""
 
@@ -81,6 +77,10 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def raise_failure(self) -> None:
         """Raise the error that ended the run, if there is one."""
+
+    def can_replace(self, worker: Worker) -> bool:
+        """Return whether the run can go on if this worker dies before it has had any work."""
+        return True
 
     def start(self, workers: WorkerGroup) -> None:
         self._workers = workers
@@ -124,8 +124,9 @@ class Scheduler(abc.ABC):
 
     def _note_other_errors(self, error: BaseException, groups: list[list[int]]) -> None:
         for group in groups[:3]:
-            other = failures.one_line(self.errors[group[0]])
-            add_note(error, f"On {units.numbered(self.noun, group)}: {other}")
+            other, where = self.errors[group[0]], units.numbered(self.noun, group)
+            first_line = str(other).partition("\n")[0]
+            add_note(error, f"On {where}: {type(other).__name__}: {first_line[:200]}")
 
 
 class _Ranks(Feed):

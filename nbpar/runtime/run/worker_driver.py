@@ -83,7 +83,7 @@ class WorkerDriver(Driver):
         self.sender = lease.new_sender(task, options)
         self._reporter = out = reporter.choose(quiet=options.quiet, background=background)
         self._workers = WorkerGroup(size, lease, options, self.sender, scheduler.feed, out)
-        self.run = Run(self._workers, scheduler, out, background=background)
+        self.run = Run(self._workers, scheduler, background=background)
         self._cleanup = contextlib.ExitStack()
         self._wakeup: system.WakeupPipe | None = None
         self._is_open = False
@@ -245,7 +245,5 @@ def _new_wakeup_pipe() -> system.WakeupPipe:
     try:
         return system.WakeupPipe()
     except OSError as error:
-        text = (
-            f"The workers could not be set up: {error.strerror}.\n  {descriptors.describe_open()}"
-        )
-        raise NbparError(text) from None
+        problem = f"The workers could not be set up: {error.strerror}."
+        raise NbparError(f"{problem}\n  {descriptors.describe_open()}") from None

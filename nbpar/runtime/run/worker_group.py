@@ -56,7 +56,7 @@ class WorkerGroup:
         self, size: int, lease: Lease, options: Options, sender: Sender, feed: Feed, out: Console
     ) -> None:
         self.size, self.lease, self.sender = size, lease, sender
-        self.options, self._feed = options, feed
+        self.options, self.console, self._feed = options, out, feed
         self._output, self._crashes = OutputRelay(out), CrashTracker(size, out)
         #: By rank, the handle of the latest worker.
         self.handles: list[WorkerHandle] = []

@@ -47,17 +47,13 @@ def limited_threads(threads: int) -> Iterator[None]:
         yield
 
 
-def _loggers() -> list[logging.Logger]:
-    named = list(logging.root.manager.loggerDict.values())
-    return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
-
-
 def capture(locations: dict[str, str]) -> bytes:
     """Return this process's `ProcessState`, pickled."""
     try:
         cwd = os.getcwd()
     except OSError:
         cwd = None
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     state = ProcessState(
         cwd,
         [entry for entry in sys.path if isinstance(entry, str)],
@@ -69,7 +65,7 @@ def capture(locations: dict[str, str]) -> bytes:
             for a, m, c, w, n in warnings.filters
             if isinstance(c, type)
         ],
-        {logger.name: logger.level for logger in _loggers() if logger.level},
+        {log.name: log.level for log in loggers if isinstance(log, logging.Logger) and log.level},
         logging.root.manager.disable,
         bool(logging.root.handlers),
         library_settings.read_all(),

@@ -97,11 +97,10 @@ def _essence(code: CodeType) -> tuple[Any, ...]:
 
 def _functions(holder: Any, module: str) -> Iterator[FunctionType]:
     for value in list(vars(holder).values()):
+        is_own_class = isinstance(value, type) and value.__module__ == module
         if isinstance(value, FunctionType):
             yield value
-        elif (
-            isinstance(value, type) and value.__module__ == module and not isinstance(holder, type)
-        ):
+        elif is_own_class and not isinstance(holder, type):
             yield from _functions(value, module)
 
 
@@ -111,7 +110,6 @@ def _matches_source(module: Any, path: str) -> bool:
     on_disk = set()
     with contextlib.suppress(OSError, SyntaxError, ValueError), open(path, "rb") as file:
         on_disk = set(map(_essence, nested(compile(file.read(), path, "exec", dont_inherit=True))))
-    codes = [
-        f.__code__ for f in _functions(module, module.__name__) if f.__code__.co_filename == path
-    ]
-    return all(_essence(part) in on_disk for code in codes for part in nested(code))
+    codes = (function.__code__ for function in _functions(module, module.__name__))
+    parts = (part for code in codes if code.co_filename == path for part in nested(code))
+    return all(_essence(part) in on_disk for part in parts)

@@ -2,7 +2,6 @@
 
 import builtins
 import contextlib
-import faulthandler
 import io
 import logging
 import sys
@@ -87,11 +86,6 @@ PATCHES: dict[str, Callable[[Any], object]] = {
     # tqdm's default lock is a named semaphore, which a killed worker would leave behind.
     "tqdm.std": lambda module: module.tqdm.set_lock(threading.RLock()),
 }
-
-
-def install(send_output: Callable[[Kind, Any], None]) -> None:
-    STATE.send_output = send_output
-    faulthandler.enable(2)
 
 
 def begin_run(*, root_logs: bool) -> None:

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import faulthandler
 import gc
 import os
 import pickle
@@ -49,7 +50,8 @@ class _Worker:
         self.modules_seen = len(sys.modules)
         watched = {*library_settings.LIBRARIES, *rng.LIBRARIES, *PATCHES}
         self.import_hook = ImportHook(watched, self.on_import)
-        forwarding.install(self.send_output)
+        STATE.send_output = self.send_output
+        faulthandler.enable(2)
         budget.guard_os()
         for name in PATCHES.keys() & sys.modules.keys():
             PATCHES[name](sys.modules[name])

@@ -10,16 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbpar.errors import add_note
+from nbpar.runtime.common import protocol
 from nbpar.runtime.common.hooks import RankWrapper, TaskHooks, hooks_of
-from nbpar.runtime.common.protocol import (
-    Begin,
-    ChunkHeader,
-    ChunkOutcome,
-    Failure,
-    FinalReport,
-    Kind,
-    Message,
-)
+from nbpar.runtime.common.protocol import Begin, ChunkHeader, Failure, Kind, Message
 from nbpar.runtime.common.state import STATE, RunState
 from nbpar.runtime.common.status_page import Stage, StatusPage
 from nbpar.runtime.sync.seeds import Seeder
@@ -160,7 +153,7 @@ class WorkerRun:
         payloads = [results or self._receiver.pack([None] * done, "")]
         failures = [self.describe(*error, payloads) for error in errors]
         errors.clear()  # The errors' frames hold this list, and that cycle would hold the data.
-        outcome = ChunkOutcome(done, took, failures, self._hooks.chunk_overhead)
+        outcome = protocol.ChunkOutcome(done, took, failures, self._hooks.chunk_overhead)
         return Message(Kind.RESULTS, outcome, payloads)
 
     def describe(self, item: int, stage: Stage, error: BaseException, to: list[Payload]) -> Failure:
@@ -170,20 +163,19 @@ class WorkerRun:
         except Exception:
             text = "<the exception's __str__ failed>"
         if getattr(error, "errno", None) == errno.EMFILE or "Too many open files" in text:
-            add_note(
-                error, descriptors.describe_open()
-            )  # The error's frames still hold what leaked.
+            # This is counted here, while the error's frames still hold what leaked.
+            add_note(error, descriptors.describe_open())
         before = len(to)
         with contextlib.suppress(BaseException):
             to.append(self._receiver.pack(error, "the exception"))
         name, sent = type(error).__name__, len(to) > before
         return Failure(item, int(stage), name, text, frames_of(error), sent)
 
-    def report(self) -> FinalReport:
+    def report(self) -> protocol.FinalReport:
         mutated, rebound = self._baseline.changed() if self._baseline else (set(), set())
         used = set() if self._seeds_each_item else self.seeder.used_generators()
         checksums = STATE.run.shard_checksums
-        return FinalReport(mutated, rebound, used, checksums, bool(self._items_changed))
+        return protocol.FinalReport(mutated, rebound, used, checksums, bool(self._items_changed))
 
     def close(self) -> None:
         self._function, self._baseline, self._hooks = None, None, TaskHooks()

@@ -63,7 +63,8 @@ class InlineDriver(Driver):
             self._seeder.start(index)
 
     def blocks(self) -> Iterator[tuple[int, list[Any]]]:
-        call: Callable[[Any], Any] = self._call
+        function = self._task.function
+        call = self._call if self._seeder or isinstance(function, Cell) else function
         for wrapper in self._task.wrappers:
             wrapper = wrapper.prepared(lambda: POOL.rendezvous([], self._cleanup))
             call = functools.partial(wrapper.call, call, self._cleanup)

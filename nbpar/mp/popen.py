@@ -157,7 +157,12 @@ class Popen:
         with hidden_frames():
             background.tick()
             _stop_endless_restarts()
-            _driver_for(process).start_thread(self, "nbpar-process")
+            try:
+                _driver_for(process).start_thread(self, "nbpar-process")
+            except BaseException:
+                if hasattr(self, "_child"):  # The caller gets no object with which to end it.
+                    self.kill()
+                raise
         background.on_interrupt(self.interrupt)
 
     def on_start(self, driver: WorkerDriver, thread: RunThread) -> None:

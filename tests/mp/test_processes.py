@@ -113,6 +113,30 @@ def test_an_interrupt_reaches_the_cells_processes(nb):
     assert nb.eval("p.join(10); p.exitcode") == 1
 
 
+@pytest.mark.once
+def test_an_interrupted_start_leaves_no_process(script):
+    done = script(
+        """
+        import signal, threading, nbpar
+        start, threads = threading.Thread.start, []
+
+        def interrupt_and_start(thread):
+            if thread.name == "nbpar-process":
+                threads.append(thread)
+                signal.raise_signal(signal.SIGINT)
+            start(thread)
+
+        threading.Thread.start = interrupt_and_start
+        try:
+            nbpar.get_context().Process(target=lambda: threading.Event().wait(40)).start()
+        except KeyboardInterrupt:
+            threads[0].join(20)
+            print(threads[0].is_alive())
+        """
+    )
+    assert done.stdout == "False\n", done.stderr
+
+
 def test_the_contexts_objects_work_in_a_rank_cell(nb):
     nb.run("count, q, manager = ctx.Value('i'), ctx.Queue(), ctx.Manager(); seen = manager.list()")
     reply = nb.run(

@@ -1,9 +1,4 @@
-"""Run a notebook's functions and data on every core, with one copy of the data.
-
-A user's process imports all the public functions at once. A later import could find the user's
-files in place of standard modules, and would register nbpar's exit handlers after the user's. But
-a worker must not load the kernel's side, so there each function is imported when it is first used.
-"""
+"""Run a notebook's functions and data on every core, with one copy of the data."""
 
 import importlib as _importlib
 import sys as _sys
@@ -21,10 +16,11 @@ from .errors import (
 )
 from .runtime.common import at_import as _at_import
 
-#: Whether `system.launch.command` started this process, as it does a worker and its template.
-_STARTED_BY_NBPAR = "; import nbpar.system." in " ".join(_sys.orig_argv)
-
-if _TYPE_CHECKING or not _STARTED_BY_NBPAR:
+# A user's process imports all the public functions at once. A later import could find the user's
+# files in place of standard modules, and would register nbpar's exit handlers after the user's.
+# A worker must not load the kernel's side, so there each function is imported on first use.
+# `system.launch.command` marks the processes that nbpar starts.
+if _TYPE_CHECKING or not hasattr(_sys.modules.get("__main__"), "_started_by_nbpar"):
     from .api import (
         configure,
         get_context,

@@ -61,7 +61,7 @@ def tick() -> None:
 
 
 def wait(ready: Callable[[float], object], timeout: float | None) -> bool:
-    """Call ``ready(seconds)`` until it is true or the time is up, with a `tick` before each call."""
+    """Call `tick` and ``ready(seconds)`` in turn, until that is true or the time is up."""
     deadline = None if timeout is None else time.monotonic() + timeout
     while True:
         tick()

@@ -63,7 +63,7 @@ class RankInfo(NamedTuple):
 
     rank: int = 0
     world_size: int = 1
-    #: The number of workers in the run. A mapped function has siblings, but is a world of one.
+    #: The number of workers in the run. In a map this exceeds `world_size`, which is 1 there.
     siblings: int = 1
     #: On a cluster, the number of this worker's host. The kernel's machine is 0.
     host: int = 0

@@ -58,6 +58,7 @@ class LocalPool(Backend):
         self._launcher: system.Launcher | None = None
         #: The import-time variables that new workers get. It is None until workers are prepared.
         self._environment: dict[str, str] | None = None
+        self._is_outdated = False
         self._generation = 0
         self._named_resources: set[named_resources.NamedResource] = set()
         self._last_used = time.monotonic()
@@ -72,7 +73,7 @@ class LocalPool(Backend):
         with interrupts.deferred(), self._lock:
             options.require_room(len(self.leased) + count)
             launcher = self._refresh()
-            self._retire([worker for worker in self.idle if not self._is_fit(worker)])
+            self._retire([worker for worker in self.idle if not self._is_reusable(worker)])
             taken = [] if fresh else self.idle[:count]
             try:
                 if len(taken) < count:
@@ -139,8 +140,7 @@ class LocalPool(Backend):
     def outdate(self) -> None:
         """Have the next lease start a new template and new workers, as after a reload."""
         with self._lock:
-            if self._environment is not None:
-                self._environment = {"": ""}  # No real environment is equal to this.
+            self._is_outdated = True
 
     def shutdown(self, *, final: bool = False) -> None:
         """End every process and free every segment. Runs in progress fail.
@@ -227,22 +227,22 @@ class LocalPool(Backend):
         forking, launcher = start_method() == "template", self._ensure_launcher()
         users_reloaded, library_reloaded = self.modules.reloaded()
         now = environment.current()
-        renew = library_reloaded or now.import_time != self._environment
+        renew = self._is_outdated or library_reloaded or now.import_time != self._environment
         if renew:
-            self._environment = now.import_time
+            self._environment, self._is_outdated = now.import_time, False
             inherited = {"PYTHONHASHSEED": self.hash_seed, **now.variables}
             launcher.renew(environment.for_worker(inherited, 1), fork=forking)
         wanted = [name for name in PRELOADED if forking and name in self.notebook_modules]
-        if grown := renew or wanted != self.preloaded:
+        if template_changed := renew or wanted != self.preloaded:
             launcher.preload(wanted)
             self.preloaded = wanted
         # Forking anew is quicker and lighter than each old worker importing the library.
-        if grown or users_reloaded:
+        if template_changed or users_reloaded:
             self._generation += 1
             self._retire(self.idle)
         return launcher
 
-    def _is_fit(self, worker: Worker) -> bool:
+    def _is_reusable(self, worker: Worker) -> bool:
         """Return whether an idle worker is alive, and has the same code as the notebook."""
         for stream in (worker.child.stdout, worker.child.stderr):
             stream.read()  # A thread of an earlier run printed this, so it belongs to no cell.

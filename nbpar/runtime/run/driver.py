@@ -1,8 +1,9 @@
 """A driver owns a run's life: it opens the run, moves it forward, and always ends it.
 
 Every entry point builds a `Task` and a `Scheduler`, and gives them to a driver. It then calls one
-of `execute`, `collect`, `iterate` and `WorkerDriver.start_thread`. None of them can be left in a way
-that keeps workers running, even when an interrupt lands inside the clean-up.
+of `execute`, `collect`, `iterate` and `WorkerDriver.start_thread`. However these are left, no
+worker keeps running: `_close` ends the run in order, and `_abandon` follows in case an interrupt
+cut that short.
 """
 
 import abc
@@ -65,7 +66,8 @@ class Driver(abc.ABC):
     def collect(self, remedy: str = "", *, partial: bool = True) -> list[Any]:
         """Return all the results.
 
-        With ``partial``, an error gets the finished ones, and ``remedy`` too if an item failed.
+        With ``partial``, an error that ends the run carries the finished results in its `.partial`.
+        If an item failed, the error's note also has the advice in ``remedy``.
         """
         results: list[Any] = []
 

@@ -65,7 +65,7 @@ def _type_and_place(error: BaseException) -> tuple[Any, ...]:
 
 
 def group_alike(errors: dict[int, BaseException], chosen: int) -> list[list[int]]:
-    """Group the indices of errors of one type from one line. The ``chosen`` one's group is first."""
+    """Group the errors' indices by type and line, with the group of ``chosen`` first."""
     groups: dict[tuple[Any, ...], list[int]] = {_type_and_place(errors[chosen]): []}
     for index in sorted(errors):
         groups.setdefault(_type_and_place(errors[index]), []).append(index)

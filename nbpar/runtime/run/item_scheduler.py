@@ -51,8 +51,8 @@ class ItemScheduler(Scheduler):
     ) -> None:
         super().__init__(feed)
         self.lazy, self.collect, self.retries = lazy, collect, retries
-        #: A heap of the chunks to send again, each after its start, its id and its largest part.
-        self._returned: list[tuple[int, int, float, Chunk]] = []
+        #: A heap of the chunks to send again, as (start, id, most items to send at once, chunk).
+        self._to_resend: list[tuple[int, int, float, Chunk]] = []
         self._tries: Counter[int] = Counter()
         self._hosts_lost: Counter[int] = Counter()
         #: The lowest index that has failed. No item from there on is sent.
@@ -71,7 +71,7 @@ class ItemScheduler(Scheduler):
     def is_over(self) -> bool:
         busy = self._workers.having(Phase.BUSY)
         if not self.errors:
-            return self.feed.exhausted and not self._returned and not busy
+            return self.feed.exhausted and not self._to_resend and not busy
         reached = self._next_index >= self._stop
         # An imap owes its reader every result before the failed one, however long that takes.
         late = time.monotonic() > self._deadline
@@ -91,12 +91,12 @@ class ItemScheduler(Scheduler):
     def dispatch(self) -> None:
         for handle in self._workers.having(Phase.IDLE):
             self._give_chunk(handle)
-        more = self._has_returned() if self._returned else not (self.feed.exhausted or self.errors)
+        more = self._can_resend() if self._to_resend else not (self.feed.exhausted or self.errors)
         if more and (gone := self._workers.having(Phase.GONE)):
             self._workers.replace(gone)
 
-    def _has_returned(self) -> bool:
-        return bool(self._returned) and self._returned[0][0] < self._stop
+    def _can_resend(self) -> bool:
+        return bool(self._to_resend) and self._to_resend[0][0] < self._stop
 
     def _give_chunk(self, handle: WorkerHandle) -> None:
         keep_going, send = self.collect or self.retries > 0, self._workers.send_chunk
@@ -119,8 +119,8 @@ class ItemScheduler(Scheduler):
             # Chunks get smaller towards the end, so that the workers finish together.
             share = (feed.length - self.done) // workers
             size = min(size, max(1, share // 4, min(self._smallest_size, share)))
-        if self._has_returned():
-            _, _, largest, chunk = heapq.heappop(self._returned)
+        if self._can_resend():
+            _, _, largest, chunk = heapq.heappop(self._to_resend)
             cut = chunk.start + int(min(size, largest))
             self._put_back(chunk.part(cut, chunk.end), largest)
             return chunk.part(chunk.start, cut)
@@ -133,7 +133,7 @@ class ItemScheduler(Scheduler):
     def _put_back(self, chunk: Chunk, largest: float = math.inf) -> None:
         """Queue a chunk to be sent again, in parts of at most ``largest`` items."""
         if chunk.items:
-            heapq.heappush(self._returned, (chunk.start, id(chunk), largest, chunk))
+            heapq.heappush(self._to_resend, (chunk.start, id(chunk), largest, chunk))
 
     def handle(self, events: Sequence[Reply | WorkerLost]) -> None:
         for event in events:

@@ -37,7 +37,7 @@ class Lease:
         task.define(sender)
 
     def keep_warm(self, clean: list[Worker], sender: Sender, *, failed: bool) -> Sequence[Worker]:
-        """Take the workers that ended the run cleanly, and return those that must not be killed."""
+        """Keep workers that ended the run cleanly, and return those kept. The rest are killed."""
         self.backend.give_back(clean)
         return clean
 

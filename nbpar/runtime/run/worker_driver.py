@@ -35,7 +35,7 @@ from .worker_handle import Phase
 #: The longest that the driver waits for the workers before it looks at the clocks again.
 POLL_SECONDS = 0.05
 #: After a failure, the idle workers get this many seconds to finish cleanly and stay warm.
-_PARTING_SECONDS = 0.5
+_END_GRACE_SECONDS = 0.5
 
 
 class RunThread(threading.Thread):
@@ -106,10 +106,18 @@ class WorkerDriver(Driver):
         state = process_state.capture(POOL.modules.locations)
         POOL.modules.warn_of_edits(sender.modules.users)
 
-        seeding = options.thread_count, options.seed, self.scheduler.splits_generators
-        common = *seeding, budget, os.getpid(), hooks_of(task.function).isolated
-        ranks = (self.scheduler.rank_info(number, workers.size) for number in range(workers.size))
-        workers.begin([Begin(state, number, rank, *common) for number, rank in enumerate(ranks)])
+        begin = functools.partial(
+            Begin,
+            process_state=state,
+            threads=options.thread_count,
+            seed=options.seed,
+            split_generators=self.scheduler.splits_generators,
+            budget=budget,
+            kernel_pid=os.getpid(),
+            isolated=hooks_of(task.function).isolated,
+        )
+        rank_of, size = self.scheduler.rank_info, workers.size
+        workers.begin([begin(number=n, rank=rank_of(n, size)) for n in range(size)])
         advice.before_run(self.run, costs)
         self.scheduler.start(workers)
 
@@ -118,15 +126,15 @@ class WorkerDriver(Driver):
         try:
             workers.ending = True
             if error is None:
-                self._say_goodbye(float("inf"))
+                self._send_end_and_wait(float("inf"))
             elif not (isinstance(error, (KeyboardInterrupt, ForkBombError)) or workers.guard_error):
-                self._say_goodbye(time.monotonic() + _PARTING_SECONDS)
+                self._send_end_and_wait(time.monotonic() + _END_GRACE_SECONDS)
         finally:
             self._release(failed=error is not None and not isinstance(error, GeneratorExit))
         if error is None:
             advice.after_run(self.run, self._task)
 
-    def _say_goodbye(self, deadline: float) -> None:
+    def _send_end_and_wait(self, deadline: float) -> None:
         workers = self._workers
         while workers.having(Phase.LOADING, Phase.IDLE, Phase.ENDING):
             if time.monotonic() > deadline:

@@ -66,7 +66,7 @@ class WorkerGroup:
         self.first_sent: float | None = None
         #: The error of the guard that has stopped the run. The next `poll` raises it.
         self.guard_error: NbparError | None = None
-        #: Whether the run is over, so that the workers only have to say goodbye.
+        #: Whether the run is over, so that the workers only have to confirm its end.
         self.ending = False
         #: The workers that must be returned or killed, whatever happens.
         self._leased: list[Worker] = []

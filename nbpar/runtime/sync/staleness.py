@@ -43,12 +43,15 @@ class ModuleWatch:
         self._matching: set[tuple[str, Stamp]] = set()
 
     def _is_unchanged(self) -> bool:
-        """Check quickly. A reload moves a module to the end, so only the last can hide one."""
+        """Return whether `sys.modules` is as it was, without reading every module.
+
+        A reload moves its module to the end. So it changes the order, or the last module's spec.
+        """
         attributes, spec = self._last
         return [*sys.modules.values()] == self._order and attributes.get("__spec__") is spec
 
     def reloaded(self) -> tuple[bool, bool]:
-        """Return whether a module of the user's, and a library, were reloaded since the last call."""
+        """Return one flag for the user's modules and one for libraries, true after a new reload."""
         if self._is_unchanged():
             return False, False
         modules = sys.modules.copy()

@@ -51,7 +51,7 @@ def _warn_of_optimizers(kept: dict[str, Any]) -> None:
 
 
 def _keep_dependencies(kept: KeptState, namespace: dict[str, Any]) -> None:
-    """Also keep the notebook's classes that the values use, and the globals that their code reads."""
+    """Also keep the notebook's classes that the values use, and the globals that these read."""
     kept.globals.clear()
     kept.classes.clear()
     queue, seen = list(kept.values.values()), {id(namespace)}

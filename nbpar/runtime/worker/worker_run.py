@@ -52,7 +52,7 @@ class WorkerRun:
         self._hooks = hooks_of(self._function)
         self._hooks.status = self._status
         if self._hooks is self._function:
-            self._items_changed = False  # It returns None for reasons of its own.
+            self._items_changed = False  # nbpar's own tasks need no check of their items.
         if self._hooks.warns_of_lost_writes:
             self._baseline = Baseline(self._receiver)
         self.seeder.start(self._number)

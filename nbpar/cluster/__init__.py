@@ -19,6 +19,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from nbpar import system
 from nbpar.errors import NbparError
 from nbpar.runtime.common.options import LOCAL, Options
 from nbpar.runtime.pool.backend import Backend
@@ -61,5 +62,4 @@ def _after_fork() -> None:
             host.drop_socket()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+system.after_fork(_after_fork)

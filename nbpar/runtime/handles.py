@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from nbpar import system
 from nbpar.transfer.mutations import quick_digest
 
 from .common.state import STATE
@@ -30,8 +31,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+system.after_fork(_after_fork)
 
 
 def tokens_in_use() -> list[str]:

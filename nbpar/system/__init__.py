@@ -2,15 +2,15 @@
 
 `posix/` and `windows/` implement one interface, the names imported below, so their modules and
 classes share names; the POSIX half documents it. A new platform rule that needs different code goes
-in both halves. A small branch goes in the module of this folder that has its subject, and a constant
-goes in this file.
+in both halves. A small branch goes in the module of this folder that has its subject, and a
+constant goes in this file.
 """
 
 import sys
 
 from .capacity import Memory, granted_cpus, memory
 from .handle import Handle
-from .launch import PAGE_RESERVED, PAGE_SIZE, leave_folder
+from .launch import PAGE_RESERVED, PAGE_SIZE, after_fork, leave_folder
 
 if sys.platform == "win32":
     from .windows.channel import Channel, Output, wait
@@ -46,6 +46,7 @@ __all__ = [
     "Output",
     "Sentinel",
     "WakeupPipe",
+    "after_fork",
     "attach_handles",
     "collect_handles",
     "copy_handle",

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from nbpar.adapters.stdlib_internals import interpreter_flags
@@ -32,6 +33,12 @@ def command(entry: str, path: list[str], *args: object) -> list[str]:
 def resolve(entry: str) -> Any:
     module, function = entry.split(":")
     return getattr(importlib.import_module(module), function)
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Call ``reset`` in each forked copy of this process. Windows has no fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
 
 
 def leave_folder() -> None:

@@ -129,5 +129,4 @@ def guard_os() -> None:
             # Patch `posix` too, which is where a pickled `from os import fork` looks.
             for module in (os, sys.modules[start.__module__]):
                 setattr(module, name, _checked(start))
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_count_fork)
+    system.after_fork(_count_fork)

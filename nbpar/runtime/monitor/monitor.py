@@ -216,5 +216,4 @@ class Monitor:
 
 
 MONITOR = Monitor()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: vars(MONITOR).update(vars(Monitor())))
+system.after_fork(lambda: vars(MONITOR).update(vars(Monitor())))

@@ -282,5 +282,4 @@ class LocalPool(Backend):
 _disowned: list[system.Launcher] = []
 POOL = LocalPool()
 atexit.register(POOL.shutdown, final=True)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=POOL.reset_after_fork)
+system.after_fork(POOL.reset_after_fork)

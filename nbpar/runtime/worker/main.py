@@ -4,7 +4,6 @@ import builtins
 import contextlib
 import faulthandler
 import gc
-import os
 import pickle
 import sys
 import threading
@@ -55,8 +54,7 @@ class _Worker:
         budget.guard_os()
         for name in PATCHES.keys() & sys.modules.keys():
             PATCHES[name](sys.modules[name])
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=mark_forked)
+        system.after_fork(mark_forked)
 
     def serve(self) -> None:
         reply = Message(Kind.HELLO)

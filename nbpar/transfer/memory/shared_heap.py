@@ -91,8 +91,7 @@ class _Heap:
 
 
 _heap = _Heap()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_heap.reset)
+system.after_fork(_heap.reset)
 
 
 def _free(segment: _HeapSegment, offset: int, size: int) -> None:

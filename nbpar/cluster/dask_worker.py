@@ -21,7 +21,6 @@ from distributed.core import Status
 from nbpar import system
 from nbpar.errors import NbparError
 from nbpar.system import Handle
-
 from .host_protocol import HostIdentity
 from .link import Link, LinkSegment
 

@@ -23,7 +23,6 @@ from nbpar import system
 from nbpar.errors import NbparError
 from nbpar.runtime.common.hooks import RankWrapper, Rendezvous
 from nbpar.runtime.common.state import STATE
-
 from .stalls import StallDetector
 
 _LOOPBACK = "127.0.0.1"

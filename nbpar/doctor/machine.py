@@ -8,7 +8,6 @@ from nbpar import system, units
 from nbpar.runtime.common.options import DEFAULTS
 from nbpar.system import usage
 from nbpar.system.descriptors import describe_open, raise_limit
-
 from .findings import Finding, ok, problem, warning
 
 #: This leaves room for the notebook's data and a few workers that have imported torch.

@@ -11,7 +11,6 @@ from nbpar.runtime.common.options import LOCAL
 from nbpar.runtime.pool import local
 from nbpar.sharding import shard
 from nbpar.sharing import share
-
 from .findings import Finding, failure, ok, problem, warning
 
 #: A run waits for as long as its workers take to import, which a check cannot afford.

@@ -7,7 +7,6 @@ from multiprocessing import connection, managers
 from typing import Any
 
 from nbpar import system
-
 from .connections import adopt
 from .locks import name_prefix, remove_with
 

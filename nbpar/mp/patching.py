@@ -13,7 +13,6 @@ from typing import Any
 
 from nbpar.runtime.common.import_hook import ImportHook
 from nbpar.runtime.common.options import DEFAULTS
-
 from .context import get_context
 
 PACKAGES = ("multiprocessing", "multiprocess")
@@ -101,7 +100,6 @@ def _budgeted(package: ModuleType, start: Any) -> Callable[..., Any]:
 
     def fork(process: Any) -> Any:
         from nbpar.runtime.pool.local import POOL
-
         from .popen import Popen
 
         forked = sum(not isinstance(child._popen, Popen) for child in package.active_children())

@@ -32,7 +32,6 @@ from nbpar.runtime.run.worker_driver import POLL_SECONDS, RunThread, WorkerDrive
 from nbpar.runtime.run.worker_group import Reply, WorkerGroup, WorkerLost
 from nbpar.runtime.run.worker_handle import Phase
 from nbpar.transfer.sender import Sender
-
 from . import queues
 from .process_main import ProcessMain
 

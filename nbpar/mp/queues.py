@@ -14,7 +14,6 @@ from typing import Any
 from nbpar.errors import NbparError
 from nbpar.runtime.common.state import STATE
 from nbpar.transfer.standalone import Backlog, StandaloneMessage
-
 from .connections import Connection, pack, pipe
 
 _keys = itertools.count()

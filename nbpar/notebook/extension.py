@@ -8,7 +8,6 @@ from IPython import get_ipython
 from nbpar import api
 from nbpar.errors import NbparError
 from nbpar.runtime.pool.local import POOL
-
 from . import magics
 from .display import top
 from .keeping import KEPT

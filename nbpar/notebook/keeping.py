@@ -20,7 +20,6 @@ from nbpar.runtime.run import reporter
 from nbpar.runtime.run.lease import KeptLease, Lease
 from nbpar.runtime.worker.keep import Keep
 from nbpar.transfer.sender import Sender
-
 from . import name_usage
 from .source import Source
 

@@ -14,7 +14,6 @@ from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.runtime.pool.local import POOL, start_method
 from nbpar.runtime.run.lease import Lease
-
 from . import doctor, flags, ranks
 from .display import top
 from .keeping import KEPT, CellRequest

@@ -6,7 +6,6 @@ from typing import Any
 from nbpar.errors import warn
 from nbpar.runtime.common.tasks import Cell, Task
 from nbpar.runtime.run import jobs, reporter
-
 from . import name_usage
 from .keeping import RankSetup
 from .source import Source

@@ -15,7 +15,6 @@ from typing import Any
 
 from nbpar import system
 from nbpar.transfer.mutations import quick_digest
-
 from .common.state import STATE
 
 _stand_ins: weakref.WeakValueDictionary[int, PerWorker] = weakref.WeakValueDictionary()

@@ -11,7 +11,6 @@ from nbpar.errors import TransferError, warn
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.transfer.code.code_names import name_in
 from nbpar.transfer.objects.lazy import LazyList
-
 from . import numeric, objects
 from .dicts import SharedDict, pack_dict
 from .lists import pack_list

@@ -20,7 +20,6 @@ from nbpar.system.address import address_of
 from nbpar.transfer.memory import shared_heap
 from nbpar.transfer.objects.lazy import LazyDict, picklable_buffer
 from nbpar.transfer.objects.type_checks import is_instance
-
 from .lists import SharedList, pack_list
 
 _MASK = (1 << 64) - 1

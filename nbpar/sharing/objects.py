@@ -12,7 +12,6 @@ from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.objects.lazy import LazyList
 from nbpar.transfer.objects.members import attributes_of, entries_of
 from nbpar.transfer.objects.type_checks import ATOMS, is_code, is_instance, is_torch_module
-
 from . import numeric
 from .dicts import SharedDict, pack_dict
 from .lists import pack_list

@@ -26,7 +26,6 @@ from nbpar.transfer.objects import type_checks
 from nbpar.transfer.objects.lazy import LazyDict, LazyList
 from nbpar.transfer.objects.members import closure_of
 from nbpar.transfer.reducers import arrays, rng, stdlib
-
 from . import index
 from .results import Results
 

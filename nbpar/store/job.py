@@ -14,7 +14,6 @@ from nbpar.runtime.run.driver import Driver
 from nbpar.runtime.run.feed import Chunk, Feed
 from nbpar.runtime.run.jobs import COLLECT_REMEDY, MapJob
 from nbpar.transfer.sender import Sender
-
 from .fingerprint import job_fingerprint
 from .folder import Folder
 from .results import Finished, Results, open_results

@@ -15,7 +15,6 @@ from typing import Any
 from nbpar.adapters.cloudpickle_internals import is_importable
 from nbpar.errors import TransferError
 from nbpar.transfer.objects.type_checks import CachedFunction, has_plain_dtype, is_dense
-
 from . import v1
 
 #: A header has the pickle's size and the number of buffers. Each buffer's offset and size follow.

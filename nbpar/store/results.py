@@ -16,7 +16,6 @@ from nbpar.system.address import address_of
 from nbpar.transfer.memory import shared_heap
 from nbpar.transfer.memory.mappings import count_mapping, may_map
 from nbpar.transfer.objects.lazy import LazyList, picklable_buffer
-
 from . import index, records
 from .folder import MANIFEST, Folder, Manifest
 

@@ -8,7 +8,6 @@ from typing import Any
 from nbpar import units
 from nbpar.errors import NbparError
 from nbpar.runtime.run.reporter import Reporter
-
 from . import index
 from .fingerprint import Digester
 from .folder import Folder, Manifest, private

@@ -18,7 +18,6 @@ from nbpar.errors import TransferError
 from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.state import STATE
 from nbpar.system.locks import ByteLock, try_lock
-
 from . import index, records
 from .folder import LOCK, Folder, private
 

@@ -9,7 +9,6 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbpar.errors import TransferError, add_note
-
 from .objects.members import attributes_of, closure_of, entries_of
 from .objects.type_checks import ATOMS
 from .reducers.remote import HostBound

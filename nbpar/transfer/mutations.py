@@ -16,7 +16,6 @@ from typing import Any
 
 from nbpar.system.address import address_of, borrow, equal
 from nbpar.system.pages import written_pages
-
 from .memory import shared_heap
 from .memory.views import SMALL, View
 from .objects.type_checks import ATOMS, is_code

@@ -5,7 +5,6 @@ import io
 
 from nbpar.errors import NbparError, TransferError, warn
 from nbpar.system.descriptors import describe_open
-
 from .explain import explain
 from .memory.views import Region
 from .payload import INLINE, Payload, Placer, make_payload

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from nbpar import system
 from nbpar.system.address import address_of, borrow
-
 from .memory import shared_heap
 from .memory.mappings import count_mapping, may_map
 from .memory.segment_cache import Place, Segment, fill

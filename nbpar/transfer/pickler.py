@@ -10,7 +10,6 @@ from typing import Any
 import cloudpickle
 
 from nbpar.adapters.cloudpickle_internals import is_importable, reduce_builtin_class, reduce_module
-
 from .code.variables import Variable, bind, identity, nothing
 from .objects.type_checks import HEAP_TYPE, loaded_classes
 from .reducers import arrays, dataframes, definitions, exceptions, remote, rng, stdlib, tensors

@@ -22,7 +22,6 @@ from typing import Any
 
 from nbpar import units
 from nbpar.errors import MemoryLimitError, TransferError, add_note
-
 from . import gc_pause
 from .code import class_ids
 from .code.code_names import name_in, names_in

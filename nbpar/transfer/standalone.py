@@ -18,7 +18,6 @@ from typing import Any
 
 from nbpar import system
 from nbpar.system.address import Piece, address_of
-
 from .memory.segment_cache import SegmentCache
 from .payload import INLINE, Endpoint, Payload, Unpacker
 from .pickler import dump_plain

@@ -6,7 +6,6 @@ from collections.abc import Collection
 
 from nbpar import units
 from nbpar.system.usage import DESCRIPTORS
-
 from .sampler import Sample
 from .trends import Series
 

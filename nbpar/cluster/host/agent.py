@@ -24,7 +24,6 @@ from nbpar.runtime.pool.guarded import Breach, GuardedRun
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.pool.worker import Worker
 from nbpar.runtime.sync import environment
-
 from .worker_relay import KernelChannel, WorkerRelay
 
 #: These are the seconds between reports of the status pages, and of the dashboard's figures.

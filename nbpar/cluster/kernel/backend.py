@@ -26,7 +26,6 @@ from nbpar.runtime.pool.backend import Backend
 from nbpar.runtime.pool.guarded import GuardedRun
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.pool.worker import Host, Worker
-
 from .dask_client import DaskClient
 from .host_connection import HostConnection
 from .placement import HostPlacer

@@ -18,7 +18,6 @@ from nbpar.runtime.pool.guarded import Breach
 from nbpar.runtime.pool.worker import Host
 from nbpar.system import Handle
 from nbpar.watch.stats import HostStats
-
 from .dask_client import DaskClient, cluster_timeout
 from .remote_process import RemoteProcess
 

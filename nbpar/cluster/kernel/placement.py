@@ -6,7 +6,6 @@ from collections import Counter
 from nbpar import units
 from nbpar.cluster.host_protocol import HostIdentity
 from nbpar.errors import NbparError
-
 from .dask_client import DaskClient, cluster_timeout
 from .host_connection import HostConnection
 

@@ -7,7 +7,6 @@ from typing import Any, cast
 from nbpar.errors import warn
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.pool.guarded import Breach, GuardedRun
-
 from .host_connection import HostConnection
 from .remote_process import RemoteProcess
 from .remote_worker import RemoteWorker

@@ -9,7 +9,6 @@ from nbpar.cluster.link import LinkSegment
 from nbpar.errors import TransferError
 from nbpar.runtime.common.protocol import Kind, Message
 from nbpar.runtime.pool.worker import Worker
-
 from .host_connection import HostConnection
 
 #: A round trip that took more seconds than this was spent on the data.

@@ -10,7 +10,6 @@ from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.worker import Worker
 from nbpar.runtime.run import reporter
 from nbpar.runtime.run.run import active_runs
-
 from .dashboard import Dashboard
 from .view import ViewBuilder
 

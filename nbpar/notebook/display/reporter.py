@@ -14,7 +14,6 @@ from nbpar import units
 from nbpar.runtime.common import background
 from nbpar.runtime.run.reporter import Reporter
 from nbpar.runtime.run.run import Run
-
 from .background_dashboard import BackgroundDashboard
 from .dashboard import Dashboard, remark
 from .rate_limit import OutputLimiter, TokenBucket

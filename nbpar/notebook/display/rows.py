@@ -10,7 +10,6 @@ from nbpar.runtime.run.run import Run
 from nbpar.runtime.run.worker_handle import Phase
 from nbpar.watch.sampler import ProcessStats
 from nbpar.watch.stats import HostStats
-
 from .gauges import NEAR_LIMIT, memory_on
 
 Row = dict[str, Any]

@@ -2,7 +2,6 @@
 
 from nbpar import units
 from nbpar.runtime.run.run import Run
-
 from .rows import capped
 from .view import HEADINGS, View
 

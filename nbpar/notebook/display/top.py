@@ -6,7 +6,6 @@ from collections.abc import Callable
 from IPython import get_ipython
 
 from nbpar.runtime.monitor.monitor import MONITOR
-
 from . import view
 from .dashboard import Dashboard
 from .text import as_text

@@ -9,7 +9,6 @@ from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.run.run import Run, active_runs
 from nbpar.system import usage
 from nbpar.transfer.costs import VariableCost
-
 from . import gauges
 from .rows import MachineRows, Row, capped, hosts_of, rows_by_host
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from nbpar.runtime.common.protocol import Kind
 from nbpar.runtime.common.state import STATE
-
 from .iteration_log import LogEvent
 
 KINDS = ("stdout", "stderr", "display", "log")

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from nbpar.transfer.code.variables import Variable
 from nbpar.transfer.sender import Sender
 from nbpar.transfer.worker_globals import WorkerGlobals
-
 from .status_page import StatusPage
 
 

@@ -15,7 +15,6 @@ from typing import Any
 from nbpar import system
 from nbpar.errors import ForkBombError
 from nbpar.watch import budget
-
 from .state import STATE
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from nbpar.errors import warn
 from nbpar.transfer.objects.type_checks import is_instance
-
 from .protocol import ShardChecksums
 from .state import STATE
 

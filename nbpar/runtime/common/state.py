@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbpar.transfer.worker_globals import WorkerGlobals
-
 from .protocol import Kind, RankInfo, ShardChecksums
 
 

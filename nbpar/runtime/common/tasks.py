@@ -14,7 +14,6 @@ from nbpar.transfer.objects.type_checks import is_instance
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers.base import Discard
 from nbpar.transfer.sender import Sender
-
 from .hooks import RankWrapper, TaskHooks, hooks_of
 from .state import STATE
 

@@ -19,7 +19,6 @@ from nbpar.runtime.run.worker_driver import POLL_SECONDS, RunThread, WorkerDrive
 from nbpar.runtime.worker.call_runner import CallRequest, CallRunner, SharedFunction, call_each
 from nbpar.transfer.reducers.rng import RepeatedGenerators
 from nbpar.transfer.standalone import Backlog, StandaloneMessage
-
 from .calls import Call, CallFeed, CallScheduler, CellCalls, Future, describe_items
 
 #: With no call running, the thread wakes this often to see whether it is still wanted.

@@ -23,7 +23,6 @@ from nbpar.watch import budget
 from nbpar.watch.history import SampleHistory
 from nbpar.watch.sampler import Sample, Sampler
 from nbpar.watch.stats import HostStats, Stats
-
 from . import guards
 
 #: The seconds between checks during a run, when memory is short, and with nothing running.

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from nbpar import system
 from nbpar.runtime.common.hooks import Rendezvous
 from nbpar.runtime.common.options import Options
-
 from .guarded import GuardedRun
 from .worker import Host, Worker
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from nbpar import system
 from nbpar.runtime.common.options import Options
-
 from .worker import Worker
 
 

@@ -24,7 +24,6 @@ from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.sync import environment, staleness
 from nbpar.system import descriptors, named_resources
 from nbpar.watch import budget
-
 from .backend import Backend
 from .worker import Host, Worker
 

@@ -6,7 +6,6 @@ from nbpar.runtime.common import shard_check
 from nbpar.runtime.common.tasks import Cell, Task
 from nbpar.runtime.worker import lost_writes
 from nbpar.transfer.costs import VariableCost
-
 from .run import Run
 
 #: A variable that costs each worker this many bytes gets a hint.

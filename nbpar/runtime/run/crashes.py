@@ -18,7 +18,6 @@ from nbpar.runtime.common.status_page import Stage
 from nbpar.runtime.worker.line_tracker import best_line
 from nbpar.system import cgroups
 from nbpar.watch.budget import MAX_RESTARTS
-
 from .console import Console
 from .worker_handle import Phase, WorkerHandle
 

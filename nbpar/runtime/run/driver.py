@@ -11,7 +11,6 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 from nbpar.transfer.sender import Sender
-
 from . import failures
 from .scheduler import Scheduler
 

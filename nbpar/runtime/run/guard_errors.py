@@ -9,7 +9,6 @@ from nbpar.runtime.pool.guarded import MemoryBreach, ProcessBreach
 from nbpar.runtime.pool.worker import Host
 from nbpar.transfer.costs import VariableCost
 from nbpar.watch import budget
-
 from .crashes import last_line
 from .scheduler import Scheduler
 from .worker_group import WorkerGroup

@@ -17,7 +17,6 @@ from nbpar.runtime.sync import seeds
 from nbpar.runtime.sync.process_state import limited_threads
 from nbpar.transfer.reducers import rng
 from nbpar.transfer.sender import Sender
-
 from . import reporter
 from .driver import Driver
 from .scheduler import Scheduler

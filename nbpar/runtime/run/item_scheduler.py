@@ -23,7 +23,6 @@ from nbpar import units
 from nbpar.errors import ForkBombError, TransferError, add_note
 from nbpar.runtime.common.protocol import ChunkOutcome, RankInfo
 from nbpar.runtime.common.status_page import Stage
-
 from . import failures
 from .feed import CHUNK_BYTES, Chunk, Feed
 from .scheduler import Scheduler

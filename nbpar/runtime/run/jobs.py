@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.common.user_frames import hidden_frames
-
 from .driver import Driver
 from .feed import Feed
 from .inline import InlineDriver

@@ -6,7 +6,6 @@ import warnings
 from typing import Any
 
 from nbpar.runtime.common.protocol import Kind, Message
-
 from .console import Console
 from .worker_handle import WorkerHandle
 

@@ -6,7 +6,6 @@ import time
 from nbpar import units
 from nbpar.runtime.common.at_import import REPORTER_FACTORIES
 from nbpar.runtime.monitor.monitor import MONITOR
-
 from .console import Console
 from .run import Run
 

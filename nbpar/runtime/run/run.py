@@ -7,7 +7,6 @@ from nbpar.runtime.pool.guarded import Breach, GuardedRun, ProcessBreach
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.pool.worker import Worker
 from nbpar.watch import budget
-
 from . import guard_errors
 from .scheduler import Scheduler
 from .worker_group import WorkerGroup

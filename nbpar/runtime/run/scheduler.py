@@ -15,7 +15,6 @@ from nbpar.errors import ForkBombError, add_note
 from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.user_frames import rebuild_error
 from nbpar.runtime.pool.worker import Worker
-
 from . import failures
 from .feed import Feed
 from .worker_group import Reply, WorkerGroup, WorkerLost

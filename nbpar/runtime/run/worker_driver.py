@@ -23,7 +23,6 @@ from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.sync import process_state
 from nbpar.system import descriptors
 from nbpar.system.tree import Tree
-
 from . import advice, guard_errors, reporter
 from .driver import Driver
 from .lease import Lease

@@ -18,7 +18,6 @@ from nbpar.runtime.pool.worker import Worker
 from nbpar.system import descriptors
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
-
 from . import failures
 from .console import Console
 from .crashes import CrashTracker

@@ -3,7 +3,6 @@
 import enum
 
 from nbpar.runtime.pool.worker import Worker
-
 from .feed import Chunk
 from .lines import LineBuffer
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from nbpar.runtime import handles
-
 from . import environment, library_settings
 
 

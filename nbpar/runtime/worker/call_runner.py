@@ -11,7 +11,6 @@ from nbpar.runtime.common.user_frames import rebuild_error
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.standalone import StandaloneMessage
 from nbpar.transfer.worker_globals import WorkerGlobals
-
 from .lost_writes import CallChecker
 
 

@@ -7,7 +7,6 @@ from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from nbpar.runtime.common.state import STATE
-
 from . import forwarding
 
 

@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 from nbpar.errors import NbparError
 from nbpar.runtime.common.protocol import Kind
 from nbpar.runtime.common.state import STATE
-
 from . import rich_display
 
 _PLAIN = (str, int, float, bool, type(None))

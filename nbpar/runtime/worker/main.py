@@ -26,7 +26,6 @@ from nbpar.transfer.memory.mappings import live_mappings
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.reducers import rng
 from nbpar.watch import budget
-
 from . import forwarding
 from .line_tracker import LineTracker
 from .worker_run import WorkerRun, mark_forked

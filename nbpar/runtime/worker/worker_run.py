@@ -23,7 +23,6 @@ from nbpar.transfer.payload import Payload
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.reducers.tracebacks import frames_of
 from nbpar.transfer.worker_globals import WorkerGlobals
-
 from . import forwarding
 
 #: Each entry is an item's index, the stage at which it failed, and its exception.

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from nbpar.system.handle import Handle
-
 from .passing import receive_handles, send_handles
 
 assert sys.platform != "win32"

@@ -11,7 +11,6 @@ from typing import NoReturn
 
 from nbpar.system.handle import Handle
 from nbpar.system.launch import PAGE_SIZE, resolve
-
 from .channel import Channel
 from .memory import map_segment
 

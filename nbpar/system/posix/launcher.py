@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from nbpar.system.handle import Handle
 from nbpar.system.launch import PAGE_SIZE, command, search_path
 from nbpar.system.named_resources import NamedResource
-
 from . import supervisor
 from .channel import Channel, Output
 from .memory import create_segment, map_segment

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from nbpar.system.handle import Handle
-
 from .channel import Output
 from .passing import receive_handles, send_handles
 

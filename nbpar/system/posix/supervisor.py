@@ -29,7 +29,6 @@ from nbpar.system.handle import Handle
 from nbpar.system.launch import command
 from nbpar.system.named_resources import NamedResource, list_existing, remove
 from nbpar.system.tree import children_of, is_live, kill_trees
-
 from . import child, template
 from .channel import Channel, Output, wait
 

@@ -22,7 +22,6 @@ from typing import NoReturn
 
 from nbpar.system.handle import Handle
 from nbpar.system.launch import resolve
-
 from . import child
 from .channel import Channel
 

@@ -5,7 +5,6 @@ import sys
 import threading
 
 from nbpar.system.handle import Handle
-
 from . import api
 
 assert sys.platform == "win32"

@@ -13,7 +13,6 @@ import psutil
 
 from nbpar.system.handle import Handle
 from nbpar.system.launch import IDLE_FOLDER, PAGE_SIZE, command, resolve, search_path
-
 from . import processes
 from .channel import Channel, Output
 from .jobs import Job

@@ -10,7 +10,6 @@ from typing import Any
 
 from nbpar.system.address import Access, Piece, address_of, in_slices, owned_view
 from nbpar.system.handle import Handle
-
 from . import api
 from .channel import copy_between
 

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 
 from nbpar.system.handle import Handle
-
 from . import api
 from .channel import Output
 

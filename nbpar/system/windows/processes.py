@@ -6,7 +6,6 @@ import weakref
 from typing import NamedTuple
 
 from nbpar.system.handle import Handle
-
 from . import api
 from .jobs import Job
 

@@ -16,7 +16,6 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbpar.adapters.cloudpickle_internals import is_importable
-
 from .code_names import names_in, users_file
 from .variables import Variable
 

@@ -22,7 +22,6 @@ from nbpar import system, units
 from nbpar.errors import MemoryLimitError
 from nbpar.system.address import Piece, address_of, equal
 from nbpar.system.finalizers import run_finalizer
-
 from .views import ALIGNMENT, Region
 
 #: Each kept segment holds a descriptor, so only the largest are kept.

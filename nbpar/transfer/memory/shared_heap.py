@@ -25,7 +25,6 @@ from typing import Any
 from nbpar import system
 from nbpar.system import file_ranges
 from nbpar.system.address import Piece, address_of
-
 from .segment_cache import require_room
 from .views import ALIGNMENT, View
 

@@ -12,7 +12,6 @@ from nbpar.system.pages import maps_file
 from nbpar.transfer.memory.views import NUMPY, SMALL, View, bounds
 from nbpar.transfer.objects.type_checks import has_plain_dtype
 from nbpar.transfer.payload import current_unpacker
-
 from .base import BasePickler
 
 # Each open map holds a descriptor, so all the arriving views of a file share one.

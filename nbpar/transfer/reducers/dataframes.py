@@ -4,7 +4,6 @@ from typing import Any
 
 from nbpar.adapters.pandas_internals import link_trackers, reduce_in_chunks, tracker_holders
 from nbpar.transfer.memory import shared_heap
-
 from .base import BasePickler
 
 

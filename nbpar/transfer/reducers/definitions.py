@@ -15,7 +15,6 @@ from nbpar.transfer.code import class_ids
 from nbpar.transfer.code.variables import Variable
 from nbpar.transfer.objects.members import closure_of
 from nbpar.transfer.payload import current_unpacker
-
 from .base import BasePickler
 
 _NAMES = "__name__", "__qualname__", "__module__"

@@ -4,7 +4,6 @@ import mmap
 from typing import Any
 
 from nbpar.transfer.memory import shared_heap
-
 from . import arrays, tensors
 from .base import BasePickler, Reducer
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from nbpar.errors import warn
 from nbpar.transfer.objects.type_checks import loaded_classes
-
 from .base import BasePickler
 
 LIBRARIES = ("random", "numpy.random", "torch")

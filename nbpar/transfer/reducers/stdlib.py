@@ -11,7 +11,6 @@ from types import CodeType
 from typing import Any
 
 from nbpar.transfer.objects.type_checks import CachedFunction
-
 from .base import BasePickler, Reducer
 
 

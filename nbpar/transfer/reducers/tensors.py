@@ -14,7 +14,6 @@ from nbpar.transfer.memory import shared_heap
 from nbpar.transfer.memory.views import IN_HEAP, SMALL, TORCH, View
 from nbpar.transfer.objects.type_checks import is_dense
 from nbpar.transfer.payload import current_unpacker
-
 from . import storages
 from .base import BasePickler
 

@@ -14,7 +14,6 @@ from typing import Any
 
 from nbpar.notebook.loop.tracking import objects
 from nbpar.transfer.code.code_names import users_file
-
 from . import syntax, values
 from .outline import Outline
 from .symbols import SymbolTable

@@ -7,7 +7,6 @@ from typing import Any
 
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.source import Source
-
 from . import syntax
 
 _PROGRESS_BARS = syntax.words("tqdm tqdm_notebook")

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from typing import Any, cast
 
 from nbpar.notebook.source import Source
-
 from . import syntax
 from .carried_state import NameAnalysis
 from .iterables import evaluate_again, is_repeatable

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterable
 
 from nbpar.notebook import name_usage
 from nbpar.notebook.source import Source
-
 from . import syntax
 
 CACHED_LOOPS = 16

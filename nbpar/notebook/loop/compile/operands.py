@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.syntax import expression, template
-
 from . import with_blocks
 from .ownership import Ownership
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.symbols import SymbolTable
-
 from .element_reads import ElementReads
 
 #: A message blames one of these for keeping a statement in the kernel, when no variable does.

@@ -8,7 +8,6 @@ from nbpar.notebook.loop.analysis.carried_state import NameAnalysis
 from nbpar.notebook.loop.analysis.outline import Outline
 from nbpar.notebook.source import Source
 from nbpar.transfer import gc_pause
-
 from .programs import programs_for
 
 

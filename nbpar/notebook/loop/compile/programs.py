@@ -22,7 +22,6 @@ from nbpar.notebook.loop.analysis.symbols import SymbolTable
 from nbpar.notebook.loop.analysis.syntax import Block, template
 from nbpar.notebook.loop.messages import WorkerProgram
 from nbpar.notebook.source import Source
-
 from .split import Splitter
 
 

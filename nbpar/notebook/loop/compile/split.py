@@ -17,7 +17,6 @@ from typing import TypeVar, cast
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.symbols import SymbolTable
 from nbpar.notebook.loop.analysis.syntax import Block, template
-
 from .operands import OperandLifter
 from .ownership import Ownership
 from .split_result import Checkpoint, SplitResult

@@ -4,7 +4,6 @@ import ast
 from typing import NamedTuple
 
 from nbpar.notebook.loop.analysis import syntax
-
 from .ownership import IMPLICIT, Ownership
 
 _HEAVY = (*syntax.LOOPS, *syntax.COMPREHENSIONS, ast.MatMult, ast.Pow)

@@ -17,7 +17,6 @@ from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.source import Source
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.run.lease import Lease
-
 from . import refusals, serial, summary
 from .loop_runner import LoopRunner
 from .undo import Undo

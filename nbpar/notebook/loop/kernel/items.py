@@ -21,7 +21,6 @@ from nbpar.notebook.loop.tracking.snapshot import MISSING, Snapshot
 from nbpar.runtime.run.feed import Chunk, Feed
 from nbpar.transfer.objects.type_checks import is_dataset
 from nbpar.transfer.sender import Sender
-
 from .lookahead import Lookahead
 
 #: If these types read only from memory, this many of their items can safely be listed at once.

@@ -15,7 +15,6 @@ from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.errors import Conflict
 from nbpar.notebook.loop.tracking import early_reads, objects
 from nbpar.notebook.loop.tracking.snapshot import Snapshot, rebound
-
 from .refusals import refusal
 
 _LIST_THEM = "If the items do not depend on the loop, put them in a list before it."

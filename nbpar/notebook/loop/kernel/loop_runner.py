@@ -30,7 +30,6 @@ from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.run.worker_driver import WorkerDriver
 from nbpar.transfer import gc_pause
 from nbpar.transfer.reducers.tracebacks import line_of
-
 from . import serial, summary
 from .items import LoopItems
 from .refusals import refusal

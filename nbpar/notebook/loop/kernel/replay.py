@@ -16,7 +16,6 @@ from nbpar.notebook.loop.iteration_log import ChunkResult, IterationLog, LogEven
 from nbpar.notebook.loop.tracking import object_state
 from nbpar.notebook.loop.tracking.object_refs import DATASET, LOG, MEMBERS, ObjectPath, follow
 from nbpar.notebook.loop.tracking.snapshot import Snapshot, rebound
-
 from .items import LoopItems
 from .undo import Undo
 

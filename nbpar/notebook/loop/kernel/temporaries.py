@@ -12,7 +12,6 @@ from nbpar.notebook.loop.iteration_log import ChunkResult
 from nbpar.notebook.loop.messages import LastValuesQuery, NoValue
 from nbpar.notebook.loop.tracking import objects
 from nbpar.runtime.run.worker_driver import WorkerDriver
-
 from .items import LoopItems
 from .replay import Replay
 

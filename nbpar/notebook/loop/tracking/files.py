@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nbpar.notebook.loop.errors import Conflict
-
 from .snapshot import CACHE_NAME
 
 #: These bits say how a file was opened.

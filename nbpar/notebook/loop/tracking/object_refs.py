@@ -20,7 +20,6 @@ from typing import Any
 from nbpar.adapters import stdlib_internals, torch_internals
 from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.payload import current_unpacker
-
 from . import objects
 from .objects import COMMON, FIXED, OPAQUE
 

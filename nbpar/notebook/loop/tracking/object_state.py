@@ -8,7 +8,6 @@ import contextlib
 from typing import Any
 
 from nbpar.adapters import pandas_internals
-
 from . import objects
 
 #: A patch is an object, its members, its attributes, and a copy if it is an array, tensor or frame.

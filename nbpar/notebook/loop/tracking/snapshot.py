@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 from nbpar.transfer import mutations
 from nbpar.transfer.objects.type_checks import ATOMS, CachedFunction
 from nbpar.transfer.payload import MappedSegment
-
 from . import objects
 from .objects import CODE, COMMON, FIXED, OPAQUE
 

@@ -26,7 +26,6 @@ from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.sender import Sender
 from nbpar.transfer.worker_globals import WorkerGlobals
-
 from .guard import WriteGuard
 from .last_values import ChunkValues, RecentValues
 from .recorder import Recorder

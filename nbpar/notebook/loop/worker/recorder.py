@@ -18,7 +18,6 @@ from nbpar.notebook.loop.tracking.object_refs import ObjectPaths, base_of
 from nbpar.notebook.loop.tracking.objects import is_simple
 from nbpar.notebook.loop.tracking.snapshot import Change, Snapshot
 from nbpar.transfer.objects.type_checks import ATOMS
-
 from .guard import WriteGuard, check_figures, explain_change
 
 

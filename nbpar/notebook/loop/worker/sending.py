@@ -13,7 +13,6 @@ from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.reducers.base import Discard
-
 from .guard import WriteGuard
 from .last_values import LastValue
 

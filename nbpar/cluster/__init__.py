@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import atexit
 import importlib.util
-import os
 import threading
 import time
 from typing import TYPE_CHECKING

@@ -20,7 +20,7 @@ from .runtime.common import at_import as _at_import
 # files in place of standard modules, and would register nbpar's exit handlers after the user's.
 # A worker must not load the kernel's side, so there each function is imported on first use.
 # `system.launch.command` marks the processes that nbpar starts.
-if _TYPE_CHECKING or not hasattr(_sys.modules.get("__main__"), "_started_by_nbpar"):
+if _TYPE_CHECKING or not hasattr(_sys.modules.get("__main__"), "started_by_nbpar"):
     from .api import (
         configure,
         get_context,

@@ -24,7 +24,7 @@ def search_path() -> list[str]:
 def command(entry: str, path: list[str], *args: object) -> list[str]:
     """Return the command that calls ``entry`` ("module:function"), never the user's script."""
     module, function = entry.split(":")
-    setup = f"import sys; sys.path[:] = {path!a}; _started_by_nbpar = True"
+    setup = f"import sys; sys.path[:] = {path!a}; started_by_nbpar = True"
     code = f"{setup}; import {module} as m; m.{function}(*{args!a})"
     # -u also unbuffers C's stdout, so that printf in an extension shows up live.
     return [sys.executable, *interpreter_flags(), "-u", "-c", code]

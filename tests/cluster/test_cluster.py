@@ -91,6 +91,7 @@ def test_a_client_from_the_notebook_serves_every_entry_point(nb, dask_cluster):
         ("nbpar.map(abs, [1], on='client')", "OptionError", "as in on=client"),
     ],
 )
+@pytest.mark.full
 def test_misuse_shows_the_right_form(nb, cell, error, advice):
     assert advice in nb.fail(cell, error).message
 
@@ -101,6 +102,7 @@ def test_without_dask_the_error_gives_the_install_command():
     assert 'pip install "nbpar[dask]"' in done.stderr
 
 
+@pytest.mark.full
 def test_waits_are_bounded_and_ranks_start_together_or_not_at_all(nb, tmp_path):
     nb.run("import dask\nnbpar.map(abs, [1])")
     with socket.socket() as deaf:
@@ -155,6 +157,7 @@ def test_an_unfit_host_is_reported_before_any_work(
 
 
 @marks.linux
+@pytest.mark.full
 def test_data_crosses_once_a_host_and_is_reused_until_it_changes(nb, dask_cluster):
     def sent_by(cell):
         before = nb.eval(SENT)
@@ -205,6 +208,7 @@ def test_what_is_shared_only_to_be_read_crosses_as_a_copy(nb):
     assert "cannot cross hosts" in result.message
 
 
+@pytest.mark.full
 def test_a_host_gets_the_notebooks_changes_and_not_its_secrets(new_kernel):
     kernel = new_kernel(HUB_TOKEN="secret")
     kernel.run("%env DATASET=small")
@@ -356,6 +360,7 @@ def test_a_dead_kernel_leaves_nothing_and_no_port_was_added(nb, new_kernel, dask
         copy.kill()
 
 
+@pytest.mark.full
 def test_the_view_groups_workers_by_host_and_dask_keeps_them(nb, dask_cluster, tmp_path):
     from distributed import Client
 
@@ -414,6 +419,7 @@ def test_ddp_and_tensors_across_hosts(nb):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+@pytest.mark.full
 def test_the_clients_own_security_applies(tmp_path):
     subject = "-subj /CN=nbpar-test -nodes -days 1 -keyout key.pem -out cert.pem"
     command = f"openssl req -x509 -newkey rsa:2048 {subject}".split()

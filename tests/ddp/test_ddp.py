@@ -72,6 +72,7 @@ def test_two_notebooks_at_a_time_listen_on_loopback_only(nb, new_kernel, tmp_pat
 
 @pytest.mark.once
 @pytest.mark.parametrize("ranks", [2, marks.full(4)])
+@pytest.mark.full
 def test_ranks_with_loader_workers_read_every_sample_once(nb, ranks):
     cell = f"""
         %%nbpar -n {ranks} --ddp

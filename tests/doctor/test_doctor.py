@@ -61,6 +61,7 @@ def test_a_wrong_command_names_the_right_one(tmp_path):
     assert "{doctor}" in done.stderr
 
 
+@pytest.mark.full
 def test_the_magic_leaves_the_notebook_alone_and_does_not_vouch_for_a_silent_browser(nb):
     names = "sorted(name for name in globals() if not name.startswith('_'))"
     before = nb.eval(names)

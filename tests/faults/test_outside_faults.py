@@ -85,6 +85,7 @@ def test_an_endless_flood_can_be_interrupted(nb):
     faults.assert_recovered(nb, "pool")
 
 
+@pytest.mark.full
 def test_a_restart_waits_for_no_work_and_leaves_nothing(new_kernel, tmp_path):
     nb = new_kernel(load=False)
     nb.run("import atexit\natexit.register(lambda: open('exited', 'w').close())\n%load_ext nbpar")
@@ -122,6 +123,7 @@ def test_256_descriptors(new_kernel):
 
 
 @marks.posix
+@pytest.mark.full
 def test_running_out_of_descriptors_at_any_step_is_an_error_that_says_so(new_kernel):
     nb = new_kernel()
     nb.run("import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))")

@@ -181,6 +181,7 @@ def test_background_work_gets_one_dashboard_a_cell(nb):
 
 @marks.linux
 @pytest.mark.alone
+@pytest.mark.full
 def test_a_killed_kernel_leaves_no_semaphore_or_socket(new_kernel):
     nb = new_kernel()
     nb.run("ctx = nbpar.get_context(); lock, manager = ctx.Lock(), ctx.Manager()")

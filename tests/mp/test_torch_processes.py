@@ -73,6 +73,7 @@ def test_shared_data_in_a_loaders_workers(nb):
 
 @pytest.mark.local("Pools, processes and loaders stay on the kernel's machine.")
 @pytest.mark.once
+@pytest.mark.full
 def test_a_loaders_errors_and_crashes_surface(nb):
     nb.run(
         "load = lambda f: list(DataLoader(range(4), collate_fn=f, num_workers=1, multiprocessing_context=ctx))"

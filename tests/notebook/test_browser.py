@@ -4,7 +4,7 @@ import os
 
 import nbformat
 import pytest
-from support import browser, marks
+from support import browser
 from support.browser import WIDGET, Server, command, find_chromium
 from support.kernel import wait_until
 
@@ -35,7 +35,8 @@ def server(chromium, tmp_path_factory):
 
 @pytest.mark.browser
 @pytest.mark.timeout(240)
-@pytest.mark.parametrize("app", [marks.full("lab"), "notebook"])
+@pytest.mark.parametrize("app", ["lab", "notebook"])
+@pytest.mark.full
 def test_the_numbers_change_while_the_cell_runs_and_a_summary_is_saved(chromium, server, app):
     page = chromium.new_page(viewport={"width": 1200, "height": 900})
     page.set_default_timeout(60_000)

@@ -112,6 +112,7 @@ def test_a_chain_of_forks_is_too_deep(nb):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_a_map_that_calls_itself(nb):
     nb.run("def again(n): return n and nbpar.map(again, [n - 1], errors='collect', retries=2)")
     assert "levels deep" in nb.fail("again(12)", "ForkBombError").message

@@ -32,6 +32,7 @@ def test_max_memory_names_the_worker_the_item_and_what_grew(nb):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_results_that_pile_up_are_named_as_the_cause(nb):
     reply = nb.fail(
         "nbpar.map(lambda _: time.sleep(0.04) or bytes(10 << 20), range(100), max_memory='700MB')",

@@ -133,6 +133,7 @@ def test_progress_appears_for_long_runs_only(nb):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_a_flood_is_cut_and_counted(nb):
     reply = nb.run("%%nbpar\nfor i in range(500_000): print(i + rank * 0)")
     left_out = sum(

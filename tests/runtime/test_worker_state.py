@@ -39,6 +39,7 @@ def test_a_worker_imports_none_of_the_kernels_side(new_kernel):
 
 @marks.torch
 @pytest.mark.once
+@pytest.mark.full
 def test_nor_does_a_rank_of_a_process_group(new_kernel):
     kernel = new_kernel()
     kernel.run(KERNEL_SIDE)

@@ -77,6 +77,7 @@ def test_a_workers_own_workers_see_the_same_memory(nb):
 
 @marks.linux
 @pytest.mark.once
+@pytest.mark.full
 def test_descriptors_do_not_grow_with_the_arrays_and_nothing_is_copied_again(nb):
     nb.run(METERS)
     count = """

@@ -283,7 +283,8 @@ def work(i):
 
 
 @marks.posix
-@pytest.mark.parametrize("kills", [3, marks.full(20)])
+@pytest.mark.parametrize("kills", [3, 20])
+@pytest.mark.full
 def test_kernels_killed_at_random_moments_give_the_serial_results(tmp_path, kills):
     chance, count = random.Random(6), 40 * (kills + 1)
 

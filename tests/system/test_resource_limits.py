@@ -44,6 +44,7 @@ def test_descriptors_do_not_grow_with_the_number_of_tensors(nb):
 
 @marks.linux
 @pytest.mark.once
+@pytest.mark.full
 def test_a_gibibyte_with_a_64_mb_dev_shm(confined_script):
     done = confined_script(
         """

@@ -49,6 +49,7 @@ def test_figures_agree_with_proc(nb):
 @marks.linux
 @pytest.mark.once
 @pytest.mark.alone
+@pytest.mark.full
 def test_a_shard_that_one_worker_reads_is_shared_and_counted_once(new_kernel):
     nb = new_kernel()
     nb.run(
@@ -93,6 +94,7 @@ def test_the_view_has_workers_children_and_what_was_sent(nb, watch):
 
 @pytest.mark.once
 @pytest.mark.alone
+@pytest.mark.full
 def test_leaks_are_warned_of_before_the_limit(nb, watch):
     cell = """
         %%nbpar -n 1
@@ -140,6 +142,7 @@ def test_a_failed_run_folds_too(nb):
 
 @marks.posix
 @pytest.mark.once
+@pytest.mark.full
 def test_top_shows_strangers_and_updates_while_other_cells_run(new_kernel):
     nb = new_kernel()
     assert views(nb.run("%nbpar top"))[0]["rows"][0]["name"] == "notebook"

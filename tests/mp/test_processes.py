@@ -158,6 +158,20 @@ def test_a_full_queue_holds_few_descriptors(nb):
     assert nb.eval("[int(q.get()[-1]) for _ in range(400)]") == list(range(400))
 
 
+@pytest.mark.once
+def test_a_worker_needs_no_process_to_limit_its_threads(script):
+    done = script(
+        """
+        import nbpar
+        nbpar.configure(max_procs=1, threads=2, workers=1)
+        process = nbpar.get_context().Process(target=int)
+        process.start(), process.join()
+        print(process.exitcode)
+        """
+    )
+    assert done.stdout == "0\n", done.stderr
+
+
 def test_the_guards_cover_processes(nb):
     nb.run(
         "nbpar.configure(max_procs=4)\nps = [ctx.Process(target=time.sleep, args=(20,)) for _ in range(9)]"

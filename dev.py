@@ -10,6 +10,7 @@ The slower checks:
 python dev.py test --full        run every test; --rest runs only what the quick tier leaves out
 python dev.py test --on-cluster  run every test that applies on a Dask cluster
 
+python dev.py libraries  run the tests of libraries that are slow to install
 python dev.py docs       run the manual's examples
 python dev.py course     run the course's notebooks
 python dev.py install    install a wheel, an sdist and a git URL into clean environments
@@ -41,6 +42,7 @@ TASKS = {
         *(["-m", "mypy", "--platform", system] for system in ("linux", "darwin", "win32")),
     ],
     "bench": [["benchmarks/run.py"]],
+    "libraries": [["-m", "pytest", "-n", "2", "--libraries"]],
     "docs": [["-m", "pytest", "-n", "2", "tests/project/test_docs.py"]],
     "course": [["tools/course.py"]],
     "install": [["-m", "pytest", "-n", "2", "tools/install.py"]],
@@ -55,22 +57,26 @@ def python(*args: str) -> None:
         sys.exit(code)
 
 
-def set_up() -> None:
-    recipe = b"".join((ROOT / n).read_bytes() for n in ("pyproject.toml", "requirements-dev.txt"))
-    digest, stamp = hashlib.sha256(recipe).hexdigest(), VENV / "installed"
+def set_up(group: str) -> None:
+    """Install one file of requirements, unless it is as it was when it was last installed."""
+    requirements = f"requirements-{group}.txt"
+    recipe = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", requirements))
+    digest, stamp = hashlib.sha256(recipe).hexdigest(), VENV / f"installed-{group}"
     if stamp.exists() and stamp.read_text() == digest:
         return
-    print("Setting up .venv. This takes a few minutes, once.", flush=True)
+    print(f"Installing {requirements} in .venv. This takes a few minutes, once.", flush=True)
     if not PYTHON.exists():
         venv.create(VENV, with_pip=True)
-    python("-m", "pip", "install", "--quiet", "-r", "requirements-dev.txt")
+    python("-m", "pip", "install", "--quiet", "-r", requirements)
     stamp.write_text(digest)
 
 
 def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
         sys.exit(__doc__)
-    set_up()
+    set_up("dev")
+    if sys.argv[1] == "libraries":
+        set_up("libraries")
     # Every kernel and worker imports the package; with no bytecode, each would compile it.
     python("-m", "compileall", "-q", "nbpar")
     for command in TASKS[sys.argv[1]]:

@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from nbpar.adapters.cloudpickle_internals import is_importable, reduce_builtin_class, reduce_module
+from .code import library_objects
 from .code.variables import Variable, bind, identity, nothing
 from .objects.type_checks import HEAP_TYPE, loaded_classes
 from .reducers import arrays, dataframes, definitions, exceptions, remote, rng, stdlib, tensors
@@ -56,7 +57,7 @@ class Pickler(BasePickler):
         if reducer is None:
             reducer = self.choose(kind := type(obj))
             reducer = remote.for_remote(reducer, kind) if self.remote else reducer
-            self._reducers[id(kind)] = reducer
+            reducer = self._reducers[id(kind)] = library_objects.by_name_or(reducer, kind)
         return reducer(self, obj)
 
     def choose(self, kind: type) -> Reducer:

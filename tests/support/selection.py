@@ -7,7 +7,8 @@ form two tiers:
 - The quick tier has each test that is not marked `full`, on the system's default start method.
 - The rest has the `full` tests, and the variants for the second start method and the cluster.
 
-With no option, pytest runs both tiers and the manual's examples.
+The tests marked `libraries` are in neither tier, because what they need is slow to install.
+With no option, pytest runs both tiers, those tests and the manual's examples.
 """
 
 import importlib.util
@@ -28,6 +29,7 @@ def pytest_addoption(parser):
         "--quick": "run the quick tier",
         "--rest": "run what the quick tier leaves out",
         "--full": "run both tiers",
+        "--libraries": "run the tests that need the libraries in requirements-libraries.txt",
         "--on-cluster": "run every test that is not marked local on a Dask cluster",
     }.items():
         # The last one counts, so that it can override the --quick that dev.py passes.
@@ -72,11 +74,13 @@ def _is_quick(item):
 
 
 def _is_selected(item, tier):
+    if tier and _has(item, "libraries") != (tier == "libraries"):
+        return False
     if tier == "on-cluster":
         return _can_use_cluster(item) and not _has(item, "cluster_only")
     if not _is_in_a_tier(item) or (tier and _has(item, "docs")):
         return False
-    return tier in (None, "full") or _is_quick(item) == (tier == "quick")
+    return tier in (None, "full", "libraries") or _is_quick(item) == (tier == "quick")
 
 
 def _order(item):

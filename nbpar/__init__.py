@@ -28,6 +28,7 @@ if _TYPE_CHECKING or not hasattr(_sys.modules.get("__main__"), "started_by_nbpar
         install,
         map,
         per_worker,
+        setup,
         shutdown,
         spawn,
         stats,
@@ -73,6 +74,7 @@ __all__ = [
     "load",
     "map",
     "per_worker",
+    "setup",
     "shard",
     "share",
     "shutdown",
@@ -105,6 +107,14 @@ def _notebook_reporter(quiet: bool, background: bool) -> _Any:
     return for_notebook(quiet, background)
 
 
+def _notebook_cells() -> _Any:
+    if "IPython" not in _sys.modules:
+        return None
+    from .notebook.history import cells
+
+    return cells()
+
+
 def _install_in_worker(_: _Any) -> None:
     from .mp.patching import install
 
@@ -112,5 +122,6 @@ def _install_in_worker(_: _Any) -> None:
 
 
 _at_import.REPORTER_FACTORIES.append(_notebook_reporter)
+_at_import.CELL_HISTORIES.append(_notebook_cells)
 _at_import.ON_IMPORT.update(multiprocessing=_install_in_worker, multiprocess=_install_in_worker)
 _at_import.PRELOADED.append("nbpar.mp")

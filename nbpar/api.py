@@ -18,6 +18,7 @@ from .runtime.pool.local import POOL
 from .runtime.run import jobs
 from .runtime.run.feed import Feed
 from .runtime.run.lease import Lease
+from .runtime.sync.setups import SETUPS
 from .transfer.objects.type_checks import is_dataset
 from .watch.stats import Stats
 
@@ -195,6 +196,23 @@ def per_worker(factory: Callable[[], T]) -> T:
     """
     _require_callable(factory, "nbpar.per_worker(lambda: sqlite3.connect(path))")
     return cast(T, PerWorker(factory))
+
+
+def setup(fn: Callable[[], object] | None) -> None:
+    """Call ``fn()`` now, and in each worker before its first work, also in those started later.
+
+    Use it for what a worker cannot be sent, such as a library's setting that is kept in C. A function
+    with the same name replaces the earlier one. ``nbpar.setup(None)`` removes every set-up.
+    """
+    with hidden_frames():
+        if fn is None:
+            was_replaced = bool(SETUPS.entries)
+            SETUPS.clear()
+        else:
+            _require_callable(fn, "nbpar.setup(prepare), with no parentheses after its name")
+            was_replaced = SETUPS.add_function(fn, _namespace())
+        if was_replaced:
+            POOL.replace_workers()
 
 
 def configure(**defaults: Any) -> dict[str, Any]:

@@ -47,6 +47,7 @@ class TorchGroup(RankWrapper):
         assert self.rendezvous
         with self.rendezvous.listener or contextlib.nullcontext():
             member = STATE.process_group = STATE.process_group or _join(self.rendezvous, rank)
+        STATE.run.has_changed_worker = True  # Libraries remember the group that they first saw.
         if not self.lasting:
             cleanup.callback(member.leave)
         member.enter(cleanup)

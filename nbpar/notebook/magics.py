@@ -14,7 +14,8 @@ from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.runtime.pool.local import POOL, start_method
 from nbpar.runtime.run.lease import Lease
-from . import doctor, flags, ranks
+from nbpar.runtime.sync.setups import SETUPS
+from . import doctor, flags, ranks, setup_cell
 from .display import top
 from .keeping import KEPT, CellRequest
 from .loop.kernel import cell as loop
@@ -23,7 +24,8 @@ from .source import parse_cell
 _OUT = "Names to bring back: a,b gives lists by rank, and model@0 gives one rank's value."
 _KEEP = "Names that each worker keeps for later cells: a,b."
 _PRIVATE = "With --loop: scratch objects that each worker may change, as in model,buffer."
-_COMMAND = "status, top, doctor, config, install, uninstall or stop"
+_SETUP = "Run the cell in the notebook now, and in each worker before its first work."
+_COMMAND = "status, top, doctor, config, install, uninstall, clear-setup or stop"
 
 
 @magic_arguments("%nbpar")
@@ -32,6 +34,7 @@ _COMMAND = "status, top, doctor, config, install, uninstall or stop"
 @flags.option_flags
 @argument("--ddp", action="store_true", help="Set up a torch.distributed group for the ranks.")
 @argument("--keep", action="append", metavar="NAMES", help=_KEEP)
+@argument("--setup", nargs="?", const="", metavar="NAME", help=_SETUP)
 @argument("--private", action="append", metavar="NAMES", help=_PRIVATE)
 def cell_magic(line: str, cell: str) -> Any:
     """Run the cell on every worker, with the notebook's functions and data.
@@ -45,6 +48,9 @@ def cell_magic(line: str, cell: str) -> Any:
     With --loop, the iterations of the cell's `for` loop or comprehension are split instead, and
     the notebook ends up as the plain cell would have left it.
 
+    With --setup, the cell runs in the notebook, and once in every worker, for settings that cannot
+    be sent. Running it again after an edit replaces it.
+
     Flags take $name and {expression}. See also %nbpar? and nbpar.map?.
     """
     with hidden_frames():
@@ -54,6 +60,8 @@ def cell_magic(line: str, cell: str) -> Any:
             options, backend = cluster.choose_backend(options)
         shell = get_ipython()
         namespace, source = shell.user_global_ns, parse_cell(shell, line, cell)
+        if arguments.setup is not None:
+            return setup_cell.run(shell, source, arguments)
         if arguments.loop or arguments.private:
             private = loop.private_names(arguments)
             return loop.LoopCell(namespace, source, options, Lease(backend), private).run()
@@ -74,12 +82,13 @@ def cell_magic(line: str, cell: str) -> Any:
 def line_magic(line: str) -> None:
     """Look at or change nbpar's workers.
 
-        %nbpar status                 the workers and the shared memory
+        %nbpar status                 the workers, the shared memory and the set-ups
         %nbpar top                    a live view of every process below the kernel
         %nbpar doctor                 check this machine and installation, with remedies
         %nbpar config --workers 4     set defaults for later runs; `default` as a value undoes one
         %nbpar install                have multiprocessing and DataLoader start processes with nbpar
         %nbpar uninstall              undo that
+        %nbpar clear-setup            forget the --setup cells and nbpar.setup's functions
         %nbpar stop                   end the workers and free the shared memory
 
     To run a cell in parallel, see %%nbpar?.
@@ -94,6 +103,7 @@ def line_magic(line: str) -> None:
             "config": _config,
             "install": api.install,
             "uninstall": api.uninstall,
+            "clear-setup": _clear_setup,
             "stop": _stop,
         }
         if arguments.command not in commands:
@@ -124,6 +134,7 @@ def _status() -> str:
         f"CPUs granted   {system.granted_cpus()}\n"
         f"shared memory  {units.size(sum(segments))} in {units.count(len(segments), 'segment')}"
         + "".join(f"\ncluster        {each.status()}" for each in list(cluster.connected))
+        + "".join(f"\nset up by      {setup.title}" for setup in SETUPS.entries)
     )
 
 
@@ -143,6 +154,12 @@ def _config() -> str:
         f"{flags.flag(name):<15} {automatic.get(name, 'none') if value is None else value}"
         for name, value in shown.items()
     )
+
+
+def _clear_setup() -> str:
+    count = len(SETUPS.entries)
+    api.setup(None)
+    return f"Removed {units.count(count, 'set-up')}."
 
 
 def _stop() -> str:

@@ -10,6 +10,8 @@ ON_IMPORT: dict[str, Callable[[Any], object]] = {}
 #: Each may return a `Reporter` that suits the surroundings better than the terminal's. Its two
 #: arguments say whether the run is quiet, and whether it has a thread of its own.
 REPORTER_FACTORIES: list[Callable[[bool, bool], Any]] = []
+#: Each may return the cells that have run, and a function that makes a magic's text plain Python.
+CELL_HISTORIES: list[Callable[[], tuple[list[str], Callable[[str], str]] | None]] = []
 #: If the notebook has imported one of these, the template does too, in this order. They are slow to
 #: import, and safe to fork afterwards.
 PRELOADED = ["numpy", "numpy.random", "pandas", "scipy", "sklearn", "torch", "torch._dynamo"]

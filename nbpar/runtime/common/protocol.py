@@ -9,7 +9,8 @@
 
 A message's body is before the semicolon, and its payloads are after it. The kernel sends only to a
 worker that is waiting for it, so neither can block the other. During a run, a worker may also send
-DISPLAY, LOG and WARNING, which get no reply.
+DISPLAY, LOG and WARNING, which get no reply. It may also send NEED, with a `Need` and its
+arguments, and then waits for the kernel's SUPPLY.
 """
 
 import enum
@@ -35,6 +36,16 @@ class Kind(enum.IntEnum):
     QUESTION, ANSWER = 7, 8
     END, ENDED = 9, 10
     DISPLAY, LOG, WARNING = 11, 12, 13
+    NEED, SUPPLY = 14, 15
+
+
+class Need(enum.Enum):
+    """This is what a worker can ask of the kernel. `sync.supplier` has the arguments."""
+
+    #: These are the description of a library's state, some of its values, and a warning about it.
+    DESCRIPTION, VALUES, WARNING = range(3)
+    #: These are a set-up, one of the notebook's variables, and the names of all of them.
+    SETUP, NAME, NAMES = 3, 4, 5
 
 
 OUTPUT_KINDS = (Kind.DISPLAY, Kind.LOG, Kind.WARNING)
@@ -136,6 +147,10 @@ class FinalReport(NamedTuple):
     items_changed: bool
     #: The user's source files that this worker has imported, if there are new ones.
     stamps: dict[str, Any] | None = None
+    #: By name, the versions of the installed packages that it has imported, if there are new ones.
+    versions: dict[str, str | None] | None = None
+    #: Whether the worker is as good as new. If not, no other run may have it.
+    is_clean: bool = True
 
 
 def send(channel: system.Channel, message: Message) -> None:

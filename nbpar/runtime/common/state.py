@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbpar.transfer.worker_globals import WorkerGlobals
-from .protocol import Kind, RankInfo, ShardChecksums
+from .protocol import Kind, Message, RankInfo, ShardChecksums
 
 
 @dataclass(eq=False)
@@ -24,6 +24,10 @@ class RunState:
     ranks: list[RankInfo] = field(default_factory=lambda: [RankInfo()])
     #: The notebook's variables in a worker. It is None in the kernel, and between runs.
     globals: WorkerGlobals | None = None
+    #: The `ProcessState` that the kernel sent. This worker's own workers need parts of it.
+    process_state: Any = None
+    #: Whether the run has changed the worker in a way that cannot be undone.
+    has_changed_worker: bool = False
     #: These are called, once each, before the current item counts as finished.
     after_item: list[Callable[[], object]] = field(default_factory=list)
     #: This is offered each display, log and warning, and returns True to keep it from the kernel.
@@ -59,6 +63,8 @@ class WorkerState:
     end_own_workers: Callable[[], None] | None = None
     #: This sends a display, log or warning to the kernel.
     send_output: Callable[[Kind, Any], None] = lambda kind, body: None
+    #: This sends the kernel a request, and returns its answer. With no kernel it returns None.
+    ask_kernel: Callable[[tuple[Any, ...]], Message | None] = lambda request: None
     #: Whether this process is a child that the user's code forked from a worker.
     is_forked_child: bool = False
 

@@ -22,6 +22,8 @@ from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.sync import environment, staleness
+from nbpar.runtime.sync.libraries.tracker import TRACKER
+from nbpar.runtime.sync.upgrades import UpgradeWatch
 from nbpar.system import descriptors, named_resources
 from nbpar.watch import budget
 from .backend import Backend
@@ -45,6 +47,7 @@ class LocalPool(Backend):
 
     def __init__(self) -> None:
         self.modules = staleness.ModuleWatch()
+        self.upgrades = UpgradeWatch()
         self.idle: list[Worker] = []
         self.leased = set()
         #: The libraries that the template has imported, which are those that the notebook has.
@@ -141,6 +144,11 @@ class LocalPool(Backend):
         with self._lock:
             self._is_outdated = True
 
+    def replace_workers(self) -> None:
+        """Have later runs get new workers, here and on every cluster."""
+        self.modules.reloads += 1
+        self.outdate()
+
     def shutdown(self, *, final: bool = False) -> None:
         """End every process and free every segment. Runs in progress fail.
 
@@ -225,6 +233,7 @@ class LocalPool(Backend):
         """Bring the template up to date with the notebook, and retire the workers that are not."""
         forking, launcher = start_method() == "template", self._ensure_launcher()
         users_reloaded, library_reloaded = self.modules.reloaded()
+        self._is_outdated |= self.upgrades.has_changed(TRACKER.imported)
         now = environment.current()
         renew = self._is_outdated or library_reloaded or now.import_time != self._environment
         if renew:

@@ -37,6 +37,8 @@ class Worker:
     status: StatusPage
     #: Whether its HELLO message has arrived.
     greeted: bool = False
+    #: Whether every run has left it as good as new.
+    is_clean: bool = True
     #: Its number in its latest run. It is None if the worker stands for a `Process`.
     rank: int | None = None
     #: What messages call it, such as "worker 2".

@@ -38,8 +38,9 @@ class Lease:
 
     def keep_warm(self, clean: list[Worker], sender: Sender, *, failed: bool) -> Sequence[Worker]:
         """Keep workers that ended the run cleanly, and return those kept. The rest are killed."""
-        self.backend.give_back(clean)
-        return clean
+        reusable = [worker for worker in clean if worker.is_clean]
+        self.backend.give_back(reusable)
+        return reusable
 
 
 class KeptLease(Lease):

@@ -21,6 +21,9 @@ from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.sync import process_state
+from nbpar.runtime.sync.libraries.tracker import TRACKER
+from nbpar.runtime.sync.setups import SETUPS
+from nbpar.runtime.sync.supplier import Supplier
 from nbpar.system import descriptors
 from nbpar.system.tree import Tree
 from . import advice, guard_errors, reporter
@@ -90,19 +93,23 @@ class WorkerDriver(Driver):
     def _open(self) -> None:
         task, sender, workers, options = self._task, self.sender, self._workers, self.run.options
         self._is_open = True
-        workers.acquire()  # This comes first, so that workers start while the data is pickled.
+        TRACKER.update()
+        workers.acquire()  # This comes early, so that workers start while the data is pickled.
         budget, backend = POOL.budget_for(options), self._lease.backend
         backend.watch(self.run, self._reporter.hint)
         MONITOR.watch(self.run)
 
         self._lease.define(task, sender)
+        if read_by_setups := sender.variables((), SETUPS.reads()):
+            sender.define(read_by_setups)
         members = [handle.worker for handle in workers.handles]
         for wrapper in task.wrappers:
             sender.sockets = True  # A process group's wrapper carries the socket that it meets on.
             sender.define(wrapper.prepared(lambda: backend.rendezvous(members, self._cleanup)))
         costs = sender.sent()
         guard_errors.require_room_for_copies(costs, workers)
-        state = process_state.capture(POOL.modules.locations)
+        supplier = Supplier(sender, is_open_ended=self.run.background)
+        state = process_state.capture(POOL.modules.locations, supplier.libraries, supplier.setups)
         POOL.modules.warn_of_edits(sender.modules.users)
 
         begin = functools.partial(
@@ -116,7 +123,7 @@ class WorkerDriver(Driver):
             isolated=hooks_of(task.function).isolated,
         )
         rank_of, size = self.scheduler.rank_info, workers.size
-        workers.begin([begin(number=n, rank=rank_of(n, size)) for n in range(size)])
+        workers.begin([begin(number=n, rank=rank_of(n, size)) for n in range(size)], supplier)
         advice.before_run(self.run, costs)
         self.scheduler.start(workers)
 
@@ -132,6 +139,8 @@ class WorkerDriver(Driver):
             self._release(failed=error is not None and not isinstance(error, GeneratorExit))
         if error is None:
             advice.after_run(self.run, self._task)
+            if not self._lease.backend.remote:
+                POOL.upgrades.warn_of(report.versions or {} for report in workers.reports)
 
     def _send_end_and_wait(self, deadline: float) -> None:
         workers = self._workers

@@ -5,6 +5,7 @@ interrupt can therefore land anywhere: the workers that had not finished cleanly
 nothing is left to repair.
 """
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from nbpar.runtime.common import interrupts
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Begin, ChunkHeader, FinalReport, Kind, Message
 from nbpar.runtime.pool.worker import Worker
+from nbpar.runtime.sync.supplier import Supplier
 from nbpar.system import descriptors
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
@@ -70,6 +72,7 @@ class WorkerGroup:
         #: The workers that must be returned or killed, whatever happens.
         self._leased: list[Worker] = []
         self._begins: Sequence[Begin] = ()
+        self._supplier: Supplier | None = None
 
     def having(self, *phases: Phase) -> list[WorkerHandle]:
         return [handle for handle in self.handles if handle.phase in phases]
@@ -90,9 +93,9 @@ class WorkerGroup:
         title = self.lease.title
         self.handles = [WorkerHandle(at, worker, title) for at, worker in enumerate(self._leased)]
 
-    def begin(self, begins: Sequence[Begin]) -> None:
+    def begin(self, begins: Sequence[Begin], supplier: Supplier) -> None:
         """Send each rank its BEGIN message: now if its worker is warm, or else when it is up."""
-        self._begins = begins
+        self._begins, self._supplier = begins, supplier
         for handle in self.handles:
             self._begin(handle)
 
@@ -200,9 +203,16 @@ class WorkerGroup:
             handle.enter(Phase.IDLE)
             if kind == Kind.REFUSED and not self.ending:
                 raise failures.exception_of(message.body, iter(message.payloads), self.sender)
+        elif kind == Kind.NEED:
+            assert self._supplier
+            handle.phase = Phase.BUSY  # If the answer is cut short, the worker must be killed.
+            with contextlib.suppress(EOFError):  # The next poll finds the channel closed.
+                handle.worker.send(self._supplier.answer(message.body))
+            handle.phase = phase
         elif kind == Kind.ENDED:
             self.reports.append(report := message.body)
             handle.worker.stamps = {**(report.stamps or {}), **handle.worker.stamps}
+            handle.worker.is_clean &= report.is_clean
             handle.enter(Phase.DONE)
         else:
             self._output.pass_on(handle, message)
@@ -255,7 +265,7 @@ class WorkerGroup:
         """Keep warm the workers that finished cleanly or never began, and kill the rest."""
         self.busy_seconds += sum(time.monotonic() - h.sent_at for h in self.handles if h.chunk)
         clean = [handle.worker for handle in self.having(Phase.DONE, Phase.STARTING)]
-        workers, self._leased = self._leased, []
+        workers, self._leased, self._supplier = self._leased, [], None
         try:
             for handle in self.handles:
                 if handle.phase is not Phase.GONE:

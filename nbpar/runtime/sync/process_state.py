@@ -6,11 +6,15 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from nbpar.runtime import handles
-from . import environment, library_settings
+from . import environment
+from .libraries import known
+from .libraries.tracker import LibraryState
+
+_PLAIN_LOGGERS = logging.Logger, logging.RootLogger
 
 
 class ProcessState(NamedTuple):
@@ -22,15 +26,19 @@ class ProcessState(NamedTuple):
     environ: dict[str, str]
     recursion_limit: int
     filters: list[tuple[Any, ...]]
-    log_levels: dict[str, int]
+    #: By name, each logger's level, and whether a library made it with a class of its own.
+    log_levels: dict[str, tuple[int, bool]]
     log_disabled: int
     #: Whether the kernel's root logger has a handler.
     root_logs: bool
-    #: By module name, each library's settings, and the file of each of the user's modules.
+    #: By module name, the settings in `known.LIBRARIES`, and the file of each of the user's modules.
     libraries: dict[str, bytes]
     locations: dict[str, str]
     #: The tokens of the `per_worker` handles that the notebook still has.
     handles: list[str]
+    #: What else the user has set up in libraries, and the keys of the set-ups.
+    library_state: LibraryState
+    setups: list[str]
 
 
 @contextlib.contextmanager
@@ -46,7 +54,7 @@ def limited_threads(threads: int) -> Iterator[None]:
         yield
 
 
-def capture(locations: dict[str, str]) -> bytes:
+def capture(locations: dict[str, str], library_state: LibraryState, setups: list[str]) -> bytes:
     """Return this process's `ProcessState`, pickled."""
     try:
         cwd = os.getcwd()
@@ -64,12 +72,18 @@ def capture(locations: dict[str, str]) -> bytes:
             for a, m, c, w, n in warnings.filters
             if isinstance(c, type)
         ],
-        {log.name: log.level for log in loggers if isinstance(log, logging.Logger) and log.level},
+        {
+            log.name: (log.level, type(log) not in _PLAIN_LOGGERS)
+            for log in loggers
+            if isinstance(log, logging.Logger) and log.level
+        },
         logging.root.manager.disable,
         bool(logging.root.handlers),
-        library_settings.read_all(),
+        known.read_all(),
         locations,
         handles.tokens_in_use(),
+        library_state,
+        setups,
     )
     return pickle.dumps(state, 5)
 
@@ -90,7 +104,7 @@ class ProcessStateApplier:
         self._libraries: dict[str, bytes] = {}
         self._initial: dict[str, bytes] = {}
         self._categories: dict[tuple[str, str], type] = {}
-        self._levels: dict[str, int] = {}
+        self._levels: dict[str, tuple[int, bool]] = {}
 
     def apply(self, state: ProcessState, threads: int) -> None:
         if state.cwd and os.path.isdir(state.cwd):
@@ -98,14 +112,17 @@ class ProcessStateApplier:
         sys.path[:], sys.argv[:] = state.path, state.argv
         sys.setrecursionlimit(state.recursion_limit)
         environment.adopt(environment.for_worker(state.environ, threads))
-        self._apply_logging(state)
+        self._levels = {"root": (logging.NOTSET, False), **state.log_levels}
+        self.set_log_levels()
+        if logging.root.manager.disable != state.log_disabled:
+            logging.disable(state.log_disabled)
         self._libraries = state.libraries
         if threads != self.threads:
             from threadpoolctl import threadpool_limits
 
             threadpool_limits(threads)
             self.threads = threads
-        for library in library_settings.LIBRARIES:
+        for library in known.LIBRARIES:
             if library in sys.modules:
                 self.set_up(library)
         warnings.resetwarnings()
@@ -116,19 +133,22 @@ class ProcessStateApplier:
     def set_up(self, library: str) -> None:
         """Give an imported library the kernel's settings, or else those that it started with."""
         if library not in self._initial:
-            self._initial[library] = library_settings.read(library)
-        library_settings.write(library, self._libraries.get(library, self._initial[library]))
+            self._initial[library] = known.read(library)
+        known.write(library, self._libraries.get(library, self._initial[library]))
         if library == "torch" and sys.modules["torch"].get_num_threads() != self.threads:
             sys.modules["torch"].set_num_threads(self.threads)
 
-    def _apply_logging(self, state: ProcessState) -> None:
-        for name in {"root", *self._levels, *state.log_levels}:
-            logger, level = logging.getLogger(name), state.log_levels.get(name, logging.NOTSET)
-            if logger.level != level:
-                logger.setLevel(level)
-        self._levels = state.log_levels
-        if logging.root.manager.disable != state.log_disabled:
-            logging.disable(state.log_disabled)
+    def set_log_levels(self, but: Container[str] = ()) -> None:
+        """Give the loggers the kernel's levels. Importing a library may make or change its logger."""
+        for name, (level, is_special) in self._levels.items():
+            # A library that makes a logger of its own class fails if the name is taken.
+            exists = isinstance(logging.root.manager.loggerDict.get(name), logging.Logger)
+            if (
+                name not in but
+                and (exists or not is_special)
+                and logging.getLogger(name).level != level
+            ):
+                logging.getLogger(name).setLevel(level)
 
     def _category(self, name: tuple[str, str]) -> type:
         if name[0] == "builtins":

@@ -54,14 +54,18 @@ class Seeder:
         for label, generator in self._captured[len(self._names) :]:
             self._counts[label] += 1
             self._names.append(name := f"{label}#{self._counts[label]}")
-            if self._split:
+            if self._split or rng.is_librarys(generator):
                 rng.reseed(generator, _stream(self._seed, name), self._index)
             self._states.append(rng.state_of(generator))
 
     def used_generators(self) -> set[str]:
         """Return the names of the notebook's generators that have been drawn from."""
         pairs = zip(self._captured, self._states, strict=False)
-        return {label for (label, g), state in pairs if rng.state_of(g) != state}
+        return {
+            label
+            for (label, g), state in pairs
+            if rng.state_of(g) != state and not rng.is_librarys(g)
+        }
 
 
 @contextlib.contextmanager

@@ -20,14 +20,17 @@ from nbpar.runtime.common.import_hook import ImportHook
 from nbpar.runtime.common.protocol import Begin, Kind, Message
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import Stage, StatusPage
-from nbpar.runtime.sync import library_settings, staleness
-from nbpar.runtime.sync.process_state import ProcessState, ProcessStateApplier
+from nbpar.runtime.sync import staleness, upgrades
+from nbpar.runtime.sync.libraries import known
+from nbpar.runtime.sync.process_state import ProcessState
 from nbpar.transfer.memory.mappings import live_mappings
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.reducers import rng
 from nbpar.watch import budget
 from . import forwarding
 from .line_tracker import LineTracker
+from .main_module import MainModule
+from .preparation import Preparation
 from .worker_run import WorkerRun, mark_forked
 
 #: By module name, what a worker does to that module as soon as it is imported.
@@ -40,15 +43,17 @@ class _Worker:
     def __init__(self, channel: system.Channel, page: memoryview) -> None:
         self.channel = channel
         self.send_lock = threading.RLock()
+        #: Only the thread that holds this may wait for a message.
+        self.receive_lock = threading.RLock()
         self.status = StatusPage.over(page)
         self.run: WorkerRun | None = None
-        self.main = sys.modules["__main__"] = ModuleType("__main__")
-        self.applier = ProcessStateApplier()
+        self.main = sys.modules["__main__"] = MainModule()
+        self.preparation = Preparation()
         self.line_tracker = LineTracker(self.status)
-        self.modules_seen = len(sys.modules)
-        watched = {*library_settings.LIBRARIES, *rng.LIBRARIES, *PATCHES}
-        self.import_hook = ImportHook(watched, self.on_import)
-        STATE.send_output = self.send_output
+        self.modules_seen = 0
+        watched = {*known.LIBRARIES, *rng.LIBRARIES, *PATCHES}
+        self.import_hook = ImportHook(watched, self.on_import, self.preparation.importing)
+        STATE.send_output, STATE.ask_kernel = self.send_output, self.ask_kernel
         faulthandler.enable(2)
         budget.guard_os()
         for name in PATCHES.keys() & sys.modules.keys():
@@ -60,15 +65,18 @@ class _Worker:
         while True:
             forwarding.flush()
             self.status.stage = Stage.IDLE
-            with self.send_lock:
-                protocol.send(self.channel, reply)
-            # What torch shared by name must stay alive until the kernel has attached to it.
-            held = [payload.keep for payload in reply.payloads]
-            ended = reply.kind == Kind.ENDED
-            del reply
-            if ended and live_mappings():
-                gc.collect()  # A cycle is holding a segment that the kernel may want to free.
-            message = protocol.receive(self.channel)
+            with self.receive_lock:
+                with self.send_lock:
+                    protocol.send(self.channel, reply)
+                # What torch shared by name must stay alive until the kernel has attached to it.
+                held = [payload.keep for payload in reply.payloads]
+                ended = reply.kind == Kind.ENDED
+                del reply
+                if ended:
+                    self.preparation.tidy_up()
+                if ended and live_mappings():
+                    gc.collect()  # A cycle is holding a segment that the kernel may want to free.
+                message = protocol.receive(self.channel)
             del held
             reply = self.handle(message)
             del message
@@ -91,15 +99,18 @@ class _Worker:
         namespace.update(vars(ModuleType("__main__")), __builtins__=builtins)
         run = self.run = WorkerRun(begin, namespace, self.status)
         budget.enforce(begin.budget, self.line_tracker)
+        stage = Stage.LOADING
         try:
             state: ProcessState = pickle.loads(begin.process_state)
             forwarding.begin_run(root_logs=state.root_logs)
             self.import_hook.follow(state.locations)
-            self.applier.apply(state, begin.threads)
+            stage = Stage.RUNNING  # An error in a set-up is one in the user's code.
+            self.preparation.begin_run(state, begin.threads)
+            stage = Stage.LOADING
             run.load(definitions)
         except BaseException as error:
             payloads: list[Payload] = []
-            return Message(Kind.REFUSED, run.describe(-1, Stage.LOADING, error, payloads), payloads)
+            return Message(Kind.REFUSED, run.describe(-1, stage, error, payloads), payloads)
         return Message(Kind.READY)
 
     def end(self) -> Message:
@@ -110,6 +121,7 @@ class _Worker:
             handles.flush_all()
         except Exception as error:
             warn(f"A per_worker handle could not be flushed: {error!r}")
+        report = report._replace(is_clean=self.preparation.end_run())
         self.run.close()
         self.run = None
         if (end_own_workers := STATE.end_own_workers) and not STATE.kept.values:
@@ -117,7 +129,7 @@ class _Worker:
             end_own_workers()
         self.line_tracker.active.clear()
         if len(sys.modules) != self.modules_seen:
-            report = report._replace(stamps=staleness.users_stamps())
+            report = report._replace(stamps=staleness.users_stamps(), versions=upgrades.versions())
         self.modules_seen = len(sys.modules)
         system.leave_folder()
         return Message(Kind.ENDED, report)
@@ -125,10 +137,19 @@ class _Worker:
     def on_import(self, name: str) -> None:
         if name in PATCHES:
             PATCHES[name](sys.modules[name])
-        if name in library_settings.LIBRARIES:
-            self.applier.set_up(name)
+        if name in known.LIBRARIES:
+            self.preparation.process.set_up(name)
         if name in rng.LIBRARIES and self.run:
             self.run.seeder.seed_library(name)
+
+    def ask_kernel(self, request: tuple[Any, ...]) -> Message | None:
+        if STATE.is_forked_child:
+            return None
+        with self.receive_lock, self.send_lock:
+            if self.run is None:
+                return None
+            protocol.send(self.channel, Message(Kind.NEED, request))
+            return protocol.receive(self.channel)
 
     def send_output(self, kind: Kind, body: Any) -> None:
         """Send a display, log or warning. Wait for a display to show, to keep output in order."""

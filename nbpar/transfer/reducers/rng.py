@@ -4,9 +4,12 @@ import pickle
 import random
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from nbpar.errors import warn
+from nbpar.transfer.code import library_objects
+from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.objects.type_checks import loaded_classes
 from .base import BasePickler
 
@@ -35,7 +38,31 @@ def reduce_generator(pickler: BasePickler, generator: Any) -> Any:
     if isinstance(generator, random.SystemRandom):
         return type(generator), ()
     pickler.generators.append((pickler.label, generator))
-    return NotImplemented
+    return (
+        (library_objects.find, _homes[id(generator)][1:])
+        if is_librarys(generator)
+        else NotImplemented
+    )
+
+
+#: By id, each library's generator with its module and name. The other set has the modules searched.
+_homes: dict[int, tuple[Any, str, str]] = {}
+_searched: set[str] = set()
+
+
+def is_librarys(generator: Any) -> bool:
+    """Return whether a generator is an installed package's global, which its objects share."""
+    if len(_searched) != len(sys.modules):
+        kinds = (random.Random, *loaded_classes("numpy.random", "Generator", "RandomState"))
+        for name, module in list(sys.modules.items()):
+            is_new = name not in _searched and type(module) is ModuleType
+            if is_new and not is_users_module(vars(module).get("__name__")):
+                for attribute, value in list(vars(module).items()):
+                    if type(value) in kinds:
+                        _homes.setdefault(id(value), (value, name, attribute))
+        _searched.clear()
+        _searched.update(sys.modules)
+    return id(generator) in _homes
 
 
 def reseed(generator: Any, stream: int, index: int) -> None:
@@ -85,6 +112,8 @@ class RepeatedGenerators:
 
     def note(self, found: Sequence[tuple[str, Any]], items: range) -> None:
         for label, generator in () if self._warned else found:
+            if is_librarys(generator):
+                continue
             _, earlier = self._seen.get(id(generator), (None, items))
             if earlier.stop <= items.start or items.stop <= earlier.start:
                 self._warned = True

@@ -1,0 +1,83 @@
+"""A target is the thing inside a library that one of the user's statements acts on."""
+
+from types import BuiltinFunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from nbpar.transfer.code.code_names import is_users_module
+from nbpar.transfer.objects.type_checks import is_code
+from . import known
+from .paths import Path, Step, home_of, is_a, members, take_step
+from .statements import Form, Statement
+from .verbs import Verb, verb_of
+
+
+class Target(NamedTuple):
+    """This is a path into a library, and what the user's code does with the object at its end."""
+
+    form: Form
+    path: Path
+
+    @property
+    def name(self) -> str:
+        names = [key for step, key in self.path.steps if step is Step.ATTRIBUTE]
+        return str(names[-1]) if names else ""
+
+    @property
+    def verb(self) -> Verb:
+        return verb_of(self.name) if self.form is Form.CALLS else Verb.OTHER
+
+    @property
+    def looks_like_a_setting(self) -> bool:
+        return self.form is not Form.CALLS or self.verb.changes_state
+
+
+def target_of(statement: Statement, start: Path) -> Target | None:
+    """Return a statement's target, or None if it is none of nbpar's business.
+
+    ``start`` is the path of its first name. This raises if the path leads nowhere at present.
+    """
+    steps, path = (*start.steps, *statement.steps), Path(start.module)
+    obj, assigns = path.follow(), statement.form is Form.ASSIGNS
+    for step, key in steps[:-1] if assigns else steps:
+        if step is Step.CALL and known.is_carried(path.module, path.steps[-1][1]):
+            return None
+        obj, path = take_step(obj, step, key), path.then(step, key)
+        if is_a(obj, ModuleType) or known.is_left_alone(path):
+            path = home_of(obj) or path
+        if known.is_left_alone(path, obj) and not is_a(obj, ModuleType):
+            return None
+    target = Target(statement.form, path.then(*steps[-1]) if assigns else path)
+    if target.verb is Verb.PER_WORKER or (
+        not assigns and known.is_carried(path.module, target.name)
+    ):
+        return None
+    if known.is_left_alone(path) and not (assigns and known.may_be_patched(path)):
+        return None
+    # The attributes of the user's own modules travel with the code that reads them.
+    in_users_module = is_users_module(path.module) and len(path.steps) < 2
+    if statement.form is not Form.CALLS and in_users_module and is_users_module(_module_of(obj)):
+        return None
+    return target
+
+
+def _module_of(obj: Any) -> object:
+    if is_a(obj, ModuleType):
+        return obj.__name__
+    return (obj if is_a(obj, type) else type(obj)).__module__
+
+
+def getter_of(path: Path, setter: object) -> Path | None:
+    """Return the path of ``get_x`` for a C function ``set_x``, if the same module has one."""
+    if not is_a(setter, BuiltinFunctionType) or len(path.steps) != 1:
+        return None
+    name = str(path.steps[0][1])
+    is_pair = name.startswith("set") and f"g{name[1:]}" in members(path.parent.follow())
+    return path.parent.then(Step.ATTRIBUTE, f"g{name[1:]}") if is_pair else None
+
+
+def is_shared_object(obj: object) -> bool:
+    """Return whether an object of a library is meant to exist once, and not to be copied."""
+    kind = type(obj)
+    own_ways = "__eq__", "__reduce__", "__reduce_ex__"
+    is_plain = all(getattr(kind, name) is getattr(object, name) for name in own_ways)
+    return is_plain and not is_code(obj) and not is_users_module(kind.__module__)

@@ -1,0 +1,103 @@
+"""This module deals with what a run leaves in a worker's process, apart from its variables.
+
+Figures and loggers are put back. A worker that has lost a standard stream, or in which a library
+has made its one instance of a class, is reported as changed, and the kernel replaces it. What an
+import does is no leftover, since every process that uses the module has it too.
+"""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from nbpar.runtime.sync.libraries.paths import is_a, is_standard, members
+from nbpar.runtime.sync.libraries.watch import Watch
+
+#: Classes keep their one instance, or the state that their instances share, under these names.
+_SINGLETONS = frozenset({"_instance", "_instances", "_shared_state", "_singleton", "_singletons"})
+
+
+class _LoggerState(NamedTuple):
+    level: int = logging.NOTSET
+    disabled: bool = False
+    propagate: bool = True
+    handlers: tuple[Any, ...] = ()
+    filters: tuple[Any, ...] = ()
+
+
+_NEW_LOGGER = _LoggerState()
+
+
+def _state_of(log: logging.Logger) -> tuple[Any, ...]:
+    return log.level, log.disabled, log.propagate, tuple(log.handlers), tuple(log.filters)
+
+
+def _loggers() -> dict[logging.Logger, tuple[Any, ...]]:
+    known = list(logging.root.manager.loggerDict.values())
+    return {log: _state_of(log) for log in known if isinstance(log, logging.Logger)}
+
+
+def _streams() -> list[tuple[int, int] | None]:
+    found: list[tuple[int, int] | None] = []
+    for descriptor in (0, 1, 2):
+        try:
+            found.append(((status := os.fstat(descriptor)).st_dev, status.st_ino))
+        except OSError:
+            found.append(None)
+    return found
+
+
+class Leftovers:
+    """This knows the state of a worker that has imported its modules and run nothing."""
+
+    def __init__(self) -> None:
+        self._streams = _streams()
+        self._loggers = _loggers()
+        self._singletons = Watch()
+        self._has_made_singleton = False
+
+    @contextlib.contextmanager
+    def accepting(self) -> Iterator[None]:
+        """Take what the block does, as an import or a set-up, to be part of the clean state."""
+        loggers, count = _loggers(), len(sys.modules)
+        self._has_made_singleton |= self._singletons.has_changed()
+        try:
+            yield
+        finally:
+            self._loggers |= {
+                log: now for log, now in _loggers().items() if now != loggers.get(log)
+            }
+            for name, module in list(sys.modules.items())[count:]:
+                if is_a(module, ModuleType) and not is_standard(name):
+                    self._watch_singletons(name, module)
+            self._singletons.start()
+
+    def _watch_singletons(self, module_name: str, module: ModuleType) -> None:
+        for value in list(members(module).values()):
+            if is_a(value, type) and not _SINGLETONS.isdisjoint(held := vars(value)):
+                for name in (
+                    _SINGLETONS.intersection(held) if held.get("__module__") == module_name else ()
+                ):
+                    self._singletons.add_reader(lambda held=held, name=name: (held.get(name),))  # type: ignore[misc]
+                    if type(held[name]) is dict:
+                        self._singletons.add_members(held[name])
+
+    def is_clean(self) -> bool:
+        """Return whether `clear` is enough to make the worker as good as new."""
+        has_singleton = self._has_made_singleton or self._singletons.has_changed()
+        return not has_singleton and _streams() == self._streams
+
+    def clear(self) -> None:
+        if plt := sys.modules.get("matplotlib.pyplot"):
+            plt.close("all")
+        for log, now in _loggers().items():
+            if now != (clean := self._loggers.get(log, _NEW_LOGGER)):
+                level, log.disabled, log.propagate, handlers, filters = clean
+                for handler in set(log.handlers) - set(handlers):
+                    with contextlib.suppress(Exception):
+                        handler.close()
+                log.handlers[:], log.filters[:] = handlers, filters
+                log.setLevel(level)

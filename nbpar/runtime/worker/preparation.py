@@ -1,0 +1,73 @@
+"""This module makes a worker like the notebook before each run, and clean again after it."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+
+from nbpar.runtime.common.state import STATE
+from nbpar.runtime.sync.libraries.applier import LibraryApplier
+from nbpar.runtime.sync.libraries.worker_changes import WorkerChanges
+from nbpar.runtime.sync.process_state import ProcessState, ProcessStateApplier
+from .leftovers import Leftovers
+from .setups import WorkerSetups
+
+
+class Preparation:
+    """This applies the process's state, the user's set-ups and the libraries' state, in order."""
+
+    def __init__(self) -> None:
+        self.process = ProcessStateApplier()
+        self._setups = WorkerSetups()
+        self._libraries = LibraryApplier()
+        self._changes = WorkerChanges()
+        self._leftovers = Leftovers()
+
+    def begin_run(self, state: ProcessState, threads: int) -> None:
+        assert STATE.run.globals
+        receiver, libraries = STATE.run.globals.receiver, state.library_state
+        STATE.run.process_state = state
+        due = self._setups.due(state.setups)
+        self._libraries.undo_all_but(() if due else libraries.snapshots)
+        self.process.apply(state, threads)
+        if due:
+            STATE.run.has_changed_worker = True  # This stands if a set-up fails halfway.
+            with self._leftovers.accepting():
+                for key in due:
+                    self._setups.run(key, receiver.namespace)
+            STATE.run.has_changed_worker = False
+            self.process.apply(state, threads)  # The notebook may have changed a setting since.
+        receiver.provide(self._setups.variables)
+        self._libraries.begin_run(libraries)
+        self._changes.begin_run(libraries.run_by_workers, is_certain=not libraries.is_open_ended)
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """Run an import, and then set up the libraries that it has brought."""
+        loggers = logging.root.manager.loggerDict
+        levels = {name: getattr(log, "level", None) for name, log in list(loggers.items())}
+        with self._leftovers.accepting():
+            yield
+        unchanged = {
+            n
+            for n, log in list(loggers.items())
+            if levels.get(n, -1) == getattr(log, "level", None)
+        }
+        self.process.set_log_levels(but={"root", *unchanged})
+        self._libraries.catch_up()
+        self._changes.catch_up()
+
+    def end_run(self) -> bool:
+        """Take out what was for this run only. Return whether another run may have the worker."""
+        is_clean = self._changes.end_run() and self._leftovers.is_clean()
+        try:
+            self._libraries.end_run()
+        except Exception:
+            return False
+        distributed = sys.modules.get("torch.distributed")
+        is_in_group = distributed and distributed.is_available() and distributed.is_initialized()
+        return is_clean and not is_in_group and not STATE.run.has_changed_worker
+
+    def tidy_up(self) -> None:
+        """Do the part of the cleaning that the kernel need not wait for."""
+        self._leftovers.clear()

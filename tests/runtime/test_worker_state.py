@@ -57,3 +57,37 @@ def test_each_run_has_a_state_of_its_own(nb):
     """)
     first, second = (nb.eval("nbpar.spawn(leave_something, workers=1)")[0] for _ in range(2))
     assert first == second == (first[0], {})
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("change", "look"),
+    [
+        ("log.setLevel(logging.ERROR)", "log.level"),
+        (
+            "log.addHandler(logging.NullHandler()); log.propagate = False",
+            "len(log.handlers), log.propagate",
+        ),
+        ("os.close(1)", "os.write(1, b'')"),
+        pytest.param(
+            "import matplotlib.pyplot as plt; plt.plot([1]); 1 / 0",
+            "__import__('matplotlib.pyplot').pyplot.get_fignums()",
+            marks=[marks.needs("matplotlib"), pytest.mark.full],
+        ),
+    ],
+)
+def test_what_a_run_changes_in_the_process_is_gone_in_the_next(nb, change, look):
+    nb.run(
+        f"import logging\nlog = logging.getLogger('mine')\ndef change(_): {change}\ndef look(_): return {look}"
+    )
+    before = nb.eval("nbpar.map(look, [0])")
+    nb.run("nbpar.map(change, [0], errors='collect')")
+    assert nb.eval("nbpar.map(look, [0])") == before
+
+
+@marks.torch
+@pytest.mark.once
+@pytest.mark.full
+def test_the_ranks_of_a_process_group_are_not_used_again(nb):
+    ranks = nb.eval("nbpar.spawn(lambda _: os.getpid(), ddp=True)")
+    assert not set(ranks) & set(nb.eval("nbpar.spawn(lambda _: os.getpid())"))

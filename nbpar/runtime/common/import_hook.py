@@ -21,9 +21,12 @@ class ImportHook:
         self,
         watched: Collection[str],
         imported: Callable[[str], None],
-        around: Callable[[], AbstractContextManager[None]] | None = None,
+        around: Callable[[set[str]], AbstractContextManager[None]] | None = None,
     ) -> None:
-        """Each import that is not part of another one runs inside ``around()``."""
+        """Each import that is not part of another one runs inside ``around(names)``.
+
+        By the end of that block, ``names`` has every module that the import has looked for.
+        """
         self._around = around
         self._thread = threading.local()
         self._locations: dict[str, str] = {}
@@ -50,8 +53,9 @@ class ImportHook:
         if self._stale:
             self._stale = False
             importlib.invalidate_caches()
-        is_outermost = self._around and not getattr(self._thread, "is_importing", False)
-        is_reported = is_outermost or name in self._watched
+        if (names := getattr(self._thread, "names", None)) is not None:
+            names.add(name)
+        is_reported = name in self._watched or (self._around and names is None)
         # The notebook may have changed folder since, or have loaded the module by its path.
         if (file := self._locations.get(name)) and os.path.exists(file):
             spec = importlib.util.spec_from_file_location(name, file)
@@ -72,14 +76,15 @@ class ImportHook:
 
         def exec_module(module: ModuleType) -> None:
             vars(loader).pop("exec_module", None)
-            name, was_importing = module.__name__, getattr(self._thread, "is_importing", False)
-            with self._around() if self._around and not was_importing else nullcontext():
-                self._thread.is_importing = True
+            name, outer = module.__name__, getattr(self._thread, "names", None)
+            names = outer or {name}
+            with self._around(names) if self._around and not outer else nullcontext():
+                self._thread.names = names
                 try:
                     execute(module)
                     if name in self._watched:
                         self._imported(name)
                 finally:
-                    self._thread.is_importing = was_importing
+                    self._thread.names = outer
 
         loader.exec_module = exec_module

@@ -42,8 +42,8 @@ class Preparation:
         self._changes.begin_run(libraries.run_by_workers, is_certain=not libraries.is_open_ended)
 
     @contextlib.contextmanager
-    def importing(self) -> Iterator[None]:
-        """Run an import, and then set up the libraries that it has brought."""
+    def importing(self, modules: set[str]) -> Iterator[None]:
+        """Run an import, and then set up the ``modules`` that it has brought."""
         loggers = logging.root.manager.loggerDict
         levels = {name: getattr(log, "level", None) for name, log in list(loggers.items())}
         with self._leftovers.accepting():
@@ -54,8 +54,8 @@ class Preparation:
             if levels.get(n, -1) == getattr(log, "level", None)
         }
         self.process.set_log_levels(but={"root", *unchanged})
-        self._libraries.catch_up()
-        self._changes.catch_up()
+        self._libraries.catch_up(modules)
+        self._changes.catch_up(modules)
 
     def end_run(self) -> bool:
         """Take out what was for this run only. Return whether another run may have the worker."""

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from nbpar.errors import TransferError
@@ -49,18 +49,18 @@ class LibraryApplier:
         self._descriptions = {p: d for p, d in self._descriptions.items() if p in state.snapshots}
         self._waiting = [part for part in state.snapshots if part not in self._applied]
         self._plugins = [plugin for plugin in state.plugins if plugin[0] not in sys.modules]
-        self.catch_up()
+        self.catch_up(sys.modules)
 
     def end_run(self) -> None:
         self._waiting, self._plugins = [], []
         self.undo_all_but(part for part, applied in self._applied.items() if applied.lasts)
 
-    def catch_up(self) -> None:
-        """Do what is due for the packages that are imported by now. This may import further ones."""
-        while due := _take_due(self._plugins):
+    def catch_up(self, imported: Container[str]) -> None:
+        """Do what is due for these newly imported packages. This may import further ones."""
+        while due := _take_due(self._plugins, imported):
             with contextlib.suppress(Exception), quietly():  # A host may not have the module.
                 importlib.import_module(due[0])
-        while due := _take_due(self._waiting):
+        while due := _take_due(self._waiting, imported):
             self._apply(due)
 
     def _apply(self, part: _Part) -> None:
@@ -100,10 +100,10 @@ class LibraryApplier:
         _clear_caches(description)
 
 
-def _take_due(waiting: list[tuple[str, str]]) -> tuple[str, str] | None:
+def _take_due(waiting: list[tuple[str, str]], imported: Container[str]) -> tuple[str, str] | None:
     """Remove and return the first entry whose package is imported. Any thread may call this."""
     for entry in list(waiting):
-        if entry[1] in sys.modules:
+        if entry[1] in imported and entry[1] in sys.modules:
             with contextlib.suppress(ValueError):
                 waiting.remove(entry)
                 return entry

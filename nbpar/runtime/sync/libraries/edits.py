@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .description import Node, kind_label, label
-from .paths import MISSING, is_a, members
+from .paths import MISSING, Step, is_a, members
 from .places import Member, Place, Undo, Whole, replace_member
 
 #: By number, these are the key and the value that the kernel has.
@@ -31,7 +31,12 @@ class Comparison:
     def add(self, place: Place, node: Node) -> bool:
         """Compare one place, and return whether it differs."""
         before = len(self.edits)
-        value = place.reader()()
+        try:
+            value = place.reader()()
+        except (AttributeError, LookupError, TypeError, ValueError):
+            if all(step is Step.ATTRIBUTE for step, _ in place.path.steps):
+                raise
+            return False  # It is inside a value that this process is about to get as a whole.
         if isinstance(place, Member | Whole):
             is_same = self._edit_in_place(node, value)
         else:  # A setter may do more than store the value, so it gets a whole new one.

@@ -108,7 +108,8 @@ class Reach:
         """Queue the Python function behind a method or wrapper. Return whether there is one."""
         if type(value) is MethodType:
             owner = value.__self__, path.then(Step.ATTRIBUTE, "__self__")
-        if name := _WRAPPERS.get(type(value)):
+        is_compiled_wrapper = type(value) is not FunctionType and "__wrapped__" in members(value)
+        if name := _WRAPPERS.get(type(value), "__wrapped__" * is_compiled_wrapper):
             return self._queue(getattr(value, name), path.then(Step.ATTRIBUTE, name), owner)
         if type(value) is not FunctionType:
             return False
@@ -133,6 +134,9 @@ class Reach:
             self._note(name, value, Member(cell, "value"))
             self._follow(name, value, cell.then(Step.MEMBER, "value"), owner, _NESTING)
         self._depth = depth + (not is_users_module(home))
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            if is_a(default, type) and (place := home_of(default)):
+                self._follow("", default, place, None, _NESTING)
         modules = [home]
         if code.imports:
             parent = function.__globals__.get("__package__")
@@ -177,7 +181,10 @@ class Reach:
             for name in sorted(names.intersection(held := members(holder))):
                 if is_global:
                     self._note(name, held[name], Member(place, name))
-                self._follow(name, held[name], place.then(Step.MEMBER, name), owner, nesting - 1)
+                if not (name in self._code.stored and type(held[name]) is FunctionType):
+                    self._follow(
+                        name, held[name], place.then(Step.MEMBER, name), owner, nesting - 1
+                    )
 
     def _is_others_standard(self, module: str) -> bool:
         return is_standard(module) and package_of(module) != self._package

@@ -5,6 +5,7 @@ An assignment is undone. What a call did may not all be visible, so that worker 
 
 import contextlib
 import sys
+from collections.abc import Container
 from typing import Any
 
 from .paths import Path
@@ -29,11 +30,11 @@ class WorkerChanges:
         """With ``is_certain``, the statements are in the run's code, and not merely in some cell."""
         self._snapshots = {s: self._snapshots[s] for s in statements if s in self._snapshots}
         self._waiting, self.watched, self._is_certain = list(statements), [], is_certain
-        self.catch_up()
+        self.catch_up(sys.modules)
 
-    def catch_up(self) -> None:
-        """Start to watch the statements whose modules are imported by now."""
-        due = [entry for entry in self._waiting if entry[1].module in sys.modules]
+    def catch_up(self, imported: Container[str]) -> None:
+        """Start to watch the statements that start at these newly imported modules."""
+        due = [entry for entry in self._waiting if entry[1].module in imported]
         self._waiting = [entry for entry in self._waiting if entry not in due]
         for entry in due:
             with contextlib.suppress(Exception), quietly():  # The statement itself would fail.

@@ -10,7 +10,7 @@ reduce_module = cloudpickle._module_reduce
 
 
 def is_importable(obj: Any) -> bool:
-    """Return whether another process can import a function or class by its name."""
+    """Return whether another process can import a function, class or module by its name."""
     return bool(cloudpickle._should_pickle_by_reference(obj))
 
 
@@ -27,6 +27,12 @@ def split_class(kind: type) -> tuple[Any, Any, Any]:
             extras = {k: v for k, v in vars(member).items() if not k[:1] == k[-1:] == "_"}
             members[alias] = member.name, extras
     return make, args, (state, members)
+
+
+def members_in(contents: Any) -> dict[str, Any]:
+    """Return the attributes among the contents that `split_class` gave."""
+    (members, _), _ = contents
+    return {name: value for name, value in members.items() if name != "_abc_impl"}
 
 
 def fill_class(kind: Any, contents: Any) -> None:

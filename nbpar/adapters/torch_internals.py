@@ -1,6 +1,7 @@
-"""This adapter reaches the private parts of torch's tensors, storages and DataLoader."""
+"""This adapter reaches the private parts of torch's tensors, storages, compilers and DataLoader."""
 
 import os
+import re
 import sys
 from operator import attrgetter
 from typing import Any
@@ -87,3 +88,71 @@ def collate_in_ordinary_memory() -> None:
     """Keep the default collate from putting each batch in /dev/shm, with its own descriptor."""
     storage = sys.modules["torch"].UntypedStorage
     storage._new_shared = classmethod(lambda cls, size, *, device="cpu": cls(size, device=device))
+
+
+def _compiler_settings(context: Any) -> dict[str, Any] | None:
+    """Return the arguments of the `optimize` call behind a context, or None if it disables."""
+    if not (backend := context.callback):
+        return None
+    for _ in range(20):
+        # The attribute has the second name before torch 2.9.
+        names = "_torchdynamo_orig_backend", "_torchdynamo_orig_callable"
+        if not (inner := [getattr(backend, name) for name in names if hasattr(backend, name)]):
+            break
+        backend = inner[0]
+    whole = bool(getattr(context, "fullgraph", False))
+    return {"backend": backend, "nopython": whole, "dynamic": getattr(context, "_dynamic", None)}
+
+
+def compiled_function_parts(function: Any) -> tuple[Any, Any] | None:
+    """Return the arguments for `compile_again`, if `torch.compile` made the function."""
+    if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    inner = vars(function).get("_torchdynamo_orig_callable")
+    if inner is None or "self" not in cells:
+        return None
+    return _compiler_settings(cells["self"].cell_contents), inner
+
+
+def is_compiled_module(kind: type) -> bool:
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return issubclass(kind, getattr(frames, "OptimizedModule", ()))
+
+
+def compiled_module_parts(module: Any) -> tuple[Any, Any]:
+    """Return the arguments for `compile_again`."""
+    return _compiler_settings(module.dynamo_ctx), module._orig_mod
+
+
+def compile_again(settings: dict[str, Any] | None, original: Any) -> Any:
+    from torch import _dynamo
+
+    if settings is None:
+        return _dynamo.disable(original)
+    return _dynamo.optimize(**settings)(original)
+
+
+def script_code(scripted: Any) -> Any:
+    """Return TorchScript's code without the numbers that make its class names unique."""
+    graph = scripted.inlined_graph
+    constants = [n.output().toIValue() for n in graph.findAllNodes("prim::Constant")]
+    tensors = [value for value in constants if isinstance(value, sys.modules["torch"].Tensor)]
+    steps = re.sub(r"___torch_mangle_\d+\.| #.*", "", str(graph))
+    return steps, tensors
+
+
+def is_parametrized(kind: type) -> bool:
+    """Return whether `register_parametrization` made this class for one module."""
+    refusal = vars(kind).get("__getstate__")
+    return getattr(refusal, "__module__", None) == "torch.nn.utils.parametrize"
+
+
+def parametrize_again(module: Any, state: Any) -> None:
+    """Give a bare module its state, and the properties that compute its parametrized tensors."""
+    from torch.nn.utils import parametrize
+
+    module.__setstate__(state)
+    parametrize._inject_new_class(module)
+    for name in module.parametrizations:
+        parametrize._inject_property(module, name)

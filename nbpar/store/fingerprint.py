@@ -18,6 +18,7 @@ from typing import Any
 
 import cloudpickle
 
+from nbpar.adapters import numba_internals, torch_internals
 from nbpar.adapters.cloudpickle_internals import is_importable
 from nbpar.runtime.handles import PerWorker
 from nbpar.system.address import borrow
@@ -25,7 +26,9 @@ from nbpar.transfer.code.code_names import is_users_module, names_in, users_file
 from nbpar.transfer.objects import type_checks
 from nbpar.transfer.objects.lazy import LazyDict, LazyList
 from nbpar.transfer.objects.members import closure_of
-from nbpar.transfer.reducers import arrays, rng, stdlib
+from nbpar.transfer.pickler import recipe_of
+from nbpar.transfer.reducers import archives, arrays, built_classes, rng, stdlib, torch_modules
+from nbpar.transfer.reducers.recipes import Recipe
 from . import index
 from .results import Results
 
@@ -120,7 +123,24 @@ class Digester:
             return self._tensor(value)
         if type_checks.is_frame(value):
             return self._frame(value)
+        if (contents := torch_modules.contents(value) or archives.contents(value)) is not None:
+            return self._all("contents", contents)
+        if recipe := recipe_of(value):
+            return self._recipe(recipe)
+        if numba_internals.is_instance_type(kind):
+            parts = numba_internals.class_of(value), numba_internals.fields_of(value)
+            return self._all("jitclass", *parts)
+        if parts := numba_internals.compiled_function_parts(value):
+            return self._all("compiled", *parts)  # Its pickle has an id that is new in each kernel.
         return self._reduced(value)
+
+    def _recipe(self, recipe: Recipe) -> bytes:
+        """Digest a definition that travels as its statement, by that and all that it reads."""
+        scope = recipe.scope
+        reads = {*names_in(recipe.steps.code).reads, *recipe.steps.annotated} - {*recipe.given}
+        reads -= {recipe.steps.name}
+        used = [self._global(scope, n) for n in sorted(reads) if n in scope and n[:2] != "__"]
+        return _joined(self._all("recipe", recipe.steps.text, recipe.given), *used)
 
     def _all(self, name: str, *values: Any) -> bytes:
         return _joined(name, *map(self.digest, values))
@@ -176,6 +196,10 @@ class Digester:
         users = is_users_module(scope.get("__name__"))
         if not is_users_module(function.__module__) and is_importable(function):
             return _joined("function", str(function.__module__), function.__qualname__)
+        if compiled := torch_internals.compiled_function_parts(function):
+            return self._all("compiled", compiled[-1])
+        if recipe := recipe_of(function):
+            return self._recipe(recipe)
         names = names_in(function.__code__)
         cells = list(map(closure_of(function).get, function.__code__.co_freevars))
         used = []
@@ -219,9 +243,12 @@ class Digester:
         return found
 
     def _class(self, kind: type) -> bytes:
+        if recipe := recipe_of(kind):
+            changes = built_classes.later_changes(kind, recipe)
+            return _joined(self._recipe(recipe), self.digest(changes))
         if not is_users_module(kind.__module__) and "<locals>" not in kind.__qualname__:
             # Only the package counts, since libraries move their classes between private modules.
-            return _joined("class", kind.__module__.partition(".")[0], kind.__qualname__)
+            return _joined("class", str(kind.__module__).partition(".")[0], kind.__qualname__)
         members = {
             name: member
             for name, member in sorted(vars(kind).items())

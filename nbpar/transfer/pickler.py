@@ -1,5 +1,6 @@
 """The pickler picks a reducer for each type, and records the variables that it meets."""
 
+import contextlib
 import io
 import pickle
 import sys
@@ -13,8 +14,24 @@ from nbpar.adapters.cloudpickle_internals import is_importable, reduce_builtin_c
 from .code import library_objects
 from .code.variables import Variable, bind, identity, nothing
 from .objects.type_checks import HEAP_TYPE, loaded_classes
-from .reducers import arrays, dataframes, definitions, exceptions, remote, rng, stdlib, tensors
-from .reducers.base import BasePickler, Discard, Reducer, Sink
+from .reducers import (
+    archives,
+    arrays,
+    built_classes,
+    dataframes,
+    definitions,
+    exceptions,
+    jitclasses,
+    recipes,
+    remote,
+    rng,
+    stdlib,
+    tensors,
+    torch_modules,
+    unfinished,
+    wrappers,
+)
+from .reducers.base import BasePickler, Discard, Reducer, Sink, Unsendable
 
 
 class _EndOfVariable:
@@ -39,7 +56,6 @@ class Pickler(BasePickler):
         self.sizes: Counter[str] = Counter()
         #: This is the last object that was met. After an error, it is the likely cause.
         self.last: object = None
-        self._on_trial: set[int] = set()
         self._counted = 0
         self._reducers: dict[int, Reducer] = {}
 
@@ -66,6 +82,7 @@ class Pickler(BasePickler):
         own: dict[type, Reducer] = {
             Variable: cls._reduce_variable,
             _EndOfVariable: cls._end_variable,
+            unfinished.EndOfInputs: unfinished.reduce_end,
             FunctionType: cls.reduce_function,
             object: cls._reduce_sentinel,
         }
@@ -84,17 +101,26 @@ class Pickler(BasePickler):
         for module, name, reducer in _LIBRARY_REDUCERS:
             if module in sys.modules and issubclass(kind, loaded_classes(module, name)):
                 return reducer
+        if reducer := torch_modules.reducer_for(kind) or jitclasses.reducer_for(kind):
+            return reducer
         if registered := cloudpickle.Pickler.dispatch_table.get(kind):
-            return lambda _, obj: registered(obj)
-        if kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__:
-            return lambda *_: NotImplemented
-        return stdlib.reduce_custom
+            return wrappers.rebuilt_or(lambda _, obj: registered(obj), kind)
+        plain = kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
+        usual: Reducer = (lambda *_: NotImplemented) if plain else stdlib.reduce_custom
+        return archives.reopened_or(wrappers.rebuilt_or(usual, kind), kind)
 
     def can_pickle(self, value: object) -> bool:
-        if value is None or isinstance(value, (str, int)) or id(value) in self._on_trial:
+        if value is None or isinstance(value, (str, int)) or id(value) in self.on_trial:
             return True
         trial = Pickler(Discard(), self.tokens)
-        trial._on_trial = self._on_trial | {id(value)}
+        trial.on_trial = self.on_trial | {id(value)}
+        return trial.survey(value)
+
+    def can_copy(self, value: object) -> bool:
+        if id(value) in self.on_trial:
+            return True
+        trial = _CopyTrial(Discard(), self.tokens)
+        trial.on_trial = self.on_trial | {id(value)}
         return trial.survey(value)
 
     def reduce_function(self, function: FunctionType) -> Any:
@@ -103,6 +129,10 @@ class Pickler(BasePickler):
         if is_importable(function):
             self.met_importable(function)
             return NotImplemented
+        if "__wrapped__" in vars(function) and (
+            rebuilt := wrappers.reduce_function(self, function)
+        ):
+            return rebuilt
         self.defined.append(function)
         if stdlib.is_dispatcher(function):
             return stdlib.reduce_dispatcher(function)
@@ -113,16 +143,16 @@ class Pickler(BasePickler):
             return token
         if kind.__module__ == "builtins" and not kind.__flags__ & HEAP_TYPE:
             return reduce_builtin_class(kind)
-        if is_importable(kind):
+        if is_importable(kind) and not built_classes.has_own_reducer(kind):
             self.met_importable(kind)
             return NotImplemented
-        return self.define_class(kind)
+        return built_classes.refine(self, kind, self.define_class(kind))
 
     def define_class(self, kind: type) -> Any:
         return definitions.reduce_class(kind, fresh=False)
 
     def reduce_module(self, module: ModuleType) -> Any:
-        return reduce_module(module)
+        return built_classes.with_added_classes(module) or reduce_module(module)
 
     def _reduce_sentinel(self, sentinel: object) -> Any:
         if token := self.token(sentinel):
@@ -135,6 +165,9 @@ class Pickler(BasePickler):
             return nothing, ()
         if variable.key in self.bound:
             return (identity, (variable.value,)) if variable.home is None else (nothing, ())
+        if variable.home is not None and id(variable.value) in self.unfinished:
+            self.unfinished[id(variable.value)].append(variable)
+            return nothing, ()
         self.bound[variable.key] = variable
         self.open_variables.append(variable)
         self._switch_label(variable.label)
@@ -150,6 +183,29 @@ class Pickler(BasePickler):
         written = self.sink.tell()
         self.sizes[self.label] += written - self._counted
         self.label, self._counted, self.buffer_owner = label, written, None
+
+
+class _CopyTrial(Pickler):
+    """This tries to copy one part of a definition, and stops at the other definitions in it."""
+
+    def reduce_function(self, function: FunctionType) -> Any:
+        if function.__globals__.get("__name__") == "__main__":
+            # The user's own decorator may wrap a library's, which is then on trial too.
+            return nothing, (vars(function).get("__wrapped__"),)
+        return super().reduce_function(function)
+
+    def define_class(self, kind: type) -> Any:
+        return nothing, ()
+
+
+def recipe_of(definition: Any) -> recipes.Recipe | None:
+    """Return the recipe of a class or wrapper that travels as one, and None for anything else."""
+    if issubclass(type(definition), type):
+        return built_classes.recipe_of(Pickler(Discard()), definition)
+    if wrappers.may_need_recipe(definition):
+        with contextlib.suppress(Unsendable):
+            return wrappers.recipe_of(Pickler(Discard()), definition)
+    return None
 
 
 _LIBRARY_REDUCERS: tuple[tuple[str, str, Reducer], ...] = (

@@ -1,4 +1,7 @@
-"""Each class from a cell gets an id, which identifies it in every process that has a copy."""
+"""Each class from a cell gets an id, which identifies it in every process that has a copy.
+
+A wrapped function that has to be made again in each process gets one too.
+"""
 
 import os
 import weakref
@@ -7,6 +10,7 @@ from collections.abc import Container
 _ids: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _copies: weakref.WeakSet[type] = weakref.WeakSet()
+_arrivals: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def id_of(kind: type) -> str:
@@ -28,8 +32,14 @@ def require(class_id: str, qualname: str) -> type:
 def register_class(class_id: str, kind: type, *, copy: bool) -> None:
     """Record a class that has arrived. It is a ``copy`` if this process's starter sent it."""
     _ids[kind], _classes[class_id] = class_id, kind
+    _arrivals.add(kind)
     if copy:
         _copies.add(kind)
+
+
+def has_arrived(kind: type) -> bool:
+    """Return whether this process made a class from a message, in this run or an earlier one."""
+    return kind in _arrivals
 
 
 def is_copy(kind: type) -> bool:

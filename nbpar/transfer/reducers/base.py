@@ -1,20 +1,26 @@
 """This module is the part of the pickler that the reducers are written against."""
 
+import importlib
 import pickle
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, Protocol
 
 from nbpar import system
+from nbpar.adapters.cloudpickle_internals import is_importable
 from nbpar.system.address import address_of
-from nbpar.transfer.code.code_names import names_in
+from nbpar.transfer.code.code_names import names_in, users_file
 from nbpar.transfer.code.variables import Variable, by_token
 from nbpar.transfer.memory import shared_heap
 from nbpar.transfer.memory.views import FOREIGN, SMALL, View
 
 #: A reducer takes a pickler and an object, and returns what `reducer_override` would.
 Reducer = Callable[[Any, Any], Any]
+
+
+class Unsendable(Exception):
+    """A reducer cannot send an object whole. The arguments are the reason and the remedy."""
 
 
 class Sink(Protocol):
@@ -35,6 +41,34 @@ class Discard:
 
     def tell(self) -> int:
         return self.size
+
+
+def library_with_globals(scope: dict[str, Any]) -> ModuleType | None:
+    """Return the importable library module whose namespace this is, if there is one."""
+    name = scope.get("__name__")
+    if name == "__main__" or type(name) is not str or scope.get("__spec__") is None:
+        return None
+    module = sys.modules.get(name)
+    if module is None or getattr(module, "__dict__", None) is not scope or users_file(module):
+        return None
+    return module if is_importable(module) else None
+
+
+class _GlobalsOf:
+    """This arrives as the namespace of the receiver's own import of a library's module.
+
+    A function that a library made at run time then shares that library's locks and settings.
+    """
+
+    def __init__(self, module: ModuleType) -> None:
+        self._name = module.__name__
+
+    def __reduce__(self) -> Any:
+        return _globals_of, (self._name,)
+
+
+def _globals_of(name: str) -> dict[str, Any]:
+    return vars(importlib.import_module(name))
 
 
 class BasePickler(pickle.Pickler):
@@ -60,6 +94,11 @@ class BasePickler(pickle.Pickler):
         self.keep: list[object] = []
         #: Reducers keep here what several objects share, such as the stand-in for a closure cell.
         self.notes: dict[object, Any] = {}
+        #: By id, these are the definitions whose recipes are being pickled, and which the receiver
+        #: does not have yet. Each has the variables that must wait for it.
+        self.unfinished: dict[int, list[Variable]] = {}
+        #: These are the ids of the values that this pickler is only trying out.
+        self.on_trial: set[int] = set()
         #: This is the label of the variable that is being pickled.
         self.label = ""
         self.generators: list[tuple[str, Any]] = []
@@ -75,6 +114,10 @@ class BasePickler(pickle.Pickler):
             pickle.Pickler.__init__(self, Discard(), 5)
 
     def can_pickle(self, value: object) -> bool:
+        raise NotImplementedError
+
+    def can_copy(self, value: object) -> bool:
+        """Return whether a value pickles, leaving aside the classes and user's functions in it."""
         raise NotImplementedError
 
     def add_view(self, view: View) -> int:
@@ -104,6 +147,8 @@ class BasePickler(pickle.Pickler):
 
     def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
         """Return the stand-in for a function's globals, and the variables to put in it."""
+        if module := library_with_globals(scope):
+            return _GlobalsOf(module), []
         special = {k: scope[k] for k in ("__name__", "__package__", "__file__") if k in scope}
         home = self.notes.setdefault(("globals", id(scope)), special)
         users = scope.get("__name__") == "__main__"

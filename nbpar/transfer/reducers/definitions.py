@@ -19,6 +19,8 @@ from .base import BasePickler
 
 _NAMES = "__name__", "__qualname__", "__module__"
 _ATTRIBUTES = *_NAMES, "__doc__", "__defaults__", "__kwdefaults__"
+#: A hook is a method that runs when a class is made, as its owner and its name.
+Hook = tuple[type, str]
 
 
 class _EmptyCell:
@@ -66,29 +68,55 @@ def reduce_class(kind: type, *, fresh: bool) -> Any:
     if not fresh and class_ids.is_copy(kind):
         return class_ids.require, (name, kind.__qualname__)
     make, args, contents = cloudpickle_internals.split_class(kind)
-    bases = type(kind), *kind.__bases__
-    return _make_class, (name, make, args, bases), contents, None, None, _fill_class
+    return make_class, (name, make, args, users_hooks(kind)), contents, None, None, fill_class
 
 
-def _make_class(name: str, make: Any, args: Any, parents: tuple[type, ...]) -> Any:
+def known_class(name: str) -> Any:
+    """Return the class with this id, or None if this process does not have it yet."""
     unpacker = current_unpacker.get()
-    if (kind := class_ids.class_with_id(name)) is not None:
-        if not unpacker.receiver.updates_classes:
-            unpacker.rebuilt["complete", id(kind)] = True
-        return kind
-    meta, *bases = parents
-    hooks = [(k, name) for k in meta.__mro__ for name in ("__new__", "__init__")]
-    hooks += [(k, "__init_subclass__") for base in bases for k in base.__mro__]
-    with _hooks_removed(hooks):
-        made = make(*args)
-    class_ids.register_class(name, made, copy=unpacker.receiver.from_starter)
+    kind = class_ids.class_with_id(name)
+    if kind is not None and not unpacker.receiver.updates_classes:
+        mark_complete(kind)
+    return kind
+
+
+def mark_complete(kind: type) -> None:
+    """Have the rest of this payload leave a class's attributes alone."""
+    current_unpacker.get().rebuilt["complete", id(kind)] = True
+
+
+def is_complete(kind: type) -> bool:
+    return ("complete", id(kind)) in current_unpacker.get().rebuilt
+
+
+def register(name: str, made: Any) -> Any:
+    class_ids.register_class(name, made, copy=current_unpacker.get().receiver.from_starter)
     return made
 
 
+def make_class(name: str, make: Any, args: Any, hooks: list[Hook]) -> Any:
+    """Return the class with this id. If it is new here, it is empty until `fill_class` runs."""
+    if (kind := known_class(name)) is not None:
+        return kind
+    with hooks_removed(hooks):
+        return register(name, make(*args))
+
+
+def creation_hooks(kind: type) -> list[Hook]:
+    """Return the methods that ran when a class was made."""
+    hooks = [(k, name) for k in type(kind).__mro__ for name in ("__new__", "__init__")]
+    hooks += [(k, "__init_subclass__") for k in kind.__mro__[1:]]
+    return [(owner, name) for owner, name in hooks if name in vars(owner)]
+
+
+def users_hooks(kind: type) -> list[Hook]:
+    return [hook for hook in creation_hooks(kind) if hook[0].__module__ == "__main__"]
+
+
 @contextlib.contextmanager
-def _hooks_removed(hooks: list[tuple[type, str]]) -> Iterator[None]:
+def hooks_removed(hooks: list[Hook]) -> Iterator[None]:
     """Hide the user's class-creation hooks. They have run once, and their effects are sent."""
-    removed = {(k, n): vars(k)[n] for k, n in hooks if k.__module__ == "__main__" and n in vars(k)}
+    removed = {(kind, name): vars(kind)[name] for kind, name in hooks if name in vars(kind)}
     try:
         for kind, name in removed:
             type.__delattr__(kind, name)
@@ -98,6 +126,6 @@ def _hooks_removed(hooks: list[tuple[type, str]]) -> Iterator[None]:
             type.__setattr__(kind, name, hook)
 
 
-def _fill_class(kind: Any, contents: Any) -> None:
-    if ("complete", id(kind)) not in current_unpacker.get().rebuilt:
+def fill_class(kind: Any, contents: Any) -> None:
+    if not is_complete(kind):
         cloudpickle_internals.fill_class(kind, contents)

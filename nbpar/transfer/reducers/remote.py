@@ -5,16 +5,14 @@ from typing import Any
 
 from nbpar.transfer.memory import shared_heap
 from . import arrays, tensors
-from .base import BasePickler, Reducer
+from .base import BasePickler, Reducer, Unsendable
 
 _PACKAGES = ("multiprocessing", "multiprocess")
 _MODULES = ("synchronize", "queues", "connection", "shared_memory", "heap")
 _ONE_MACHINE = {f"{package}.{module}" for package in _PACKAGES for module in _MODULES}
 _SHARED = "is in shared memory, and writes to that cannot cross hosts"
-
-
-class HostBound(Exception):
-    """An object cannot leave its host. The arguments are the reason and the remedy."""
+#: `explain` knows a reducer's refusal by this name.
+HostBound = Unsendable
 
 
 def for_remote(reducer: Reducer, kind: type) -> Reducer:
@@ -27,7 +25,7 @@ def for_remote(reducer: Reducer, kind: type) -> Reducer:
 
 
 def _refuse(_: BasePickler, obj: object) -> Any:
-    raise HostBound(
+    raise Unsendable(
         f"is multiprocessing's {type(obj).__name__}, which cannot cross hosts",
         "Return the values from the workers instead, or run on this machine.",
     )
@@ -36,9 +34,9 @@ def _refuse(_: BasePickler, obj: object) -> Any:
 def _reduce_array(pickler: BasePickler, array: Any) -> Any:
     if array.flags.writeable and array.nbytes:
         if shared_heap.holds(arrays.array_address(array)):
-            raise HostBound(_SHARED, "Send a .copy() of it: each host holds that once too.")
+            raise Unsendable(_SHARED, "Send a .copy() of it: each host holds that once too.")
         if _writes_to_file(array):
-            raise HostBound(
+            raise Unsendable(
                 "is a writable memory-mapped file, and writes to that cannot cross hosts",
                 'Open it with mode "r", and return the results or store them with to=.',
             )
@@ -58,5 +56,5 @@ def _reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
     reduction = tensors.reduce_tensor(pickler, tensor)
     by_torch = reduction is not NotImplemented and reduction[0] is tensors.rebuild_torch_shared
     if by_torch or any(shared_heap.holds(view.low) for view in pickler.views[views:]):
-        raise HostBound(_SHARED, "Send a .clone() of it: each host holds that once too.")
+        raise Unsendable(_SHARED, "Send a .clone() of it: each host holds that once too.")
     return reduction

@@ -20,6 +20,8 @@ from nbpar.notebook.loop.tracking.object_refs import MEMBERS, ObjectPaths, with_
 from nbpar.notebook.loop.tracking.snapshot import MISSING, Snapshot
 from nbpar.runtime.run.feed import Chunk, Feed
 from nbpar.transfer.objects.type_checks import is_dataset
+from nbpar.transfer.pickler import Pickler
+from nbpar.transfer.reducers.base import Discard
 from nbpar.transfer.sender import Sender
 from .lookahead import Lookahead
 
@@ -50,6 +52,14 @@ class _LoopFeed(Feed):
         return super().name(index, self._drawn_items.get(index, item))
 
 
+def _sendable(members: list[Any]) -> list[Any]:
+    """Leave out the members of sets that a library drops when it pickles the object around them."""
+    samples = {type(member): member for member in members}
+    librarys = [kind for kind in samples if not objects.is_users(kind)]
+    dropped = {kind for kind in librarys if not Pickler(Discard()).can_pickle(samples[kind])}
+    return [member for member in members if type(member) not in dropped]
+
+
 class LoopItems:
     """This is the items of one run of a loop, and the workers' program as fitted to them."""
 
@@ -65,7 +75,7 @@ class LoopItems:
         #: No path leads into a set, so the members of the sets that are sent are also sent here.
         reached = plan.analysis.objects_of(self.program.sent)
         members = (m for obj in reached if isinstance(obj, (set, frozenset)) for m in obj)
-        self.members = [m for m in members if objects.nature(type(m)) == objects.PLAIN]
+        self.members = _sendable([m for m in members if objects.nature(type(m)) == objects.PLAIN])
         #: If the loop writes to its iterable, this gives the items as a serial loop meets them.
         self.serial_items: Iterator[Any] | None = iter(value) if lookahead.written else None
         self.in_memory = lookahead.in_memory or bool(lookahead.written)

@@ -10,10 +10,12 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from nbpar.adapters import torch_internals
 from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.objects.members import attributes_of, closure_of, slots_of
 from nbpar.transfer.objects.type_checks import ATOMS, HEAP_TYPE, CachedFunction, loaded_classes
-from nbpar.transfer.reducers import rng
+from nbpar.transfer.pickler import recipe_of
+from nbpar.transfer.reducers import archives, rng, torch_modules, wrappers
 
 T = TypeVar("T")
 
@@ -65,8 +67,10 @@ def _nature(kind: Any) -> int:
         return FIXED
     if issubclass(kind, _CONTAINERS):
         return CONTAINER
-    if issubclass(kind, _CODE + _WRAPPERS):
+    if issubclass(kind, _CODE + _WRAPPERS) or wrappers.is_compiled_function(kind):
         return CODE
+    if archives.may_be_archive(kind) or torch_modules.is_compiled(kind):
+        return OPAQUE
     if issubclass(kind, BaseException):
         return PLAIN
     if issubclass(kind, loaded("torch", "Tensor") + loaded("pandas.core.generic", "NDFrame")):
@@ -152,16 +156,34 @@ def _parts_of_code(obj: Any) -> dict[str, Any]:
         if not is_users(obj):
             return {}
         members = {k: v for k, v in vars(obj).items() if k[:2] != "__" or callable(v)}
+        if recipe_of(obj):  # The rest is the library's own, which fills parts of it on first use.
+            members = {k: v for k, v in members.items() if _is_written_by_user(k, v)}
         return members | {"__bases__": obj.__bases__}
     if isinstance(obj, types.FunctionType):
         found = {"__wrapped__": vars(obj).get("__wrapped__")}
-        if is_users(obj):
+        if is_users(obj) and not _is_made_by_library(obj):
             found |= vars(obj) | {"__defaults__": obj.__defaults__}
             found["__kwdefaults__"] = obj.__kwdefaults__
             found |= closure_of(obj)
         return found
     names = "__self__", "__func__", "__wrapped__", "func", "args", "keywords", "fget", "fset"
-    return {name: getattr(obj, name) for name in names if hasattr(obj, name)}
+    found = {name: getattr(obj, name) for name in names if hasattr(obj, name)}
+    if wrappers.is_compiled_function(type(obj)):
+        found.setdefault("__wrapped__", wrappers.wrapped_by(obj))
+    return found
+
+
+def _is_written_by_user(name: str, member: Any) -> bool:
+    if nature(type(member)) == CODE and not isinstance(member, type):
+        return type(member) in (types.FunctionType, *_WRAPPERS)
+    return name[0] != "_" and type(member) in (*ATOMS, *_CONTAINERS, *loaded("numpy", "ndarray"))
+
+
+def _is_made_by_library(function: types.FunctionType) -> bool:
+    """Return whether a function only looks like the user's, and has a compiler's state inside."""
+    if "__wrapped__" not in vars(function):
+        return False
+    return bool(torch_internals.compiled_function_parts(function) or recipe_of(function))
 
 
 def held(obj: Any) -> list[Any]:

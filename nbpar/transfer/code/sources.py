@@ -1,0 +1,64 @@
+"""This module lists the source text of the notebook's cells, or of the main script."""
+
+import ast
+import functools
+import linecache
+import re
+from typing import Any, NamedTuple
+
+_CELL_MAGIC = "get_ipython().run_cell_magic("
+
+
+class SourceText(NamedTuple):
+    """This is one cell or script, as plain Python."""
+
+    filename: str
+    text: str
+
+
+def texts_of(namespace: dict[str, Any], word: str) -> list[SourceText]:
+    """Return the cells or the script that contain a word. The one that ran last comes last."""
+    found = []
+    if isinstance(script := namespace.get("__file__"), str):
+        found.append(SourceText(script, "".join(linecache.getlines(script))))
+    # IPython puts each cell in this cache, and marks it with no time of modification.
+    entries: list[tuple[str, Any]] = list(linecache.cache.items())
+    cells = [(name, entry[2]) for name, entry in entries if len(entry) == 4 and entry[1] is None]
+    found += [SourceText(name, "".join(lines)) for name, lines in cells]
+    by_text = {source.text.strip(): source for source in found if word in source.text}
+    history = namespace.get("In")
+    for text in history if type(history) is list else ():
+        if type(text) is str and word in text:
+            text = _body_of_magic(text) if text.startswith(_CELL_MAGIC) else text
+            by_text[text.strip()] = by_text.pop(text.strip(), SourceText("<cell>", text))
+    return list(by_text.values())
+
+
+def _body_of_magic(text: str) -> str:
+    """Return the code under a cell magic such as ``%%time``, which IPython keeps as a string."""
+    match parse(text).body:
+        case [ast.Expr(ast.Call(args=[_, _, ast.Constant(str() as body)]))]:
+            return body
+    return ""
+
+
+@functools.lru_cache(maxsize=128)
+def parse(text: str) -> ast.Module:
+    """Return a text's syntax tree, which is empty if the text is not Python."""
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def attributes_assigned(namespace: dict[str, Any], name: str) -> set[str]:
+    """Return each ``x`` for which the source has an assignment to ``name.x``."""
+    pattern = rf"\b{re.escape(name)}\.(\w+)\s*=(?!=)"
+    sources = texts_of(namespace, f"{name}.")
+    return {found for source in sources for found in re.findall(pattern, source.text)}
+
+
+def postpones_annotations(namespace: dict[str, Any]) -> bool:
+    """Return whether the source has ``from __future__ import annotations``."""
+    pattern = r"(?m)^from __future__ import .*\bannotations\b"
+    return any(re.search(pattern, source.text) for source in texts_of(namespace, "__future__"))

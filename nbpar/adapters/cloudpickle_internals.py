@@ -19,6 +19,9 @@ def split_class(kind: type) -> tuple[Any, Any, Any]:
     make, args, state, *_ = cloudpickle._dynamic_class_reduce(kind)
     # Drop cloudpickle's tracking id, with which an arriving class overwrites the one that is there.
     args = (*args[:-2], None, args[-1])
+    # A library may keep its own cache on the user's class, and fills it again when it is missing.
+    for name in [name for name in state[0] if name[:2] == "__" and name.endswith("_cache__")]:
+        del state[0][name]
     members = {}
     if issubclass(kind, enum.Enum):
         # cloudpickle drops aliases, and what an Enum's __init__ stored on its members.

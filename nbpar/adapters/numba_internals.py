@@ -18,6 +18,31 @@ def compiled_function_parts(value: Any) -> tuple[Any, ...] | None:
     return dispatcher.py_func, getattr(dispatcher, "targetoptions", None)
 
 
+def is_dispatcher(kind: type) -> bool:
+    return kind is getattr(sys.modules.get("numba.core.registry"), "CPUDispatcher", None)
+
+
+def split_dispatcher(dispatcher: Any) -> tuple[dict[str, Any], Any]:
+    """Return the arguments of `uncompiled`, and the signatures that a function is limited to."""
+    states = dispatcher._reduce_states()
+    return states | {"sigs": [], "can_compile": True}, states["sigs"]
+
+
+def uncompiled(kind: Any, states: dict[str, Any]) -> Any:
+    return kind._rebuild(**states)
+
+
+def compile_for(dispatcher: Any, signatures: Any) -> None:
+    """Compile a function as its decorator does, which lets it call itself before it has a name."""
+    from numba.core import typeinfer
+
+    if signatures and dispatcher._can_compile:
+        with typeinfer.register_dispatcher(dispatcher):
+            for signature in signatures:
+                dispatcher.compile(signature)
+        dispatcher.disable_compile()
+
+
 def is_instance_type(kind: type) -> bool:
     """Return whether this is the class that numba made to hold the instances of a jitclass."""
     return "numba" in sys.modules and "_numba_type_" in vars(kind) and kind.__base__ is _box()

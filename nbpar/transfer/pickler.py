@@ -21,7 +21,7 @@ from .reducers import (
     dataframes,
     definitions,
     exceptions,
-    jitclasses,
+    numba_objects,
     recipes,
     remote,
     rng,
@@ -101,7 +101,7 @@ class Pickler(BasePickler):
         for module, name, reducer in _LIBRARY_REDUCERS:
             if module in sys.modules and issubclass(kind, loaded_classes(module, name)):
                 return reducer
-        if reducer := torch_modules.reducer_for(kind) or jitclasses.reducer_for(kind):
+        if reducer := torch_modules.reducer_for(kind) or numba_objects.reducer_for(kind):
             return reducer
         if registered := cloudpickle.Pickler.dispatch_table.get(kind):
             return wrappers.rebuilt_or(lambda _, obj: registered(obj), kind)

@@ -161,7 +161,10 @@ CELLS = {
         def work(n): return int(file["group"]["x"][n]), int(column[n])
         """,
     "msgspec structs": """
+        import enum
+        class Kind(enum.Enum): OAK = 1
         class Tree(msgspec.Struct, frozen=True, rename="upper"):
+            kind: Kind = Kind.OAK
             size: int = K
             leaves: "list[Leaf]" = []
         class Leaf(msgspec.Struct):
@@ -176,7 +179,9 @@ CELLS = {
         fast = numba.njit(plain)
         @numba.vectorize(["int64(int64)"])
         def square(n): return n * n
-        def work(n): return fast(n), int(square(n))
+        @numba.njit("int64(int64)")
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        def work(n): return fast(n), int(square(n)), fib(n + 5)
         """,
     "numba classes": """
         from numba.experimental import jitclass
@@ -199,6 +204,7 @@ CELLS = {
         class Net(torch.nn.Linear):
             def forward(self, x): return super().forward(x) + torch.compiler.is_compiling()
         fast = torch.compile(Net(1, 1), backend="eager", fullgraph=True)
+        fast.register_forward_hook(lambda module, args, result: result * 3)
         def work(n): return add(torch.tensor(n)).item(), fast(torch.ones(1) * n).item()
         """,
     "torch scripted": """

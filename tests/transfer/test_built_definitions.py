@@ -40,7 +40,7 @@ def notebook(nb, library_folder):
     nb.run(f"sys.path.remove({library_folder!r})")
 
 
-@pytest.mark.parametrize("kind", map(case, CELLS))
+@pytest.mark.parametrize("kind", [case(kind) for kind in CELLS])
 def test_each_kind_gives_the_serial_answer(notebook, kind):
     notebook.run(f"import {kind.split()[0]}")
     notebook.run(CELLS[kind])

@@ -113,7 +113,13 @@ def _load_module(archive: bytes, parameters: dict[str, Any], buffers: dict[str, 
 
 
 def _reduce_compiled(_: BasePickler, module: Any) -> Any:
-    return torch_internals.compile_again, torch_internals.compiled_module_parts(module)
+    hooks = {name: value for name, value in vars(module).items() if "hook" in name and value}
+    parts = torch_internals.compiled_module_parts(module)
+    return torch_internals.compile_again, parts, hooks, None, None, _add_hooks
+
+
+def _add_hooks(module: Any, hooks: dict[str, Any]) -> None:
+    vars(module).update(hooks)
 
 
 def _reduce_parametrized(_: BasePickler, module: Any) -> Any:

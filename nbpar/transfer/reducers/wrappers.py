@@ -154,7 +154,8 @@ def recipe_of(pickler: BasePickler, wrapper: Any) -> Recipe | None:
 def _pickles_as_its_name(wrapper: Any) -> bool:
     """Return whether a wrapper's pickle only tells the receiver to find it in ``__main__``."""
     with contextlib.suppress(Exception):
-        return any(type(arg) is str and arg == "__main__" for arg in wrapper.__reduce_ex__(5)[1])
+        args = wrapper.__reduce_ex__(5)[1]
+        return any(type(arg) is str and arg.startswith("__main__") for arg in args)
     return False
 
 

@@ -54,9 +54,17 @@ def _box() -> Any:
 
 def class_of(instance: Any) -> Any:
     """Return the jitclass of an instance, whose own type is a different class."""
-    class_type = instance._numba_type_.class_type
+    return class_with_type(instance._numba_type_)
+
+
+def class_with_type(instance_type: Any) -> Any:
+    """Return the jitclass whose instances have this numba type."""
     known = sys.modules["numba.extending"].as_numba_type.lookup
-    return next(kind for kind, made in known.items() if made is class_type.instance_type)
+    return next(kind for kind, made in known.items() if made is instance_type)
+
+
+def type_of_instances(kind: Any) -> Any:
+    return kind.class_type.instance_type
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
@@ -90,5 +98,5 @@ def _compile_constructor(class_type: Any) -> Any:
     def allocate(_: Any) -> Any:
         return class_type.instance_type(), ctor_impl
 
-    blank = intrinsic(allocate)
+    blank: Any = intrinsic(allocate)
     return numba.njit(class_type.instance_type())(lambda: blank())

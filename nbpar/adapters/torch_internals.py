@@ -142,6 +142,15 @@ def script_code(scripted: Any) -> Any:
     return steps, tensors
 
 
+def restore_script_mark(function: Any) -> None:
+    """Renew the mark of `torch.jit.ignore` and the like, a string that torch compares with `is`."""
+    if (mark := vars(function).get("_torchscript_modifier")) is not None:
+        from torch._jit_internal import FunctionModifiers
+
+        own = (value for value in vars(FunctionModifiers).values() if value == mark)
+        vars(function)["_torchscript_modifier"] = next(own, mark)
+
+
 def is_parametrized(kind: type) -> bool:
     """Return whether `register_parametrization` made this class for one module."""
     refusal = vars(kind).get("__getstate__")

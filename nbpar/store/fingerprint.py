@@ -130,8 +130,10 @@ class Digester:
         if numba_internals.is_instance_type(kind):
             parts = numba_internals.class_of(value), numba_internals.fields_of(value)
             return self._all("jitclass", *parts)
-        if parts := numba_internals.compiled_function_parts(value):
-            return self._all("compiled", *parts)  # Its pickle has an id that is new in each kernel.
+        if jitted := numba_internals.compiled_function_parts(value):
+            return self._all(
+                "compiled", *jitted
+            )  # Its pickle has an id that is new in each kernel.
         return self._reduced(value)
 
     def _recipe(self, recipe: Recipe) -> bytes:

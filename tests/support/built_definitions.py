@@ -161,11 +161,12 @@ CELLS = {
         def work(n): return int(file["group"]["x"][n]), int(column[n])
         """,
     "msgspec structs": """
-        import enum
+        import enum, typing
+        Size = typing.Annotated[int, msgspec.Meta(gt=0)]
         class Kind(enum.Enum): OAK = 1
         class Tree(msgspec.Struct, frozen=True, rename="upper"):
             kind: Kind = Kind.OAK
-            size: int = K
+            size: Size = K
             leaves: "list[Leaf]" = []
         class Leaf(msgspec.Struct):
             tree: Tree | None = None
@@ -189,8 +190,12 @@ CELLS = {
         class Sum:
             def __init__(self, start): self.total = start + 1
             def plus(self, n): return self.total + n + K
-        held = Sum(10)
-        def work(n): return Sum(n).plus(1), held.plus(n), isinstance(held, Sum)
+        class Plain:
+            def __init__(self): self.sum = Sum(10)
+        spec = [("sum", Sum.class_type.instance_type)]
+        Holder = jitclass(spec)(Plain)
+        held = Holder().sum
+        def work(n): return Sum(n).plus(1), held.plus(n), isinstance(Holder().sum, Sum)
         """,
     "jax functions": """
         @jax.jit
@@ -209,14 +214,18 @@ CELLS = {
         """,
     "torch scripted": """
         @torch.jit.script
-        def squash(x: torch.Tensor) -> torch.Tensor: return x / (1 + x)
+        def squash(x: torch.Tensor, by: int = 1) -> torch.Tensor: return x / (by + x)
         net = torch.nn.Sequential(torch.nn.Linear(1, 2), torch.nn.Dropout(), torch.nn.Linear(2, 1)).eval()
         scripted, traced = torch.jit.script(net), torch.jit.trace(net, torch.ones(1))
         scaled = torch.jit.trace(lambda x: x * K, torch.ones(1))
+        @torch.jit.ignore
+        def in_python(x: torch.Tensor) -> torch.Tensor: return x + K
+        @torch.jit.script
+        def mixed(x: torch.Tensor) -> torch.Tensor: return 2 * in_python(x)
         K = 6
         def work(n):
             shared = next(scripted.parameters()) is net[0].weight
-            return [f(torch.ones(1) * n).item() for f in (squash, scripted, traced, scaled)], shared
+            return [f(torch.ones(1) * n).item() for f in (squash, scripted, traced, scaled, mixed)], shared
         """,
     "torch parametrized": """
         class Twice(torch.nn.Module):

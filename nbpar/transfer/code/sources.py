@@ -18,19 +18,28 @@ class SourceText(NamedTuple):
 
 def texts_of(namespace: dict[str, Any], word: str) -> list[SourceText]:
     """Return the cells or the script that contain a word. The one that ran last comes last."""
-    found = []
-    if isinstance(script := namespace.get("__file__"), str):
-        found.append(SourceText(script, "".join(linecache.getlines(script))))
-    # IPython puts each cell in this cache, and marks it with no time of modification.
-    entries: list[tuple[str, Any]] = list(linecache.cache.items())
-    cells = [(name, entry[2]) for name, entry in entries if len(entry) == 4 and entry[1] is None]
-    found += [SourceText(name, "".join(lines)) for name, lines in cells]
-    by_text = {source.text.strip(): source for source in found if word in source.text}
-    history = namespace.get("In")
-    for text in history if type(history) is list else ():
-        if type(text) is str and word in text:
-            text = _body_of_magic(text) if text.startswith(_CELL_MAGIC) else text
-            by_text[text.strip()] = by_text.pop(text.strip(), SourceText("<cell>", text))
+    script, history = namespace.get("__file__"), namespace.get("In")
+    history = tuple(history) if type(history) is list else ()
+    if not all(type(text) is str for text in history):  # It is the user's own variable.
+        history = ()
+    texts = _texts(script if type(script) is str else None, history, tuple(linecache.cache))
+    return [source for source in texts if word in source.text]
+
+
+@functools.lru_cache(maxsize=1)
+def _texts(
+    script: str | None, history: tuple[str, ...], files: tuple[str, ...]
+) -> list[SourceText]:
+    found = [SourceText(script, "".join(linecache.getlines(script)))] if script else []
+    for name in files:
+        # IPython puts each cell in this cache, and marks it with no time of modification.
+        entry: Any = linecache.cache.get(name, ())
+        if len(entry) == 4 and entry[1] is None:
+            found.append(SourceText(name, "".join(entry[2])))
+    by_text = {source.text.strip(): source for source in found}
+    for text in history:
+        text = _body_of_magic(text) if text.startswith(_CELL_MAGIC) else text
+        by_text[text.strip()] = by_text.pop(text.strip(), SourceText("<cell>", text))
     return list(by_text.values())
 
 

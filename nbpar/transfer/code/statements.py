@@ -97,6 +97,7 @@ class Statement:
         chains = (ast.unparse(n) for n in ast.walk(self.node) if isinstance(n, ast.Attribute))
         return {chain for chain in chains if re.fullmatch(r"[\w.]+", chain)}
 
+    @functools.cached_property
     def decorators_only(self) -> "Statement":
         """Return an assignment that applies this ``def``'s decorators to the function `WRAPPED`."""
         value: ast.expr = ast.Name(WRAPPED, ast.Load())
@@ -105,7 +106,13 @@ class Statement:
         node = ast.copy_location(ast.Assign([ast.Name(self.name, ast.Store())], value), self.node)
         return Statement(node, self.name, self.filename, self.parents)
 
-    def compile(self, parameters: Iterable[str], *, postponed: bool) -> CodeType:
+    @functools.cached_property
+    def text(self) -> str:
+        """Return the statement without its comments and layout."""
+        return ast.unparse(self.node)
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019  # Statements are cached with their cells anyway.
+    def compile(self, parameters: tuple[str, ...], *, postponed: bool) -> CodeType:
         """Return code that sets `RESULT`. ``postponed`` leaves the annotations as strings.
 
         A statement from inside a function runs in a function, whose ``parameters`` stand for the
@@ -239,10 +246,10 @@ def defining(namespace: dict[str, Any], function: FunctionType) -> Statement | N
     return next(matches, None)
 
 
-def assigned_call(namespace: dict[str, Any], obj: object) -> Statement | None:
-    """Return the statement ``name = call(...)``, if that is how the notebook last got an object."""
+def assigning(namespace: dict[str, Any], obj: object, form: type[ast.expr]) -> Statement | None:
+    """Return the statement ``name = value`` that gave an object its name, if it has this form."""
     for name in [name for name, value in list(namespace.items()) if value is obj]:
         found = [statement for statement in binding(namespace, name) if not statement.parents]
-        if found and isinstance(getattr(found[-1].node, "value", None), ast.Call):
+        if found and isinstance(getattr(found[-1].node, "value", None), form):
             return found[-1]
     return None

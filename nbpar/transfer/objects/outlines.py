@@ -70,7 +70,7 @@ def _parts_of_class(kind: type) -> Iterator[tuple[str, Any]]:
 def _held_in_c(obj: Any) -> dict[str, Any]:
     """Return what a C type shows of an instance. For a class, that type is its metaclass."""
     found = {}
-    shown = MemberDescriptorType, *([GetSetDescriptorType] if isinstance(obj, type) else [])
+    shown: Any = MemberDescriptorType, *([GetSetDescriptorType] if isinstance(obj, type) else [])
     for base in type(obj).__mro__:
         for name, member in vars(base).items() if base.__module__ != "builtins" else ():
             if isinstance(member, shown):

@@ -16,11 +16,11 @@ import ast
 import contextlib
 import copyreg
 import ctypes
+import dis
 import enum
 import functools
 import importlib
 import operator
-import re
 import sys
 import weakref
 from collections.abc import Iterator
@@ -53,6 +53,8 @@ class _Plan(NamedTuple):
     doubtful: bool
     #: This says whether copying the class would fail, or lose a part of it.
     must_rebuild: bool
+    #: This says whether the library's hooks may go wrong on an empty class.
+    hooks_need_body: bool
 
 
 _plans: weakref.WeakKeyDictionary[type, _Plan] = weakref.WeakKeyDictionary()
@@ -147,13 +149,27 @@ def _plan(pickler: BasePickler, kind: type) -> _Plan:
         statement, doubtful = _statement_of(kind)
         hooks = [vars(owner)[name] for owner, name in _library_hooks(kind)]
         in_c = any(isinstance(h, BuiltinFunctionType | WrapperDescriptorType) for h in hooks)
-        must = (
-            in_c
-            or _has_hidden_fields(kind)
-            or not pickler.can_copy(_librarys_members(kind, statement))
-        )
-        plan = _plans[kind] = _Plan(statement, doubtful, must)
+        must = in_c or _has_hidden_fields(kind) or _undecorated(kind) is not kind
+        must = must or not pickler.can_copy(_librarys_members(kind, statement))
+        plan = _plans[kind] = _Plan(statement, doubtful, must, _hooks_need_body(hooks, statement))
     return plan
+
+
+def _hooks_need_body(hooks: list[Any], statement: Statement | None) -> bool:
+    """Return False for a class that has only methods, unless a hook may insist on one of them."""
+    if statement is None:
+        return False
+    node = statement.node
+    if not isinstance(node, ast.ClassDef) or node.keywords or _has_fields(statement):
+        return True
+    codes = [getattr(getattr(hook, "__func__", hook), "__code__", None) for hook in hooks]
+    steps = (step for code in filter(None, codes) for step in dis.get_instructions(code))
+    return any(step.opname == "RAISE_VARARGS" for step in steps)
+
+
+def _has_fields(statement: Statement) -> bool:
+    body = getattr(statement.node, "body", ())
+    return any(isinstance(node, ast.Assign | ast.AnnAssign) for node in body)
 
 
 def _has_hidden_fields(kind: Any) -> bool:
@@ -177,7 +193,7 @@ def _statement_of(kind: type) -> tuple[Statement | None, bool]:
     """Return the statement that made a class, and whether a different one fits too."""
     scope = _scope(kind)
     found = statements.binding(scope, kind.__name__)
-    call = statements.assigned_call(scope, kind)
+    call = statements.assigning(scope, kind, ast.Call)
     if call or not (classes := [s for s in found if isinstance(s.node, ast.ClassDef)]):
         return call, False
     if kind.__module__ != "__main__" and _undecorated(kind) is kind:
@@ -193,13 +209,14 @@ def _statement_of(kind: type) -> tuple[Statement | None, bool]:
 
     best = max(map(fit, classes))
     classes = [statement for statement in classes if fit(statement) == best]
-    return classes[-1], len({ast.dump(statement.node) for statement in classes}) > 1
+    return classes[-1], len({statement.text for statement in classes}) > 1
 
 
 def _undecorated(kind: type) -> type:
     """Return the user's own class, if a decorator replaced it by a subclass of the same name."""
     base = kind.__bases__[0]
-    replaced = base.__name__ == kind.__name__ and base.__module__ == "__main__" != kind.__module__
+    same_name = base.__name__ == kind.__name__ and base.__module__ == "__main__"
+    replaced = same_name and type(base) is not type(kind)
     return base if replaced else kind
 
 
@@ -253,14 +270,12 @@ def _by_copy(pickler: BasePickler, kind: type, plan: _Plan, copy: Any) -> Any:
     statement, recipe = plan.statement, None
     without_recipe = _make_copy, (copy[1], None, False, None), (copy[2],), None, None, _fill_copy
     with contextlib.suppress(Unsendable):
-        if statement and isinstance(statement.node, ast.ClassDef):
-            recipe = _recipe(kind, plan)
+        recipe = _recipe(kind, plan) if plan.hooks_need_body else None
     if statement is None or recipe is None:
         return without_recipe
-    keywords = any(keyword.arg != "metaclass" for keyword in statement.node.keywords)
+    keywords = any(k.arg != "metaclass" for k in getattr(statement.node, "keywords", ()))
     if _only_declares(kind, statement, recipe):
-        fields = any(isinstance(node, ast.Assign | ast.AnnAssign) for node in statement.node.body)
-        preferred = keywords or fields
+        preferred = keywords or _has_fields(statement)
     elif keywords and all(name == "__init_subclass__" for _, name in _library_hooks(kind)):
         preferred = True
     else:
@@ -281,11 +296,18 @@ def _only_declares(kind: type, statement: Statement, recipe: Recipe) -> bool:
     """Return whether a statement reads only code and constants, and calls only its own library."""
     inputs, allowed = recipe.inputs(), _family(kind) | {"dataclasses", "typing"}
     for called in statement.called:
-        value = inputs.get(re.split(r"\W", ast.unparse(called))[0])
+        value = inputs.get(_first_name(called))
         home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
         if str(home).partition(".")[0] not in allowed:
             return False
     return all(recipes.is_type_like(value) or _is_plain_data(value) for value in inputs.values())
+
+
+def _first_name(node: Any) -> str:
+    """Return the name that a chain of attributes, calls and subscripts starts with."""
+    while inner := getattr(node, "func", None) or getattr(node, "value", None):
+        node = inner
+    return getattr(node, "id", "")
 
 
 def _make_copy(copy: Any, recipe: Prepared | None, preferred: bool, _end: None) -> Any:
@@ -370,7 +392,8 @@ def _registered_subclasses(pickler: BasePickler, kind: type) -> list[type]:
     if not any(type(vars(owner)[name]) in _METHODS for owner, name in _library_hooks(kind)):
         return []
     scope = _scope(kind)
-    named = [sub for sub in type.__subclasses__(kind) if scope.get(sub.__name__) is sub]
+    subclasses: list[type] = type.__subclasses__(kind)
+    named = [sub for sub in subclasses if scope.get(sub.__name__) is sub]
     return [sub for sub in named if id(sub) not in pickler.unfinished]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from nbpar.adapters import cloudpickle_internals
+from nbpar.adapters import cloudpickle_internals, torch_internals
 from nbpar.transfer.code import class_ids
 from nbpar.transfer.code.variables import Variable
 from nbpar.transfer.objects.members import closure_of
@@ -59,6 +59,8 @@ def _fill_function(function: Any, state: Any) -> None:
     for name, value in attributes.items():
         setattr(function, name, value)
     vars(function).update(extras)
+    if extras:
+        torch_internals.restore_script_mark(function)
 
 
 def reduce_class(kind: type, *, fresh: bool) -> Any:

@@ -11,10 +11,11 @@ library keeps only in a private attribute is not noticed, and whatever else the 
 does, such as printing, happens again in each worker.
 """
 
-import ast
 import builtins
 import contextlib
+import functools
 import importlib
+import linecache
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -42,11 +43,11 @@ class Steps(NamedTuple):
 
     name: str
     code: CodeType
-    #: The statement's syntax without line numbers, which is what a stored digest covers.
+    #: This is the statement without comments or layout, which is what a stored digest covers.
     text: str
     #: These are the modules that the statement reaches as attributes of others.
     imports: tuple[str, ...]
-    #: It needs the globals in `reads`. Those in `annotated` may be defined after it.
+    #: It needs the globals in `reads`. Its annotations name those in `annotated`.
     reads: tuple[str, ...]
     annotated: tuple[str, ...]
     #: This says whether the result must be compared with the original.
@@ -101,7 +102,7 @@ def write(
             reason = f"has to be made again from its source, which reads `{name}`"
             raise Unsendable(f"{reason}, and that no longer exists", MOVE_IT)
     reads = tuple(dict.fromkeys(needed))
-    skipped = {*known, *reads, statement.name, *local}
+    skipped = {*known, statement.name, *local}
     # A word in an annotation's string may match an unrelated variable by chance.
     annotated = tuple(
         name
@@ -113,8 +114,8 @@ def write(
     varies = not _VARYING.isdisjoint(words | statement.all_names)
     steps = Steps(
         statement.qualname,
-        statement.compile([name for name in known if name in local], postponed=postponed),
-        ast.dump(statement.node),
+        statement.compile(tuple(name for name in known if name in local), postponed=postponed),
+        statement.text,
         tuple(sorted(_submodules(statement, values))),
         reads,
         annotated,
@@ -157,8 +158,11 @@ class Prepared:
     home: dict[str, Any]
     inputs: dict[str, Any]
     given: tuple[str, ...]
+    #: These are the cells' entries in `linecache`, since a compiler may ask for the source.
+    cells: dict[str, Any]
 
     def run(self) -> Any:
+        linecache.cache.update(self.cells)
         for name in self.steps.imports:
             importlib.import_module(name)
         self.home.setdefault("__builtins__", builtins)
@@ -199,20 +203,27 @@ def prepare(pickler: BasePickler, recipe: Recipe) -> tuple[Prepared, list[Any]]:
     steps, inputs = recipe.steps, recipe.inputs()
     for name in steps.annotated:
         # Two classes may name each other in annotations, and one of them has to be made first.
-        if id(inputs.get(name)) in pickler.unfinished:
+        if name not in steps.reads and id(inputs.get(name)) in pickler.unfinished:
             del inputs[name]
     # A library may look up the names in an annotation whenever it first needs them.
     later = [name for name in steps.annotated if not name.startswith("__")]
-    home, variables = pickler.globals_of(
-        compile(f"[{', '.join(later)}]", steps.code.co_filename, "eval"), recipe.scope
-    )
+    reader = _code_that_reads(", ".join(later), steps.code.co_filename)
+    home, variables = pickler.globals_of(reader, recipe.scope)
     for code in nested(steps.code):
         is_wrapper = code.co_name in steps.name.split(".")[:-1] and code in steps.code.co_consts
         if code.co_flags & _NEW_LOCALS and not is_wrapper:
             variables += pickler.globals_of(code, recipe.scope)[1]
     # As variables, the inputs are named in an error if one of them cannot be sent.
     named = {n: v if n == WRAPPED else Variable(n, v, watched=False) for n, v in inputs.items()}
-    return Prepared(steps, home, named, tuple(recipe.given)), variables
+    codes = steps.code, *(v.__code__ for v in inputs.values() if type(v) is FunctionType)
+    entries: Any = {code.co_filename: linecache.cache.get(code.co_filename, ()) for code in codes}
+    cells = {name: entry for name, entry in entries.items() if len(entry) == 4 and entry[1] is None}
+    return Prepared(steps, home, named, tuple(recipe.given), cells), variables
+
+
+@functools.lru_cache(maxsize=256)
+def _code_that_reads(names: str, filename: str) -> CodeType:
+    return compile(f"[{names}]", filename, "eval")
 
 
 def expected_outline(recipe: Recipe, definition: Any) -> dict[str, str]:

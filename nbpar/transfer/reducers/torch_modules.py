@@ -16,6 +16,8 @@ from .base import BasePickler, Discard, Reducer, Unsendable
 def reducer_for(kind: type) -> Reducer | None:
     if "torch" not in sys.modules:
         return None
+    if kind is _LoadedFunction:
+        return _reduce_loaded_function
     if issubclass(kind, loaded_classes("torch", "ScriptFunction")):
         return _reduce_script_function
     if issubclass(kind, loaded_classes("torch.jit", "ScriptModule")):
@@ -82,7 +84,34 @@ def _reduce_script_function(pickler: BasePickler, function: Any) -> Any:
         if rebuilt := wrappers.reduce_wrapper(pickler, function):
             return rebuilt
         raise _unsaveable(error) from None
-    return wrappers.by_call(pickler, function, _load, (archive,))
+    arguments = function.schema.arguments
+    defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
+    names = [argument.name for argument in arguments]
+    return wrappers.by_call(
+        pickler, function, _LoadedFunction, (archive, function.name, names, defaults)
+    )
+
+
+class _LoadedFunction:
+    """This stands for a script function, which torch loads as a module without default values."""
+
+    def __init__(
+        self, archive: bytes, name: str, names: list[str], defaults: dict[str, Any]
+    ) -> None:
+        self._archive, self.name, self._names, self._defaults = archive, name, names, defaults
+        self._forward = _load(archive).forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        left = {n: self._defaults[n] for n in self._names[len(args) :] if n in self._defaults}
+        return self._forward(*args, **left | kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_forward"), name)
+
+
+def _reduce_loaded_function(pickler: BasePickler, function: _LoadedFunction) -> Any:
+    args = function._archive, function.name, function._names, function._defaults
+    return wrappers.by_call(pickler, function, _LoadedFunction, args)
 
 
 def _reduce_script_module(pickler: BasePickler, module: Any) -> Any:
@@ -124,6 +153,6 @@ def _add_hooks(module: Any, hooks: dict[str, Any]) -> None:
 
 def _reduce_parametrized(_: BasePickler, module: Any) -> Any:
     """Reduce a module as one of its original class. Its own class exists for it alone."""
-    [base] = type(module).__bases__
+    base: Any = type(module).__bases__[0]
     state = base.__getstate__(module) if hasattr(base, "__getstate__") else vars(module)
     return object.__new__, (base,), state, None, None, torch_internals.parametrize_again

@@ -2,7 +2,8 @@
 
 A wrapper that can be pickled is copied like anything else. For one that cannot, the function inside
 is copied, and the receiver applies the decorators to it again (see `recipes`). The call form,
-``fast = compile(function)``, works in the same way.
+``fast = compile(function)``, works in the same way, and so does a name for an ``Annotated`` type
+that holds a library's constraints.
 """
 
 import ast
@@ -10,7 +11,7 @@ import contextlib
 import sys
 import weakref
 from types import FunctionType
-from typing import Any
+from typing import Annotated, Any
 
 from nbpar.adapters import torch_internals
 from nbpar.errors import TransferError
@@ -24,6 +25,7 @@ from .base import BasePickler, Reducer, Unsendable
 from .recipes import Prepared, Recipe
 
 _MOST_LAYERS = 20
+_ANNOTATED = type(Annotated[int, None])
 #: These are the wrappers that a trial has shown can be copied.
 _copyable: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -47,7 +49,7 @@ def is_compiled_function(kind: type) -> bool:
 
 def rebuilt_or(usual: Reducer, kind: type) -> Reducer:
     """Return a reducer that rebuilds a type's wrappers if they cannot travel the ``usual`` way."""
-    if not _is_librarys_callable(kind):
+    if kind is not _ANNOTATED and not _is_librarys_callable(kind):
         return usual
 
     def reduce(pickler: BasePickler, obj: Any) -> Any:
@@ -68,7 +70,7 @@ def reduce_function(pickler: BasePickler, function: FunctionType) -> Any:
 def may_need_recipe(value: Any) -> bool:
     """Return whether a value is a library's callable, or a function that is wrapped around one."""
     if type(value) is not FunctionType:
-        return _is_librarys_callable(type(value))
+        return type(value) is _ANNOTATED or _is_librarys_callable(type(value))
     layers = _layers(value) if "__wrapped__" in vars(value) else []
     return not all(_is_notebooks(layer) or _is_standard(layer) for layer in layers)
 
@@ -136,7 +138,7 @@ def recipe_of(pickler: BasePickler, wrapper: Any) -> Recipe | None:
         return None
     given = statement.local_values([closure_of(inner)] if inner else [])
     if inner and isinstance(statement.node, ast.FunctionDef | ast.AsyncFunctionDef):
-        statement, given[WRAPPED] = statement.decorators_only(), inner
+        statement, given[WRAPPED] = statement.decorators_only, inner
     elif statement.name in statement.reads:
         if inner is None:
             raise Unsendable(
@@ -160,6 +162,8 @@ def _pickles_as_its_name(wrapper: Any) -> bool:
 
 
 def _statement_of(wrapper: Any, inner: Any, scope: dict[str, Any]) -> Statement | None:
+    if type(wrapper) is _ANNOTATED:
+        return statements.assigning(scope, wrapper, ast.Subscript)
     if inner and (found := statements.defining(scope, inner)) and found.node.decorator_list:
         # Inside a function the name is gone, so each layer has to be one decorator's.
         same_depth = len(_layers(wrapper)) == len(found.node.decorator_list) + 1
@@ -169,7 +173,7 @@ def _statement_of(wrapper: Any, inner: Any, scope: dict[str, Any]) -> Statement 
         bindings = [s for s in statements.binding(scope, name) if not s.parents]
         if not inner and bindings and getattr(bindings[-1].node, "decorator_list", None):
             return bindings[-1]
-    call = statements.assigned_call(scope, wrapper)
+    call = statements.assigning(scope, wrapper, ast.Call)
     return call if call and _only_wraps(call, wrapper, scope) else None
 
 

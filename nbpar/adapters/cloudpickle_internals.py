@@ -1,6 +1,7 @@
 """This adapter reaches the reducers that cloudpickle keeps private."""
 
 import enum
+import re
 from typing import Any
 
 from cloudpickle import cloudpickle
@@ -20,7 +21,7 @@ def split_class(kind: type) -> tuple[Any, Any, Any]:
     # Drop cloudpickle's tracking id, with which an arriving class overwrites the one that is there.
     args = (*args[:-2], None, args[-1])
     # A library may keep its own cache on the user's class, and fills it again when it is missing.
-    for name in [name for name in state[0] if name[:2] == "__" and name.endswith("_cache__")]:
+    for name in [name for name in state[0] if re.fullmatch(r"__\w*cache__", name)]:
         del state[0][name]
     members = {}
     if issubclass(kind, enum.Enum):

@@ -133,6 +133,15 @@ def compile_again(settings: dict[str, Any] | None, original: Any) -> Any:
     return _dynamo.optimize(**settings)(original)
 
 
+def hooks_of(module: Any) -> dict[str, Any]:
+    """Return the tables of a module's hooks that are not empty, by attribute."""
+    return {name: value for name, value in vars(module).items() if "hook" in name and value}
+
+
+def add_hooks(module: Any, hooks: dict[str, Any]) -> None:
+    vars(module).update(hooks)
+
+
 def script_code(scripted: Any) -> Any:
     """Return TorchScript's code without the numbers that make its class names unique."""
     graph = scripted.inlined_graph

@@ -21,6 +21,7 @@ from .reducers import (
     dataframes,
     definitions,
     exceptions,
+    made_classes,
     numba_objects,
     recipes,
     remote,
@@ -143,7 +144,7 @@ class Pickler(BasePickler):
             return token
         if kind.__module__ == "builtins" and not kind.__flags__ & HEAP_TYPE:
             return reduce_builtin_class(kind)
-        if is_importable(kind) and not built_classes.has_own_reducer(kind):
+        if is_importable(kind) and not made_classes.has_own_reducer(kind):
             self.met_importable(kind)
             return NotImplemented
         return built_classes.refine(self, kind, self.define_class(kind))
@@ -152,7 +153,7 @@ class Pickler(BasePickler):
         return definitions.reduce_class(kind, fresh=False)
 
     def reduce_module(self, module: ModuleType) -> Any:
-        return built_classes.with_added_classes(module) or reduce_module(module)
+        return made_classes.with_added_classes(module) or reduce_module(module)
 
     def _reduce_sentinel(self, sentinel: object) -> Any:
         if token := self.token(sentinel):

@@ -107,8 +107,26 @@ CELLS = {
                 size = tinylib.Field(k)
                 def add(self, n): return n + k + K
             return Row
-        Made = make(2)
-        def work(n): return Made().add(n), Made().values(), Made.__qualname__
+        def make_bare(k):
+            class Row(tinylib.Model): size = tinylib.Field(k)
+            return Row
+        made = [make(2)]
+        Bare = make_bare(3)
+        def work(n): return made[0]().add(n), made[0]().values(), made[0].__qualname__, Bare().values()
+        """,
+    "tinylib class whose base was redefined": """
+        class Base(tinylib.Model):
+            def version(self): return 1
+        class Row(Base):
+            size = tinylib.Field(1)
+            model = None
+            @classmethod
+            def load(cls): cls.model = pathlib.PurePosixPath("loaded")
+        class Base(tinylib.Model):
+            def version(self): return 2
+        Row.load()
+        Picked = max([Row], key=id)
+        def work(n): return Picked().version(), str(Row.model)
         """,
     "tinylib subclass hooks": """
         class A(tinylib.Plugin, tag="a"): pass

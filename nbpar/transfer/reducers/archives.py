@@ -13,6 +13,7 @@ import inspect
 import io
 import operator
 import os
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -97,7 +98,7 @@ def _any_library(archive: Any) -> Opening | None:
         return None
 
     path = shown("filename", "path", "name")
-    if path is None or shown("mode", "_mode") not in ("r", "rb"):
+    if path is None or shown("mode") not in ("r", "rb"):
         return None
     held = {os.path.realpath(file.path) for file in psutil.Process().open_files()}
     if os.path.realpath(path) not in held:
@@ -166,11 +167,19 @@ def contents(obj: Any) -> Any:
         if _is_hdf5_member(type(obj)) and obj:
             return contents(obj.file), obj.name
         if (describe := _describer(type(obj))) and (opening := describe(obj)):
+            if describe is _any_library and _pickles(obj):
+                return None
             source = _located(opening)[0].source
             if isinstance(source, str):
                 return source, os.path.getsize(source), os.stat(source).st_mtime_ns
             return source.getvalue()
     return None
+
+
+def _pickles(obj: Any) -> bool:
+    with contextlib.suppress(Exception):
+        return bool(pickle.dumps(obj))
+    return False
 
 
 def _path_of(name: Any, opened: Any) -> str:

@@ -142,13 +142,9 @@ def _load_module(archive: bytes, parameters: dict[str, Any], buffers: dict[str, 
 
 
 def _reduce_compiled(_: BasePickler, module: Any) -> Any:
-    hooks = {name: value for name, value in vars(module).items() if "hook" in name and value}
+    hooks = torch_internals.hooks_of(module)
     parts = torch_internals.compiled_module_parts(module)
-    return torch_internals.compile_again, parts, hooks, None, None, _add_hooks
-
-
-def _add_hooks(module: Any, hooks: dict[str, Any]) -> None:
-    vars(module).update(hooks)
+    return torch_internals.compile_again, parts, hooks, None, None, torch_internals.add_hooks
 
 
 def _reduce_parametrized(_: BasePickler, module: Any) -> Any:

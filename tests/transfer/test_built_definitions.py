@@ -17,7 +17,9 @@ STRUCTURE = "import ctypes\nclass Point(ctypes.Structure):\n  _fields_ = [('x', 
 def case(kind):
     library = kind.split()[0]
     found = [] if kind in QUICK else [pytest.mark.full]
-    if library != "tinylib" and library not in sys.stdlib_module_names:
+    if library == "tinylib":
+        found.append(pytest.mark.local)  # A cluster's hosts do not have it installed.
+    elif library not in sys.stdlib_module_names:
         found.append(marks.needs(library))
     if library in SLOW_TO_INSTALL:
         found.append(pytest.mark.libraries)
@@ -54,6 +56,7 @@ def test_each_kind_gives_the_serial_answer(notebook, kind):
 
 
 @pytest.mark.full
+@pytest.mark.local
 def test_classes_instances_and_wrappers_come_back_as_the_notebooks_own(notebook):
     notebook.run(f"{ROW}@tinylib.compiled(2)\ndef f(n): return n")
     notebook.run("def work(row): return Row, Row(), row, type(row) is Row, f")
@@ -107,6 +110,7 @@ def test_a_script_sends_classes_from_its_functions(script):
 
 
 @pytest.mark.full
+@pytest.mark.local
 def test_the_statement_that_ran_last_is_used(notebook):
     for default in (1, 2, 1):
         notebook.run(ROW.replace("K", str(default)))
@@ -114,6 +118,7 @@ def test_the_statement_that_ran_last_is_used(notebook):
 
 
 @pytest.mark.full
+@pytest.mark.local
 def test_a_class_that_can_be_copied_is_not_run_again(notebook):
     notebook.run(
         """
@@ -127,6 +132,7 @@ def test_a_class_that_can_be_copied_is_not_run_again(notebook):
 
 
 @pytest.mark.full
+@pytest.mark.local
 def test_a_variable_that_changed_since_the_definition_is_reported(notebook):
     notebook.run(ROW)
     call = "nbpar.map(lambda _: Row.size.default, [0])"
@@ -148,6 +154,7 @@ REFUSALS = {
 
 @pytest.mark.full
 @pytest.mark.parametrize("reason", REFUSALS)
+@pytest.mark.local
 def test_what_cannot_arrive_whole_is_refused(notebook, reason):
     notebook.run(f"import zipfile\n{REFUSALS[reason]}")
     assert reason in notebook.fail("nbpar.map(lambda _: repr(value), [0])", "TransferError").message

@@ -1,6 +1,7 @@
 """This adapter reaches the reducers that cloudpickle keeps private."""
 
 import enum
+import re
 from typing import Any
 
 from cloudpickle import cloudpickle
@@ -10,7 +11,7 @@ reduce_module = cloudpickle._module_reduce
 
 
 def is_importable(obj: Any) -> bool:
-    """Return whether another process can import a function or class by its name."""
+    """Return whether another process can import a function, class or module by its name."""
     return bool(cloudpickle._should_pickle_by_reference(obj))
 
 
@@ -19,6 +20,9 @@ def split_class(kind: type) -> tuple[Any, Any, Any]:
     make, args, state, *_ = cloudpickle._dynamic_class_reduce(kind)
     # Drop cloudpickle's tracking id, with which an arriving class overwrites the one that is there.
     args = (*args[:-2], None, args[-1])
+    # A library may keep its own cache on the user's class, and fills it again when it is missing.
+    for name in [name for name in state[0] if re.fullmatch(r"__\w*cache__", name)]:
+        del state[0][name]
     members = {}
     if issubclass(kind, enum.Enum):
         # cloudpickle drops aliases, and what an Enum's __init__ stored on its members.
@@ -27,6 +31,12 @@ def split_class(kind: type) -> tuple[Any, Any, Any]:
             extras = {k: v for k, v in vars(member).items() if not k[:1] == k[-1:] == "_"}
             members[alias] = member.name, extras
     return make, args, (state, members)
+
+
+def members_in(contents: Any) -> dict[str, Any]:
+    """Return the attributes among the contents that `split_class` gave."""
+    (members, _), _ = contents
+    return {name: value for name, value in members.items() if name != "_abc_impl"}
 
 
 def fill_class(kind: Any, contents: Any) -> None:

@@ -14,6 +14,7 @@ from .memory import shared_heap
 from .memory.mappings import count_mapping, may_map
 from .memory.segment_cache import Place, Segment, fill
 from .memory.views import IN_HEAP, SMALL, Position, Region, View, plan
+from .objects.numbering import TableIndex
 
 #: Up to this size, copying through the channel is faster than making a segment.
 INLINE = 128 << 10
@@ -36,15 +37,20 @@ class Payload:
     nbytes: int = 0
     #: This holds the objects that must stay alive until the payload has arrived.
     keep: object = None
+    #: For items, this is the serial number of their `ObjectTable`, which is pickled after them.
+    serial: int = 0
+    #: For results, this has by key the digest of each object that came from the notebook.
+    digests: dict[int, bytes | None] | None = None
 
     def wire(self) -> tuple[Any, ...]:
-        return self.stream, self.table, self.segments, len(self.handles), self.nbytes
+        identity = self.serial, self.digests
+        return self.stream, self.table, self.segments, len(self.handles), self.nbytes, *identity
 
     @classmethod
     def from_wire(cls, wire: tuple[Any, ...], handles: list[system.Handle]) -> Payload:
         """Rebuild a payload, and remove its handles from the front of ``handles``."""
-        stream, table, segments, count, nbytes = wire
-        payload = cls(stream, table, segments, handles[:count], nbytes)
+        stream, table, segments, count, nbytes, serial, digests = wire
+        payload = cls(stream, table, segments, handles[:count], nbytes, None, serial, digests)
         del handles[:count]
         return payload
 
@@ -149,6 +155,8 @@ class Endpoint:
         #: Both ends have these definitions. A token is an index into them, and is found by id.
         self.known: list[Any] = []
         self.tokens: dict[int, int] = {}
+        #: Both ends have these objects, which compare by identity.
+        self.captured = TableIndex()
 
     def add_known(self, definitions: list[Any]) -> None:
         for definition in definitions:
@@ -185,6 +193,8 @@ class Unpacker:
         self._memory: dict[int, memoryview | bytearray] = {}
         #: The rebuild functions keep here what they have built, for the next object that shares it.
         self.rebuilt: dict[object, Any] = {}
+        #: By key, these objects of the notebook's take the place of a worker's copies.
+        self.unchanged: dict[int, Any] = {}
 
     def load(self) -> Any:
         reset = current_unpacker.set(self)

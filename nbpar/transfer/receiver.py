@@ -3,16 +3,16 @@
 A worker outlives its run, so the receiver notes what each definition changes, and undoes that.
 """
 
-import io
 import linecache
 from collections.abc import Container
 from typing import Any, NamedTuple
 
 from . import gc_pause
 from .code import class_ids
+from .identity.returning import ResultPickler
+from .objects.numbering import ObjectTable, TableIndex
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
 from .payload import Endpoint, MappedSegment, Payload, Unpacker
-from .pickler import Pickler
 
 _MISSING = object()
 
@@ -53,6 +53,10 @@ class Receiver(Endpoint):
         self.bound: list[tuple[Any, str, Any]] = []
         self._originals: dict[tuple[Any, str], Any] = {}
         self._warned: set[object] = set()
+        #: These are the numbered objects that came with the current chunk.
+        self.in_chunk = TableIndex()
+        #: In a pool's worker, these came with the function of the latest map.
+        self.of_function = TableIndex()
 
     @gc_pause.paused
     def define(self, payload: Payload) -> Any:
@@ -67,17 +71,30 @@ class Receiver(Endpoint):
 
     @gc_pause.paused
     def unpack(self, payload: Payload) -> Any:
-        return Unpacker(payload, self, self._copies).load()
+        loaded = Unpacker(payload, self, self._copies).load()
+        if not payload.serial:
+            return loaded
+        items, objects = loaded
+        if objects:
+            self.in_chunk.add(ObjectTable(payload.serial, objects))
+        return items
+
+    def end_chunk(self) -> None:
+        """Let go of the chunk's items, once its results and errors have been pickled."""
+        if self.in_chunk.tables:
+            self.in_chunk = TableIndex()
 
     @gc_pause.paused
     def pack(self, obj: object, what: str) -> Payload:
         if payload := pack_plain(obj, what):
             return payload
-        pickler = Pickler(io.BytesIO(), self.tokens)
+        pickler = ResultPickler(self.tokens, (self.in_chunk, self.of_function, self.captured))
         pickler.remote = self._remote
         dump_or_explain(pickler, obj, what, "back from the worker")
         warn_of(pickler, "a result", self._warned)
-        return payload_of(pickler, None, what)[0]
+        payload = payload_of(pickler, None, what)[0]
+        payload.digests = pickler.digests()
+        return payload
 
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
         if home is self.namespace:
@@ -107,6 +124,7 @@ class Receiver(Endpoint):
                 delattr(home, name)
         self.bound.clear()
         self._copies = None
+        self.captured, self.in_chunk, self.of_function = TableIndex(), TableIndex(), TableIndex()
         class_ids.forget_copies(keep_classes)
         for file in self.files:
             linecache.cache.pop(file, None)

@@ -29,8 +29,11 @@ from .code.modules import ReachedModules
 from .code.variables import NOTEBOOK, Variable
 from .costs import FRAMES, VariableCost, small_size
 from .explain import explain
+from .identity.outgoing import CapturedObjects, Numbering
+from .identity.returning import unchanged_objects
 from .memory.segment_cache import Place, SegmentCache
 from .memory.views import SMALL, Region
+from .objects.numbering import ObjectTable
 from .objects.type_checks import ATOMS, CachedFunction, is_code
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
 from .payload import Endpoint, Payload, Unpacker
@@ -80,6 +83,10 @@ class Sender(Endpoint):
         self.standalone = standalone
         #: Sockets may be sent if the data was passed to a process or a queue, which may expect one.
         self.sockets = standalone
+        #: This says whether objects that compare by identity are numbered (`transfer.identity`).
+        self.keeps_identity = segment_cache is not None and not standalone
+        self.captured: CapturedObjects = CapturedObjects()
+        self.tables: list[ObjectTable] = []
         self.read_by_functions: set[str] = set()
         self._bound: dict[tuple[int, str], Variable] = {}
         self._skipped: set[tuple[int, str]] = set()
@@ -106,6 +113,7 @@ class Sender(Endpoint):
         """Let go of the values, once the only worker has them, but remember what they cost."""
         self._final = self.sent(exact=True)
         self.definitions, self._bound, self.generators = [], {}, []
+        self.captured, self.tables = CapturedObjects(), []
 
     def names_sent(self) -> set[str]:
         return {name for home, name in self._bound if home == id(NOTEBOOK)}
@@ -151,7 +159,7 @@ class Sender(Endpoint):
         self._skipped.add(dropped.key)
         self.refused[dropped.label] = refusal
 
-    def _record(self, pickler: Pickler) -> None:
+    def _record(self, pickler: "_DefiningPickler") -> None:
         if self._segment_cache:
             placer = functools.partial(self._place, _KEEP_ITEMS if self.standalone else 0)
             payload, regions = payload_of(pickler, placer, "The data")
@@ -162,6 +170,10 @@ class Sender(Endpoint):
                 sizes[region.view.label] += region.size
             warn_of(pickler, "the data", self._warned)
         self.add_known(pickler.defined)
+        if pickler.table:
+            self.tables.append(pickler.table)
+            if not self.standalone:
+                self.captured.add(pickler.table)
         self.generators += pickler.generators
         self._bound.update(pickler.bound)
         self._sources_sent |= self.files
@@ -171,17 +183,27 @@ class Sender(Endpoint):
         """Pickle the items with these indices. This may add definitions."""
         if payload := pack_plain(obj, what):
             return payload
-        pickler = _ItemPickler(self, io.BytesIO())
-        dump_or_explain(pickler, obj, what, "to the workers")
-        if more := self.modules.pending():
-            self.define(more)
+        while True:
+            pickler, tables = _ItemPickler(self, io.BytesIO()), len(self.captured.tables)
+            dump_or_explain(pickler, obj, what, "to the workers")
+            if more := self.modules.pending():
+                self.define(more)
+            # The items' classes may have brought globals that hold the items themselves.
+            if len(self.captured.tables) == tables or not pickler.holds_captured():
+                break
         warn_of(pickler, "the items", self._warned)
         self._repeats.note(pickler.generators, items)
-        return payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
+        payload = payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
+        table = ObjectTable.register(pickler.numbering.objects)
+        payload.serial, payload.keep = table.serial, (payload.keep, table)
+        return payload
 
     @gc_pause.paused
     def unpack(self, payload: Payload) -> Any:
-        return Unpacker(payload, self).load()
+        unpacker = Unpacker(payload, self)
+        if payload.digests:
+            unpacker.unchanged = unchanged_objects(payload.digests)
+        return unpacker.load()
 
     def sources(self) -> dict[str, list[str]]:
         """Return the text of the cells whose code travels, for the workers' tracebacks."""
@@ -244,13 +266,17 @@ class _SenderPickler(Pickler):
         self.sender, self.remote = sender, sender.remote
         #: These are the ids of the code in classes that came from this process's starter.
         self._inherited: set[int] = set()
+        self.numbering = Numbering(sender.captured, frozen=sender.frozen)
 
     def dump(self, obj: Any) -> None:
         process_objects.dump_as_if_spawning(self.handles, functools.partial(super().dump, obj))
 
     def choose(self, kind: type) -> Any:
         reducer = process_objects.reducer_for(kind, sockets=self.sender.sockets)
-        return (lambda _, obj: reducer(obj)) if reducer else super().choose(kind)
+        if reducer:
+            return lambda _, obj: reducer(obj)
+        usual = super().choose(kind)
+        return self.numbering.wrap(usual, kind) if self.sender.keeps_identity else usual
 
     def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
         sender, names = self.sender, names_in(code)
@@ -288,6 +314,8 @@ class _Tail:
 class _DefiningPickler(_SenderPickler):
     """This is the pickler for definitions, which sends functions, classes and globals in full."""
 
+    table: ObjectTable | None = None
+
     def define_class(self, kind: type) -> Any:
         self.defined.append(kind)
         if self.sender.standalone and class_ids.is_copy(kind):
@@ -295,7 +323,13 @@ class _DefiningPickler(_SenderPickler):
         return definitions.reduce_class(kind, fresh=True)
 
     def choose(self, kind: type) -> Any:
+        if kind is ObjectTable:
+            return lambda pickler, table: pickler.numbering.reduce_table(table)
         return _DefiningPickler._reduce_tail if kind is _Tail else super().choose(kind)
+
+    def _reduce_variable(self, variable: Variable) -> Any:
+        self.numbering.note_value(variable.value)
+        return super()._reduce_variable(variable)
 
     def _reduce_tail(self, _: _Tail) -> Any:
         sender = self.sender
@@ -306,7 +340,9 @@ class _DefiningPickler(_SenderPickler):
         more += sender.modules.pending()
         if more:
             return _last, (more, _Tail())
-        return _last, ((list(self.defined), list(self.generators), sender.sources()),)
+        if self.numbering.objects:
+            self.table = ObjectTable.register(self.numbering.objects)
+        return _last, (self.table, (list(self.defined), list(self.generators), sender.sources()))
 
 
 def _last(*values: Any) -> Any:
@@ -315,6 +351,13 @@ def _last(*values: Any) -> Any:
 
 class _ItemPickler(_SenderPickler):
     """This is the pickler for items, which moves their classes and globals into definitions."""
+
+    def dump(self, obj: Any) -> None:
+        super().dump((obj, self.numbering.objects))  # The list is full by the time it is reached.
+
+    def holds_captured(self) -> bool:
+        """Return whether the pickle has a copy of an object that the definitions have too."""
+        return any(map(self.sender.captured.key_of, self.numbering.objects))
 
     def define_class(self, kind: type) -> Any:
         self.sender.define(kind)

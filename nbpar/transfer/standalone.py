@@ -7,6 +7,7 @@ with them: it leaves alone a class that it has, and takes globals only from its 
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import pickle
 import sys
@@ -30,18 +31,33 @@ from .worker_globals import WorkerGlobals
 _MARK = b"\0"
 
 
-class _MessageReader(Endpoint):
-    def __init__(self, sender_pid: int, own: WorkerGlobals | None) -> None:
-        self._home = own if own and own.starter == sender_pid else None
-        self.from_starter = self._home is not None
+def new_sender(segment_cache: SegmentCache) -> Sender:
+    return Sender(vars(sys.modules["__main__"]), segment_cache, standalone=True)
+
+
+class MessageReader(Endpoint):
+    """This is the end that opens one message. It takes globals only from the process's starter."""
+
+    def __init__(self, own: WorkerGlobals | None) -> None:
+        super().__init__({"__name__": "__main__"})
+        self._home = own
         self.watched: list[Binding] = []
-        super().__init__(self._home.receiver.namespace if self._home else {"__name__": "__main__"})
+        #: These are the home, name and new copy of each global that the worker has not set itself.
+        self.refreshed: list[tuple[Any, str, Any]] = []
+
+    def note_sender(self, pid: int) -> None:
+        if self._home and self._home.starter == pid:
+            self.from_starter, self.namespace = True, self._home.receiver.namespace
+        else:
+            self._home = None
 
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
         if isinstance(home, dict) and not (self._home and home is self.namespace):
             home[name] = value
         elif self._home and home is not None:
-            value = self._home.refresh(home, name, value)
+            new, value = value, self._home.refresh(home, name, value)
+            if value is not None:
+                self.refreshed.append((home, name, new))
         if watched and value is not None:
             self.watched.append(Binding(label, value, home, name))
 
@@ -63,7 +79,12 @@ class StandaloneMessage:
         """Pickle an object. ``named`` are parts of it, with what to call each in an error."""
         if (plain := dump_plain(obj)) is not None:
             return cls(plain, [])
-        sender = Sender(vars(sys.modules["__main__"]), segment_cache, standalone=True)
+        return cls.write_with(new_sender(segment_cache), obj, named)
+
+    @classmethod
+    def write_with(
+        cls, sender: Sender, obj: object, named: Sequence[tuple[Any, str]]
+    ) -> StandaloneMessage:
         named = named or [(obj, "item")]
         labels = [v for value, name in named for v in sender.labelled(value, name)]
         sender.define((labels, obj))
@@ -93,25 +114,29 @@ class StandaloneMessage:
         }
         handles = [handle for at, handle in enumerate(self.handles) if at not in flat]
         body = _MARK + pickle.dumps((sender_pid, wire, flat), 5)
-        return StandaloneMessage(body, handles, self.keep)
+        return dataclasses.replace(self, body=body, handles=handles)
 
     def open(self, own: WorkerGlobals | None, record: Receiver | None = None) -> Any:
         """Return the object. ``record`` is told which variables came, for a `Baseline` of them."""
         if self.body[:1] != _MARK:
             return pickle.loads(self.body)
+        obj, unpacker = self.load(reader := MessageReader(own))
+        if record:
+            record.watched += reader.watched
+            record.mapped += unpacker.mapped()
+        return obj
+
+    def load(self, reader: MessageReader) -> tuple[Any, Unpacker]:
         sender_pid, wire, flat = pickle.loads(memoryview(self.body)[1:])
         handles = list(self.handles)
         for at, data in flat.items():
             handles.insert(at, segment := system.create_segment(len(data)))
             system.write_segment(segment, len(data), [Piece(0, address_of(data), len(data))])
-        reader = _MessageReader(sender_pid, own)
+        reader.note_sender(sender_pid)
         unpacker = Unpacker(Payload.from_wire(wire, handles), reader)
         (_, obj), (_, _, sources) = unpacker.load()
         note_sources(sources)
-        if record:
-            record.watched += reader.watched
-            record.mapped += unpacker.mapped()
-        return obj
+        return obj, unpacker
 
     def __reduce__(self) -> Any:
         # Out of band, a large body is copied once on its way and not four times.

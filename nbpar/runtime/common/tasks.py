@@ -35,8 +35,11 @@ class Task:
 
     def define(self, sender: Sender) -> None:
         """Pickle the function, and all that it uses, into the sender's definitions."""
+        hooks = hooks_of(self.function)
+        if hooks.isolated:
+            sender.keeps_identity = False  # A loop has references of its own.
         variables = [v for value, name in self.arguments for v in sender.labelled(value, name)]
-        sender.define((variables + hooks_of(self.function).variables(sender), self.function))
+        sender.define((variables + hooks.variables(sender), self.function))
 
 
 @dataclass

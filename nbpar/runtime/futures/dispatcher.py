@@ -17,8 +17,9 @@ from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.run.worker_driver import POLL_SECONDS, RunThread, WorkerDriver
 from nbpar.runtime.worker.call_runner import CallRequest, CallRunner, SharedFunction, call_each
+from nbpar.transfer.call_messages import CallMessage
 from nbpar.transfer.reducers.rng import RepeatedGenerators
-from nbpar.transfer.standalone import Backlog, StandaloneMessage
+from nbpar.transfer.standalone import Backlog
 from .calls import Call, CallFeed, CallScheduler, CellCalls, Future, describe_items
 
 #: With no call running, the thread wakes this often to see whether it is still wanted.
@@ -71,7 +72,7 @@ class Dispatcher:
 
     def share(self, function: Any) -> SharedFunction:
         """Pickle a function once, for many calls."""
-        message = StandaloneMessage.write(function, SEGMENT_CACHE, [(function, "function")])
+        message = CallMessage.of_function(function, SEGMENT_CACHE)
         return SharedFunction(next(self._numbers), _name(function), message)
 
     def cell_calls(self) -> CellCalls | None:
@@ -98,7 +99,8 @@ class Dispatcher:
         named = [(function, "function"), *((arg, f"args[{i}]") for i, arg in enumerate(args[:9]))]
         named += [(value, key) for key, value in kwargs.items()]
         try:
-            message = StandaloneMessage.write((function, args, kwargs), SEGMENT_CACHE, named)
+            call, after = (function, args, kwargs), shared.message if shared else None
+            message = CallMessage.of_call(call, SEGMENT_CACHE, named, after)
         except NbparError as error:
             future.set_exception(error.with_traceback(None))
             return future

@@ -101,6 +101,8 @@ class Feed:
         """Return the next chunk, of at most ``most`` items, or None if there is none."""
         if self.exhausted:
             return None
+        if not sender.frozen:
+            sender.captured.record_early()
         chunk = self._slice(most) if self.sliceable else self._read(most, sender)
         self.taken = chunk.end
         return chunk if chunk.items else None

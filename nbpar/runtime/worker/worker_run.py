@@ -152,6 +152,7 @@ class WorkerRun:
         payloads = [results or self._receiver.pack([None] * done, "")]
         failures = [self.describe(*error, payloads) for error in errors]
         errors.clear()  # The errors' frames hold this list, and that cycle would hold the data.
+        self._receiver.end_chunk()
         outcome = protocol.ChunkOutcome(done, took, failures, self._hooks.chunk_overhead)
         return Message(Kind.RESULTS, outcome, payloads)
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .code.quoted_names import QuotedNames
 from .identity.outgoing import CapturedObjects
 from .memory.segment_cache import SegmentCache
 from .objects.numbering import ObjectTable, TableIndex
@@ -52,7 +53,9 @@ class CallMessage(StandaloneMessage):
         for table in sender.tables:
             captured.add(table)
         captured.record_early()
-        return dataclasses.replace(message, number=next(_numbers), context=_Context(captured))
+        return dataclasses.replace(
+            message, number=next(_numbers), context=_Context(captured, sender.extras.quoted)
+        )
 
     @classmethod
     def of_call(
@@ -67,6 +70,7 @@ class CallMessage(StandaloneMessage):
         if not (isinstance(shared, CallMessage) and shared.context):
             return cls._write(call, sender, named)
         sender.captured = shared.context.captured
+        sender.extras.quoted = shared.context.quoted.continued()
         message = cls._write(call, sender, named)
         message.shared = shared if sender.captured.tables else None
         return message
@@ -113,7 +117,10 @@ class CallMessage(StandaloneMessage):
 
 
 class _Context(NamedTuple):
+    """This is what the sender of a shared function found in it."""
+
     captured: CapturedObjects
+    quoted: QuotedNames
 
 
 def _with_kept_objects(

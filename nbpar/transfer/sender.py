@@ -7,14 +7,14 @@ both ends number what they hold. From then on a function or class travels as its
 so a result that comes back cannot alter the original. An item that brings a new class or global
 adds a definition.
 
-The globals are found by reading the code, so a name that is computed at run time is missed.
+The globals are found by reading the code and its strings (`extras`), so a name that is computed at
+run time is missed.
 """
 
 import functools
 import inspect
 import io
 import linecache
-import sys
 from collections import Counter
 from collections.abc import Iterable
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
@@ -26,15 +26,17 @@ from . import gc_pause
 from .code import class_ids
 from .code.code_names import name_in, names_in
 from .code.modules import ReachedModules
-from .code.variables import NOTEBOOK, Variable
+from .code.variables import NOTEBOOK, Variable, is_small_constant, nothing
 from .costs import FRAMES, VariableCost, small_size
 from .explain import explain
+from .extras import Extras
+from .hashing.string_hash import own_hash
 from .identity.outgoing import CapturedObjects, Numbering
 from .identity.returning import unchanged_objects
 from .memory.segment_cache import Place, SegmentCache
 from .memory.views import SMALL, Region
 from .objects.numbering import ObjectTable
-from .objects.type_checks import ATOMS, CachedFunction, is_code
+from .objects.type_checks import CachedFunction, is_code
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
 from .payload import Endpoint, Payload, Unpacker
 from .pickler import Pickler
@@ -66,6 +68,7 @@ class Sender(Endpoint):
         self.definitions: list[Payload] = []
         self.generators: list[tuple[str, Any]] = []
         self.modules = ReachedModules()
+        self.extras = Extras(namespace)
         self.files: set[str] = set()
         #: The worker defines the `provided` names itself, and may not need the `optional` ones.
         self.provided: set[str] = set()
@@ -109,6 +112,13 @@ class Sender(Endpoint):
             and key not in self._skipped
         ]
 
+    def pending(self) -> list[Any]:
+        """Return what must be sent because of what has been pickled. It may have some of that."""
+        names = self.extras.quoted_names(self.modules)
+        hashes = self.extras.hash_variables(self.modules, self.provided)
+        unsent = [v for v in hashes if v.key not in self._bound]
+        return [*self.variables((), names), *unsent, *self.modules.pending()]
+
     def forget_values(self) -> None:
         """Let go of the values, once the only worker has them, but remember what they cost."""
         self._final = self.sent(exact=True)
@@ -130,6 +140,7 @@ class Sender(Endpoint):
             parts = [v for label, arg in inside.items() for v in self.labelled(arg, label)]
         own_name = getattr(value, "__name__", fallback) if callable(value) else fallback
         label = name_in(self.namespace, value) or own_name
+        self.extras.note_argument(value)
         return [*parts, Variable(label, value, watched=not parts)]
 
     @gc_pause.paused
@@ -140,7 +151,7 @@ class Sender(Endpoint):
             pickler.skipped = self._skipped
             modules = self.modules.snapshot()
             try:
-                pickler.dump((obj, _Tail()))
+                pickler.dump((self.extras.with_ordered_arguments(obj), _Tail()))
             except Exception as error:
                 self._leave_out(pickler, obj, error)
                 self.modules = modules
@@ -176,18 +187,20 @@ class Sender(Endpoint):
                 self.captured.add(pickler.table)
         self.generators += pickler.generators
         self._bound.update(pickler.bound)
+        self.extras.note_sent()
         self._sources_sent |= self.files
 
     @gc_pause.paused
     def pack(self, obj: object, what: str, items: range = range(1)) -> Payload:
         """Pickle the items with these indices. This may add definitions."""
+        if self.extras.note_items(obj):
+            self._define_pending()
         if payload := pack_plain(obj, what):
             return payload
         while True:
             pickler, tables = _ItemPickler(self, io.BytesIO()), len(self.captured.tables)
             dump_or_explain(pickler, obj, what, "to the workers")
-            if more := self.modules.pending():
-                self.define(more)
+            self._define_pending()
             # The items' classes may have brought globals that hold the items themselves.
             if len(self.captured.tables) == tables or not pickler.holds_captured():
                 break
@@ -197,6 +210,11 @@ class Sender(Endpoint):
         table = ObjectTable.register(pickler.numbering.objects)
         payload.serial, payload.keep = table.serial, (payload.keep, table)
         return payload
+
+    def _define_pending(self) -> None:
+        if more := self.pending():
+            self.define(more)
+        self.extras.note_sent()
 
     @gc_pause.paused
     def unpack(self, payload: Payload) -> Any:
@@ -251,13 +269,6 @@ class Sender(Endpoint):
         return dict(zip(worth, places, strict=True))
 
 
-def _is_small_constant(value: Any) -> bool:
-    if type(value) in (tuple, list, set, frozenset, dict) and len(value) <= 100:
-        parts = (*value, *value.values()) if isinstance(value, dict) else value
-        return all(type(part) in ATOMS for part in parts)
-    return type(value) in ATOMS and sys.getsizeof(value) < 4096
-
-
 class _SenderPickler(Pickler):
     sends_process_objects = True
 
@@ -275,7 +286,11 @@ class _SenderPickler(Pickler):
         reducer = process_objects.reducer_for(kind, sockets=self.sender.sockets)
         if reducer:
             return lambda _, obj: reducer(obj)
-        usual = super().choose(kind)
+        usual, extras = super().choose(kind), self.sender.extras
+        if kind is CodeType:
+            return lambda pickler, code: usual(pickler, extras.note_code(code))
+        if kind is BuiltinMethodType:
+            return lambda pickler, f: own_hash().__reduce__() if f is hash else usual(pickler, f)
         return self.numbering.wrap(usual, kind) if self.sender.keeps_identity else usual
 
     def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
@@ -285,10 +300,10 @@ class _SenderPickler(Pickler):
         if scope is not sender.namespace:
             return super().globals_of(code, scope)
         sender.read_by_functions.update(names.reads)
-        variables = sender.variables(names.reads, names.quoted)
+        variables = sender.variables(names.reads)
         if id(code) in self._inherited:
             # The reader almost surely has this class, so do not send its data with every message.
-            variables = [v for v in variables if is_code(v.value) or _is_small_constant(v.value)]
+            variables = [v for v in variables if is_code(v.value) or is_small_constant(v.value)]
             self._note_inherited(v.value for v in variables)
         return NOTEBOOK, variables
 
@@ -329,15 +344,18 @@ class _DefiningPickler(_SenderPickler):
 
     def _reduce_variable(self, variable: Variable) -> Any:
         self.numbering.note_value(variable.value)
-        return super()._reduce_variable(variable)
+        make, args = super()._reduce_variable(variable)
+        if make is nothing or (sent := self.sender.extras.prepared(variable)) is variable.value:
+            return make, args
+        return make, tuple(sent if arg is variable.value else arg for arg in args)
 
     def _reduce_tail(self, _: _Tail) -> Any:
         sender = self.sender
         # Bind each definition to its name too, so that stock pickle (torch.save) finds it there.
         pairs = [(getattr(obj, "__name__", ""), obj) for obj in self.defined]
         named = [name for name, obj in pairs if sender.namespace.get(name) is obj]
-        more: list[Any] = [v for v in sender.variables(named) if v.key not in self.bound]
-        more += sender.modules.pending()
+        more = [*sender.variables(named), *sender.pending()]
+        more = [v for v in more if not (isinstance(v, Variable) and v.key in self.bound)]
         if more:
             return _last, (more, _Tail())
         if self.numbering.objects:

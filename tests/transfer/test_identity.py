@@ -68,8 +68,7 @@ got = {form}(work, plans)
 def test_objects_in_a_cycle_are_all_copies_or_all_the_notebooks(nb):
     nb.run(
         """
-    class Node:
-        __slots__ = "peers", "seen"
+    class Node: pass
     a, b = Node(), Node()
     a.peers, b.peers = {b}, {a}
     def visit(node):

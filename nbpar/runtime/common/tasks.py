@@ -89,12 +89,10 @@ class Cell(TaskHooks):
     def variables(self, sender: Sender) -> list[Variable]:
         sender.provided.update(self.PROVIDED)
         sender.optional |= self.optional
-        quoted: list[str] = []
         for code in filter(None, (self.body, self.last_expression)):
             sender.files.add(code.co_filename)
             sender.modules.add_names(names_in(code).mentioned, direct=True)
-            quoted += names_in(code).quoted
-        return sender.variables(self.reads, quoted)
+        return sender.variables(self.reads)
 
     def __call__(self, rank: int) -> Any:
         value, outs = self.execute(rank, self.scope, self.scope)

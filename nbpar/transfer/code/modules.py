@@ -12,7 +12,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbpar.adapters.cloudpickle_internals import is_importable
@@ -20,6 +20,11 @@ from .code_names import names_in, users_file
 from .variables import Variable
 
 _SETTINGS = (bool, int, float, complex, str, bytes, type(None), tuple, list, dict, set, os.PathLike)
+
+
+def calls_hash(code: CodeType) -> bool:
+    """Return whether code reads `hash`, other than to put objects in sets and dicts."""
+    return "hash" in names_in(code).reads and code.co_name != "__hash__"
 
 
 class Submodule:
@@ -47,6 +52,8 @@ class ReachedModules:
         self.holders: dict[int, Any] = {}
         #: These are the names of the user's modules whose code may run.
         self.users: set[str] = set()
+        #: These are the names of those whose code calls `hash`.
+        self.hashing: set[str] = set()
         self._done: set[tuple[int, str]] = set()
         self._walked: set[int] = set()
         self._found: list[Variable] = []
@@ -101,6 +108,8 @@ class ReachedModules:
     def _walk_code(self, function: FunctionType, module: Any) -> None:
         names = names_in(function.__code__)
         self.add_names(names.mentioned, direct=False)
+        if calls_hash(function.__code__):
+            self.hashing.add(module.__name__)
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         self._defaults.update(id(value) for value in defaults if not isinstance(value, _SETTINGS))
         self._found += [v for name in names.reads for v in self._attribute(module, name, False)]

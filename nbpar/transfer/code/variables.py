@@ -1,8 +1,10 @@
 """A variable is a named value in a pickle. It is stored in its home as soon as it is rebuilt."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
+from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.payload import current_unpacker
 
 
@@ -38,6 +40,13 @@ class Variable:
     @property
     def key(self) -> tuple[int, str]:
         return (id(self.value), self.label) if self.home is None else (id(self.home), self.name)
+
+
+def is_small_constant(value: Any) -> bool:
+    if type(value) in (tuple, list, set, frozenset, dict) and len(value) <= 100:
+        parts = (*value, *value.values()) if isinstance(value, dict) else value
+        return all(type(part) in ATOMS for part in parts)
+    return type(value) in ATOMS and sys.getsizeof(value) < 4096
 
 
 def bind(home: Any, name: str, label: str, watched: bool, value: Any, _end: None) -> Any:

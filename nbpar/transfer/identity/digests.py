@@ -32,7 +32,7 @@ _MARSHALLED = ATOMS - {range}
 _BYTES_PER_MEMBER = 256
 
 
-class Digester:
+class StateDigester:
     """This makes the digests of objects at one moment. It gives up after ``budget`` bytes."""
 
     def __init__(self, key_of: Callable[[Any], int | None], budget: float = math.inf) -> None:

@@ -9,7 +9,7 @@ from nbpar.transfer.objects.numbering import ObjectTable, TableIndex, compares_b
 from nbpar.transfer.payload import current_unpacker
 from nbpar.transfer.reducers import rng
 from nbpar.transfer.reducers.base import Reducer
-from .digests import Digester
+from .digests import StateDigester
 
 #: Before an iterator is first read, this many captured objects and bytes of theirs are recorded.
 _EARLY_OBJECTS, _EARLY_BYTES = 100, 2 << 20
@@ -37,7 +37,7 @@ class CapturedObjects(TableIndex):
         if self._recorded_early or not self.tables:
             return
         self._recorded_early = True
-        digester = Digester(_id_if_numbered, _EARLY_BYTES)
+        digester = StateDigester(_id_if_numbered, _EARLY_BYTES)
         for obj in itertools.islice(self, _EARLY_OBJECTS):
             if digest := digester.digest(obj):
                 self._digests[id(obj)] = digest
@@ -45,11 +45,11 @@ class CapturedObjects(TableIndex):
     def record_all(self) -> None:
         if self._recorded_tables < len(self.tables):
             self._recorded_tables = len(self.tables)
-            digester, digests = Digester(_id_if_numbered), self._digests
+            digester, digests = StateDigester(_id_if_numbered), self._digests
             digests.update({id(o): digester.digest(o) for o in self if id(o) not in digests})
 
     def has_changed(self, obj: Any) -> bool:
-        digester, checked = Digester(_id_if_numbered), set[int]()
+        digester, checked = StateDigester(_id_if_numbered), set[int]()
         digester.reached.append(obj)
         for part in digester.reached:
             if id(part) in self._digests and id(part) not in checked:

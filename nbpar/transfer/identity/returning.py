@@ -11,7 +11,7 @@ from nbpar.transfer.objects.numbering import TableIndex, find_sent, serial_of
 from nbpar.transfer.payload import current_unpacker
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers.base import Reducer
-from .digests import Digester
+from .digests import StateDigester
 
 
 class ResultPickler(Pickler):
@@ -51,7 +51,7 @@ class ResultPickler(Pickler):
     def digests(self) -> dict[int, bytes | None]:
         """Return by key the digest of each object that was marked."""
         keys = self._keys
-        digester = Digester(lambda obj: keys.get(id(obj)))
+        digester = StateDigester(lambda obj: keys.get(id(obj)))
         return {key: digester.digest(obj) for key, obj in self._marked.items()}
 
 
@@ -65,7 +65,7 @@ def unchanged_objects(digests: Mapping[int, bytes | None]) -> dict[int, Any]:
 
     # An object that several payloads brought has several keys. Its holder's table knows which.
     nearest: dict[int, int] = {}
-    digester = Digester(lambda obj: nearest.get(id(obj)) or keys.get(id(obj)))
+    digester = StateDigester(lambda obj: nearest.get(id(obj)) or keys.get(id(obj)))
     changed = set()
     for key, obj in own.items():
         nearest = by_table[serial_of(key)]

@@ -6,7 +6,7 @@ order of its sets (`hashing`). The sender shows it each piece of code, variable 
 
 import sys
 from collections.abc import Container
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from .code.code_names import is_users_module
@@ -51,11 +51,17 @@ class Extras:
         """Read the strings in some items, and return whether they may name a variable."""
         return self.quoted.has_code and self._read_strings(items)
 
+    @property
+    def may_need_more(self) -> bool:
+        return self._calls_hash or self.quoted.has_strings or bool(self._unread)
+
     def note_sent(self) -> None:
         """Note that all the extras so far are in the definitions."""
         self.quoted.forget_strings()
 
     def _read_strings(self, value: Any) -> bool:
+        if type(value) is range or type(value) is FunctionType:
+            return False
         add = self.quoted.add_text
         return bool(Search(lambda part: type(part) is str and add(part), _is_users).find(value))
 

@@ -114,6 +114,8 @@ class Sender(Endpoint):
 
     def pending(self) -> list[Any]:
         """Return what must be sent because of what has been pickled. It may have some of that."""
+        if not (self.extras.may_need_more or self.modules.hashing):
+            return list(self.modules.pending())
         names = self.extras.quoted_names(self.modules)
         hashes = self.extras.hash_variables(self.modules, self.provided)
         unsent = [v for v in hashes if v.key not in self._bound]

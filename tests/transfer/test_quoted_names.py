@@ -105,6 +105,19 @@ def test_a_library_finds_the_names_in_its_callers_globals(nb, cell):
     assert (nb.eval("got"), "Warning" in reply.stderr) == ([4, 10], False)
 
 
+def test_a_library_finds_the_names_in_the_locals_of_a_calling_frame(nb):
+    nb.run(
+        """
+    import inspect, numpy as np
+    sales = np.ones(3)
+    def sql(query):
+        name, scopes = query.split()[-1], [call.frame.f_locals for call in inspect.stack(0)]
+        return next(len(scope[name]) for scope in scopes if name in scope)
+    """
+    )
+    assert nb.eval("nbpar.map(lambda _: sql('select count(*) from sales'), [0])") == [3]
+
+
 @pytest.mark.libraries
 @marks.needs("duckdb")
 @marks.pandas

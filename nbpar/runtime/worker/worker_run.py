@@ -6,8 +6,8 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from nbpar.errors import add_note
 from nbpar.runtime.common import protocol
@@ -27,6 +27,9 @@ from . import forwarding
 
 #: Each entry is an item's index, the stage at which it failed, and its exception.
 _Errors = list[tuple[int, Stage, BaseException]]
+_CALL = compile("__function(*__args)", __file__, "eval")
+
+T = TypeVar("T")
 
 
 class WorkerRun:
@@ -68,7 +71,7 @@ class WorkerRun:
         # A function that returns None may be changing its item in place. Check the first item only.
         checking = self._items_changed is None and type(items[0]) not in ATOMS
         before = quick_digest(items[0]) if checking else None
-        results, errors = self._call_each(items, header)
+        results, errors = _call_below(self._receiver.namespace, self._call_each, items, header)
         if self._items_changed is None:
             suspect = before is not None and results[0] is None and not errors
             self._items_changed = suspect and quick_digest(items[0]) not in (before, None)
@@ -180,6 +183,17 @@ class WorkerRun:
     def close(self) -> None:
         self._function, self._baseline, self._hooks = None, None, TaskHooks()
         STATE.end_run()
+
+
+def _call_below(namespace: dict[str, Any], function: Callable[..., T], *args: Any) -> T:
+    """Call a function from a frame whose locals are the notebook's variables, as a cell's are.
+
+    Some libraries find a name that is in a string by searching the locals of every calling frame.
+    """
+    scope = {"__name__": __name__, "__function": function, "__args": args}
+    result: T = eval(_CALL, scope, namespace)
+    scope.clear()  # The frame of an error may keep this scope, which must not keep the items.
+    return result
 
 
 def _exit_if_forked(error: BaseException | None = None) -> None:

@@ -111,6 +111,10 @@ class QuotedNames:
                 if term.name in self._namespace and self._is_wanted(term, reading, use):
                     yield term
 
+    @property
+    def has_strings(self) -> bool:
+        return bool(self._readings or self._words)
+
     def forget_strings(self) -> None:
         """Forget the strings whose variables have been sent, as a long run has many."""
         self._readings, self._words = {}, {}

@@ -30,6 +30,14 @@ _SQL_TOKEN = re.compile(r"\w+|[(),]")
 _BEFORE_TABLE = {"from", "join", "describe", "summarize", "pivot", "unpivot", "copy", "table"}
 _AFTER_TABLES = {"select", "where", "group", "order", "having", "limit", "window", "qualify"}
 
+#: Most ordinary text starts with three words, which no formula or expression does.
+_PLAIN_START = re.compile(
+    r"(?!(?:select|with|insert|create|copy|explain|update|delete|union|left|right|inner|outer|full"
+    r"|cross|from|join|describe|summarize|(?:un)?pivot|not|lambda)\b)"
+    r"\w+[,.:]? (?!(?:and|or|not|in|is|if|for)\b)\w+ \w",
+    re.IGNORECASE,
+)
+
 _LITERAL = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`")
 _KEYWORD = re.compile(r"\b(?:and|or|not|in|is|if|else|for|lambda)\b")
 _TWO_WORDS = re.compile(r"[\w)\]][ \t]+[\w(]")
@@ -76,7 +84,7 @@ _TEXT = Reading(Syntax.TEXT)
 def read(text: str) -> Reading:
     if text.isidentifier():
         return Reading(Syntax.NAME, (Term(text),))
-    if len(text) > _LONGEST:
+    if len(text) > _LONGEST or _PLAIN_START.match(text):
         return _TEXT
     filled, gaps = _GAP.subn(_FILLED, text)
     sql = _SQL_COMMENT.sub(" ", filled)

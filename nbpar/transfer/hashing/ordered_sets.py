@@ -8,7 +8,7 @@ variable, and replaced once the variable has been rebuilt.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbpar.transfer.objects.members import attributes_of
@@ -26,7 +26,7 @@ _CHANGES = (
 def _ordered_class(base: Any) -> tuple[Any, Any]:
     """Return a subclass of set or frozenset, and the descriptor of its order."""
 
-    def __iter__(self: Any) -> Iterator[Any]:
+    def __iter__(self: Any) -> Any:
         members = order.__get__(self)
         return base.__iter__(self) if members is None else reversed(members)
 

@@ -7,7 +7,6 @@ in Python with the notebook's secret, which takes about 15 microseconds for a ne
 import functools
 import struct
 import sys
-from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -45,7 +44,7 @@ class NotebookHash(NamedTuple):
         return self._compute(value)
 
     def _compute(self, value: Any) -> int:
-        method = type(value).__hash__
+        method: object = type(value).__hash__
         if method is str.__hash__ or method is bytes.__hash__:
             if self.secret is None:
                 _warn_once()
@@ -78,7 +77,7 @@ def own_hash() -> NotebookHash:
     return NotebookHash(secret, hash(_SAMPLE), hash(None))
 
 
-def _rebuild(secret: tuple[int, int] | None, of_sample: int, of_none: int) -> Callable[[Any], int]:
+def _rebuild(secret: tuple[int, int] | None, of_sample: int, of_none: int) -> object:
     return hash if hash(_SAMPLE) == of_sample else NotebookHash(secret, of_sample, of_none)
 
 

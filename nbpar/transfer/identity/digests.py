@@ -27,7 +27,7 @@ from nbpar.transfer.objects.type_checks import (
     loaded_classes,
 )
 
-_MARSHALLED = ATOMS - {range}
+MARSHALLED = ATOMS - {range}
 #: Reading one member of a container takes about as long as reading this many bytes of an array.
 _BYTES_PER_MEMBER = 256
 
@@ -53,7 +53,7 @@ class StateDigester:
 
     def _summary(self, value: Any, holder: Any) -> Any:
         """Return a few atoms that stand for a part of ``holder``."""
-        if type(value) in _MARSHALLED:
+        if type(value) in MARSHALLED:
             return value
         if isinstance(value, type):
             return value.__module__, value.__qualname__
@@ -72,7 +72,7 @@ class StateDigester:
 
     def _members(self, members: Collection[Any], holder: Any) -> list[Any]:
         self._spend(len(members) * _BYTES_PER_MEMBER)
-        if _MARSHALLED.issuperset(map(type, members)):
+        if MARSHALLED.issuperset(map(type, members)):
             return list(members)
         return [self._summary(member, holder) for member in members]
 
@@ -110,11 +110,12 @@ class StateDigester:
         return tuple(tensor.shape), checksum, self._members((*state, vars(tensor)), tensor)
 
     def _reduction(self, obj: Any) -> Any:
-        registered = _REGISTERED.get(type(obj))
+        registered = cloudpickle.Pickler.dispatch_table.get(type(obj))
         reduction = registered(obj) if registered else obj.__reduce_ex__(5)
         if isinstance(reduction, str):
             return "global", getattr(obj, "__module__", None), reduction
-        make, args, state, *members = *reduction[:5], None, None, None
+        padded: list[Any] = [*reduction, None, None, None]
+        make, args, state, *members = padded[:5]
         is_named = isinstance(make, (type, FunctionType, BuiltinFunctionType))
         found = [make.__qualname__ if is_named else self._summary(make, obj)]
         found.append(self._members(args, obj))
@@ -132,9 +133,6 @@ class StateDigester:
         self.budget -= size
         if self.budget < 0:
             raise OverflowError
-
-
-_REGISTERED = cloudpickle.Pickler.dispatch_table
 
 
 def _hashed(atoms: Any) -> bytes:

@@ -110,7 +110,7 @@ class Numbering:
 
     def reduce_table(self, table: ObjectTable) -> Any:
         """Return the reduction that gives the receiver the table of `objects`."""
-        objects, parts, done = self.objects, [], 0
+        objects, parts, done = self.objects, list[list[Any]](), 0
         for start, members in self._lists:
             end = start + len(members)
             inside = itertools.islice(objects, start, end)

@@ -1,6 +1,8 @@
 """This module turns the unchanged objects in a result back into the notebook's own."""
 
+import copyreg
 import io
+import marshal
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +13,10 @@ from nbpar.transfer.objects.numbering import TableIndex, find_sent, serial_of
 from nbpar.transfer.payload import current_unpacker
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers.base import Reducer
-from .digests import StateDigester
+from .digests import MARSHALLED, StateDigester
+
+_NEW_OBJECT = vars(copyreg)["__newobj__"]
+_NO_MEMBERS = (), (None,), (None, None), (None, None, None)
 
 
 class ResultPickler(Pickler):
@@ -22,6 +27,8 @@ class ResultPickler(Pickler):
         self._indexes = [index for index in indexes if index.tables]
         self._marked: dict[int, Any] = {}
         self._keys: dict[int, int] = {}
+        #: These are the keys of the marked objects that hold more than atoms.
+        self._nested: list[int] = []
 
     def choose(self, kind: type) -> Reducer:
         reducer = super().choose(kind)
@@ -42,21 +49,36 @@ class ResultPickler(Pickler):
         if reduction is NotImplemented:
             reduction = obj.__reduce_ex__(5)
         # Pickle itself would add members to the notebook's object, so such an object is copied.
-        if isinstance(reduction, str) or any(part is not None for part in reduction[3:]):
+        if isinstance(reduction, str) or reduction[3:] not in _NO_MEMBERS:
             return reduction
         self._marked[key], self._keys[id(obj)] = obj, key
         state = reduction[2] if len(reduction) > 2 else None
-        return _own_or_new, (key, reduction[0], *reduction[1]), state, None, None, _fill_if_new
+        make, args = reduction[:2]
+        if make is _NEW_OBJECT and len(args) == 1 and _is_flat(state):
+            return _own_or_new_flat, (key, args[0], state)
+        self._nested.append(key)
+        return _own_or_new, (key, make, *args), state, None, None, _fill_if_new
 
     def digests(self) -> dict[int, bytes | None]:
-        """Return by key the digest of each object that was marked."""
+        """Return by key the digest of each marked object that holds another, or is held by one.
+
+        The rest hold only atoms, and are compared more quickly as they are unpickled.
+        """
         keys = self._keys
         digester = StateDigester(lambda obj: keys.get(id(obj)))
-        return {key: digester.digest(obj) for key, obj in self._marked.items()}
+        found = {key: digester.digest(self._marked[key]) for key in self._nested}
+        held = {keys[id(obj)]: obj for obj in digester.reached}
+        return found | {key: digester.digest(obj) for key, obj in held.items() if key not in found}
+
+
+def _is_flat(state: Any) -> bool:
+    if type(state) is not dict:
+        return state is None
+    return MARSHALLED.issuperset(map(type, state.values()))
 
 
 def unchanged_objects(digests: Mapping[int, bytes | None]) -> dict[int, Any]:
-    """Return by key those of the notebook's objects that can stand for a worker's copies."""
+    """Return by key the notebook's object, or None if it cannot stand for the worker's copy."""
     own = {key: obj for key in digests if (obj := find_sent(key)) is not None}
     keys = {id(obj): key for key, obj in own.items()}
     by_table: defaultdict[int, dict[int, int]] = defaultdict(dict)
@@ -73,7 +95,7 @@ def unchanged_objects(digests: Mapping[int, bytes | None]) -> dict[int, Any]:
             changed.add(id(obj))
     if changed:
         changed = _with_dependents(changed, digester.parts, own.values())
-    return {key: obj for key, obj in own.items() if id(obj) not in changed}
+    return dict.fromkeys(digests) | {key: obj for key, obj in own.items() if id(obj) not in changed}
 
 
 def _with_dependents(
@@ -113,10 +135,28 @@ def _own_or_new(key: int, make: Any, *args: Any) -> Any:
     return own
 
 
+def _own_or_new_flat(key: int, kind: Any, state: dict[str, Any] | None) -> Any:
+    if key in (unchanged := current_unpacker.get().unchanged):
+        if unchanged[key] is not None:
+            return unchanged[key]
+    elif type(own := find_sent(key)) is kind:
+        own_state = own.__reduce_ex__(5)[2:3] or (None,)
+        # Equality alone would take 1.0 for 1.
+        if _is_flat(own_state[0]) and marshal.dumps(own_state[0], 2) == marshal.dumps(state, 2):
+            return own
+    made = kind.__new__(kind)
+    if state is not None:
+        _fill(made, state)
+    return made
+
+
 def _fill_if_new(obj: Any, state: Any) -> None:
-    """Give a new object its state as pickle would, and leave the notebook's own as it is."""
-    if ("own", id(obj)) in current_unpacker.get().rebuilt:
-        return
+    if ("own", id(obj)) not in current_unpacker.get().rebuilt:
+        _fill(obj, state)
+
+
+def _fill(obj: Any, state: Any) -> None:
+    """Give a new object its state as pickle would."""
     if (set_state := getattr(obj, "__setstate__", None)) is not None:
         set_state(state)
         return

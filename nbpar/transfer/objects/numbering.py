@@ -78,6 +78,8 @@ class TableIndex:
         return id(kind) in self._kinds
 
     def key_of(self, obj: object) -> int | None:
+        if not self._without_keys:
+            return self._keys.get(id(obj))
         if not self.has_kind(type(obj)):
             return None
         while self._without_keys:

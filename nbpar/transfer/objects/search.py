@@ -7,7 +7,7 @@ are usually alike, so it reads them all only if a sample has what is wanted.
 import functools
 import itertools
 from collections.abc import Callable, Collection
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from .members import attributes_of
@@ -17,7 +17,8 @@ from .type_checks import ATOMS, loaded_classes
 _LONG, _SAMPLE = 64, 8
 #: A container that is longer than this is not searched beyond its sample.
 _TOO_LONG = 100_000
-_NEVER_WANTED = (ATOMS - {str}) | {FunctionType}
+_LEAVES = ATOMS | {FunctionType, ModuleType}
+_NEVER_WANTED = _LEAVES - {str}
 
 
 class Attribute(NamedTuple):
@@ -40,7 +41,7 @@ class Search:
     def find(self, value: Any, depth: int = 4) -> list[Find]:
         if self._wanted(value):
             return [((), value)]
-        if type(value) in ATOMS or not depth or id(value) in self._entered:
+        if type(value) in _LEAVES or not depth or id(value) in self._entered:
             return []
         self._entered.add(id(value))
         steps, parts = self._parts(value)
@@ -69,8 +70,9 @@ class Search:
         elif issubclass(kind, type):
             own = vars(value) if self._may_enter(value) else {}
             named = {name: part for name, part in own.items() if name[0] != "_"}
-        elif kind in (SimpleNamespace, *loaded_classes("argparse", "Namespace")):
-            named = vars(value)
+        elif self._may_enter(kind):
+            named = attributes_of(value)
         else:
-            named = attributes_of(value) if self._may_enter(kind) else {}
+            is_plain = kind in (SimpleNamespace, *loaded_classes("argparse", "Namespace"))
+            named = vars(value) if is_plain else {}
         return map(Attribute, named), named.values()

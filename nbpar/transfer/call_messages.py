@@ -70,6 +70,7 @@ class CallMessage(StandaloneMessage):
         if not (isinstance(shared, CallMessage) and shared.context):
             return cls._write(call, sender, named)
         sender.captured = shared.context.captured
+        sender.extras.orders_arguments = False
         sender.extras.quoted = shared.context.quoted.continued()
         message = cls._write(call, sender, named)
         message.shared = shared if sender.captured.tables else None

@@ -32,6 +32,8 @@ class Extras:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self.quoted = QuotedNames(namespace)
+        #: This says whether sets are put in order outside the globals too. Items need no order.
+        self.orders_arguments = True
         self._calls_hash = False
         #: These are the ids of the sets that the user passed as arguments.
         self._argument_sets: set[int] = set()
@@ -44,7 +46,7 @@ class Extras:
         return code
 
     def note_argument(self, value: Any) -> None:
-        if needs_order(value):
+        if self.orders_arguments and needs_order(value):
             self._argument_sets.add(id(value))
 
     def note_items(self, items: Any) -> bool:
@@ -68,6 +70,8 @@ class Extras:
     def prepared(self, variable: Variable) -> Any:
         """Note a variable that is being pickled, and return what to pickle as its value."""
         self._unread.append(value := variable.value)
+        if variable.home is None and not self.orders_arguments:
+            return value
         found = Search(needs_order, _is_users).find(value)
         return InOrder(value, found) if found else value
 

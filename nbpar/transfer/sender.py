@@ -12,37 +12,34 @@ run time is missed.
 """
 
 import functools
-import inspect
 import io
 import linecache
 from collections import Counter
 from collections.abc import Iterable
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 from nbpar import units
 from nbpar.errors import MemoryLimitError, TransferError, add_note
 from . import gc_pause
-from .code import class_ids
-from .code.code_names import name_in, names_in
+from .code.code_names import name_in
 from .code.modules import ReachedModules
-from .code.variables import NOTEBOOK, Variable, is_small_constant, nothing
+from .code.variables import NOTEBOOK, Variable
 from .costs import FRAMES, VariableCost, small_size
 from .explain import explain
 from .extras import Extras
-from .hashing.string_hash import own_hash
-from .identity.outgoing import CapturedObjects, Numbering
+from .identity.outgoing import CapturedObjects
 from .identity.returning import unchanged_objects
 from .memory.segment_cache import Place, SegmentCache
 from .memory.views import SMALL, Region
 from .objects.numbering import ObjectTable
-from .objects.type_checks import CachedFunction, is_code
+from .objects.type_checks import is_code
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
 from .payload import Endpoint, Payload, Unpacker
 from .pickler import Pickler
-from .reducers import definitions, process_objects
 from .reducers.base import Discard
 from .reducers.rng import RepeatedGenerators
+from .sender_picklers import DefiningPickler, ItemPickler, Tail
 
 #: An item's array is worth keeping a segment for from this size on.
 _KEEP_ITEMS = 1 << 20
@@ -149,11 +146,11 @@ class Sender(Endpoint):
     def define(self, obj: Any) -> None:
         """Add ``obj``, and everything that it can reach, to the definitions."""
         while True:
-            pickler = _DefiningPickler(self, io.BytesIO() if self._segment_cache else Discard())
+            pickler = DefiningPickler(self, io.BytesIO() if self._segment_cache else Discard())
             pickler.skipped = self._skipped
             modules = self.modules.snapshot()
             try:
-                pickler.dump((self.extras.with_ordered_arguments(obj), _Tail()))
+                pickler.dump((self.extras.with_ordered_arguments(obj), Tail()))
             except Exception as error:
                 self._leave_out(pickler, obj, error)
                 self.modules = modules
@@ -172,7 +169,7 @@ class Sender(Endpoint):
         self._skipped.add(dropped.key)
         self.refused[dropped.label] = refusal
 
-    def _record(self, pickler: "_DefiningPickler") -> None:
+    def _record(self, pickler: DefiningPickler) -> None:
         if self._segment_cache:
             placer = functools.partial(self._place, _KEEP_ITEMS if self.standalone else 0)
             payload, regions = payload_of(pickler, placer, "The data")
@@ -200,7 +197,7 @@ class Sender(Endpoint):
         if payload := pack_plain(obj, what):
             return payload
         while True:
-            pickler, tables = _ItemPickler(self, io.BytesIO()), len(self.captured.tables)
+            pickler, tables = ItemPickler(self, io.BytesIO()), len(self.captured.tables)
             dump_or_explain(pickler, obj, what, "to the workers")
             self._define_pending()
             # The items' classes may have brought globals that hold the items themselves.
@@ -269,124 +266,3 @@ class Sender(Endpoint):
                 add_note(error, f"{units.size(largest.size)} of it is in `{largest.view.label}`.")
             raise
         return dict(zip(worth, places, strict=True))
-
-
-class _SenderPickler(Pickler):
-    sends_process_objects = True
-
-    def __init__(self, sender: Sender, sink: Any) -> None:
-        super().__init__(sink, sender.tokens)
-        self.sender, self.remote = sender, sender.remote
-        #: These are the ids of the code in classes that came from this process's starter.
-        self._inherited: set[int] = set()
-        self.numbering = Numbering(sender.captured, frozen=sender.frozen)
-
-    def dump(self, obj: Any) -> None:
-        process_objects.dump_as_if_spawning(self.handles, functools.partial(super().dump, obj))
-
-    def choose(self, kind: type) -> Any:
-        reducer = process_objects.reducer_for(kind, sockets=self.sender.sockets)
-        if reducer:
-            return lambda _, obj: reducer(obj)
-        usual, extras = super().choose(kind), self.sender.extras
-        if kind is CodeType:
-            return lambda pickler, code: usual(pickler, extras.note_code(code))
-        if kind is BuiltinMethodType:
-            return lambda pickler, f: own_hash().__reduce__() if f is hash else usual(pickler, f)
-        return self.numbering.wrap(usual, kind) if self.sender.keeps_identity else usual
-
-    def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
-        sender, names = self.sender, names_in(code)
-        sender.files.add(code.co_filename)
-        sender.modules.add_names(names.mentioned, direct=scope is sender.namespace)
-        if scope is not sender.namespace:
-            return super().globals_of(code, scope)
-        sender.read_by_functions.update(names.reads)
-        variables = sender.variables(names.reads)
-        if id(code) in self._inherited:
-            # The reader almost surely has this class, so do not send its data with every message.
-            variables = [v for v in variables if is_code(v.value) or is_small_constant(v.value)]
-            self._note_inherited(v.value for v in variables)
-        return NOTEBOOK, variables
-
-    def _note_inherited(self, members: Iterable[Any]) -> None:
-        for member in members:
-            if isinstance(member, (staticmethod, classmethod, property)):
-                member = member.fget if isinstance(member, property) else member.__func__
-            if isinstance(member, (FunctionType, CachedFunction)):
-                self._inherited.add(id(getattr(inspect.unwrap(member), "__code__", None)))
-
-    def met_importable(self, obj: Any) -> None:
-        self.sender.modules.add_importable(obj)
-
-    def reduce_module(self, module: ModuleType) -> Any:
-        self.sender.modules.add_module(module)
-        return super().reduce_module(module)
-
-
-class _Tail:
-    """This is a marker that is pickled last, when the rest has shown what else must be sent."""
-
-
-class _DefiningPickler(_SenderPickler):
-    """This is the pickler for definitions, which sends functions, classes and globals in full."""
-
-    table: ObjectTable | None = None
-
-    def define_class(self, kind: type) -> Any:
-        self.defined.append(kind)
-        if self.sender.standalone and class_ids.is_copy(kind):
-            self._note_inherited(vars(kind).values())
-        return definitions.reduce_class(kind, fresh=True)
-
-    def choose(self, kind: type) -> Any:
-        if kind is ObjectTable:
-            return lambda pickler, table: pickler.numbering.reduce_table(table)
-        return _DefiningPickler._reduce_tail if kind is _Tail else super().choose(kind)
-
-    def _reduce_variable(self, variable: Variable) -> Any:
-        self.numbering.note_value(variable.value)
-        make, args = super()._reduce_variable(variable)
-        if make is nothing or (sent := self.sender.extras.prepared(variable)) is variable.value:
-            return make, args
-        return make, tuple(sent if arg is variable.value else arg for arg in args)
-
-    def _reduce_tail(self, _: _Tail) -> Any:
-        sender = self.sender
-        # Bind each definition to its name too, so that stock pickle (torch.save) finds it there.
-        pairs = [(getattr(obj, "__name__", ""), obj) for obj in self.defined]
-        named = [name for name, obj in pairs if sender.namespace.get(name) is obj]
-        more = [*sender.variables(named), *sender.pending()]
-        more = [v for v in more if not (isinstance(v, Variable) and v.key in self.bound)]
-        if more:
-            return _last, (more, _Tail())
-        if self.numbering.objects:
-            self.table = ObjectTable.register(self.numbering.objects)
-        return _last, (self.table, (list(self.defined), list(self.generators), sender.sources()))
-
-
-def _last(*values: Any) -> Any:
-    return values[-1]
-
-
-class _ItemPickler(_SenderPickler):
-    """This is the pickler for items, which moves their classes and globals into definitions."""
-
-    def dump(self, obj: Any) -> None:
-        super().dump((obj, self.numbering.objects))  # The list is full by the time it is reached.
-
-    def holds_captured(self) -> bool:
-        """Return whether the pickle has a copy of an object that the definitions have too."""
-        return any(map(self.sender.captured.key_of, self.numbering.objects))
-
-    def define_class(self, kind: type) -> Any:
-        self.sender.define(kind)
-        return self.token(kind)
-
-    def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
-        home, variables = super().globals_of(code, scope)
-        if home is not NOTEBOOK:
-            return home, variables
-        if variables:
-            self.sender.define(variables)
-        return home, []

@@ -79,7 +79,9 @@ class StandaloneMessage:
         """Pickle an object. ``named`` are parts of it, with what to call each in an error."""
         if (plain := dump_plain(obj)) is not None:
             return cls(plain, [])
-        return cls.write_with(new_sender(segment_cache), obj, named)
+        sender = new_sender(segment_cache)
+        sender.extras.orders_arguments = False
+        return cls.write_with(sender, obj, named)
 
     @classmethod
     def write_with(

@@ -60,6 +60,18 @@ def test_a_set_has_its_order_as_an_argument_and_in_a_closure(nb):
     assert got == [nb.eval("list(labels)")] * 4
 
 
+@pytest.mark.local("A pipe does not cross hosts.")
+def test_a_set_that_a_worker_sends_through_a_pipe_arrives_as_a_plain_set(nb):
+    nb.run(
+        f"""{LABELS}
+from nbpar.mp.connections import pipe
+here, there = pipe(duplex=False)
+nbpar.map(lambda _: there.send(lambda: labels), [0])
+"""
+    )
+    assert nb.eval("type(here.recv()()) is set")
+
+
 def test_a_captured_set_still_behaves_as_a_set(nb):
     nb.run(
         f"""{LABELS}

@@ -139,6 +139,23 @@ def test_ranks_return_the_notebooks_objects(nb):
     assert nb.eval("best == many[400:402]")
 
 
+def test_every_item_of_a_long_map_comes_back_as_itself_unless_it_changed(nb):
+    nb.run(
+        """
+    class Point:
+        def __init__(self, x): self.x = x
+    points = [Point(x) for x in range(5000)]
+    def work(point):
+        if point.x % 1000 == 0:
+            point.x = float(point.x)
+        return point
+    pairs = zip(points, nbpar.map(work, points))
+    """
+    )
+    found = nb.eval("[repr((old.x, new.x)) for old, new in pairs if old is not new]")
+    assert found == [repr((x, float(x))) for x in range(0, 5000, 1000)]
+
+
 def test_a_pools_worker_keeps_what_it_set_in_an_object_that_is_also_an_item(nb):
     nb.run(
         f"""{TOWNS}

@@ -100,6 +100,8 @@ class InOrder:
 
 
 def _ordered(mutable: bool, key: int, members: list[Any]) -> Any:
+    if not current_unpacker.get().receiver.from_starter:
+        return set(members) if mutable else frozenset(members)
     rebuilt = current_unpacker.get().rebuilt
     if ("set", key) not in rebuilt:
         kind, order = _CLASSES[set if mutable else frozenset]
@@ -110,6 +112,8 @@ def _ordered(mutable: bool, key: int, members: list[Any]) -> Any:
 
 
 def _put_in_order(value: Any, sets: list[tuple[list[Any], int, list[Any]]]) -> Any:
+    if not current_unpacker.get().receiver.from_starter:
+        return value  # It may be a class of this process's own, which must stay as it is.
     for steps, key, members in sets:
         # An object's own pickling methods may have left the set out, or put it elsewhere.
         with contextlib.suppress(LookupError, TypeError, AttributeError):

@@ -18,6 +18,9 @@ _CHECKED_OBJECTS = 32
 #: From this length on, a list of numbered objects stands for its members in a table.
 _LONG_LIST = 100
 
+#: A check says whether an object differs from its record, and which numbered objects it holds.
+_Check = tuple[bool, list[Any]]
+
 
 class CapturedObjects(TableIndex):
     """These are the numbered objects in a run's definitions, which every worker has.
@@ -48,16 +51,21 @@ class CapturedObjects(TableIndex):
             digester, digests = StateDigester(_id_if_numbered), self._digests
             digests.update({id(o): digester.digest(o) for o in self if id(o) not in digests})
 
-    def has_changed(self, obj: Any) -> bool:
-        digester, checked = StateDigester(_id_if_numbered), set[int]()
-        digester.reached.append(obj)
-        for part in digester.reached:
-            if id(part) in self._digests and id(part) not in checked:
-                if digester.digest(part) != self._digests[id(part)]:
-                    return True
-                checked.add(id(part))
-                if len(checked) == _CHECKED_OBJECTS:
-                    break
+    def has_changed(self, obj: Any, digester: StateDigester, seen: dict[int, _Check]) -> bool:
+        """Compare an object with its record. ``seen`` has the checks made with this digester."""
+        nearest = {id(obj): obj}
+        queue = [obj]
+        for part in itertools.islice(queue, _CHECKED_OBJECTS):
+            if id(part) not in seen:
+                digester.reached = []
+                digest = digester.digest(part)
+                seen[id(part)] = digest != self._digests.get(id(part), digest), digester.reached
+            differs, held = seen[id(part)]
+            if differs:
+                return True
+            for other in held[:_CHECKED_OBJECTS]:
+                if id(other) not in nearest and id(other) in self._digests:
+                    queue.append(nearest.setdefault(id(other), other))
         return False
 
 
@@ -91,16 +99,18 @@ class Numbering:
             add(obj)
             return reducer(pickler, obj)
 
-        def refer_or_number(pickler: Any, obj: Any) -> Any:
-            key = captured.key_of(obj)
-            if key is not None and (frozen or not captured.has_changed(obj)):
-                return _find, (key,)
-            return number(pickler, obj)
-
         if not captured.has_kind(kind):
             return number
         if not frozen:
             captured.record_all()
+        digester, seen = StateDigester(_id_if_numbered), dict[int, _Check]()
+
+        def refer_or_number(pickler: Any, obj: Any) -> Any:
+            key = captured.key_of(obj)
+            if key is not None and (frozen or not captured.has_changed(obj, digester, seen)):
+                return _find, (key,)
+            return number(pickler, obj)
+
         return refer_or_number
 
     def note_value(self, value: Any) -> None:

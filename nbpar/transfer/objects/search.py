@@ -68,7 +68,7 @@ class Search:
         if kind is functools.partial:
             named = {"args": value.args, "keywords": value.keywords}
         elif issubclass(kind, type):
-            own = vars(value) if self._may_enter(value) else {}
+            own = vars(value) if value.__module__ == "__main__" else {}
             named = {name: part for name, part in own.items() if name[0] != "_"}
         elif self._may_enter(kind):
             named = attributes_of(value)

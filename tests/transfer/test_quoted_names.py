@@ -61,6 +61,8 @@ def sent_for(body, items=(), **variables):
             "",
         ),
         ("plt.xlabel('scale(price)'); note('price (usd)'); note('scale(sales)')", ""),
+        ("net.evaluate(item); load(f'{item}/sales/*.csv', f'{item}/price/x', 'ftp://costs')", ""),
+        ("note(f'sales ~{item}s'); column = 'price'", ""),
         ("item.query('a > 1'); note('me@sales')", ""),
     ],
 )

@@ -41,6 +41,8 @@ _PLAIN_START = re.compile(
 _LITERAL = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`")
 _KEYWORD = re.compile(r"\b(?:and|or|not|in|is|if|else|for|lambda)\b")
 _TWO_WORDS = re.compile(r"[\w)\]][ \t]+[\w(]")
+#: This matches an address, a file's name in a folder, and a rough number such as ``~5``.
+_NOT_CODE = re.compile(r"://|^[^\s(]*/[^\s(]*\.[a-z]\w{0,7}$|(?:^|\s)~\d")
 _OPERATOR = re.compile(r"[-+*/<>=&|^%@(\[]")
 _TERM = re.compile(rf"(?<![\w.])(@?)({_NAME})((?:\.{_NAME})*)(\(|\[|\s*=(?!=))?")
 _PATH = re.compile(r"~?[\w./\\-]+")
@@ -93,9 +95,9 @@ def read(text: str) -> Reading:
         terms = tuple(Term(name) for name in tables if name != _FILLED)
         return Reading(Syntax.SQL, terms, _FILLED in tables)
     code = _KEYWORD.sub("+", _LITERAL.sub(_FILLED, filled))
-    if _TWO_WORDS.search(code):
+    if _TWO_WORDS.search(code) or _NOT_CODE.search(filled):
         return _TEXT
-    if _PATH.fullmatch(text):
+    if _PATH.fullmatch(filled):
         syntax = Syntax.FORMULA if re.fullmatch(rf"~{_NAME}", text) else Syntax.PATH
     elif "~" in code and "~/" not in code and not re.search(r"[&|(]\s*~|@", code):
         syntax = Syntax.FORMULA
@@ -108,7 +110,11 @@ def read(text: str) -> Reading:
         for mark, name, dotted, after in _TERM.findall(code)
         if not after.endswith("=")  # That is a keyword argument, or a column that is being set.
     )
-    return Reading(syntax, terms, gaps > 0 or code.rstrip().endswith(("~", "+")))
+    return Reading(
+        syntax,
+        terms,
+        (gaps > 0 and syntax is not Syntax.PATH) or code.rstrip().endswith(("~", "+")),
+    )
 
 
 #: This is `read` for the strings of code, which are read again in each run.

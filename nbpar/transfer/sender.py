@@ -7,37 +7,39 @@ both ends number what they hold. From then on a function or class travels as its
 so a result that comes back cannot alter the original. An item that brings a new class or global
 adds a definition.
 
-The globals are found by reading the code, so a name that is computed at run time is missed.
+The globals are found by reading the code and its strings (`extras`), so a name that is computed at
+run time is missed.
 """
 
 import functools
-import inspect
 import io
 import linecache
-import sys
 from collections import Counter
 from collections.abc import Iterable
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 from nbpar import units
 from nbpar.errors import MemoryLimitError, TransferError, add_note
 from . import gc_pause
-from .code import class_ids
-from .code.code_names import name_in, names_in
+from .code.code_names import name_in
 from .code.modules import ReachedModules
 from .code.variables import NOTEBOOK, Variable
 from .costs import FRAMES, VariableCost, small_size
 from .explain import explain
+from .extras import Extras
+from .identity.outgoing import CapturedObjects
+from .identity.returning import unchanged_objects
 from .memory.segment_cache import Place, SegmentCache
 from .memory.views import SMALL, Region
-from .objects.type_checks import ATOMS, CachedFunction, is_code
+from .objects.numbering import ObjectTable
+from .objects.type_checks import is_code
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
 from .payload import Endpoint, Payload, Unpacker
 from .pickler import Pickler
-from .reducers import definitions, process_objects
 from .reducers.base import Discard
 from .reducers.rng import RepeatedGenerators
+from .sender_picklers import DefiningPickler, ItemPickler, Tail
 
 #: An item's array is worth keeping a segment for from this size on.
 _KEEP_ITEMS = 1 << 20
@@ -63,6 +65,7 @@ class Sender(Endpoint):
         self.definitions: list[Payload] = []
         self.generators: list[tuple[str, Any]] = []
         self.modules = ReachedModules()
+        self.extras = Extras(namespace)
         self.files: set[str] = set()
         #: The worker defines the `provided` names itself, and may not need the `optional` ones.
         self.provided: set[str] = set()
@@ -80,6 +83,10 @@ class Sender(Endpoint):
         self.standalone = standalone
         #: Sockets may be sent if the data was passed to a process or a queue, which may expect one.
         self.sockets = standalone
+        #: This says whether objects that compare by identity are numbered (`transfer.identity`).
+        self.keeps_identity = segment_cache is not None and not standalone
+        self.captured: CapturedObjects = CapturedObjects()
+        self.tables: list[ObjectTable] = []
         self.read_by_functions: set[str] = set()
         self._bound: dict[tuple[int, str], Variable] = {}
         self._skipped: set[tuple[int, str]] = set()
@@ -102,10 +109,20 @@ class Sender(Endpoint):
             and key not in self._skipped
         ]
 
+    def pending(self) -> list[Any]:
+        """Return what must be sent because of what has been pickled. It may have some of that."""
+        if not (self.extras.may_need_more or self.modules.hashing):
+            return list(self.modules.pending())
+        names = self.extras.quoted_names(self.modules)
+        hashes = self.extras.hash_variables(self.modules, self.provided)
+        unsent = [v for v in hashes if v.key not in self._bound]
+        return [*self.variables((), names), *unsent, *self.modules.pending()]
+
     def forget_values(self) -> None:
         """Let go of the values, once the only worker has them, but remember what they cost."""
         self._final = self.sent(exact=True)
         self.definitions, self._bound, self.generators = [], {}, []
+        self.captured, self.tables = CapturedObjects(), []
 
     def names_sent(self) -> set[str]:
         return {name for home, name in self._bound if home == id(NOTEBOOK)}
@@ -122,17 +139,18 @@ class Sender(Endpoint):
             parts = [v for label, arg in inside.items() for v in self.labelled(arg, label)]
         own_name = getattr(value, "__name__", fallback) if callable(value) else fallback
         label = name_in(self.namespace, value) or own_name
+        self.extras.note_argument(value)
         return [*parts, Variable(label, value, watched=not parts)]
 
     @gc_pause.paused
     def define(self, obj: Any) -> None:
         """Add ``obj``, and everything that it can reach, to the definitions."""
         while True:
-            pickler = _DefiningPickler(self, io.BytesIO() if self._segment_cache else Discard())
+            pickler = DefiningPickler(self, io.BytesIO() if self._segment_cache else Discard())
             pickler.skipped = self._skipped
             modules = self.modules.snapshot()
             try:
-                pickler.dump((obj, _Tail()))
+                pickler.dump((self.extras.with_ordered_arguments(obj), Tail()))
             except Exception as error:
                 self._leave_out(pickler, obj, error)
                 self.modules = modules
@@ -151,7 +169,7 @@ class Sender(Endpoint):
         self._skipped.add(dropped.key)
         self.refused[dropped.label] = refusal
 
-    def _record(self, pickler: Pickler) -> None:
+    def _record(self, pickler: DefiningPickler) -> None:
         if self._segment_cache:
             placer = functools.partial(self._place, _KEEP_ITEMS if self.standalone else 0)
             payload, regions = payload_of(pickler, placer, "The data")
@@ -162,26 +180,47 @@ class Sender(Endpoint):
                 sizes[region.view.label] += region.size
             warn_of(pickler, "the data", self._warned)
         self.add_known(pickler.defined)
+        if pickler.table:
+            self.tables.append(pickler.table)
+            if not self.standalone:
+                self.captured.add(pickler.table)
         self.generators += pickler.generators
         self._bound.update(pickler.bound)
+        self.extras.note_sent()
         self._sources_sent |= self.files
 
     @gc_pause.paused
     def pack(self, obj: object, what: str, items: range = range(1)) -> Payload:
         """Pickle the items with these indices. This may add definitions."""
+        if self.extras.note_items(obj):
+            self._define_pending()
         if payload := pack_plain(obj, what):
             return payload
-        pickler = _ItemPickler(self, io.BytesIO())
-        dump_or_explain(pickler, obj, what, "to the workers")
-        if more := self.modules.pending():
-            self.define(more)
+        while True:
+            pickler, tables = ItemPickler(self, io.BytesIO()), len(self.captured.tables)
+            dump_or_explain(pickler, obj, what, "to the workers")
+            self._define_pending()
+            # The items' classes may have brought globals that hold the items themselves.
+            if len(self.captured.tables) == tables or not pickler.holds_captured():
+                break
         warn_of(pickler, "the items", self._warned)
         self._repeats.note(pickler.generators, items)
-        return payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
+        payload = payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
+        table = ObjectTable.register(pickler.numbering.objects)
+        payload.serial, payload.keep = table.serial, (payload.keep, table)
+        return payload
+
+    def _define_pending(self) -> None:
+        if more := self.pending():
+            self.define(more)
+        self.extras.note_sent()
 
     @gc_pause.paused
     def unpack(self, payload: Payload) -> Any:
-        return Unpacker(payload, self).load()
+        unpacker = Unpacker(payload, self)
+        if payload.digests:
+            unpacker.unchanged = unchanged_objects(payload.digests)
+        return unpacker.load()
 
     def sources(self) -> dict[str, list[str]]:
         """Return the text of the cells whose code travels, for the workers' tracebacks."""
@@ -227,103 +266,3 @@ class Sender(Endpoint):
                 add_note(error, f"{units.size(largest.size)} of it is in `{largest.view.label}`.")
             raise
         return dict(zip(worth, places, strict=True))
-
-
-def _is_small_constant(value: Any) -> bool:
-    if type(value) in (tuple, list, set, frozenset, dict) and len(value) <= 100:
-        parts = (*value, *value.values()) if isinstance(value, dict) else value
-        return all(type(part) in ATOMS for part in parts)
-    return type(value) in ATOMS and sys.getsizeof(value) < 4096
-
-
-class _SenderPickler(Pickler):
-    sends_process_objects = True
-
-    def __init__(self, sender: Sender, sink: Any) -> None:
-        super().__init__(sink, sender.tokens)
-        self.sender, self.remote = sender, sender.remote
-        #: These are the ids of the code in classes that came from this process's starter.
-        self._inherited: set[int] = set()
-
-    def dump(self, obj: Any) -> None:
-        process_objects.dump_as_if_spawning(self.handles, functools.partial(super().dump, obj))
-
-    def choose(self, kind: type) -> Any:
-        reducer = process_objects.reducer_for(kind, sockets=self.sender.sockets)
-        return (lambda _, obj: reducer(obj)) if reducer else super().choose(kind)
-
-    def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
-        sender, names = self.sender, names_in(code)
-        sender.files.add(code.co_filename)
-        sender.modules.add_names(names.mentioned, direct=scope is sender.namespace)
-        if scope is not sender.namespace:
-            return super().globals_of(code, scope)
-        sender.read_by_functions.update(names.reads)
-        variables = sender.variables(names.reads, names.quoted)
-        if id(code) in self._inherited:
-            # The reader almost surely has this class, so do not send its data with every message.
-            variables = [v for v in variables if is_code(v.value) or _is_small_constant(v.value)]
-            self._note_inherited(v.value for v in variables)
-        return NOTEBOOK, variables
-
-    def _note_inherited(self, members: Iterable[Any]) -> None:
-        for member in members:
-            if isinstance(member, (staticmethod, classmethod, property)):
-                member = member.fget if isinstance(member, property) else member.__func__
-            if isinstance(member, (FunctionType, CachedFunction)):
-                self._inherited.add(id(getattr(inspect.unwrap(member), "__code__", None)))
-
-    def met_importable(self, obj: Any) -> None:
-        self.sender.modules.add_importable(obj)
-
-    def reduce_module(self, module: ModuleType) -> Any:
-        self.sender.modules.add_module(module)
-        return super().reduce_module(module)
-
-
-class _Tail:
-    """This is a marker that is pickled last, when the rest has shown what else must be sent."""
-
-
-class _DefiningPickler(_SenderPickler):
-    """This is the pickler for definitions, which sends functions, classes and globals in full."""
-
-    def define_class(self, kind: type) -> Any:
-        self.defined.append(kind)
-        if self.sender.standalone and class_ids.is_copy(kind):
-            self._note_inherited(vars(kind).values())
-        return definitions.reduce_class(kind, fresh=True)
-
-    def choose(self, kind: type) -> Any:
-        return _DefiningPickler._reduce_tail if kind is _Tail else super().choose(kind)
-
-    def _reduce_tail(self, _: _Tail) -> Any:
-        sender = self.sender
-        # Bind each definition to its name too, so that stock pickle (torch.save) finds it there.
-        pairs = [(getattr(obj, "__name__", ""), obj) for obj in self.defined]
-        named = [name for name, obj in pairs if sender.namespace.get(name) is obj]
-        more: list[Any] = [v for v in sender.variables(named) if v.key not in self.bound]
-        more += sender.modules.pending()
-        if more:
-            return _last, (more, _Tail())
-        return _last, ((list(self.defined), list(self.generators), sender.sources()),)
-
-
-def _last(*values: Any) -> Any:
-    return values[-1]
-
-
-class _ItemPickler(_SenderPickler):
-    """This is the pickler for items, which moves their classes and globals into definitions."""
-
-    def define_class(self, kind: type) -> Any:
-        self.sender.define(kind)
-        return self.token(kind)
-
-    def globals_of(self, code: CodeType, scope: dict[str, Any]) -> tuple[Any, list[Variable]]:
-        home, variables = super().globals_of(code, scope)
-        if home is not NOTEBOOK:
-            return home, variables
-        if variables:
-            self.sender.define(variables)
-        return home, []

@@ -35,8 +35,11 @@ class Task:
 
     def define(self, sender: Sender) -> None:
         """Pickle the function, and all that it uses, into the sender's definitions."""
+        hooks = hooks_of(self.function)
+        if hooks.isolated:
+            sender.keeps_identity = False  # A loop has references of its own.
         variables = [v for value, name in self.arguments for v in sender.labelled(value, name)]
-        sender.define((variables + hooks_of(self.function).variables(sender), self.function))
+        sender.define((variables + hooks.variables(sender), self.function))
 
 
 @dataclass
@@ -86,12 +89,10 @@ class Cell(TaskHooks):
     def variables(self, sender: Sender) -> list[Variable]:
         sender.provided.update(self.PROVIDED)
         sender.optional |= self.optional
-        quoted: list[str] = []
         for code in filter(None, (self.body, self.last_expression)):
             sender.files.add(code.co_filename)
             sender.modules.add_names(names_in(code).mentioned, direct=True)
-            quoted += names_in(code).quoted
-        return sender.variables(self.reads, quoted)
+        return sender.variables(self.reads)
 
     def __call__(self, rank: int) -> Any:
         value, outs = self.execute(rank, self.scope, self.scope)

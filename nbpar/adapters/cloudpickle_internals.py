@@ -2,6 +2,7 @@
 
 import enum
 import re
+from types import FunctionType
 from typing import Any
 
 from cloudpickle import cloudpickle
@@ -12,6 +13,8 @@ reduce_module = cloudpickle._module_reduce
 
 def is_importable(obj: Any) -> bool:
     """Return whether another process can import a function, class or module by its name."""
+    if type(obj) is FunctionType and obj.__globals__.get("__name__") == "__main__":
+        return False  # It may have taken the name and the place of a library's function.
     return bool(cloudpickle._should_pickle_by_reference(obj))
 
 
@@ -24,6 +27,9 @@ def split_class(kind: type) -> tuple[Any, Any, Any]:
     for name in [name for name in state[0] if re.fullmatch(r"__\w*cache__", name)]:
         del state[0][name]
     members = {}
+    if "__slots__" in vars(kind) and not issubclass(kind, enum.Enum):
+        # cloudpickle sets them after the class is made, which gives its instances a dict instead.
+        args[3]["__slots__"] = kind.__slots__  # type: ignore[attr-defined]
     if issubclass(kind, enum.Enum):
         # cloudpickle drops aliases, and what an Enum's __init__ stored on its members.
         for alias, member in kind.__members__.items():

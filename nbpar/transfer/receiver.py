@@ -52,6 +52,7 @@ class Receiver(Endpoint):
         #: These are the globals and attributes that were set, each as its home, name and value.
         self.bound: list[tuple[Any, str, Any]] = []
         self._originals: dict[tuple[Any, str], Any] = {}
+        self._provided: dict[str, Any] = {}
         self._warned: set[object] = set()
         #: These are the numbered objects that came with the current chunk.
         self.in_chunk = TableIndex()
@@ -96,8 +97,14 @@ class Receiver(Endpoint):
         payload.digests = pickler.digests()
         return payload
 
+    def provide(self, variables: dict[str, Any]) -> None:
+        """Give the namespace these variables, until the kernel sends others of their names."""
+        self._provided = dict(variables)
+        self.namespace.update(variables)
+        self.bound += [(self.namespace, name, value) for name, value in variables.items()]
+
     def bind(self, home: Any, name: str, label: str, watched: bool, value: Any) -> None:
-        if home is self.namespace:
+        if home is self.namespace and home.get(name) is not self._provided.pop(name, _MISSING):
             value = home.get(name, value)  # What this worker has set since comes first.
         if home is not None:
             self.assign(home, name, value)

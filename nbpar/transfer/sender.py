@@ -7,14 +7,14 @@ both ends number what they hold. From then on a function or class travels as its
 so a result that comes back cannot alter the original. An item that brings a new class or global
 adds a definition.
 
-The globals are found by reading the code and its strings (`extras`), so a name that is computed at
-run time is missed.
+The globals are found by reading the code and its strings (`extras`). A worker asks for a variable
+whose name is computed at run time (`code.late_names`).
 """
 
 import functools
 import io
 import linecache
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
@@ -22,6 +22,7 @@ from typing import Any
 from nbpar import units
 from nbpar.errors import MemoryLimitError, TransferError, add_note
 from . import gc_pause
+from .code import late_names, own_variables
 from .code.code_names import name_in
 from .code.modules import ReachedModules
 from .code.variables import NOTEBOOK, Variable
@@ -99,14 +100,16 @@ class Sender(Endpoint):
     def variables(self, reads: Iterable[str], maybe: Iterable[str] = ()) -> list[Variable]:
         """Return the notebook's variables of these names that the workers do not have yet."""
         wanted = dict.fromkeys(maybe, True) | {name: name in self.optional for name in reads}
+        values = ChainMap(self.namespace, late_names.STAND_INS)
         return [
-            Variable(name, self.namespace[name], NOTEBOOK, name, optional)
+            Variable(name, values[name], NOTEBOOK, name, optional)
             for name, optional in wanted.items()
-            if name in self.namespace
+            if name in values
             and name not in self.provided
             and name not in ("__builtins__", "__name__", "__spec__", "__loader__")
             and (key := (id(NOTEBOOK), name)) not in self._bound
             and key not in self._skipped
+            and not own_variables.is_own(name, values[name])
         ]
 
     def pending(self) -> list[Any]:

@@ -109,6 +109,16 @@ def arrow_column(kind):
     return column
 
 
+def compiled_module(_):
+    torch = sys.modules["torch"]
+    return torch.compile(torch.nn.Identity(), backend="eager")
+
+
+def jitclass(_):
+    make = pkgutil.resolve_name("numba.experimental:jitclass")
+    return make(type("Empty", (), {"__init__": lambda self: None}))
+
+
 #: These make an instance of the classes that cannot simply be called.
 MAKERS = {
     "ArrowExtensionArray": arrow_column,
@@ -124,6 +134,15 @@ MAKERS = {
     "Server": lambda kind: kind({}),
     "SyncManager": started_manager,
     "_SafeQueue": call_queue,
+    "Array": lambda _: (sys.modules["ctypes"].c_int * 1)(),
+    "CPUDispatcher": lambda kind: kind(lambda: None),
+    "CatchErrorsWrapper": lambda kind: compiled_module(kind).dynamo_ctx.callback,
+    "ClassType": lambda kind: jitclass(kind).class_type,
+    "OptimizeContext": lambda kind: compiled_module(kind).dynamo_ctx,
+    "OptimizedModule": compiled_module,
+    "export": lambda mark: mark(lambda: None),
+    "jitclass": lambda kind: jitclass(kind)(),
+    "vectorize": lambda make: make(lambda x: x),
 }
 
 

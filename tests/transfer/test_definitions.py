@@ -25,6 +25,7 @@ KINDS = {
     "contextmanager": "import contextlib\n@contextlib.contextmanager\ndef c(): yield K\ndef use():\n  with c() as v: return v",
     "shared closure": "def make():\n  n = 0\n  def inc():\n    nonlocal n; n += 1\n  return inc, lambda: n\ninc, get = make()\ndef use():\n  before = get(); inc(); return get() - before",
     "dataclass": "import dataclasses as dc\n@dc.dataclass(frozen=True, slots=True)\nclass P:\n  x: int = 1\n  y: list = dc.field(default_factory=list)\np = P(2)\nuse = lambda: (dc.asdict(dc.replace(p, x=3)), p == P(2))",
+    "slots": "class A:\n  __slots__ = ('x', '__y')\n  def __init__(self): self.x = self.__y = K\na = A()\nuse = lambda: (a.x, a._A__y, hasattr(a, '__dict__'))",
     "named tuple": "class P(typing.NamedTuple):\n  x: int\n  def f(self): return self.x + K\np = P(1)\nuse = lambda: (p.f(), p._asdict())",
     "enum": "import enum\nclass E(enum.Enum):\n  A = (1, 2)\n  B = (1, 2)\n  def __init__(self, a, b): self.total = a + b\nclass F(enum.IntFlag):\n  X = 1; Y = 2\nboth = F.X | F.Y\nuse = lambda: (E.A.total, E.B is E.A, F.X in both)",
     "abstract base": "import abc\nclass A(abc.ABC):\n  @abc.abstractmethod\n  def f(self): ...\nclass B(A):\n  def f(self): return super().f(), K\n  @classmethod\n  def c(cls): return cls.__name__\n  @property\n  def p(self): return K\nuse = lambda: (B().f(), B.c(), B().p, list(A.__abstractmethods__))",

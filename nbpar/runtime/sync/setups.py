@@ -115,6 +115,7 @@ def _pickled(
 ) -> Payload:
     TRACKER.update()
     sender = Sender(namespace, SEGMENT_CACHE)
+    sender.keeps_identity = False
     if isinstance(action, CodeType):
         sender.files.add(action.co_filename)
         sender.modules.add_names(names_in(action).mentioned, direct=True)

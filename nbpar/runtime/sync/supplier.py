@@ -79,7 +79,7 @@ class Supplier:
     def _pickled(self, obj: object) -> Message:
         """Return an answer with the object, or else with the reason why it cannot be sent."""
         self._senders.append(sender := Sender(self._namespace, SEGMENT_CACHE))
-        sender.remote, sender.provided = self._remote, self._provided
+        sender.remote, sender.provided, sender.keeps_identity = self._remote, self._provided, False
         try:
             sender.define(obj)
         except TransferError as error:

@@ -9,7 +9,7 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -60,9 +60,12 @@ class Leftovers:
         self._has_made_singleton = False
 
     @contextlib.contextmanager
-    def accepting(self) -> Iterator[None]:
-        """Take what the block does, as an import or a set-up, to be part of the clean state."""
-        loggers, count = _loggers(), len(sys.modules)
+    def accepting(self, imported: Collection[str] = ()) -> Iterator[None]:
+        """Take what the block does, as an import or a set-up, to be part of the clean state.
+
+        By the end of the block, ``imported`` has the names of the modules that it has imported.
+        """
+        loggers = _loggers()
         self._has_made_singleton |= self._singletons.has_changed()
         try:
             yield
@@ -70,12 +73,12 @@ class Leftovers:
             self._loggers |= {
                 log: now for log, now in _loggers().items() if now != loggers.get(log)
             }
-            for name, module in list(sys.modules.items())[count:]:
-                if is_a(module, ModuleType) and not is_standard(name):
+            for name in list(imported):
+                if is_a(module := sys.modules.get(name), ModuleType) and not is_standard(name):
                     self._watch_singletons(name, module)
             self._singletons.start()
 
-    def _watch_singletons(self, module_name: str, module: ModuleType) -> None:
+    def _watch_singletons(self, module_name: str, module: Any) -> None:
         for value in list(members(module).values()):
             if is_a(value, type) and not _SINGLETONS.isdisjoint(held := vars(value)):
                 for name in (

@@ -13,14 +13,14 @@ from nbpar.runtime.sync import requests
 from nbpar.transfer.code.late_names import KERNEL
 
 
-def fetch_variable(name: str) -> Any:
+def _fetch_variable(name: str) -> Any:
     """Get one of the notebook's variables into this worker. Raise `LookupError` if there is none."""
     if name.startswith("__"):
         raise LookupError(name)
     return requests.fetch(Need.NAME, name)[0]
 
 
-def variable_names() -> list[str]:
+def _variable_names() -> list[str]:
     answer = requests.ask(Need.NAMES)
     return list(answer.body) if answer else []
 
@@ -30,11 +30,11 @@ class MainModule(ModuleType):
 
     def __init__(self) -> None:
         super().__init__("__main__")
-        KERNEL.namespace, KERNEL.fetch, KERNEL.names = vars(self), fetch_variable, variable_names
+        KERNEL.namespace, KERNEL.fetch, KERNEL.names = vars(self), _fetch_variable, _variable_names
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return fetch_variable(name)
+            return KERNEL.fetch(name)
         except LookupError:
             raise AttributeError(f"module '__main__' has no attribute {name!r}") from None
         except TransferError as error:  # Code that only probes for a name must not fail.

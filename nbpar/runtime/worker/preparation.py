@@ -46,7 +46,7 @@ class Preparation:
         """Run an import, and then set up the ``modules`` that it has brought."""
         loggers = logging.root.manager.loggerDict
         levels = {name: getattr(log, "level", None) for name, log in list(loggers.items())}
-        with self._leftovers.accepting():
+        with self._leftovers.accepting(modules):
             yield
         unchanged = {
             n

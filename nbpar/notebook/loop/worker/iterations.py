@@ -4,6 +4,7 @@ A chunk's iterations follow one another as in a serial loop. If the notebook's o
 arrived both before and after the chunk, it has therefore done what the serial loop would have.
 """
 
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -21,8 +22,9 @@ from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.state import STATE
 from nbpar.transfer import gc_pause
 from nbpar.transfer.code.code_names import names_in
+from nbpar.transfer.code.late_names import KERNEL
 from nbpar.transfer.code.variables import Variable
-from nbpar.transfer.objects.type_checks import ATOMS
+from nbpar.transfer.objects.type_checks import ATOMS, is_code
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.sender import Sender
 from nbpar.transfer.worker_globals import WorkerGlobals
@@ -72,6 +74,24 @@ class LoopTask(TaskHooks):
         finders[receiver] = lambda path: follow(roots[path[0]], path[1:], cache)
         cleanup.callback(finders.pop, receiver, None)
         cleanup.callback(objects.forget_types)
+        cleanup.callback(setattr, KERNEL, "fetch", KERNEL.fetch)
+        KERNEL.fetch = functools.partial(self._fetch, KERNEL.fetch, receiver.namespace)
+
+    def _fetch(self, fetch: Callable[[str], Any], namespace: dict[str, Any], name: str) -> Any:
+        """Get a variable whose name was computed. The split did not know that it would be read."""
+        before = set(namespace)
+        value = None if name in self.program.absent else fetch(name)
+        arrived = [namespace[new] for new in namespace.keys() - before]
+        if name in self.program.absent or not all(is_code(v) or is_simple((v,)) for v in arrived):
+            problem = (
+                f"it looks up `{name}` by a name that it computes, and the loop might change that"
+            )
+            self._runner.recorder.stop(
+                reason := CannotSplit(problem, f"Write `{name}` in the code.", name=name)
+            )
+            raise reason
+        self._runner.guard.add_arrivals()
+        return value
 
     def _note_open(self, path: str, use: int) -> None:
         if self._runner.recorder.running:

@@ -64,7 +64,7 @@ class Context(BaseContext):
     def Manager(self) -> Any:
         from . import managers
 
-        return managers.start(self)
+        return managers.start_new(self)
 
 
 _CONTEXT = Context()

@@ -13,10 +13,10 @@ from typing import Any
 
 from nbpar.runtime.common.import_hook import ImportHook
 from nbpar.runtime.common.options import DEFAULTS
+from . import identity, queues
 from .context import get_context
 
 PACKAGES = ("multiprocessing", "multiprocess")
-_POOLS = tuple(f"{name}.pool" for name in PACKAGES)
 #: These functions of the package would make standard objects, whatever the default context is.
 _FACTORIES = ("Pool", "Manager", "Pipe", "Queue", "JoinableQueue", "SimpleQueue")
 _LOCKS = ("Lock", "RLock", "Semaphore", "BoundedSemaphore")
@@ -28,13 +28,11 @@ _patched: set[str] = set()
 def install() -> None:
     if not _patched:
         _undo.callback(_patched.clear)
-        _undo.callback(ImportHook(PACKAGES + _POOLS, _patch).remove)
-    for name in PACKAGES:
+        _undo.callback(ImportHook(tuple(_PATCHES), _patch).remove)
+    for name, (_, last_name) in _PATCHES.items():
         # One that is still being imported is patched when that has finished.
-        if hasattr(sys.modules.get(name), "set_start_method"):
+        if hasattr(sys.modules.get(name), last_name):
             _patch(name)
-        if hasattr(sys.modules.get(f"{name}.pool"), "ThreadPool"):
-            _patch(f"{name}.pool")
 
 
 def uninstall() -> None:
@@ -44,7 +42,7 @@ def uninstall() -> None:
 def _patch(name: str) -> None:
     if name not in _patched:
         _patched.add(name)
-        (_patch_pool if name in _POOLS else _patch_package)(sys.modules[name])
+        _PATCHES[name][0](sys.modules[name])
 
 
 def _patch_pool(module: ModuleType) -> None:
@@ -63,8 +61,9 @@ def _patch_pool(module: ModuleType) -> None:
         from .pool import convert
 
         arguments = processes, initializer, initargs, maxtasksperchild
-        if (context or module.get_context()) is get_context() and convert(self, module):
-            self._start(*arguments, get_context())
+        chosen = context or module.get_context()
+        if convert(self, module, chosen):
+            self._start(*arguments, chosen)
         else:
             original(self, *arguments, context)
 
@@ -72,7 +71,42 @@ def _patch_pool(module: ModuleType) -> None:
     module.Pool.__init__ = start
 
 
+def _patch_queues(module: ModuleType) -> None:
+    """Patch the queue classes in place, for code that builds on them and not on a context."""
+
+    def converting(original: Any) -> Any:
+        @functools.wraps(original)
+        def start(self: Any, *args: Any, ctx: Any, **kwargs: Any) -> None:
+            original(self, *args, ctx=ctx, **kwargs)
+            if ctx is get_context():
+                queues.convert(self)
+
+        return start
+
+    for kind in (module.Queue, module.SimpleQueue):
+        _undo.callback(setattr, kind, "__init__", kind.__init__)
+        kind.__init__ = converting(kind.__init__)
+
+
+def _patch_managers(module: ModuleType) -> None:
+    """Patch `BaseManager` in place, since a manager of the user's own objects is built on it."""
+    original = module.BaseManager.start
+
+    @functools.wraps(original)
+    def start(self: Any, *args: Any, **kwargs: Any) -> None:
+        from . import managers
+
+        if self._ctx is get_context():
+            managers.start(self, functools.partial(original, self, *args, **kwargs))
+        else:
+            original(self, *args, **kwargs)
+
+    _undo.callback(setattr, module.BaseManager, "start", original)
+    module.BaseManager.start = start
+
+
 def _patch_package(package: ModuleType) -> None:
+    identity.copy_to(package.process)
     contexts, default = package.context._concrete_contexts, package.context._default_context
     _undo.callback(contexts.update, dict(contexts))
     _undo.callback(vars(default).update, dict(vars(default)))
@@ -100,9 +134,11 @@ def _budgeted(package: ModuleType, start: Any) -> Callable[..., Any]:
 
     def fork(process: Any) -> Any:
         from nbpar.runtime.pool.local import POOL
-        from .popen import Popen
 
-        forked = sum(not isinstance(child._popen, Popen) for child in package.active_children())
+        forked = sum(
+            not type(child._popen).__module__.startswith("nbpar.")
+            for child in package.active_children()
+        )
         DEFAULTS.options.require_room(len(POOL.leased) + forked + 1)
         return start(process)
 
@@ -125,3 +161,12 @@ def _rebind(attribute: str, old: object, new: object) -> None:
             names = object.__getattribute__(module, "__dict__")
             if names.get(attribute) is old:
                 names[attribute] = new
+
+
+#: By module, its patch and a name that it defines near its end.
+_PATCHES: dict[str, tuple[Callable[[ModuleType], None], str]] = {
+    **dict.fromkeys(PACKAGES, (_patch_package, "set_start_method")),
+    **{f"{name}.pool": (_patch_pool, "ThreadPool") for name in PACKAGES},
+    "multiprocessing.queues": (_patch_queues, "SimpleQueue"),
+    "multiprocessing.managers": (_patch_managers, "SyncManager"),
+}

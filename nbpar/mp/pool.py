@@ -6,9 +6,10 @@ queues, which hang when a worker dies, are replaced by a `Dispatcher`.
 
 import functools
 import inspect
-import multiprocessing
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import pool
 from types import ModuleType
@@ -20,9 +21,22 @@ from nbpar.runtime.common.options import DEFAULTS
 from nbpar.runtime.futures.calls import INTERRUPTED, CellCalls, Future
 from nbpar.runtime.futures.dispatcher import Dispatcher
 from nbpar.runtime.worker.call_runner import SharedFunction, call_each, call_one
+from .context import Process, get_context
+from .pool_processes import SHORT_POLL_SECONDS, PoolDispatcher, PoolProcesses, wait_until
 
 _Untyped: Any = object
-_POLL_SECONDS = 0.002
+#: A subclass may override these private names and still be nbpar's pool. The first only chooses
+#: how objects travel, and nbpar's pool uses the others as the standard one does.
+_STILL_USED = {
+    "_setup_queues",
+    "_check_running",
+    "_get_tasks",
+    "_guarded_task_generation",
+    "_map_async",
+    "_wrap_exception",
+}
+#: These methods decide how a process starts, and what it runs.
+_STARTING = ("_Popen", "start", "_bootstrap", "run")
 
 #: The standard class queues tuples of a job, an index, a function, its arguments and its keywords.
 _Task = tuple[int, int, Any, Any, dict[str, Any]]
@@ -75,6 +89,12 @@ class _TaskQueue:
             feeder.start()
             self._feeders = [*(thread for thread in self._feeders if thread.is_alive()), feeder]
 
+    def qsize(self) -> int:
+        return self._dispatcher.backlog
+
+    def empty(self) -> bool:
+        return not self.qsize()
+
     def close(self) -> None:
         for feeder in self._feeders:
             feeder.join()
@@ -98,7 +118,7 @@ class _TaskQueue:
                 self._submit(task, shared, cell, lazy=True)
                 count += 1
                 while dispatcher.backlog > most_waiting and not dispatcher.closed:
-                    time.sleep(_POLL_SECONDS)
+                    time.sleep(SHORT_POLL_SECONDS)
         except BaseException as error:  # Nothing else would tell the reader.
             result._set(count, (False, error))
             count += 1
@@ -131,12 +151,6 @@ class _TaskQueue:
         future.add_done_callback(functools.partial(_deliver, self._cache, job, index, cell))
 
 
-def _wait_until(condition: Callable[[], object]) -> None:
-    while not condition():
-        background.tick()
-        time.sleep(_POLL_SECONDS)
-
-
 class _ImapResults(Iterator[Any]):
     """This holds an imap's results. Taking one gives the cell its chance to draw the dashboard."""
 
@@ -149,26 +163,23 @@ class _ImapResults(Iterator[Any]):
 
     __next__ = next
 
+    def __getattr__(self, name: str) -> Any:
+        """Give access to the standard iterator's counters, which progress bars read."""
+        return getattr(object.__getattribute__(self, "_results"), name)
 
-class _PoolProcess:
-    """This is an entry of `Pool._pool`, which other libraries read to notice a worker that died."""
 
-    def __init__(self, child: Any) -> None:
-        self._child = child
-
-    @property
-    def pid(self) -> int:
-        _wait_until(lambda: self._child.pid or not self._child.running())
-        return int(self._child.pid)
-
-    def is_alive(self) -> bool:
-        return bool(self._child.running())
+def _terminate(reference: Callable[[], Dispatcher | None]) -> None:
+    if dispatcher := reference():
+        dispatcher.close(abort=True)
+        dispatcher.join()
 
 
 class _PoolMixin(_Untyped):  # type: ignore[misc]
     """This overrides the `Pool` of `_module`: `multiprocessing.pool` or `multiprocess.pool`."""
 
     _module: ModuleType
+    #: `convert` has made this one already, to see what kind of process the pool wants.
+    _first_process: Any = None
 
     def __init__(
         self,
@@ -184,13 +195,26 @@ class _PoolMixin(_Untyped):  # type: ignore[misc]
         if maxtasksperchild is not None and not is_count:
             raise ValueError("maxtasksperchild must be a positive int or None")
         options = DEFAULTS.options.with_(workers=processes or DEFAULTS.options.worker_count or 1)
-        self._dispatcher = Dispatcher(
+        self._dispatcher = PoolDispatcher(
             self, options, initializer, tuple(initargs), maxtasksperchild, finishes=False
         )
-        self._ctx = context or multiprocessing.get_context()
-        self._processes = options.worker_count
+        self._ctx = context or get_context()
+        self._processes, self._maxtasksperchild = options.worker_count, maxtasksperchild
+        self._initializer, self._initargs = initializer, initargs
         self._cache: dict[int, Any] = {}
         self._taskqueue = _TaskQueue(self._dispatcher, self._cache, self._module)
+        if type(self)._setup_queues is not self._module.Pool._setup_queues:
+            self._setup_queues()  # Its queues carry nothing, but the subclass may refer to them.
+        make = functools.partial(
+            _new_process, type(self), self._ctx, self._module, weakref.ref(self)
+        )
+        package = sys.modules[str(self._module.__package__)]
+        self._process_objects = PoolProcesses(make, self._first_process or make(), package.process)
+        self._dispatcher.use(self._process_objects)
+        # At exit, `multiprocessing` waits for the active children after it has run this.
+        stop = functools.partial(_terminate, weakref.ref(self._dispatcher))
+        at_exit = self._module.util.Finalize(None, stop, exitpriority=15)
+        weakref.finalize(self._dispatcher, at_exit.cancel).atexit = False
         self._dispatcher.start()
         self._state = pool.RUN
 
@@ -201,9 +225,7 @@ class _PoolMixin(_Untyped):  # type: ignore[misc]
 
     @property
     def _pool(self) -> list[Any]:
-        if (driver := self._dispatcher.driver) is None:
-            return [None] * self._processes
-        return [_PoolProcess(handle.worker.child) for handle in driver.run.workers.handles]
+        return list(self._process_objects.current.values())
 
     def imap(self, *args: Any, **kwargs: Any) -> _ImapResults:
         return _ImapResults(super().imap(*args, **kwargs))
@@ -218,13 +240,12 @@ class _PoolMixin(_Untyped):  # type: ignore[misc]
 
     def terminate(self) -> None:
         self._state = pool.TERMINATE
-        self._dispatcher.close(abort=True)
-        self._dispatcher.join()
+        _terminate(lambda: self._dispatcher)
 
     def join(self) -> None:
         if self._state == pool.RUN:
             raise ValueError("Pool is still running")
-        _wait_until(lambda: self._dispatcher.closed)
+        wait_until(lambda: self._dispatcher.closed)
         self._dispatcher.join()
 
 
@@ -236,16 +257,42 @@ def _pool_class(module: ModuleType) -> type:
 Pool = _pool_class(pool)
 
 
-def convert(instance: Any, module: ModuleType) -> bool:
+def _new_process(kind: Any, context: Any, module: ModuleType, owner: Any) -> Any:
+    """Return the `Process` that a standard pool of this class would make for a worker."""
+    make = kind.Process if (instance := owner()) is None else instance.Process
+    if instance is None and inspect.isfunction(inspect.getattr_static(kind, "Process")):
+        make = module.Pool.Process  # The method needs the pool, which is gone.
+    process = make(context, target=module.worker, args=())
+    process.name = process.name.replace("Process", "PoolWorker")
+    process.daemon = True
+    return process
+
+
+def _starts_as_ours(kind: type, module: ModuleType) -> bool:
+    """Return whether nbpar starts the processes of this class, and they run nothing of its own."""
+    package = sys.modules[str(module.__package__)]
+    default = [package.Process] if package.get_context() is get_context() else []
+    return any(
+        all(getattr(kind, name, None) is getattr(ours, name) for name in _STARTING)
+        for ours in (Process, *default)
+    )
+
+
+def convert(instance: Any, module: ModuleType, context: Any) -> bool:
     """Make a standard pool that is not yet set up into nbpar's, and return whether that was done.
 
-    A subclass that changes how the standard class starts or feeds its workers is left as it is.
+    A pool stays as it is if nbpar would not start its processes, or if it runs them in its own way.
     """
     kind, converted = type(instance), _pool_class(module)
-    internals = {name for name in vars(module.Pool) if name[0] == "_" != name[1]} | {"Process"}
+    internals = {name for name in vars(module.Pool) if name[0] == "_" != name[1]} - _STILL_USED
     if any(inspect.getattr_static(kind, name) is not vars(module.Pool)[name] for name in internals):
+        return False
+    if not _starts_as_ours(context.Process, module):
+        return False
+    first = _new_process(kind, context, module, weakref.ref(instance))
+    if not _starts_as_ours(type(first), module) or first._target is not module.worker:
         return False
     if kind is not module.Pool:
         converted = type(kind.__name__, (kind, converted), {"__module__": kind.__module__})
-    instance.__class__ = converted
+    instance.__class__, instance._first_process = converted, first
     return True

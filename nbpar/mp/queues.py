@@ -9,14 +9,18 @@ import functools
 import itertools
 import pickle
 from multiprocessing import queues
+from types import FunctionType
 from typing import Any
 
 from nbpar.errors import NbparError
 from nbpar.runtime.common.state import STATE
+from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.standalone import Backlog, StandaloneMessage
 from .connections import Connection, pack, pipe
 
 _keys = itertools.count()
+#: A subclass whose code names one of these handles the items or the pipe itself.
+_INTERNALS = {"_buffer", "_feed", "_reader", "_recv_bytes", "_send_bytes", "_writer"}
 _Untyped: Any = object
 
 
@@ -38,6 +42,9 @@ def _replace_pipe(queue: Any) -> None:
 class _MessageQueue(_Untyped):  # type: ignore[misc]
     def __init__(self, maxsize: int = 0, *, ctx: Any) -> None:
         super().__init__(maxsize, ctx=ctx)
+        self._use_messages()
+
+    def _use_messages(self) -> None:
         _replace_pipe(self)
         self._reset()
 
@@ -79,6 +86,9 @@ class SimpleQueue(queues.SimpleQueue):  # type: ignore[type-arg]
 
     def __init__(self, *, ctx: Any) -> None:
         super().__init__(ctx=ctx)
+        self._use_messages()
+
+    def _use_messages(self) -> None:
         _replace_pipe(self)
         self._poll = self._reader.poll
 
@@ -91,6 +101,56 @@ class SimpleQueue(queues.SimpleQueue):  # type: ignore[type-arg]
         message = pack(obj)
         with self._wlock or contextlib.nullcontext():  # Windows writes atomically, with no lock.
             self._writer.send_message(message)
+
+
+#: Each standard class with nbpar's. `JoinableQueue` is a `Queue` too, so it comes first.
+_OURS: dict[type, type] = {
+    queues.JoinableQueue: JoinableQueue,
+    queues.Queue: Queue,
+    queues.SimpleQueue: SimpleQueue,
+}
+
+
+def convert(queue: Any) -> None:
+    """Make a new standard queue into nbpar's, unless its class handles the items itself."""
+    kind = type(queue)
+    if isinstance(queue, (_MessageQueue, SimpleQueue)) or hasattr(queue, "pending_work_items"):
+        return
+    added = [vars(base) for base in kind.__mro__ if base not in _OURS]
+    methods = [m for members in added for m in members.values() if isinstance(m, FunctionType)]
+    if not any(_INTERNALS & names_in(method.__code__).mentioned for method in methods):
+        queue.__class__ = _converted_class(kind)
+        queue._use_messages()
+
+
+def _converted_class(kind: type) -> type:
+    ours = next(ours for standard, ours in _OURS.items() if issubclass(kind, standard))
+    if kind in _OURS:
+        return ours
+    members = {"__module__": kind.__module__, "__reduce__": _reduce_subclass}
+    return type(kind.__name__, (kind, ours), members)
+
+
+def _reduce_subclass(queue: Any) -> Any:
+    """Reduce a queue with the attributes that its class added, as a forked process would have."""
+    kind: Any = type(queue).__bases__[0]
+    state, added = queue.__getstate__(), {}
+    if kind.__getstate__.__module__ == queues.__name__:
+        added = vars(queue).copy()
+        standard = object.__new__(type(queue).__bases__[1])
+        standard.__setstate__(state)
+        for name in vars(standard):
+            added.pop(name, None)
+    return _new_converted, (kind,), (state, added), None, None, _fill_subclass
+
+
+def _new_converted(kind: type) -> Any:
+    return object.__new__(_converted_class(kind))
+
+
+def _fill_subclass(queue: Any, both: tuple[Any, dict[str, Any]]) -> None:
+    queue.__setstate__(both[0])
+    vars(queue).update(both[1])
 
 
 class _CallQueue(_MessageQueue):
@@ -117,5 +177,4 @@ def convert_call_queue(queue: Any) -> None:
     is_for_calls = isinstance(queue, queues.Queue) and hasattr(queue, "pending_work_items")
     if is_for_calls and not isinstance(queue, _CallQueue):
         queue.__class__ = _call_queue(queue.__class__)
-        _replace_pipe(queue)
-        queue._reset()
+        queue._use_messages()

@@ -27,6 +27,8 @@ else:
 CAN_FORK = sys.platform == "linux"
 #: Windows copies a handle into one given process, and a queue's reader is not known in advance.
 PIPES_CARRY_HANDLES = sys.platform != "win32"
+#: Linux counts some 750 bytes of a socket's buffer for each message, however short it is.
+SOCKETS_HOLD_FEW_MESSAGES = sys.platform == "linux"
 #: On POSIX, semaphores and a manager's socket have names, which someone must remove.
 NAMES_OUTLIVE_PROCESSES = sys.platform != "win32"
 LOOPBACK = {"linux": "lo", "win32": ""}.get(sys.platform, "lo0")
@@ -38,6 +40,7 @@ __all__ = [
     "PAGE_RESERVED",
     "PAGE_SIZE",
     "PIPES_CARRY_HANDLES",
+    "SOCKETS_HOLD_FEW_MESSAGES",
     "Channel",
     "Child",
     "Handle",

@@ -66,7 +66,7 @@ def test_the_stock_pool_classes_do_not_hang_when_a_worker_dies(nb, make):
 
 
 @pytest.mark.once
-def test_pools_that_start_workers_their_own_way_are_left_alone(nb):
+def test_thread_pools_stay_threads_and_a_subclass_names_its_workers(nb):
     nb.run(
         """
         %nbpar install

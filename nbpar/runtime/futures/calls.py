@@ -2,22 +2,29 @@
 
 import concurrent.futures
 import contextlib
+import math
 import os
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nbpar.errors import NbparError
 from nbpar.runtime.common import background, interrupts
+from nbpar.runtime.common.protocol import RankInfo
+from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.runtime.run.feed import SHORT, Chunk, Feed
 from nbpar.runtime.run.item_scheduler import ItemScheduler
-from nbpar.runtime.run.worker_handle import Phase
-from nbpar.runtime.worker.call_runner import CallRequest
+from nbpar.runtime.run.worker_group import Reply, WorkerGroup, WorkerLost
+from nbpar.runtime.run.worker_handle import Phase, WorkerHandle
+from nbpar.runtime.worker.call_runner import CallRequest, PoolRank
 from nbpar.transfer.sender import Sender
+from nbpar.transfer.standalone import StandaloneMessage
 
 INTERRUPTED = "The call was stopped, because its cell was interrupted."
+#: A worker's last call, which is not the user's, has this index. No other call gets that far.
+_LAST_CALL = 1 << 40
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -92,6 +99,22 @@ class Call(NamedTuple):
         return self.cell is not None and self.cell.interrupted
 
 
+class WorkerRoster:
+    """This is told which workers serve a pool. This base class serves an executor, and is inert."""
+
+    #: A worker calls this when its work is over. A true result means that it cannot be used again.
+    finish: Callable[[], bool] | None = None
+
+    def prepare(self, rank: int) -> Any:
+        """Return the `PoolRank.setting` for the next worker of a rank."""
+
+    def joined(self, handle: WorkerHandle) -> None:
+        """Note that a worker has taken the place that was prepared."""
+
+    def left(self, handle: WorkerHandle, *, cleanly: bool) -> None:
+        """Note that a worker no longer serves the pool."""
+
+
 class CallFeed(Feed):
     """This is a feed of calls. Any thread may add to `waiting`, but only the run's takes."""
 
@@ -99,6 +122,7 @@ class CallFeed(Feed):
         super().__init__([iter(())])
         self.waiting: deque[Call] = deque()
         self.running: dict[int, Call] = {}
+        self.roster = WorkerRoster()
 
     def take(self, most: int, sender: Sender) -> Chunk | None:
         if (call := self._next()) is None:
@@ -124,6 +148,8 @@ class CallFeed(Feed):
         return None
 
     def name(self, index: int, item: Any) -> str:
+        if index == _LAST_CALL:
+            return "its finalizers"
         call = self.running.get(index)  # The monitor's thread may ask after the call has ended.
         return f"call {index} ({item.name}{call.items if call else ''})"
 
@@ -135,15 +161,73 @@ class CallScheduler(ItemScheduler):
         super().__init__(calls, collect=True)
         self._calls, self._calls_per_worker = calls, calls_per_worker or float("inf")
         self._unfinished: list[Future] = []
+        self._roster = calls.roster
+        self._ranks: dict[int, PoolRank] = {}
+        #: By rank, the latest handle that the roster has been told of.
+        self._known: dict[int, WorkerHandle] = {}
+        self._finished: set[WorkerHandle] = set()
+
+    def rank_info(self, number: int, size: int) -> RankInfo:
+        rank = self._ranks[number] = PoolRank(*super().rank_info(number, size))
+        rank.setting = self._roster.prepare(number)
+        return rank
+
+    def start(self, workers: WorkerGroup) -> None:
+        super().start(workers)
+        self._note_new_workers()
+
+    def _note_new_workers(self) -> None:
+        for handle in self._workers.handles:
+            if (earlier := self._known.get(handle.rank)) is not handle:
+                if earlier:  # If it died while it was idle, the driver has replaced it by itself.
+                    self._roster.left(earlier, cleanly=False)
+                    self._ranks[handle.rank].setting = self._roster.prepare(handle.rank)
+                self._known[handle.rank] = handle
+                self._roster.joined(handle)
 
     def dispatch(self) -> None:
         for handle in self._workers.handles:
-            if handle.chunk and self._calls.running[index := handle.chunk.start].interrupted:
+            index = handle.chunk.start if handle.chunk else _LAST_CALL
+            if index != _LAST_CALL and self._calls.running[index].interrupted:
                 self._workers.dismiss(handle)
                 self._calls.running.pop(index).future.settle(NbparError(INTERRUPTED))
             elif handle.phase is Phase.IDLE and handle.chunks_done >= self._calls_per_worker:
-                self._workers.dismiss(handle)
+                self._retire(handle)
+        for handle in self._workers.having(Phase.GONE):
+            self._ranks[handle.rank].setting = self._roster.prepare(handle.rank)
         super().dispatch()
+        self._note_new_workers()
+
+    def _retire(self, handle: WorkerHandle) -> None:
+        if self._roster.finish and handle not in self._finished:
+            self._send_last_call(handle)
+        else:
+            self._dismiss_finished(handle)
+
+    def _send_last_call(self, handle: WorkerHandle) -> None:
+        self._finished.add(handle)
+        message = StandaloneMessage.write((self._roster.finish, (), {}), SEGMENT_CACHE)
+        chunk = Chunk(_LAST_CALL, [CallRequest("finish", message, None)])
+        self._workers.send_chunk(handle, chunk, math.inf)
+
+    def _dismiss_finished(self, handle: WorkerHandle) -> None:
+        self._finished.discard(handle)
+        self._roster.left(handle, cleanly=True)
+        self._workers.dismiss(handle)
+
+    def finish_workers(self) -> bool:
+        """Give each idle worker its last call, and return whether any has still to answer one."""
+        for handle in self._workers.having(Phase.IDLE):
+            if handle not in self._finished:
+                self._send_last_call(handle)
+        return bool(self._workers.having(Phase.LOADING, Phase.BUSY))
+
+    def handle(self, events: Sequence[Reply | WorkerLost]) -> None:
+        for event in events:
+            if not (event.chunk and event.chunk.start == _LAST_CALL):
+                super().handle([event])
+            elif isinstance(event, Reply) and self._unpack(event, _LAST_CALL)[0] != [(False,)]:
+                self._dismiss_finished(event.handle)
 
     def is_idle(self) -> bool:
         return len(self._workers.having(Phase.IDLE)) == self._workers.size

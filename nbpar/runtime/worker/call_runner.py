@@ -1,17 +1,27 @@
 """This module is a worker's side of an executor or a pool. It unpacks and makes each call."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbpar.errors import NbparError
 from nbpar.runtime.common.hooks import TaskHooks
+from nbpar.runtime.common.protocol import RankInfo
+from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import Stage
 from nbpar.runtime.common.user_frames import rebuild_error
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.standalone import StandaloneMessage
 from nbpar.transfer.worker_globals import WorkerGlobals
 from .lost_writes import CallChecker
+
+
+class PoolRank(RankInfo):
+    """This is the rank of a pool's or an executor's worker, with what is particular to it."""
+
+    #: If there is one, the worker runs the initializer and the calls in the context that it gives.
+    setting: Callable[[], AbstractContextManager[None]] | None = None
 
 
 class SharedFunction(NamedTuple):
@@ -52,6 +62,8 @@ class CallRunner(TaskHooks):
 
     def start_run(self, notebook: WorkerGlobals) -> None:
         self._notebook = notebook
+        if setting := getattr(STATE.rank, "setting", None):
+            STATE.run.cleanup.enter_context(setting())
         notebook.remember()
         # What the initializer uses is meant to be the worker's own.
         self._checker = CallChecker({binding.label for binding in notebook.receiver.watched})

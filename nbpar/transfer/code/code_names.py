@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from .distributions import is_installed
+
 PACKAGE_FOLDER = os.path.abspath(sys.modules["nbpar"].__path__[0]) + os.sep
 
 _READS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
@@ -64,7 +66,8 @@ def is_users_file(path: str) -> bool:
     installed = "site-packages" in path or "dist-packages" in path
     if installed or path.startswith(("<frozen", "<string>")):
         return False
-    return not os.path.normcase(os.path.realpath(path)).startswith(_library_folders())
+    in_python = os.path.normcase(os.path.realpath(path)).startswith(_library_folders())
+    return not in_python and not is_installed(path)
 
 
 def users_file(module: object) -> str | None:

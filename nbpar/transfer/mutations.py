@@ -1,6 +1,9 @@
 """This module is the lost-write check. It notices writes that stay in a worker's copy of the data.
 
-Objects are compared by a digest of their pickle, and mapped arrays with the segment they came in.
+Objects are compared by their pickles, and mapped arrays with the segment they came in. Many objects
+fill a cache when they are only read, so pickles that differ are then compared part by part, with
+the rules of `code.caches`.
+
 The baseline is taken in the worker, because an unchanged object can pickle differently after a
 trip. `Baseline` works within a time budget, so it can miss a write to large data.
 """
@@ -8,6 +11,7 @@ trip. `Baseline` works within a time budget, so it can miss a write to large dat
 import hashlib
 import math
 import mmap
+import sys
 import time
 import zlib
 from collections.abc import Sequence
@@ -16,8 +20,11 @@ from typing import Any
 
 from nbpar.system.address import address_of, borrow, equal
 from nbpar.system.pages import written_pages
+from . import gc_pause
+from .code.caches import CacheRules
 from .memory import shared_heap
 from .memory.views import SMALL, View
+from .objects import pickle_diff
 from .objects.type_checks import ATOMS, is_code
 from .payload import MappedSegment
 from .pickler import Pickler
@@ -27,6 +34,10 @@ from .reducers.base import Discard
 
 #: Each worker may spend this many seconds on the baseline. Comparing takes about as long again.
 BUDGET = 0.05
+#: A baseline keeps about this many bytes of pickles. What does not fit is not compared.
+_MOST_BYTES = 16 << 20
+#: Two pickles that differ get this many seconds to show a difference that counts.
+_DIFF_SECONDS = 0.25
 _SIZED = (list, dict, set, bytearray)
 _INERT = {*ATOMS, ModuleType}
 
@@ -48,10 +59,6 @@ class _Hasher(Discard):
         self.hash.update(data)
 
 
-def _by_identity(_: Pickler, obj: object) -> Any:
-    return int, (id(obj),)
-
-
 def _by_buffers(_: Pickler, column: Any) -> Any:
     """Reduce an Arrow column to the addresses of its buffers, which pickling would copy."""
     chunks = column.__arrow_array__().chunks  # Arrow's buffers never change.
@@ -64,9 +71,12 @@ class _DataPickler(Pickler):
     #: A view of a multiprocessing Array then fails to pickle, and so is not watched.
     sends_process_objects = True
 
+    def by_identity(self, obj: object) -> Any:
+        return int, (id(obj),)
+
     def choose(self, kind: type) -> Any:
         if issubclass(kind, ModuleType) or rng.is_generator(kind):
-            return _by_identity
+            return type(self).by_identity
         reducer = super().choose(kind)
         if reducer is dataframes.reduce_arrow_column:
             return _by_buffers
@@ -83,7 +93,7 @@ class _DataPickler(Pickler):
 
     def token(self, obj: object) -> Any:
         ours = str(getattr(obj, "__module__", "")).startswith(("nbpar.", "builtins"))
-        return None if ours else _by_identity(self, obj)
+        return None if ours else self.by_identity(obj)
 
 
 def _digest(pickler: Pickler, value: object) -> bytes | None:
@@ -135,11 +145,76 @@ def written_labels(mapped: Sequence[MappedSegment]) -> set[str]:
     return {label for segment in mapped for label in _written_regions(segment, math.inf)}
 
 
-def _contents(value: Any, deadline: float) -> bytes | None:
-    if isinstance(value, type):
-        kinds = {*_INERT, *_SIZED}
-        value = {k: v for k, v in vars(value).items() if k[0] != "_" and type(v) in kinds}
-    return _digest(_DataPickler(_Hasher(deadline)), value)
+class _Chunks(Discard):
+    """This sink keeps what is written, until there is too much of it or the time is up."""
+
+    def __init__(self, deadline: float) -> None:
+        super().__init__()
+        self.chunks: list[bytes] = []
+        self.deadline = deadline
+
+    def write(self, data: Any) -> None:
+        late = self.size and time.perf_counter() > self.deadline
+        super().write(data)
+        if late or self.size > _MOST_BYTES:
+            raise _OutOfTime
+        self.chunks.append(bytes(data))
+
+
+class _RecordPickler(_DataPickler):
+    """This writes pickles for `pickle_diff`, in which no part depends on the parts before it."""
+
+    def __init__(self, sink: _Chunks) -> None:
+        super().__init__(sink)
+        self.by_id: dict[int, Any] = {}
+
+    def by_identity(self, obj: object) -> Any:
+        self.by_id[id(obj)] = obj
+        return pickle_diff.by_id, (id(obj),)
+
+    def add_view(self, view: View) -> Any:
+        """Return the view's bytes or its address, in place of its position among the views."""
+        super().add_view(view)
+        return view.low if _by_address(view) else bytes(borrow(view.low, view.span))
+
+
+class Record:
+    """This is a value's data at one moment. It is empty if that could not be read in time."""
+
+    def __init__(self, value: Any, deadline: float | None = None) -> None:
+        if isinstance(value, type):
+            kinds = {*_INERT, *_SIZED}
+            value = {k: v for k, v in vars(value).items() if k[0] != "_" and type(v) in kinds}
+        sink = _Chunks(deadline or time.perf_counter() + BUDGET)
+        pickler = _RecordPickler(sink)
+        self._chunks = sink.chunks if pickler.survey(value) else []
+        self._buffers = pickler.buffers[::2] if self._chunks else []
+        self._by_id, self.size = pickler.by_id, sink.size if self._chunks else 0
+        #: Whether `differs` found that something in the value has put its arrays in order.
+        self.reordered = False
+        #: Whether `differs` had to compare the pickles part by part.
+        self.was_compared = False
+
+    @gc_pause.paused
+    def differs(self, value: Any, deadline: float | None = None) -> bool:
+        """Return whether the value is known to have been written to since."""
+        if not self._chunks or not (now := Record(value, deadline))._chunks:
+            return False
+        if (self._chunks, self._buffers) == (now._chunks, now._buffers):
+            return False
+        self.was_compared = True
+        try:
+            old, new = self._picture(), now._picture()
+        except Exception:  # Nothing shows that the difference is more than a cache.
+            return False
+        comparison = pickle_diff.Comparison(CacheRules())
+        found = comparison.differ(old, new, time.perf_counter() + _DIFF_SECONDS)
+        self.reordered = comparison.reordered
+        return found
+
+    def _picture(self) -> Any:
+        buffers = (repr(buffer).encode() for buffer in self._buffers)
+        return pickle_diff.picture_of(b"".join(self._chunks), buffers, self._by_id)
 
 
 class Baseline:
@@ -148,7 +223,7 @@ class Baseline:
     def __init__(self, receiver: Receiver, budget: float = BUDGET) -> None:
         self._receiver = receiver
         self._budget = budget
-        self._digests: dict[int, bytes | None] = {}
+        self._records: dict[int, Record] = {}
         deadline = time.perf_counter() + budget
         data = {
             at: value
@@ -157,10 +232,12 @@ class Baseline:
             and (not is_code(value) or (isinstance(value, type) and id(value) in receiver.tokens))
         }
         self._lengths = {at: len(value) for at, value in data.items() if isinstance(value, _SIZED)}
+        kept = 0
         # Short containers come first, because they are the likely accumulators.
         for at in sorted(data, key=lambda at: self._lengths.get(at, 1000)):
-            if (now := time.perf_counter()) < deadline:
-                self._digests[at] = _contents(data[at], now + (deadline - now) / 2)
+            if (now := time.perf_counter()) < deadline and kept < _MOST_BYTES:
+                self._records[at] = Record(data[at], now + (deadline - now) / 2)
+                kept += self._records[at].size
 
     def changed(self) -> tuple[set[str], set[str]]:
         """Return the labels of the objects that were changed, and of the names rebound."""
@@ -172,13 +249,30 @@ class Baseline:
             if scope is not None and value is not None and scope.get(name) is not value:
                 rebound.add(label)
             resized = at in self._lengths and len(value) != self._lengths[at]
-            before = self._digests.get(at)
-            if resized or (before and _contents(value, deadline) not in (before, None)):
+            began = time.perf_counter()
+            if resized or (at in self._records and self._records[at].differs(value, deadline)):
                 mutated.add(label)
+            if at in self._records and self._records[at].was_compared:
+                deadline += time.perf_counter() - began  # The later variables keep their time.
         deadline = time.perf_counter() + self._budget
+        watched = self._receiver.watched
+        reordered = {watched[at].label for at, record in self._records.items() if record.reordered}
         for mapped in self._receiver.mapped:
-            mutated |= _written_regions(mapped, deadline)
+            written = _written_regions(mapped, deadline)
+            mutated |= {x for x in written if x not in reordered or _sums_differ(mapped, x)}
         return mutated & {binding.label for binding in self._receiver.watched}, rebound
+
+
+def _sums_differ(mapped: MappedSegment, label: str) -> bool:
+    """Return whether a variable's arrays have changed in more than the order of their items."""
+    if (np := sys.modules.get("numpy")) is None:
+        return False
+    both = mapped.private, mapped.pristine
+    return any(
+        len({np.frombuffer(memory, "u1", size, at).sum() for memory in both}) > 1
+        for owner, at, size in mapped.regions
+        if owner == label
+    )
 
 
 def _written_regions(mapped: MappedSegment, deadline: float) -> set[str]:

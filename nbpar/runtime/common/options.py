@@ -25,6 +25,9 @@ class OptionError(ValueError):
         super().__init__(f"{name} must be {wanted}, as in {name}={example}; got {value!r}")
         self.name, self.wanted, self.example, self.value = name, wanted, example, value
 
+    def __reduce__(self) -> Any:
+        return type(self), (self.name, self.wanted, self.example, self.value), vars(self)
+
 
 def whole_number(name: str, value: Any, least: int, example: str) -> int:
     """Return the option's value as an int, or raise `OptionError`."""

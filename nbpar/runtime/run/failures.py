@@ -1,7 +1,6 @@
 """This module turns the failures of items into the exceptions that the user sees."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -36,17 +35,7 @@ def exception_of(failure: Failure, payloads: Iterator[Payload], sender: Sender) 
         return rebuild_error("The result could not be sent back", error)
     if isinstance(error, NameError) and (name := getattr(error, "name", None)):
         _explain_missing_name(error, name, sender)
-    if isinstance(error, AttributeError):
-        _explain_added_attribute(error)
     return error
-
-
-def _explain_added_attribute(error: AttributeError) -> None:
-    """Explain that what `tqdm.pandas()` or an accessor added to a pandas class did not travel."""
-    match = re.match(r"'(DataFrame|Series|Index)' object has no attribute '(\w+)'", str(error))
-    if match and hasattr(getattr(sys.modules.get("pandas"), match[1], None), match[2]):
-        note = f"The notebook added `{match[2]}` to pandas. Run that line in the workers' code too."
-        add_note(error, note)
 
 
 def _explain_missing_name(error: NameError, name: str, sender: Sender) -> None:
@@ -72,9 +61,14 @@ def group_alike(errors: dict[int, BaseException], chosen: int) -> list[list[int]
     return list(groups.values())
 
 
+def _has_partial(error: BaseException) -> bool:
+    """Return whether the name is taken, without running the exception's own `__getattr__`."""
+    return "partial" in vars(error) or hasattr(type(error), "partial")
+
+
 def attach_partial(error: BaseException, results: dict[int, Any], remedy: str = "") -> None:
     """Put the finished results in ``error.partial``, and say so in a note."""
-    if isinstance(error, NbparError) or not hasattr(error, "partial"):
+    if isinstance(error, NbparError) or not _has_partial(error):
         vars(error)["partial"] = results
         if results:
             verb = "is" if len(results) == 1 else "are"

@@ -1,4 +1,4 @@
-"""These reducers keep pandas' copy-on-write working. The columns themselves travel as arrays."""
+"""These reducers keep what pandas' own pickles lose. The columns themselves travel as arrays."""
 
 from typing import Any
 
@@ -16,7 +16,27 @@ def reduce_frame(pickler: BasePickler, obj: Any) -> Any:
     pickler.keep.append(trackers)
     groups = [t if t is None else pickler.notes.setdefault(("refs", id(t)), []) for t in trackers]
     make, args, *state = obj.__reduce_ex__(5)
-    return make, args, (state[0] if state else None, groups), None, None, link_trackers
+    parts = state[0] if state else None, groups, _added_attributes(pickler, obj)
+    return make, args, parts, None, None, _fill_frame
+
+
+def _added_attributes(pickler: BasePickler, obj: Any) -> dict[str, Any]:
+    """Return what the user has set, as in ``frame.name = "north"``, which pandas leaves out.
+
+    A name that the class has too is a cached accessor. What cannot be pickled is left out, since
+    the code may not need it.
+    """
+    return {
+        name: value
+        for name, value in vars(obj).items()
+        if name[:1] != "_" and not hasattr(type(obj), name) and pickler.can_pickle(value)
+    }
+
+
+def _fill_frame(obj: Any, parts: tuple[Any, Any, dict[str, Any]]) -> None:
+    state, groups, added = parts
+    link_trackers(obj, (state, groups))
+    vars(obj).update(added)
 
 
 def reduce_arrow_column(pickler: BasePickler, column: Any) -> Any:

@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import re
 import sys
 from types import TracebackType
 
 from nbpar.errors import TransferError
-from nbpar.transfer.code.code_names import PACKAGE_FOLDER
-from nbpar.transfer.reducers.tracebacks import relink
+from nbpar.transfer.code.code_names import PACKAGE_FOLDER, is_users_file
+from nbpar.transfer.reducers.tracebacks import frames_of, relink
+
+#: Pickle calls these methods to fill a container or to make a key, and sets attributes afterwards.
+_CALLED_WHILE_EMPTY = ("__setitem__", "__hash__", "append", "extend")
 
 
 def _users_part(traceback: TracebackType | None) -> TracebackType | None:
@@ -47,9 +51,39 @@ class hidden_frames:
 
 def rebuild_error(what: str, cause: BaseException) -> TransferError:
     """Return the error for an object that could not be rebuilt, with its cause's user frames."""
-    remedy = "Check the __setstate__ or __reduce__ in the traceback above."
-    if isinstance(cause, ImportError):
-        remedy = "Modules travel by name, so both sides must be able to import this one."
-    error = TransferError(f"{what}: {type(cause).__name__}: {cause}\n  {remedy}")
-    error.__cause__ = cause.with_traceback(_users_part(cause.__traceback__))
+    cause.with_traceback(_users_part(cause.__traceback__))
+    lines = [f"{what}: {type(cause).__name__}: {cause}", _rebuild_remedy(cause)]
+    error = TransferError("\n  ".join(filter(None, lines)))
+    error.__cause__ = cause
     return error
+
+
+def _rebuild_remedy(cause: BaseException) -> str:
+    """Return the remedy that the traceback bears out, or "" if there is none."""
+    frames = [frame for frame in frames_of(cause) if frame.file != contextlib.__file__]
+    # The outermost frame is the one that pickle itself has called.
+    called = frames[0] if frames else None
+    if module := next((f.module for f in frames[:1] if f.function == "<module>"), None):
+        return f"Modules travel by name, and importing {module} failed there."
+    if isinstance(cause, ImportError):
+        return "Modules travel by name, so both sides must be able to import this one."
+    if called is None:
+        if isinstance(cause, TypeError) and re.search(r"__new__\(\) missing", str(cause)):
+            return "Give that class a __getnewargs__ that returns the arguments of its __new__."
+        return ""
+    if not (called.module == "__main__" or is_users_file(called.file)):
+        return (
+            f"{called.module.partition('.')[0]} failed to copy one of its objects. Make that object "
+            "where it is used, or return plain data in its place."
+        )
+    if called.function == "__getattr__":
+        return (
+            "Pickle calls __getattr__ on an object that has no attributes yet. Begin that method "
+            'with: if name.startswith("__"): raise AttributeError(name)'
+        )
+    if called.function in _CALLED_WHILE_EMPTY:
+        return (
+            f"Pickle calls {called.function} before the object has its attributes. Give its class "
+            "a __reduce__ that returns the class and the arguments to call it with."
+        )
+    return f"Check the {called.function} in the traceback above."

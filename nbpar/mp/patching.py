@@ -14,12 +14,14 @@ from typing import Any
 from nbpar.runtime.common.import_hook import ImportHook
 from nbpar.runtime.common.options import DEFAULTS
 from . import identity, queues
-from .context import get_context
+from .context import Process, get_context
 
 PACKAGES = ("multiprocessing", "multiprocess")
 #: These functions of the package would make standard objects, whatever the default context is.
 _FACTORIES = ("Pool", "Manager", "Pipe", "Queue", "JoinableQueue", "SimpleQueue")
 _LOCKS = ("Lock", "RLock", "Semaphore", "BoundedSemaphore")
+#: These methods decide how a process starts, and what it runs.
+_STARTING = ("_Popen", "start", "_bootstrap", "run")
 
 _undo = contextlib.ExitStack()
 _patched: set[str] = set()
@@ -62,13 +64,23 @@ def _patch_pool(module: ModuleType) -> None:
 
         arguments = processes, initializer, initargs, maxtasksperchild
         chosen = context or module.get_context()
-        if convert(self, module, chosen):
+        if convert(self, module, chosen, functools.partial(_starts_as_ours, module)):
             self._start(*arguments, chosen)
         else:
             original(self, *arguments, context)
 
     _undo.callback(setattr, module.Pool, "__init__", original)
     module.Pool.__init__ = start
+
+
+def _starts_as_ours(pool_module: ModuleType, kind: type) -> bool:
+    """Return whether nbpar starts the processes of this class, and they run nothing of its own."""
+    package = sys.modules[str(pool_module.__package__)]
+    default = [package.Process] if package.get_context() is get_context() else []
+    return any(
+        all(getattr(kind, name, None) is getattr(ours, name) for name in _STARTING)
+        for ours in (Process, *default)
+    )
 
 
 def _patch_queues(module: ModuleType) -> None:

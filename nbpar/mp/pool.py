@@ -6,6 +6,7 @@ queues, which hang when a worker dies, are replaced by a `Dispatcher`.
 
 import functools
 import inspect
+import multiprocessing
 import sys
 import threading
 import time
@@ -21,7 +22,6 @@ from nbpar.runtime.common.options import DEFAULTS
 from nbpar.runtime.futures.calls import INTERRUPTED, CellCalls, Future
 from nbpar.runtime.futures.dispatcher import Dispatcher
 from nbpar.runtime.worker.call_runner import SharedFunction, call_each, call_one
-from .context import Process, get_context
 from .pool_processes import SHORT_POLL_SECONDS, PoolDispatcher, PoolProcesses, wait_until
 
 _Untyped: Any = object
@@ -35,8 +35,6 @@ _STILL_USED = {
     "_map_async",
     "_wrap_exception",
 }
-#: These methods decide how a process starts, and what it runs.
-_STARTING = ("_Popen", "start", "_bootstrap", "run")
 
 #: The standard class queues tuples of a job, an index, a function, its arguments and its keywords.
 _Task = tuple[int, int, Any, Any, dict[str, Any]]
@@ -198,7 +196,7 @@ class _PoolMixin(_Untyped):  # type: ignore[misc]
         self._dispatcher = PoolDispatcher(
             self, options, initializer, tuple(initargs), maxtasksperchild, finishes=False
         )
-        self._ctx = context or get_context()
+        self._ctx = context or multiprocessing.get_context()
         self._processes, self._maxtasksperchild = options.worker_count, maxtasksperchild
         self._initializer, self._initargs = initializer, initargs
         self._cache: dict[int, Any] = {}
@@ -268,29 +266,22 @@ def _new_process(kind: Any, context: Any, module: ModuleType, owner: Any) -> Any
     return process
 
 
-def _starts_as_ours(kind: type, module: ModuleType) -> bool:
-    """Return whether nbpar starts the processes of this class, and they run nothing of its own."""
-    package = sys.modules[str(module.__package__)]
-    default = [package.Process] if package.get_context() is get_context() else []
-    return any(
-        all(getattr(kind, name, None) is getattr(ours, name) for name in _STARTING)
-        for ours in (Process, *default)
-    )
-
-
-def convert(instance: Any, module: ModuleType, context: Any) -> bool:
+def convert(
+    instance: Any, module: ModuleType, context: Any, is_ours: Callable[[type], bool]
+) -> bool:
     """Make a standard pool that is not yet set up into nbpar's, and return whether that was done.
 
-    A pool stays as it is if nbpar would not start its processes, or if it runs them in its own way.
+    A pool stays as it is if it runs its workers in its own way, or unless ``is_ours`` says that
+    nbpar would start its class of processes.
     """
     kind, converted = type(instance), _pool_class(module)
     internals = {name for name in vars(module.Pool) if name[0] == "_" != name[1]} - _STILL_USED
     if any(inspect.getattr_static(kind, name) is not vars(module.Pool)[name] for name in internals):
         return False
-    if not _starts_as_ours(context.Process, module):
+    if not is_ours(context.Process):
         return False
     first = _new_process(kind, context, module, weakref.ref(instance))
-    if not _starts_as_ours(type(first), module) or first._target is not module.worker:
+    if not is_ours(type(first)) or first._target is not module.worker:
         return False
     if kind is not module.Pool:
         converted = type(kind.__name__, (kind, converted), {"__module__": kind.__module__})

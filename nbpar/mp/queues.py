@@ -137,7 +137,7 @@ def _reduce_subclass(queue: Any) -> Any:
     state, added = queue.__getstate__(), {}
     if kind.__getstate__.__module__ == queues.__name__:
         added = vars(queue).copy()
-        standard = object.__new__(type(queue).__bases__[1])
+        standard: Any = object.__new__(type(queue).__bases__[1])
         standard.__setstate__(state)
         for name in vars(standard):
             added.pop(name, None)

@@ -157,8 +157,8 @@ def _fill(error: BaseException, parts: Any) -> None:
 def _can_be_shown(error: BaseException, texts: _Texts, *, is_whole: bool) -> bool:
     """Return whether an exception that has arrived can be shown as well as it could before."""
     try:
-        getattr(error, "__notes__", None)  # A traceback asks for this, and IPython for the next.
-        getattr(error, "_render_traceback_", None)
+        getattr(error, "__notes__", None)  # Showing an error asks for names that it may lack.
+        getattr(error, "no_such_attribute", None)
     except Exception:
         return False
     now = _text(str, error), _text(repr, error)
@@ -185,7 +185,7 @@ def _showing_class(kind: Any) -> type:
 
     def reduce(error: Any, protocol: int = 0) -> Any:
         args, state = _builtin_parts(error)
-        parts = state, {}, (None, None, False), [], vars(error)[_SHOWN], False
+        parts: Any = state, {}, (None, None, False), [], vars(error)[_SHOWN], False
         return _rebuild, (kind, None, args), parts, None, None, _fill
 
     members = {
@@ -200,9 +200,9 @@ def _showing_class(kind: Any) -> type:
     return type(kind)(kind.__name__, (kind, _ShowsOldText), members)  # type: ignore[no-any-return]
 
 
-def _show_old_text(error: BaseException, texts: _Texts) -> None:
+def _show_old_text(error: Any, texts: _Texts) -> None:
     try:
-        object.__setattr__(error, "__class__", _showing_class(type(error)))
+        object.__setattr__(error, "__class__", _showing_class(error.__class__))
         vars(error)[_SHOWN] = texts
     except Exception:  # A built-in class cannot be exchanged, but it shows only its arguments.
         object.__setattr__(error, "args", (texts[0],))

@@ -49,10 +49,18 @@ class hidden_frames:
             error.with_traceback(_users_part(error.__traceback__))
 
 
+def text_of(error: BaseException) -> str:
+    """Return an error's message, even if its own code fails to make one."""
+    try:
+        return str(error)
+    except Exception:
+        return "<the exception's __str__ failed>"
+
+
 def rebuild_error(what: str, cause: BaseException) -> TransferError:
     """Return the error for an object that could not be rebuilt, with its cause's user frames."""
     cause.with_traceback(_users_part(cause.__traceback__))
-    lines = [f"{what}: {type(cause).__name__}: {cause}", _rebuild_remedy(cause)]
+    lines = [f"{what}: {type(cause).__name__}: {text_of(cause)}", _rebuild_remedy(cause)]
     error = TransferError("\n  ".join(filter(None, lines)))
     error.__cause__ = cause
     return error

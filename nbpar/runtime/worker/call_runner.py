@@ -10,7 +10,7 @@ from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import Stage
-from nbpar.runtime.common.user_frames import rebuild_error
+from nbpar.runtime.common.user_frames import rebuild_error, text_of
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.standalone import StandaloneMessage
 from nbpar.transfer.worker_globals import WorkerGlobals
@@ -71,7 +71,7 @@ class CallRunner(TaskHooks):
             try:
                 self.initializer(*self.initargs)
             except BaseException as error:
-                text = f"The initializer raised {type(error).__name__}: {error}"
+                text = f"The initializer raised {type(error).__name__}: {text_of(error)}"
                 raise NbparError(text) from error
 
     def __call__(self, request: CallRequest) -> tuple[Any]:

@@ -197,13 +197,11 @@ class Reach:
         )
         if is_cache and code.names & {"clear", "cache_clear"}:
             self.caches[variable.path.then(Step.MEMBER, variable.key)] = None
-        if (
-            is_a(value, ModuleType)
-            or is_users_module(module)
-            or known.is_left_alone(variable.path, value)
-        ):
-            return
         is_assigned = name in code.stored
+        if known.is_left_alone(variable.path, None if is_assigned else value):
+            return
+        if is_a(value, ModuleType) or is_users_module(module):
+            return
         is_own_setter = self._verb.changes_state and package_of(module) == self._package
         may_mutate = (code.mutates or is_own_setter) and not self._is_others_standard(module)
         if is_assigned or (may_mutate and not is_cache and not _is_constant(value)):

@@ -27,7 +27,7 @@ def split_class(kind: type) -> tuple[Any, Any, Any]:
     for name in [name for name in state[0] if re.fullmatch(r"__\w*cache__", name)]:
         del state[0][name]
     members = {}
-    if "__slots__" in vars(kind) and not issubclass(kind, enum.Enum):
+    if "__slots__" in vars(kind) and not issubclass(kind, enum.Enum | tuple):
         # cloudpickle sets them after the class is made, which gives its instances a dict instead.
         args[3]["__slots__"] = kind.__slots__  # type: ignore[attr-defined]
     if issubclass(kind, enum.Enum):

@@ -130,4 +130,6 @@ class PoolDispatcher(Dispatcher):
     def on_end(self, driver: WorkerDriver, error: BaseException | None) -> None:
         for handle in driver.run.workers.handles:
             self._processes.left(handle, cleanly=False)
+        if self.closed:
+            self._processes.current.clear()  # Each holds descriptors, and the pool may be kept.
         super().on_end(driver, error)

@@ -16,7 +16,7 @@ from nbpar.errors import TransferError, add_note
 from .code import routes
 from .code.routes import Step
 from .objects.type_checks import is_instance
-from .reducers.remote import HostBound
+from .reducers.base import Unsendable
 
 #: These labels stand for a value that was passed with no name of its own.
 _UNNAMED = re.compile(r"(item|function|initializer|initargs|target|process|args\[\d+\])(\.args.*)?")
@@ -65,7 +65,7 @@ def _nature(error: Exception, culprit: Any) -> str:
 
 def _special_case(error: Exception, culprit: Any, route: str) -> tuple[str, str] | None:
     """Return the reason and the remedy, if they do not depend on what holds the object."""
-    if isinstance(error, HostBound):
+    if isinstance(error, Unsendable):
         return error.args[0], error.args[1]
     if isinstance(error, RecursionError):
         # From Python 3.12, the limit no longer applies to pickle's compiled code.

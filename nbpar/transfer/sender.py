@@ -128,7 +128,7 @@ class Sender(Endpoint):
         self.captured, self.tables = CapturedObjects(), []
 
     def names_sent(self) -> set[str]:
-        return {name for home, name in self._bound if home == id(NOTEBOOK)}
+        return {n for home, n in self._bound if home == id(NOTEBOOK) and n in self.namespace}
 
     def labelled(self, value: Any, fallback: str) -> list[Variable]:
         """Return variables that name an argument in errors: its named parts, and then itself."""

@@ -94,6 +94,14 @@ def started_manager(kind):
         return manager
 
 
+def process_with_a_sentinel(kind):
+    """Return a process that has not started, with the name that `sentinel` reads once it has."""
+    process = kind()
+    if "_sentinel" in kind.sentinel.fget.__code__.co_names:
+        process._sentinel = None
+    return process
+
+
 def call_queue(_):
     with pkgutil.resolve_name("concurrent.futures:ProcessPoolExecutor")(1) as executor:
         return executor._call_queue
@@ -126,10 +134,12 @@ MAKERS = {
     "Connection": lambda _: spawn_context().Pipe()[0],
     "DefaultContext": lambda kind: kind(None),
     "IMapIterator": lambda kind: in_pool(kind, lambda pool: pool.imap(abs, [])),
+    "Finalize": lambda kind: kind(kind, int),
     "Index": lambda kind: kind([1]),
     "MapResult": lambda kind: in_pool(kind, lambda pool: finished(pool.map_async(abs, [1]))),
     "MaskedArray": lambda kind: kind([1]),
     "Pool": lambda kind: in_pool(kind, lambda pool: pool),
+    "Process": process_with_a_sentinel,
     "RawArray": lambda make: make("i", 1),
     "Server": lambda kind: kind({}),
     "SyncManager": started_manager,

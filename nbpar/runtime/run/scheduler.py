@@ -13,7 +13,7 @@ from typing import Any
 from nbpar import units
 from nbpar.errors import ForkBombError, add_note
 from nbpar.runtime.common.protocol import RankInfo
-from nbpar.runtime.common.user_frames import rebuild_error
+from nbpar.runtime.common.user_frames import rebuild_error, text_of
 from nbpar.runtime.pool.worker import Worker
 from . import failures
 from .feed import Feed
@@ -124,7 +124,7 @@ class Scheduler(abc.ABC):
     def _note_other_errors(self, error: BaseException, groups: list[list[int]]) -> None:
         for group in groups[:3]:
             other, where = self.errors[group[0]], units.numbered(self.noun, group)
-            first_line = str(other).partition("\n")[0]
+            first_line = text_of(other).partition("\n")[0]
             add_note(error, f"On {where}: {type(other).__name__}: {first_line[:200]}")
 
 

@@ -16,8 +16,11 @@ from typing import Any, NamedTuple
 from nbpar.runtime.sync.libraries.paths import is_a, is_standard, members
 from nbpar.runtime.sync.libraries.watch import Watch
 
-#: Classes keep their one instance, or the state that their instances share, under these names.
-_SINGLETONS = frozenset({"_instance", "_instances", "_shared_state", "_singleton", "_singletons"})
+#: Classes keep their one instance, or the state that their instances share, under these names. They
+#: are a convention, and no one library's.
+_SINGLETONS = frozenset(
+    f"_{word}" for word in ("instance", "instances", "shared_state", "singleton", "singletons")
+)
 
 
 class _LoggerState(NamedTuple):

@@ -17,7 +17,7 @@ from nbpar.runtime.common.state import STATE, RunState
 from nbpar.runtime.common.status_page import Stage, StatusPage
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
-from nbpar.transfer.mutations import Baseline, quick_digest
+from nbpar.transfer.mutations import Baseline, Record
 from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.receiver import Receiver
@@ -70,11 +70,11 @@ class WorkerRun:
             return self._reply(0, 0.0, None, [(header.start, Stage.LOADING, error)])
         # A function that returns None may be changing its item in place. Check the first item only.
         checking = self._items_changed is None and type(items[0]) not in ATOMS
-        before = quick_digest(items[0]) if checking else None
+        before = Record(items[0]) if checking else None
         results, errors = _call_below(self._receiver.namespace, self._call_each, items, header)
         if self._items_changed is None:
-            suspect = before is not None and results[0] is None and not errors
-            self._items_changed = suspect and quick_digest(items[0]) not in (before, None)
+            suspect = results[0] is None and not errors
+            self._items_changed = bool(suspect and before and before.differs(items[0]))
         del items
         status.item, status.stage = header.start + max(0, len(results) - 1), Stage.RETURNING
         self._hooks.finish_chunk(results)

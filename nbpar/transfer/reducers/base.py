@@ -87,7 +87,7 @@ class BasePickler(pickle.Pickler):
         self.buffers: list[int] = []
         self.handles: list[system.Handle] = []
         #: These are the tokens of the definitions that both sides have, by the definition's id.
-        self.tokens = tokens or {}
+        self.tokens = {} if tokens is None else tokens
         #: These are the definitions that this pickle holds in full.
         self.defined: list[Any] = []
         #: These objects must stay alive until the payload has arrived.

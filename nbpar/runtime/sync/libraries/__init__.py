@@ -5,7 +5,7 @@ such statements again would be wrong, since one might delete a file. A list of k
 never be complete. Copying all of a library's state would be slow, and would copy its open handles.
 So nbpar finds the small part that the user's statements can have changed, and copies that.
 
-1. `statements` finds the statements in the cells that are run for their effect, and `targets`
+1. `effects` finds the statements in the cells that are run for their effect, and `targets`
    keeps those that start at a library. `verbs` says from a function's name what it probably does.
 2. For a call, `reach` reads the library's code to find the variables that it can change.
 3. A `snapshot` describes those `places` in the kernel, and a `watch` notices when they change.

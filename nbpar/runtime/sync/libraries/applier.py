@@ -11,7 +11,7 @@ from nbpar.errors import TransferError
 from nbpar.runtime.common.protocol import Need
 from nbpar.runtime.sync import requests
 from .description import label
-from .edits import Comparison, Values
+from .edits import EditPlan, Values
 from .places import Undo
 from .snapshot import Description
 from .tracker import LibraryState, quietly
@@ -80,23 +80,23 @@ class LibraryApplier:
                 requests.ask(Need.WARNING, part[0], "")
 
     def _edit(self, key: str, applied: _Applied) -> None:
-        description, comparison = applied.description, Comparison()
+        description, plan = applied.description, EditPlan()
         for place, node in description.entries:
-            if comparison.add(place, node) and place in description.native_flags:
+            if plan.add(place, node) and place in description.native_flags:
                 raise TransferError("it sets up compiled code")
-        if not comparison.edits:
+        if not plan.edits:
             return
         values: Values = {}
-        if comparison.needed:
+        if plan.needed:
             applied.lasts = False
-            numbers = sorted({node.number for node in comparison.needed})
+            numbers = sorted({node.number for node in plan.needed})
             values, has_code = requests.fetch(Need.VALUES, key, numbers)
             applied.lasts = not has_code
-        for node in comparison.needed:
+        for node in plan.needed:
             # A function that has taken another's name and place travels as that name.
             if node.label.startswith("def ") and label(values[node.number][1]) != node.label:
                 raise TransferError("it replaces a function that can only be sent by its name")
-        applied.undo += (edit(values) for edit in comparison.edits)
+        applied.undo += (edit(values) for edit in plan.edits)
         _clear_caches(description)
 
 

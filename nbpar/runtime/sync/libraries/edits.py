@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .description import Node, kind_label, label
-from .paths import MISSING, Step, is_a, members
+from .paths import MISSING, Access, is_a, members
 from .places import Member, Place, Undo, Whole, replace_member
 
 #: By number, these are the key and the value that the kernel has.
@@ -14,7 +14,7 @@ Values = dict[int, tuple[Any, Any]]
 Edit = Callable[[Values], Undo]
 
 
-class Comparison:
+class EditPlan:
     """This collects the edits that would make this process's state equal to the kernel's.
 
     A container or instance that both processes have is edited in place, since the library may hold
@@ -34,7 +34,7 @@ class Comparison:
         try:
             value = place.reader()()
         except (AttributeError, LookupError, TypeError, ValueError):
-            if all(step is Step.ATTRIBUTE for step, _ in place.path.steps):
+            if all(step is Access.ATTRIBUTE for step, _ in place.path.steps):
                 raise
             return False  # It is inside a value that this process is about to get as a whole.
         if isinstance(place, Member | Whole):
@@ -107,7 +107,7 @@ class Comparison:
 
 
 def _matches(node: Node, value: Any) -> bool:
-    trial = Comparison()
+    trial = EditPlan()
     return trial._edit_in_place(node, value) and not trial.edits
 
 

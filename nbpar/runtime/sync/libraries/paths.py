@@ -29,7 +29,7 @@ MISSING = Missing.MISSING
 SEQUENCES = list, set, deque
 
 
-class Step(enum.Enum):
+class Access(enum.Enum):
     """This is a way from one object to the next."""
 
     #: These are as the user writes them: ``x.name``, ``x[key]`` and ``x()``.
@@ -38,7 +38,7 @@ class Step(enum.Enum):
     MEMBER, CELL = 3, 4
 
 
-Steps = tuple[tuple[Step, Any], ...]
+Steps = tuple[tuple[Access, Any], ...]
 
 
 class Path(NamedTuple):
@@ -47,7 +47,7 @@ class Path(NamedTuple):
     module: str
     steps: Steps = ()
 
-    def then(self, step: Step, key: Any) -> "Path":
+    def then(self, step: Access, key: Any) -> "Path":
         return Path(self.module, (*self.steps, (step, key)))
 
     @property
@@ -61,14 +61,14 @@ class Path(NamedTuple):
         return found
 
 
-def take_step(obj: Any, step: Step, key: Any) -> Any:
-    if step is Step.ATTRIBUTE:
+def take_step(obj: Any, step: Access, key: Any) -> Any:
+    if step is Access.ATTRIBUTE:
         return getattr(obj, key)
-    if step is Step.ITEM:
+    if step is Access.ITEM:
         return obj[key]
-    if step is Step.CALL:
+    if step is Access.CALL:
         return obj()
-    if step is Step.CELL:
+    if step is Access.CELL:
         return obj.__closure__[obj.__code__.co_freevars.index(key)]
     return members(obj)[key]
 
@@ -138,5 +138,5 @@ def home_of(obj: object, modules: Iterable[str] = ()) -> Path | None:
         if module != "__main__" and is_a(sys.modules.get(module), ModuleType):
             for name, value in list(members(sys.modules[module]).items()):
                 if value is obj:
-                    return Path(module).then(Step.ATTRIBUTE, name)
+                    return Path(module).then(Access.ATTRIBUTE, name)
     return None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .paths import MISSING, Path, Step, is_a, members, store
+from .paths import MISSING, Access, Path, is_a, members, store
 
 Undo = Callable[[], object]
 
@@ -37,17 +37,17 @@ class Assigned(NamedTuple):
 
     def _read(self) -> Any:
         holder, (step, key) = self.path.parent.follow(), self.path.steps[-1]
-        if is_a(holder, dict if step is Step.ITEM else type) and key in (held := members(holder)):
+        if is_a(holder, dict if step is Access.ITEM else type) and key in (held := members(holder)):
             return held[key]
         with contextlib.suppress(AttributeError, LookupError):
-            if step is Step.ATTRIBUTE:
+            if step is Access.ATTRIBUTE:
                 return getattr(holder, key)
             return MISSING if is_a(holder, dict) else holder[key]
         return MISSING
 
     def write(self, value: Any) -> Undo:
         holder, (step, key), old = self.path.parent.follow(), self.path.steps[-1], self._read()
-        is_item = step is Step.ITEM
+        is_item = step is Access.ITEM
         was_inherited = not is_item and is_a(holder, type) and key not in members(holder)
         if value is not MISSING:
             holder.__setitem__(key, value) if is_item else setattr(holder, key, value)

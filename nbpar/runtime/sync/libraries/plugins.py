@@ -16,7 +16,7 @@ from typing import Any
 from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.objects.type_checks import is_code
 from . import known
-from .paths import Path, Step, is_a, is_standard, members, package_of
+from .paths import Access, Path, is_a, is_standard, members, package_of
 from .reach import Reach
 from .verbs import Verb, verb_of
 
@@ -82,7 +82,7 @@ def _packages_changed(module: str, names: tuple[str, ...], *, stores: bool) -> s
     for name in names:
         obj, path = (
             members(obj)[name] if is_a(obj, ModuleType) else getattr(obj, name),
-            path.then(Step.ATTRIBUTE, name),
+            path.then(Access.ATTRIBUTE, name),
         )
         home = (
             obj.__name__

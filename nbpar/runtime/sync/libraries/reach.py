@@ -17,7 +17,7 @@ from nbpar.transfer.code.code_names import is_users_module, nested
 from nbpar.transfer.objects.members import closure_of
 from nbpar.transfer.objects.type_checks import ATOMS, CachedFunction, is_code
 from . import known
-from .paths import SEQUENCES, Path, Step, home_of, is_a, is_standard, members, package_of
+from .paths import SEQUENCES, Access, Path, home_of, is_a, is_standard, members, package_of
 from .places import Member
 from .verbs import Verb, verb_of, words_in
 
@@ -93,7 +93,7 @@ class Reach:
         self._code, self._depth = _Code(), 0
         bound_to = getattr(callee, "__self__", None)
         if bound_to is not None and not is_a(bound_to, ModuleType, type):
-            self.objects.append(path.then(Step.ATTRIBUTE, "__self__"))
+            self.objects.append(path.then(Access.ATTRIBUTE, "__self__"))
             self.writes = is_a(bound_to, dict, ContextVar, *SEQUENCES)
         elif not owner and path.steps and is_a(holder := path.parent.follow(), type):
             owner = holder, path.parent
@@ -107,10 +107,10 @@ class Reach:
     def _queue(self, value: Any, path: Path, owner: _Owner) -> bool:
         """Queue the Python function behind a method or wrapper. Return whether there is one."""
         if type(value) is MethodType:
-            owner = value.__self__, path.then(Step.ATTRIBUTE, "__self__")
+            owner = value.__self__, path.then(Access.ATTRIBUTE, "__self__")
         is_compiled_wrapper = type(value) is not FunctionType and "__wrapped__" in members(value)
         if name := _WRAPPERS.get(type(value), "__wrapped__" * is_compiled_wrapper):
-            return self._queue(getattr(value, name), path.then(Step.ATTRIBUTE, name), owner)
+            return self._queue(getattr(value, name), path.then(Access.ATTRIBUTE, name), owner)
         if type(value) is not FunctionType:
             return False
         if self._depth <= self._most_depth and id(value) not in self._seen:
@@ -129,10 +129,10 @@ class Reach:
         self.writes |= code.mutates or bool(code.stored)
 
         self._depth = depth  # A decorator's wrapper does not count as a call.
-        closure = {path.then(Step.CELL, n): (n, v) for n, v in closure_of(function).items()}
+        closure = {path.then(Access.CELL, n): (n, v) for n, v in closure_of(function).items()}
         for cell, (name, value) in closure.items():
             self._note(name, value, Member(cell, "value"))
-            self._follow(name, value, cell.then(Step.MEMBER, "value"), owner, _NESTING)
+            self._follow(name, value, cell.then(Access.MEMBER, "value"), owner, _NESTING)
         self._depth = depth + (not is_users_module(home))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             if is_a(default, type) and (place := home_of(default)):
@@ -183,7 +183,7 @@ class Reach:
                     self._note(name, held[name], Member(place, name))
                 if not (name in self._code.stored and type(held[name]) is FunctionType):
                     self._follow(
-                        name, held[name], place.then(Step.MEMBER, name), owner, nesting - 1
+                        name, held[name], place.then(Access.MEMBER, name), owner, nesting - 1
                     )
 
     def _is_others_standard(self, module: str) -> bool:
@@ -196,7 +196,7 @@ class Reach:
             "cache" in words_in(name) and hasattr(type(value), "clear")
         )
         if is_cache and code.names & {"clear", "cache_clear"}:
-            self.caches[variable.path.then(Step.MEMBER, variable.key)] = None
+            self.caches[variable.path.then(Access.MEMBER, variable.key)] = None
         is_assigned = name in code.stored
         if known.is_left_alone(variable.path, None if is_assigned else value):
             return
@@ -253,14 +253,14 @@ def _is_constant(value: Any) -> bool:
 def _classes_of(obj: Any, path: Path) -> list[tuple[type, Path]]:
     """Return a class and its bases, or those of an instance, each with its path."""
     kind = obj if is_a(obj, type) else type(obj)
-    own = path if kind is obj else path.then(Step.ATTRIBUTE, "__class__")
+    own = path if kind is obj else path.then(Access.ATTRIBUTE, "__class__")
     found = []
     for at, base in enumerate(kind.__mro__):
         name, module = str(base.__module__), sys.modules.get(str(base.__module__))
         if is_standard(name) and package_of(name) != package_of(path.module):
             continue
         if is_a(module, ModuleType) and members(module).get(base.__name__) is base:
-            found.append((base, Path(name).then(Step.MEMBER, base.__name__)))
+            found.append((base, Path(name).then(Access.MEMBER, base.__name__)))
         else:
-            found.append((base, own.then(Step.ATTRIBUTE, "__mro__").then(Step.ITEM, at)))
+            found.append((base, own.then(Access.ATTRIBUTE, "__mro__").then(Access.ITEM, at)))
     return found

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from . import known
 from .description import Describer, Node, is_left_out, label
-from .paths import Path, Step, members, package_of
+from .effects import Form
+from .paths import Access, Path, members, package_of
 from .places import Accessors, Assigned, Member, Place, Whole
 from .reach import Reach
-from .statements import Form
 from .targets import Target, getter_of
 from .verbs import Verb, words_in
 
@@ -27,7 +27,7 @@ class Description(NamedTuple):
     may_be_hidden: bool = False
 
 
-class Snapshot:
+class TargetSnapshot:
     """This describes a target's places by package, and holds their values by number."""
 
     def __init__(self, target: Target) -> None:
@@ -85,9 +85,9 @@ def _places_of(target: Target) -> tuple[list[Place], Reach | None]:
     if form is Form.CALLS:
         reach.call(obj, path)
     else:
-        meta = path.then(Step.ATTRIBUTE, "__class__")
+        meta = path.then(Access.ATTRIBUTE, "__class__")
         for holder, name in ((path, "__init_subclass__"), (meta, "__new__"), (meta, "__init__")):
-            hook = holder.then(Step.ATTRIBUTE, name)
+            hook = holder.then(Access.ATTRIBUTE, name)
             reach.call(hook.follow(), hook, owner=(obj, path))
     return [*map(Whole, reach.objects), *reach.variables], reach
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.objects.type_checks import is_code
 from . import known
-from .paths import Path, Step, home_of, is_a, members, take_step
-from .statements import Form, Statement
+from .effects import Effect, Form
+from .paths import Access, Path, home_of, is_a, members, take_step
 from .verbs import Verb, verb_of
 
 
@@ -19,7 +19,7 @@ class Target(NamedTuple):
 
     @property
     def name(self) -> str:
-        names = [key for step, key in self.path.steps if step is Step.ATTRIBUTE]
+        names = [key for step, key in self.path.steps if step is Access.ATTRIBUTE]
         return str(names[-1]) if names else ""
 
     @property
@@ -31,7 +31,7 @@ class Target(NamedTuple):
         return self.form is not Form.CALLS or self.verb.changes_state
 
 
-def target_of(statement: Statement, start: Path) -> Target | None:
+def target_of(statement: Effect, start: Path) -> Target | None:
     """Return a statement's target, or None if it is none of nbpar's business.
 
     ``start`` is the path of its first name. This raises if the path leads nowhere at present.
@@ -39,7 +39,7 @@ def target_of(statement: Statement, start: Path) -> Target | None:
     steps, path = (*start.steps, *statement.steps), Path(start.module)
     obj, assigns = path.follow(), statement.form is Form.ASSIGNS
     for step, key in steps[:-1] if assigns else steps:
-        if step is Step.CALL and known.is_carried(path.module, path.steps[-1][1]):
+        if step is Access.CALL and known.is_carried(path.module, path.steps[-1][1]):
             return None
         obj, path = take_step(obj, step, key), path.then(step, key)
         if is_a(obj, ModuleType) or known.is_left_alone(path):
@@ -72,7 +72,7 @@ def getter_of(path: Path, setter: object) -> Path | None:
         return None
     name = str(path.steps[0][1])
     is_pair = name.startswith("set") and f"g{name[1:]}" in members(path.parent.follow())
-    return path.parent.then(Step.ATTRIBUTE, f"g{name[1:]}") if is_pair else None
+    return path.parent.then(Access.ATTRIBUTE, f"g{name[1:]}") if is_pair else None
 
 
 def is_shared_object(obj: object) -> bool:

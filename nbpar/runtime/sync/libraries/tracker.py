@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from nbpar.runtime.common.at_import import CELL_HISTORIES
 from nbpar.transfer.code import library_objects
 from . import plugins
-from .paths import Path, Step, home_of, is_standard, members
-from .snapshot import Snapshot
-from .statements import Findings, Form, Statement
+from .effects import Effect, Findings, Form
+from .paths import Access, Path, home_of, is_standard, members
+from .snapshot import TargetSnapshot
 from .targets import Target, is_shared_object, target_of
 
 
@@ -28,7 +28,7 @@ class LibraryState(NamedTuple):
     #: Each is a module to import, and the package that needs it.
     plugins: list[tuple[str, str]]
     #: These are the statements that the run's own code may execute, and the paths at which they start.
-    run_by_workers: list[tuple[Statement, Path]]
+    run_by_workers: list[tuple[Effect, Path]]
     #: Whether further code may be sent later, as in a pool. Then those are all that might be run.
     is_open_ended: bool
 
@@ -37,10 +37,10 @@ class LibraryState(NamedTuple):
 class Setting:
     """This is the kernel's record of one target."""
 
-    snapshot: Snapshot | None = None
+    snapshot: TargetSnapshot | None = None
     key: str = ""
     #: This is the latest statement that a warning could quote, and the number of its cell.
-    statement: Statement | None = None
+    statement: Effect | None = None
     cell: int = 0
     is_reported: bool = False
 
@@ -49,7 +49,7 @@ class Taken(NamedTuple):
     """This is a snapshot as one run has it. ``quote`` is empty if no warning is due."""
 
     setting: Setting
-    snapshot: Snapshot
+    snapshot: TargetSnapshot
     quote: str
 
 
@@ -67,8 +67,8 @@ class Tracker:
     #: This holds the imports and names of all the cells together.
     _all: Findings = field(default_factory=lambda: Findings(""))
     #: These statements, each with its cell's number, start at a name that is not there yet.
-    _waiting: dict[Statement, int] = field(default_factory=dict)
-    _in_workers: dict[tuple[Statement, Path], str] = field(default_factory=dict)
+    _waiting: dict[Effect, int] = field(default_factory=dict)
+    _in_workers: dict[tuple[Effect, Path], str] = field(default_factory=dict)
     _plugins: list[tuple[str, str]] = field(default_factory=list)
     _seen: tuple[int, ...] = ()
     _imports_seen: tuple[int, ...] = ()
@@ -134,7 +134,7 @@ class Tracker:
         module, attribute = self._all.imports.get(name, (None, None))
         if name in namespace:
             return home_of(namespace[name], [*filter(None, [module]), *self._all.starred])
-        return module and Path(module, ((Step.ATTRIBUTE, attribute),) if attribute else ())  # type: ignore[return-value]
+        return module and Path(module, ((Access.ATTRIBUTE, attribute),) if attribute else ())  # type: ignore[return-value]
 
     def _resolve_waiting(self, namespace: dict[str, Any]) -> None:
         for statement, cell in list(self._waiting.items()):
@@ -143,7 +143,7 @@ class Tracker:
                 cell == self._cells_read - 1,
             )
             if start and statement.in_workers:
-                names = [key for step, key in statement.steps if step is Step.ATTRIBUTE]
+                names = [key for step, key in statement.steps if step is Access.ATTRIBUTE]
                 self._in_workers[statement, start] = (names or [statement.name])[-1]
             if (start and start.module not in sys.modules) or (not start and is_running):
                 continue
@@ -158,7 +158,7 @@ class Tracker:
                     self._share(start)
             del self._waiting[statement]
 
-    def _add(self, target: Target, statement: Statement | None = None, cell: int = 0) -> None:
+    def _add(self, target: Target, statement: Effect | None = None, cell: int = 0) -> None:
         if not (statement and statement.quote):
             self.settings.setdefault(target, Setting())
             return
@@ -174,7 +174,7 @@ class Tracker:
                 and not is_standard(path.module)
                 and is_shared_object(obj := path.follow())
             ):
-                holds = Statement(Form.HOLDS, "", (), "", 0, False)
+                holds = Effect(Form.HOLDS, "", (), "", 0, False)
                 if target := target_of(holds, path):
                     library_objects.register(obj, path.module, path.steps[0][1])
                     self._add(target)
@@ -190,7 +190,7 @@ class Tracker:
             ]
         for module, name in named:
             if name in getattr(sys.modules.get(module), "__dict__", ()):
-                self._share(Path(module).then(Step.ATTRIBUTE, name))
+                self._share(Path(module).then(Access.ATTRIBUTE, name))
         used = {
             f"{module}.{name}" if name else module
             for bound, (module, name) in found.imports.items()
@@ -209,10 +209,10 @@ class Tracker:
         ]
         self._imports_seen = seen
 
-    def _renewed(self, target: Target, setting: Setting) -> Snapshot | None:
+    def _renewed(self, target: Target, setting: Setting) -> TargetSnapshot | None:
         try:
             if setting.snapshot is None or setting.snapshot.watch.has_changed():
-                setting.snapshot, setting.key = Snapshot(target), os.urandom(8).hex()
+                setting.snapshot, setting.key = TargetSnapshot(target), os.urandom(8).hex()
         except Exception:  # The library has changed so that a path leads nowhere.
             setting.snapshot = None
         return setting.snapshot

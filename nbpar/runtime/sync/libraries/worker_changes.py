@@ -8,10 +8,10 @@ import sys
 from collections.abc import Container
 from typing import Any
 
+from .effects import Effect, Form
 from .paths import Path
 from .places import Assigned
-from .snapshot import Snapshot
-from .statements import Form, Statement
+from .snapshot import TargetSnapshot
 from .targets import target_of
 from .tracker import quietly
 
@@ -20,13 +20,13 @@ class WorkerChanges:
     """This watches the targets of the statements that the code of the current run may execute."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Statement, Path]] = []
+        self._waiting: list[tuple[Effect, Path]] = []
         #: A snapshot lasts from run to run for as long as nothing in it changes.
-        self._snapshots: dict[tuple[Statement, Path], Snapshot | None] = {}
-        self.watched: list[Snapshot] = []
+        self._snapshots: dict[tuple[Effect, Path], TargetSnapshot | None] = {}
+        self.watched: list[TargetSnapshot] = []
         self._is_certain = False
 
-    def begin_run(self, statements: list[tuple[Statement, Path]], *, is_certain: bool) -> None:
+    def begin_run(self, statements: list[tuple[Effect, Path]], *, is_certain: bool) -> None:
         """With ``is_certain``, the statements are in the run's code, and not merely in some cell."""
         self._snapshots = {s: self._snapshots[s] for s in statements if s in self._snapshots}
         self._waiting, self.watched, self._is_certain = list(statements), [], is_certain
@@ -42,7 +42,7 @@ class WorkerChanges:
                 if entry not in self._snapshots or (snapshot and snapshot.watch.has_changed()):
                     self._snapshots[entry] = None
                     target = target_of(*entry)
-                    snapshot = self._snapshots[entry] = target and Snapshot(target)
+                    snapshot = self._snapshots[entry] = target and TargetSnapshot(target)
                 self.watched += [snapshot] if snapshot else []
 
     def end_run(self) -> bool:
@@ -53,7 +53,7 @@ class WorkerChanges:
         except Exception:
             return False
 
-    def _restore(self, snapshot: Snapshot) -> bool:
+    def _restore(self, snapshot: TargetSnapshot) -> bool:
         with quietly():
             if not snapshot.watch.has_changed(only_values=True):
                 hidden = (part.may_be_hidden for part in snapshot.descriptions.values())

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .paths import Step, Steps
+from .paths import Access, Steps
 from .verbs import verb_of
 
 #: These magics run their text in the notebook.
@@ -32,8 +32,8 @@ class Form(enum.Enum):
     HOLDS = enum.auto()
 
 
-class Statement(NamedTuple):
-    """This is one statement, with the name at which it starts and the steps from there."""
+class Effect(NamedTuple):
+    """This is one such statement, with the name at which it starts and the steps from there."""
 
     form: Form
     name: str
@@ -49,7 +49,7 @@ class Findings(ast.NodeVisitor):
     """This is what one cell or script holds. ``to_python`` translates the text of a magic."""
 
     def __init__(self, source: str, to_python: Callable[[str], str] = str) -> None:
-        self.statements: list[Statement] = []
+        self.statements: list[Effect] = []
         #: By the name that an import binds, the module and the name inside it, if there is one.
         self.imports: dict[str, tuple[str, str | None]] = {}
         #: These are the full names of everything that is imported, and the modules of `import *`.
@@ -74,7 +74,7 @@ class Findings(ast.NodeVisitor):
         """Record what is done to ``node``. A warning quotes ``whole``, if there is one."""
         if chain := _chain(node):
             quote = _shortened(ast.unparse(whole)) if whole and self._quoting else ""
-            self.statements.append(Statement(form, *chain, quote, node.lineno, self._in_workers))
+            self.statements.append(Effect(form, *chain, quote, node.lineno, self._in_workers))
 
     def _add_call(self, node: ast.expr, whole: ast.stmt | ast.expr | None) -> None:
         callee = node.func if isinstance(node, ast.Call) else node
@@ -183,16 +183,16 @@ def _shortened(text: str) -> str:
 
 def _chain(node: ast.expr) -> tuple[str, Steps] | None:
     """Return the first name and the steps of ``a.b["c"].get_config().d``, or None for anything else."""
-    step: tuple[Step, object]
+    step: tuple[Access, object]
     match node:
         case ast.Name(name):
             return name, ()
         case ast.Attribute(inner, name):
-            step = Step.ATTRIBUTE, name
+            step = Access.ATTRIBUTE, name
         case ast.Subscript(inner, ast.Constant(key)):
-            step = Step.ITEM, key
+            step = Access.ITEM, key
         case ast.Call(inner, [], []) if _GETTER.match(_last_name(inner)):
-            step = Step.CALL, None
+            step = Access.CALL, None
         case _:
             return None
     start = _chain(inner)

@@ -12,6 +12,7 @@ import loop
 import overheads
 import peers
 import scaling
+import settings
 import watching
 from cases import CASES
 
@@ -21,6 +22,7 @@ from tools import TOOLS
 OTHERS = {
     "cell": overheads.cell,
     "descriptors": overheads.descriptors,
+    "settings": settings.main,
     "scaling": scaling.main,
     "loader": loader.main,
     "watching": watching.main,

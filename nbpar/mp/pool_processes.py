@@ -5,6 +5,7 @@ or to end them.
 """
 
 import contextlib
+import functools
 import signal
 import time
 from collections.abc import Callable
@@ -73,6 +74,21 @@ class BorrowedPopen:
         """Do nothing, since the pool owns the worker."""
 
 
+class _EndedSentinel:
+    """This is the sentinel of a process that has ended. It is only opened if it is waited for."""
+
+    @functools.cached_property
+    def _real(self) -> system.Sentinel:
+        (sentinel := system.Sentinel()).set()
+        return sentinel
+
+    def __index__(self) -> int:
+        return self._real.value
+
+    if system.PIPES_CARRY_HANDLES:  # Windows would take an object with a `fileno` for a pipe.
+        fileno = __index__
+
+
 class PoolProcesses(WorkerRoster):
     """This holds a pool's `Process` objects. ``make`` returns a new one that is never started."""
 
@@ -103,6 +119,9 @@ class PoolProcesses(WorkerRoster):
             code = popen.poll()
             popen.returncode = code if code is not None else 0 if cleanly else -signal.SIGTERM
             popen.ended.set()
+            # The pool may be kept for long after this, and would keep the descriptors open.
+            process._sentinel = _EndedSentinel()
+            del popen.ended
             self._package._children.discard(process)
 
 
@@ -130,6 +149,4 @@ class PoolDispatcher(Dispatcher):
     def on_end(self, driver: WorkerDriver, error: BaseException | None) -> None:
         for handle in driver.run.workers.handles:
             self._processes.left(handle, cleanly=False)
-        if self.closed:
-            self._processes.current.clear()  # Each holds descriptors, and the pool may be kept.
         super().on_end(driver, error)

@@ -233,7 +233,7 @@ class LocalPool(Backend):
         """Bring the template up to date with the notebook, and retire the workers that are not."""
         forking, launcher = start_method() == "template", self._ensure_launcher()
         users_reloaded, library_reloaded = self.modules.reloaded()
-        self._is_outdated |= self.upgrades.has_changed(TRACKER.imported)
+        self._is_outdated |= self.upgrades.has_changed(TRACKER.imports.modules)
         now = environment.current()
         renew = self._is_outdated or library_reloaded or now.import_time != self._environment
         if renew:

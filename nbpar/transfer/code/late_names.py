@@ -7,7 +7,7 @@ Code that uses one of these three functions gets the stand-in among its globals.
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -19,7 +19,7 @@ from .code_names import names_in
 class Notebook:
     """This is a worker's way to the kernel's variables."""
 
-    namespace: dict[str, Any] | None = None
+    namespace: dict[str, Any] = field(default_factory=dict)
     #: This stores a variable in the namespace and returns it, or raises `LookupError`.
     fetch: Callable[[str], Any] = dict[str, Any]().__getitem__
     names: Callable[[], list[str]] = list
@@ -111,7 +111,7 @@ def _run(run: Callable[..., Any], source: Any, scope: Any, names: Any, **options
     if scope is None:
         scope, names = caller.f_globals, caller.f_locals if names is None else names
     scope, names = (s.namespace if isinstance(s, _Globals) else s for s in (scope, names))
-    if scope is not None and scope is KERNEL.namespace:
+    if scope is KERNEL.namespace:
         with contextlib.suppress(SyntaxError, TypeError, ValueError):  # `run` will raise it.
             is_code = isinstance(source, CodeType)
             code = source if is_code else compile(source.strip(), "<string>", "exec")

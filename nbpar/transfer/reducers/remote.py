@@ -11,7 +11,6 @@ _PACKAGES = ("multiprocessing", "multiprocess")
 _MODULES = ("synchronize", "queues", "connection", "shared_memory", "heap")
 _ONE_MACHINE = {f"{package}.{module}" for package in _PACKAGES for module in _MODULES}
 _SHARED = "is in shared memory, and writes to that cannot cross hosts"
-#: `explain` knows a reducer's refusal by this name.
 
 
 def for_remote(reducer: Reducer, kind: type) -> Reducer:

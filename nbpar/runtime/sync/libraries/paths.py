@@ -77,6 +77,13 @@ def package_of(module: object) -> str:
     return str(module).partition(".")[0]
 
 
+def module_of(obj: Any) -> str:
+    """Return a module's name, or that of the module that defines a function, class or instance."""
+    if is_a(obj, ModuleType):
+        return str(members(obj).get("__name__"))
+    return str(getattr(obj if is_code(obj) else type(obj), "__module__", None))
+
+
 def is_standard(module: str) -> bool:
     return package_of(module) in sys.stdlib_module_names
 
@@ -125,15 +132,14 @@ def store(holder: Any, key: Any, value: Any) -> None:
             base.__delattr__(holder, key)
 
 
-def home_of(obj: object, modules: Iterable[str] = ()) -> Path | None:
+def home_of(obj: Any, modules: Iterable[str] = ()) -> Path | None:
     """Return the path of a module, or of a module's global. ``modules`` are tried first."""
     if is_a(obj, ModuleType):
         name = members(obj).get("__name__")
         return Path(name) if sys.modules.get(name) is obj else None
     if type(obj) in ATOMS:
         return None
-    owner = obj.__self__ if is_a(obj, MethodType) else obj  # type: ignore[attr-defined]
-    parts = str(getattr(owner if is_code(owner) else type(owner), "__module__", "")).split(".")
+    parts = module_of(obj.__self__ if is_a(obj, MethodType) else obj).split(".")
     for module in (*modules, *(".".join(parts[:end]) for end in range(1, len(parts) + 1))):
         if module != "__main__" and is_a(sys.modules.get(module), ModuleType):
             for name, value in list(members(sys.modules[module]).items()):

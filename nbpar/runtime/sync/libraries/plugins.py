@@ -9,14 +9,14 @@ import contextlib
 import dis
 import functools
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
 from nbpar.transfer.code.code_names import is_users_module
-from nbpar.transfer.objects.type_checks import is_code
 from . import known
-from .paths import Access, Path, is_a, is_standard, members, package_of
+from .paths import Access, Path, is_a, is_standard, members, module_of, package_of
 from .reach import Reach
 from .verbs import Verb, verb_of
 
@@ -25,18 +25,25 @@ _MOST_MODULES = 80
 _STORES = {dis.opmap["STORE_ATTR"], dis.opmap["STORE_SUBSCR"]}
 
 
-def packages_needing(name: str, *, is_used: bool) -> set[str]:
-    """Return the packages with which a worker should import the loaded module of this name."""
-    if is_standard(name) or known.is_left_alone(Path(name)):
-        return set()
-    own = package_of(name)
-    inside = [other for other in list(sys.modules) if other.startswith(f"{name}.")]
-    modules = [name, *inside] if len(inside) <= _MOST_MODULES else [name]
-    found = {package for module in modules for package in _packages_changed_by(module)} - {own}
-    if is_used:
-        return {package for package in found if not is_standard(package) and package != "numpy"}
-    # An import that is never used is there for its effect, which may be on its own package.
-    return found | ({own} & _packages_changed_by(name) if name != own else set())
+def find(imported: list[str], used: Container[str]) -> list[tuple[str, str]]:
+    """Return those of the user's loaded imports that extend a package, each with that package."""
+    by_package = defaultdict(list)
+    for name in list(sys.modules):
+        by_package[package_of(name)].append(name)
+    pairs = []
+    for name in imported:
+        if is_standard(name) or known.is_left_alone(Path(name)):
+            continue
+        own = package_of(name)
+        inside = [other for other in by_package[own] if other.startswith(f"{name}.")]
+        modules = [name, *inside] if len(inside) <= _MOST_MODULES else [name]
+        found = {package for module in modules for package in _packages_changed_by(module)} - {own}
+        if name in used:  # Nearly every worker has these packages, and few need the module.
+            found = {p for p in found if not is_standard(p) and p != "numpy"}
+        elif name != own:  # It is there for its effect, which may be on its own package.
+            found |= {own} & _packages_changed_by(name)
+        pairs += [(name, package) for package in sorted(found)]
+    return pairs
 
 
 @functools.cache
@@ -66,9 +73,8 @@ def _chains(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
         elif step.opname != "EXTENDED_ARG":
             if chain and verb_of(chain[-1]) is Verb.SETS:
                 yield chain, False
-            if step.opcode in _STORES and (
-                holder := chain if step.opname == "STORE_ATTR" else previous
-            ):
+            holder = chain if step.opname == "STORE_ATTR" else previous  # An item's key comes last.
+            if step.opcode in _STORES and holder:
                 yield holder, True
             if previous == ("setattr",) and chain:
                 yield chain, True
@@ -77,21 +83,16 @@ def _chains(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
 
 
 def _packages_changed(module: str, names: tuple[str, ...], *, stores: bool) -> set[str]:
+    """Return the packages that a module changes by calling ``a.b.c``, or by storing into it."""
     obj: Any = sys.modules[module]
     path, owner = Path(module), module
     for name in names:
-        obj, path = (
-            members(obj)[name] if is_a(obj, ModuleType) else getattr(obj, name),
-            path.then(Access.ATTRIBUTE, name),
-        )
-        home = (
-            obj.__name__
-            if is_a(obj, ModuleType)
-            else (obj if is_code(obj) else type(obj)).__module__
-        )
+        obj = members(obj)[name] if is_a(obj, ModuleType) else getattr(obj, name)
+        path = path.then(Access.ATTRIBUTE, name)
         if known.is_left_alone(Path(""), obj):
             return set()
-        owner = owner if home in (None, "builtins", "collections") else str(home)
+        if (home := module_of(obj)) not in ("None", "builtins", "collections"):
+            owner = home  # A plain container belongs to whatever holds it.
     if known.is_left_alone(Path(owner)) or not (stores or callable(obj)):
         return set()
     if stores or package_of(owner) != package_of(module):

@@ -17,7 +17,17 @@ from nbpar.transfer.code.code_names import is_users_module, nested
 from nbpar.transfer.objects.members import closure_of
 from nbpar.transfer.objects.type_checks import ATOMS, CachedFunction, is_code
 from . import known
-from .paths import SEQUENCES, Access, Path, home_of, is_a, is_standard, members, package_of
+from .paths import (
+    SEQUENCES,
+    Access,
+    Path,
+    home_of,
+    is_a,
+    is_standard,
+    members,
+    module_of,
+    package_of,
+)
 from .places import Member
 from .verbs import Verb, verb_of, words_in
 
@@ -217,8 +227,7 @@ class Reach:
             return
         if type(value) in ATOMS or is_a(value, dict, tuple, frozenset, *SEQUENCES):
             return
-        module = str(getattr(value if is_code(value) else type(value), "__module__", path.module))
-        module = path.module if module in ("builtins", "None") else module
+        module = path.module if module_of(value) in ("builtins", "None") else module_of(value)
         if self._is_others_standard(module) or known.is_left_alone(Path(module)):
             return
         verb = verb_of(name)

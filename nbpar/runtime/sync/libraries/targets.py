@@ -1,13 +1,13 @@
 """A target is the thing inside a library that one of the user's statements acts on."""
 
 from types import BuiltinFunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.objects.type_checks import is_code
 from . import known
 from .effects import Effect, Form
-from .paths import Access, Path, home_of, is_a, members, take_step
+from .paths import Access, Path, home_of, is_a, members, module_of, take_step
 from .verbs import Verb, verb_of
 
 
@@ -55,15 +55,9 @@ def target_of(statement: Effect, start: Path) -> Target | None:
         return None
     # The attributes of the user's own modules travel with the code that reads them.
     in_users_module = is_users_module(path.module) and len(path.steps) < 2
-    if statement.form is not Form.CALLS and in_users_module and is_users_module(_module_of(obj)):
+    if statement.form is not Form.CALLS and in_users_module and is_users_module(module_of(obj)):
         return None
     return target
-
-
-def _module_of(obj: Any) -> object:
-    if is_a(obj, ModuleType):
-        return obj.__name__
-    return (obj if is_a(obj, type) else type(obj)).__module__
 
 
 def getter_of(path: Path, setter: object) -> Path | None:

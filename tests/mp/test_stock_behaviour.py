@@ -118,7 +118,10 @@ def test_a_pool_whose_processes_have_their_own_run_method_keeps_it(nb):
 
 @pytest.mark.full
 @marks.needs("joblib")
-def test_joblibs_multiprocessing_backend(nb):
+def test_joblibs_multiprocessing_backend(new_kernel):
+    nb = new_kernel()  # joblib starts a process that lasts as long as the kernel.
+    nb.run(first_cells.MULTIPROCESSING)
+    nb.run("%nbpar install")
     cell = """
         import joblib
         run = joblib.Parallel(2, backend="multiprocessing", timeout=30)

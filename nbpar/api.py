@@ -198,21 +198,26 @@ def per_worker(factory: Callable[[], T]) -> T:
     return cast(T, PerWorker(factory))
 
 
-def setup(fn: Callable[[], object] | None) -> None:
+@overload
+def setup(fn: Callable[[], T]) -> Callable[[], T]: ...
+@overload
+def setup(*, clear: Literal[True]) -> None: ...
+def setup(fn: Any = None, *, clear: bool = False) -> Any:
     """Call ``fn()`` now, and in each worker before its first work, also in those started later.
 
-    Use it for what a worker cannot be sent, such as a library's setting that is kept in C. A function
-    with the same name replaces the earlier one. ``nbpar.setup(None)`` removes every set-up.
+    Use it for what a worker cannot be sent, such as a library's setting that is kept in C. A
+    function with the same name replaces the earlier one. It returns ``fn``, and so works as a
+    decorator. ``clear=True`` removes every set-up.
     """
     with hidden_frames():
-        if fn is None:
-            was_replaced = bool(SETUPS.entries)
-            SETUPS.clear()
-        else:
+        if fn is not None or not clear:
             _require_callable(fn, "nbpar.setup(prepare), with no parentheses after its name")
-            was_replaced = SETUPS.add_function(fn, _namespace())
-        if was_replaced:
+        if clear and SETUPS.entries:
+            SETUPS.clear()
             POOL.replace_workers()
+        if fn is not None and SETUPS.add_function(fn, _namespace()):
+            POOL.replace_workers()
+        return fn
 
 
 def configure(**defaults: Any) -> dict[str, Any]:

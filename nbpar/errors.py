@@ -7,7 +7,7 @@ import warnings
 from types import FrameType
 from typing import Any
 
-_NOT_USER_CODE = {"nbpar", "IPython", "contextlib", "cloudpickle"}
+_NOT_USER_CODE = {"nbpar", "IPython", "contextlib", "cloudpickle", "threading"}
 
 
 class NbparError(Exception):

@@ -94,6 +94,8 @@ def line_magic(line: str) -> None:
     To run a cell in parallel, see %%nbpar?.
     """
     with hidden_frames():
+        if "--setup" in line.split():
+            raise UsageError("A set-up cell starts with two percent signs: %%nbpar --setup")
         arguments = flags.parse(line_magic, line, "%nbpar config --workers 4")
         given = flags.options_in(arguments, "idle_timeout")
         commands: dict[str, Callable[[], str | None]] = {
@@ -158,7 +160,7 @@ def _config() -> str:
 
 def _clear_setup() -> str:
     count = len(SETUPS.entries)
-    api.setup(None)
+    api.setup(clear=True)
     return f"Removed {units.count(count, 'set-up')}."
 
 

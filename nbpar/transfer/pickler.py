@@ -156,8 +156,8 @@ class Pickler(BasePickler):
         return made_classes.with_added_classes(module) or reduce_module(module)
 
     def _reduce_sentinel(self, sentinel: object) -> Any:
-        if token := self.token(sentinel):
-            return token
+        if known := self.token(sentinel) or library_objects.find_anywhere(sentinel):
+            return known
         self.defined.append(sentinel)
         return NotImplemented
 

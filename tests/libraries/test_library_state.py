@@ -34,6 +34,7 @@ SETTINGS = {
         "import functools\nold = lib.describe\n@functools.wraps(old)\ndef new(): return 'mine'\nlib.describe = new",
         "lib.describe = old",
     ),
+    "method of a hidden object": ("lib.install_hooks()", "lib._add_hook.__self__.table.clear()"),
     "unknown verb": ("lib.turbo()", "del lib.Encoder.fast"),
     "in a function": ("def configure(n): lib.LIMIT = n\nconfigure(5)", "configure(1)"),
     "in a magic": ("%%capture\nlib.set_level(4)", "%time lib.set_level(0)"),
@@ -157,6 +158,18 @@ def test_a_librarys_object_stays_the_librarys(nb, name, names):
     assert nb.eval("nbpar.map(lambda _: (context is lib.context, context.digits), [0])") == [
         (True, 5)
     ]
+
+
+@pytest.mark.once
+def test_so_does_a_sentinel(nb, name):
+    nb.run("held = [lib.SKIP, lib.UNSET]")
+    assert nb.eval("nbpar.map(lambda _: held == [lib.SKIP, lib.UNSET], [0])") == [True]
+
+
+@pytest.mark.once
+def test_a_registration_that_cannot_be_found_gets_a_warning(nb, name):
+    nb.run("lib.register_hidden(int, str)")
+    assert nb.run(BOTH).stderr.count("`lib.register_hidden(int, str)` seems to set") == 1
 
 
 @pytest.mark.once

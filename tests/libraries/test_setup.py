@@ -85,6 +85,13 @@ def test_an_edited_one_replaces_the_old_and_all_can_be_cleared(nb, tmp_path, for
     assert len(pids_of("new", tmp_path)) == 3
 
 
+@pytest.mark.local("The inner workers are on the outer one's machine.")
+@pytest.mark.full
+def test_one_that_starts_workers_is_not_run_by_those(nb):
+    nb.run("%%nbpar --setup\nimport nbpar\nsizes = nbpar.map(abs, [-1], workers=1)")
+    assert nb.eval("nbpar.map(lambda _: sizes, [0])") == [[1]]
+
+
 def test_two_different_cells_both_stay(nb):
     nb.run("%%nbpar --setup\nimport math\na = math.pi")
     nb.run("%%nbpar --setup\nimport math\nb = math.e")
@@ -127,7 +134,8 @@ def test_one_that_fails_in_the_notebook_is_not_kept(nb):
     [
         ("%%nbpar --setup --loop\nx = 1", "UsageError", "cannot take --loop"),
         ("%%nbpar --setup\n# nothing", "UsageError", "clear-setup"),
-        ("nbpar.setup(5)", "TypeError", "must be a function"),
+        ("nbpar.setup(print())", "TypeError", "no parentheses"),
+        ("%nbpar --setup", "UsageError", "two percent signs"),
     ],
 )
 def test_misuse_is_explained(nb, cell, error, text):

@@ -4,7 +4,7 @@
 RESET = """
     import nbpar, os, sys, time
     nbpar.uninstall()
-    nbpar.setup(None)
+    nbpar.setup(clear=True)
     for _name in [n for n in globals() if n not in get_ipython().user_ns_hidden]:
         if _name not in ("nbpar", "os", "sys", "time"):
             del globals()[_name]

@@ -117,6 +117,40 @@ def set_sink(sink):
     _sink = sink
 
 
+class _Hooks:
+    def __init__(self):
+        self.table = {}
+
+    def add(self, name):
+        self.table[name] = True
+
+
+_add_hook = _Hooks().add
+
+
+def install_hooks():
+    _add_hook("standard")
+
+
+@functools.singledispatch
+def _show(value):
+    return "plain"
+
+
+_HIDDEN = (_show,)
+
+
+def register_hidden(kind, function):
+    _HIDDEN[0].register(kind, function)
+
+
+class _Skip:
+    pass
+
+
+SKIP, UNSET = _Skip(), object()
+
+
 def turbo():
     Encoder.fast = True
 
@@ -128,6 +162,7 @@ def save(path):
 def state():
     return dict(
         limit=LIMIT,
+        hooks=_add_hook.__self__.table,
         paths=PATHS,
         registry={name: value("abc") for name, value in _REGISTRY.items()},
         options=_OPTIONS,

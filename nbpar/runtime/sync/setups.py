@@ -14,9 +14,10 @@ import textwrap
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
+from nbpar.adapters.cloudpickle_internals import is_importable
 from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.transfer.code import class_ids, own_variables
 from nbpar.transfer.code.code_names import names_in, nested
@@ -73,7 +74,7 @@ class Setups:
             new = Setup(identity, title, source, _pickled(action, namespace, title, reads))
             with TRACKER.setting_up():
                 assigned = run(action, namespace, new.key)
-            new.checks = {n: _check(v) for n, v in assigned.items() if not is_code(v)}
+            new.checks = {n: _check(v) for n, v in assigned.items() if not _is_sent(v)}
             code = action if isinstance(action, CodeType) else getattr(action, "__code__", None)
             for part in list(nested(code))[1:] if code else ():
                 new.reads.update(names_in(part).reads)
@@ -142,6 +143,16 @@ def run(action: Action, namespace: dict[str, Any], key: str) -> dict[str, Any]:
         ):
             class_ids.register_class(f"{key}:{name}", value, copy=False)
     return assigned
+
+
+def _is_sent(value: object) -> bool:
+    """Return whether a value is code, which must bring its modules and globals with it.
+
+    A function that a library has wrapped is not sent, since the library may have it in a table.
+    """
+    if type(value) is FunctionType and value.__globals__.get("__name__") != "__main__":
+        return is_importable(value)
+    return is_code(value)
 
 
 def _check(value: object) -> Callable[[object], bool]:

@@ -73,7 +73,8 @@ class Supplier:
         if not answer.payloads:
             # The route to the object at fault runs through the library's private names.
             cause = str(answer.body).splitlines()[1].strip().rstrip(".")
-            answer = answer._replace(body=f"a part of it {cause[cause.find('is ') :]}")
+            nature = re.split(", and pickling| that holds", cause[cause.find(" is ") :])[0]
+            answer = answer._replace(body=f"a part of it{nature}")
         return answer
 
     def _pickled(self, obj: object) -> Message:

@@ -34,8 +34,11 @@ class Preparation:
             STATE.run.has_changed_worker = True  # This stands if a set-up fails halfway.
             with self._leftovers.accepting():
                 for key in due:
+                    # If a set-up starts workers, they must not run that set-up in turn.
+                    earlier = state.setups[: state.setups.index(key)]
+                    STATE.run.process_state = state._replace(setups=earlier)
                     self._setups.run(key, receiver.namespace)
-            STATE.run.has_changed_worker = False
+            STATE.run.process_state, STATE.run.has_changed_worker = state, False
             self.process.apply(state, threads)  # The notebook may have changed a setting since.
         receiver.provide(self._setups.variables)
         self._libraries.begin_run(libraries)

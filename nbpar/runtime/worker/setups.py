@@ -8,7 +8,7 @@ from nbpar.runtime.sync import requests, setups
 from nbpar.transfer.code import own_variables
 from nbpar.transfer.receiver import Receiver
 
-_REMEDY = "Correct it and run it again, or remove it with %nbpar clear-setup or nbpar.setup(None)."
+_REMEDY = "Remove it with %nbpar clear-setup or nbpar.setup(clear=True), and run a corrected one."
 
 
 class WorkerSetups:

@@ -4,12 +4,10 @@ import pickle
 import random
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 from nbpar.errors import warn
 from nbpar.transfer.code import library_objects
-from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.objects.type_checks import loaded_classes
 from .base import BasePickler
 
@@ -38,31 +36,12 @@ def reduce_generator(pickler: BasePickler, generator: Any) -> Any:
     if isinstance(generator, random.SystemRandom):
         return type(generator), ()
     pickler.generators.append((pickler.label, generator))
-    return (
-        (library_objects.find, _homes[id(generator)][1:])
-        if is_librarys(generator)
-        else NotImplemented
-    )
-
-
-#: By id, each library's generator with its module and name. The other set has the modules searched.
-_homes: dict[int, tuple[Any, str, str]] = {}
-_searched: set[str] = set()
+    return library_objects.find_anywhere(generator) or NotImplemented
 
 
 def is_librarys(generator: Any) -> bool:
-    """Return whether a generator is an installed package's global, which its objects share."""
-    if len(_searched) != len(sys.modules):
-        kinds = (random.Random, *loaded_classes("numpy.random", "Generator", "RandomState"))
-        for name, module in list(sys.modules.items()):
-            is_new = name not in _searched and type(module) is ModuleType
-            if is_new and not is_users_module(vars(module).get("__name__")):
-                for attribute, value in list(vars(module).items()):
-                    if type(value) in kinds:
-                        _homes.setdefault(id(value), (value, name, attribute))
-        _searched.clear()
-        _searched.update(sys.modules)
-    return id(generator) in _homes
+    """Return whether a generator is a library's global, which that library's objects share."""
+    return library_objects.find_anywhere(generator) is not None
 
 
 def reseed(generator: Any, stream: int, index: int) -> None:

@@ -76,7 +76,10 @@ class LibraryApplier:
             _undo(applied)  # Half of a table, with a flag that says it is full, is worse than none.
             requests.ask(Need.WARNING, part[0], _reason(error))
         else:
-            if applied.description.may_be_hidden and not applied.undo:
+            # Another statement's snapshot may have held the same registry.
+            edited = (other[1] for other, done in list(self._applied.items()) if done.undo)
+            is_missing = applied.description.registers and part[1] not in edited
+            if is_missing or (applied.description.may_be_hidden and not applied.undo):
                 requests.ask(Need.WARNING, part[0], "")
 
     def _edit(self, key: str, applied: _Applied) -> None:
@@ -120,11 +123,12 @@ def _undo(applied: _Applied) -> None:
 
 def _clear_caches(description: Description) -> None:
     for path in description.caches:
-        cache = path.follow()
-        (getattr(cache, "cache_clear", None) or cache.clear)()
+        with contextlib.suppress(AttributeError, LookupError):  # It has not been made here yet.
+            cache = path.follow()
+            (getattr(cache, "cache_clear", None) or cache.clear)()
 
 
 def _reason(error: Exception) -> str:
     if isinstance(error, TransferError):
         return str(error)
-    return f"copying it raised {type(error).__name__}: {error}"
+    return f"copying it raised {type(error).__name__}: {str(error).rstrip('.')}"

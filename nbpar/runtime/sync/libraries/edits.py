@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .description import Node, kind_label, label
-from .paths import MISSING, Access, is_a, members
+from .paths import MISSING, SEQUENCES, Access, is_a, members
 from .places import Member, Place, Undo, Whole, replace_member
 
 #: By number, these are the key and the value that the kernel has.
@@ -41,7 +41,8 @@ class EditPlan:
             is_same = self._edit_in_place(node, value)
         else:  # A setter may do more than store the value, so it gets a whole new one.
             is_same = _matches(node._replace(exact=True), value)
-        if not is_same:
+        # If an object is of another kind altogether, the variable that holds it is replaced.
+        if not is_same and (not isinstance(place, Whole) or is_a(value, dict, *SEQUENCES)):
             get = self._value_of(node)
             self.edits.append(lambda values: place.write(get(values)))
         return len(self.edits) > before

@@ -43,6 +43,8 @@ class Effect(NamedTuple):
     line: int
     #: Whether it is in a function or a `%%nbpar` cell, so that a worker may run it.
     in_workers: bool
+    #: This is the name at which a call's first argument starts, if it has one.
+    argument: str = ""
 
 
 class Findings(ast.NodeVisitor):
@@ -74,7 +76,10 @@ class Findings(ast.NodeVisitor):
         """Record what is done to ``node``. A warning quotes ``whole``, if there is one."""
         if chain := _chain(node):
             quote = _shortened(ast.unparse(whole)) if whole and self._quoting else ""
-            self.statements.append(Effect(form, *chain, quote, node.lineno, self._in_workers))
+            call = getattr(whole, "value", None)
+            first = _chain(call.args[0]) if isinstance(call, ast.Call) and call.args else None
+            where = node.lineno, self._in_workers
+            self.statements.append(Effect(form, *chain, quote, *where, first[0] if first else ""))
 
     def _add_call(self, node: ast.expr, whole: ast.stmt | ast.expr | None) -> None:
         callee = node.func if isinstance(node, ast.Call) else node

@@ -18,58 +18,15 @@ from nbpar.transfer.objects.type_checks import ATOMS
 from .paths import Path, is_a, package_of
 
 #: The state of these modules belongs to one process, or nbpar gives it to workers in another way.
-_LEFT_ALONE = tuple(
-    f"{name}."
-    for name in [
-        "abc",
-        "asyncio",
-        "atexit",
-        "builtins",
-        "concurrent",
-        "dataclasses",
-        "enum",
-        "faulthandler",
-        "gc",
-        "importlib",
-        "linecache",
-        "logging",
-        "multiprocessing",
-        "nt",
-        "os",
-        "pdb",
-        "posix",
-        "random",
-        "resource",
-        "signal",
-        "site",
-        "subprocess",
-        "sys",
-        "threading",
-        "tracemalloc",
-        "typing",
-        "unittest",
-        "warnings",
-        "IPython",
-        "anywidget",
-        "comm",
-        "distributed",
-        "google.colab",
-        "ipykernel",
-        "ipywidgets",
-        "matplotlib._pylab_helpers",
-        "matplotlib.backends",
-        "matplotlib.pyplot",
-        "matplotlib_inline",
-        "multiprocess",
-        "nbpar",
-        "nest_asyncio",
-        "numpy.random",
-        "pylab",
-        "threadpoolctl",
-        "torch.distributed",
-        "torch.multiprocessing",
-    ]
-)
+_LEFT_ALONE_NAMES = """
+    abc asyncio atexit builtins concurrent dataclasses enum faulthandler gc importlib linecache
+    logging multiprocessing nt os pdb posix random resource signal site subprocess sys threading
+    tracemalloc typing unittest warnings
+    IPython anywidget comm distributed google.colab ipykernel ipywidgets matplotlib._pylab_helpers
+    matplotlib.backends matplotlib.pyplot matplotlib_inline multiprocess nbpar nest_asyncio
+    numpy.random pylab threadpoolctl torch.distributed torch.multiprocessing
+"""
+_LEFT_ALONE = tuple(f"{name}." for name in _LEFT_ALONE_NAMES.split())
 #: Of those, these may still have a function replaced, as in ``warnings.warn = ignore``.
 _PATCHABLE = ("builtins", "matplotlib.pyplot", "random", "warnings")
 #: By package, the functions whose whole effect is in `LIBRARIES`, or must stay in the notebook.

@@ -81,7 +81,8 @@ def module_of(obj: Any) -> str:
     """Return a module's name, or that of the module that defines a function, class or instance."""
     if is_a(obj, ModuleType):
         return str(members(obj).get("__name__"))
-    return str(getattr(obj if is_code(obj) else type(obj), "__module__", None))
+    is_function = is_code(obj) or (callable(obj) and hasattr(type(obj), "__get__"))
+    return str(getattr(obj if is_function else type(obj), "__module__", None))
 
 
 def is_standard(module: str) -> bool:

@@ -83,7 +83,7 @@ class Whole(NamedTuple):
 
     def write(self, value: Any) -> Undo:
         held = self.path.follow()
-        old = held.copy()  # Only a container that was too large to describe can get here.
+        old = held.copy()  # This is a container that was too large to describe.
         held.clear()
         (held.update if is_a(held, dict, set) else held.extend)(value)
         return functools.partial(self.write, old)

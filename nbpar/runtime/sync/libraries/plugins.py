@@ -18,7 +18,7 @@ from nbpar.transfer.code.code_names import is_users_module
 from . import known
 from .paths import Access, Path, is_a, is_standard, members, module_of, package_of
 from .reach import Reach
-from .verbs import Verb, verb_of
+from .verbs import EXTENDS, Verb, words_in
 
 #: A package with more modules than this is a library in its own right. Only its top is read.
 _MOST_MODULES = 80
@@ -52,7 +52,7 @@ def _packages_changed_by(name: str) -> frozenset[str]:
     with contextlib.suppress(Exception):  # It is compiled, or its file is gone.
         scope = members(sys.modules[name])
         code: CodeType = scope["__spec__"].loader.get_code(name)
-        has_setter = any(verb_of(word) is Verb.SETS for word in code.co_names)
+        has_setter = any(words_in(word) & EXTENDS for word in code.co_names)
         if has_setter or _STORES & set(code.co_code[::2]):
             for names, stores in set(_chains(code)):
                 with contextlib.suppress(Exception):  # A name may have been deleted since.
@@ -71,7 +71,7 @@ def _chains(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and chain:
             chain += (step.argval,)
         elif step.opname != "EXTENDED_ARG":
-            if chain and verb_of(chain[-1]) is Verb.SETS:
+            if chain and words_in(chain[-1]) & EXTENDS:
                 yield chain, False
             holder = chain if step.opname == "STORE_ATTR" else previous  # An item's key comes last.
             if step.opcode in _STORES and holder:

@@ -77,8 +77,8 @@ class Reach:
 
     def __init__(self, verb: Verb, package: str) -> None:
         self.variables: dict[Member, None] = {}
-        #: These are the objects whose methods are called, which may change in any part.
-        self.objects: list[Path] = []
+        #: By id, these are the objects whose methods are called, which may change in any part.
+        self.objects: dict[int, Path] = {}
         #: These variables say that C code has been set up.
         self.native_flags: set[Member] = set()
         #: The code clears these caches.
@@ -103,7 +103,7 @@ class Reach:
         self._code, self._depth = _Code(), 0
         bound_to = getattr(callee, "__self__", None)
         if bound_to is not None and not is_a(bound_to, ModuleType, type):
-            self.objects.append(path.then(Access.ATTRIBUTE, "__self__"))
+            self.objects[id(bound_to)] = path.then(Access.ATTRIBUTE, "__self__")
             self.writes = is_a(bound_to, dict, ContextVar, *SEQUENCES)
         elif not owner and path.steps and is_a(holder := path.parent.follow(), type):
             owner = holder, path.parent
@@ -156,6 +156,8 @@ class Reach:
                 self._look_inside(sys.modules[name], Path(name), _NESTING)
         if owner:
             self._look_inside(*owner, _NESTING)
+            if (code.mutates or code.stored) and not is_a(owner[0], type):
+                self.objects.setdefault(id(owner[0]), owner[1])
         self._add_computed_names(home)
         if self._uses_native:
             flags = (variable for variable in self.variables if variable.key in code.stored)
@@ -237,8 +239,8 @@ class Reach:
             self._look_inside(value, path, nesting)
         elif package_of(module) == self._package or verb.changes_state:
             is_python = self._queue(value, path, owner)
-            if verb is Verb.SETS and name[:2] != "__" and callable(value):
-                self.calls_native_setter |= not is_python
+            if verb in (Verb.SETS, Verb.REMOVES) and name[:2] != "__" and callable(value):
+                self.calls_native_setter |= verb is Verb.SETS and not is_python
                 self.packages_changed.add(package_of(module))
 
     def _sets_attribute_of(self, obj: Any) -> bool:
@@ -247,7 +249,7 @@ class Reach:
     def _add_foreign_object(self, obj: Any, module: str) -> None:
         """Add an object of another package, such as ``mp`` in the user's ``mp.dps = 50``."""
         if package_of(module) != self._package and (home := home_of(obj)):
-            self.objects.append(home)
+            self.objects[id(obj)] = home
             self.packages_changed.add(package_of(module))
 
 

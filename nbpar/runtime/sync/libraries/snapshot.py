@@ -25,6 +25,8 @@ class Description(NamedTuple):
     native_flags: set[Place]
     #: If this is true and nothing differs, the statement has probably set something in C.
     may_be_hidden: bool = False
+    #: Whether the statement registers something, and so must leave some difference in the package.
+    registers: bool = False
 
 
 class TargetSnapshot:
@@ -51,6 +53,10 @@ class TargetSnapshot:
             if _may_be_hidden(target, reach):
                 own = self._description(target.path, reach)
                 self.descriptions[package_of(target.path.module)] = own._replace(may_be_hidden=True)
+            elif "register" in words_in(target.name) and len(self.descriptions) < 2:
+                package = next(iter(self.descriptions), package_of(target.path.module))
+                only = self._description(Path(package), reach)
+                self.descriptions[package] = only._replace(registers=True)
         self.watch.start()
 
     def _description(self, path: Path, reach: Reach | None) -> Description:
@@ -89,7 +95,7 @@ def _places_of(target: Target) -> tuple[list[Place], Reach | None]:
         for holder, name in ((path, "__init_subclass__"), (meta, "__new__"), (meta, "__init__")):
             hook = holder.then(Access.ATTRIBUTE, name)
             reach.call(hook.follow(), hook, owner=(obj, path))
-    return [*map(Whole, reach.objects), *reach.variables], reach
+    return [*map(Whole, reach.objects.values()), *reach.variables], reach
 
 
 def _may_be_hidden(target: Target, reach: Reach) -> bool:

@@ -4,10 +4,11 @@ from types import BuiltinFunctionType, ModuleType
 from typing import NamedTuple
 
 from nbpar.transfer.code.code_names import is_users_module
+from nbpar.transfer.code.library_objects import has_only_identity
 from nbpar.transfer.objects.type_checks import is_code
 from . import known
 from .effects import Effect, Form
-from .paths import Access, Path, home_of, is_a, members, module_of, take_step
+from .paths import Access, Path, home_of, is_a, members, module_of, package_of, take_step
 from .verbs import Verb, verb_of
 
 
@@ -72,6 +73,14 @@ def getter_of(path: Path, setter: object) -> Path | None:
 def is_shared_object(obj: object) -> bool:
     """Return whether an object of a library is meant to exist once, and not to be copied."""
     kind = type(obj)
-    own_ways = "__eq__", "__reduce__", "__reduce_ex__"
-    is_plain = all(getattr(kind, name) is getattr(object, name) for name in own_ways)
-    return is_plain and not is_code(obj) and not is_users_module(kind.__module__)
+    return has_only_identity(kind) and not is_code(obj) and not is_users_module(kind.__module__)
+
+
+def changes_its_argument(target: Target, argument: object) -> bool:
+    """Return whether a call sets up one of the user's objects, which travels by itself."""
+    package = package_of(target.path.module)
+    is_librarys_kind = any(
+        package_of(base.__module__) == package for base in type(argument).__mro__
+    )
+    code = getattr(target.path.follow(), "__code__", None) if is_librarys_kind else None
+    return bool(code and not is_code(argument) and {"setattr", "delattr"} & set(code.co_names))

@@ -15,7 +15,8 @@ from .effects import Effect, Findings, Form
 from .imports import Imports
 from .paths import Access, Path, is_standard
 from .snapshot import TargetSnapshot
-from .targets import Target, is_shared_object, target_of
+from .targets import Target, changes_its_argument, is_shared_object, target_of
+from .verbs import Verb
 
 
 class LibraryState(NamedTuple):
@@ -137,6 +138,8 @@ class Tracker:
             return False
         try:
             target = target_of(statement, start)
+            if target and changes_its_argument(target, namespace.get(statement.argument)):
+                return True
         except Exception:
             return not is_running  # The path may lead somewhere once more of the cell has run.
         if target:
@@ -145,6 +148,9 @@ class Tracker:
         return True
 
     def _add(self, target: Target, statement: Effect | None = None, cell: int = 0) -> None:
+        if target.verb is Verb.REMOVES:  # It may take back an earlier statement.
+            for other, setting in self.settings.items():
+                setting.is_reported |= other.path.parent == target.path.parent
         if not (statement and statement.quote):
             self.settings.setdefault(target, Setting())
             return
@@ -175,6 +181,7 @@ class Tracker:
         if statement is None or setting.is_reported:
             return ""
         if any(statement.quote.removesuffix("...") in source for source in self.set_up_sources):
+            setting.is_reported = True
             return ""
         is_to_come = (
             setting.cell == self._cells_read - 1 and statement.line > history.running_line()

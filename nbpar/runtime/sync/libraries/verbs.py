@@ -5,64 +5,24 @@ import functools
 import re
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SETS = frozenset(
-    [
-        "activate",
-        "allow",
-        "config",
-        "configure",
-        "deactivate",
-        "disable",
-        "enable",
-        "init",
-        "initialise",
-        "initialize",
-        "inject",
-        "install",
-        "monkeypatch",
-        "override",
-        "patch",
-        "register",
-        "set",
-        "setup",
-        "switch",
-        "toggle",
-        "use",
-    ]
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+#: These add something to a library, and the other setters may only change a value.
+EXTENDS = _words("inject install monkeypatch patch register")
+_SETS = EXTENDS | _words(
+    "activate allow bind config configure deactivate disable enable init initialise initialize "
+    "override set setup switch toggle use"
 )
 #: These are also the names of ordinary operations, such as `np.add` and `np.append`.
-_ADDS = frozenset(
-    [
-        "add",
-        "append",
-        "apply",
-        "context",
-        "create",
-        "define",
-        "extend",
-        "insert",
-        "option",
-        "options",
-        "push",
-        "setdefault",
-        "settings",
-        "update",
-    ]
+_ADDS = _words(
+    "add append apply context create define extend insert option options push setdefault "
+    "settings update"
 )
-_REMOVES = frozenset(
-    [
-        "clear",
-        "delete",
-        "deregister",
-        "discard",
-        "pop",
-        "remove",
-        "reset",
-        "restore",
-        "uninstall",
-        "unregister",
-    ]
-)
+_REMOVES = _words("clear delete deregister discard pop remove reset restore uninstall unregister")
 #: nbpar gives each worker random streams and a number of threads of its own.
 _PER_WORKER = frozenset({"seed", "seeds", "rng", "threads"})
 

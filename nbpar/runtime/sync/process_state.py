@@ -104,7 +104,7 @@ class ProcessStateApplier:
         self._libraries: dict[str, bytes] = {}
         self._initial: dict[str, bytes] = {}
         self._categories: dict[tuple[str, str], type] = {}
-        self._levels: dict[str, tuple[int, bool]] = {}
+        self.levels: dict[str, tuple[int, bool]] = {}
 
     def apply(self, state: ProcessState, threads: int) -> None:
         if state.cwd and os.path.isdir(state.cwd):
@@ -112,7 +112,10 @@ class ProcessStateApplier:
         sys.path[:], sys.argv[:] = state.path, state.argv
         sys.setrecursionlimit(state.recursion_limit)
         environment.adopt(environment.for_worker(state.environ, threads))
-        self._levels = {"root": (logging.NOTSET, False), **state.log_levels}
+        for name in self.levels.keys() - state.log_levels.keys():
+            if isinstance(logger := logging.root.manager.loggerDict.get(name), logging.Logger):
+                logger.setLevel(logging.NOTSET)
+        self.levels = {"root": (logging.NOTSET, False), **state.log_levels}
         self.set_log_levels()
         if logging.root.manager.disable != state.log_disabled:
             logging.disable(state.log_disabled)
@@ -140,7 +143,7 @@ class ProcessStateApplier:
 
     def set_log_levels(self, but: Container[str] = ()) -> None:
         """Give the loggers the kernel's levels. Importing a library may make or change its logger."""
-        for name, (level, is_special) in self._levels.items():
+        for name, (level, is_special) in self.levels.items():
             # A library that makes a logger of its own class fails if the name is taken.
             exists = isinstance(logging.root.manager.loggerDict.get(name), logging.Logger)
             if (

@@ -3,6 +3,7 @@
 `supplier.Supplier` answers. Any thread may ask, at any time during a run.
 """
 
+from types import FunctionType
 from typing import Any
 
 from nbpar.errors import TransferError
@@ -19,7 +20,7 @@ def ask(need: Need, *arguments: Any) -> Message | None:
 
 
 def fetch(need: Need, *arguments: Any) -> tuple[Any, bool]:
-    """Return an object of the kernel's, and whether it holds functions or classes from cells."""
+    """Return an object of the kernel's, and whether it depends on the notebook as it is now."""
     if (answer := ask(need, *arguments)) is None:
         raise LookupError("the notebook does not have it")
     if not answer.payloads:
@@ -34,7 +35,7 @@ def open_supplied(payload: Payload, receiver: Receiver) -> tuple[Any, bool]:
     It is not one of the run's definitions. Those are numbered in the order in which they are opened,
     and a worker may ask for something while it is halfway through one.
     """
-    unpacker = Unpacker(payload, receiver)
+    unpacker, bound = Unpacker(payload, receiver), len(receiver.bound)
     updates, receiver.updates_classes = receiver.updates_classes, False
     try:
         obj, (defined, generators, sources, *_) = unpacker.load()
@@ -43,4 +44,12 @@ def open_supplied(payload: Payload, receiver: Receiver) -> tuple[Any, bool]:
     receiver.mapped += unpacker.mapped()
     receiver.generators += generators
     note_sources(sources)
-    return obj, bool(defined)
+    return obj, len(receiver.bound) > bound or any(map(_may_go_stale, defined))
+
+
+def _may_go_stale(definition: Any) -> bool:
+    """Return False for a library's function, and for a cell's function that holds no values."""
+    if type(definition) is not FunctionType:
+        return True
+    holds = definition.__closure__ or definition.__defaults__ or definition.__kwdefaults__
+    return definition.__globals__.get("__name__") == "__main__" and bool(holds or vars(definition))

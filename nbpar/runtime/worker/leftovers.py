@@ -7,11 +7,12 @@ import does is no leftover, since every process that uses the module has it too.
 
 import contextlib
 import logging
+import operator
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbpar.runtime.sync.libraries.paths import is_a, is_standard, members
 from nbpar.runtime.sync.libraries.watch import Watch
@@ -23,24 +24,20 @@ _SINGLETONS = frozenset(
 )
 
 
-class _LoggerState(NamedTuple):
-    level: int = logging.NOTSET
-    disabled: bool = False
-    propagate: bool = True
-    handlers: tuple[Any, ...] = ()
-    filters: tuple[Any, ...] = ()
+_read_logger = operator.attrgetter("level", "disabled", "propagate", "handlers", "filters")
+_NEW_LOGGER: tuple[Any, ...] = logging.NOTSET, False, True, [], []
 
 
-_NEW_LOGGER = _LoggerState()
-
-
-def _state_of(log: logging.Logger) -> tuple[Any, ...]:
-    return log.level, log.disabled, log.propagate, tuple(log.handlers), tuple(log.filters)
+def _all_loggers() -> list[logging.Logger]:
+    known = list(logging.root.manager.loggerDict.values())
+    return [log for log in known if isinstance(log, logging.Logger)]
 
 
 def _loggers() -> dict[logging.Logger, tuple[Any, ...]]:
-    known = list(logging.root.manager.loggerDict.values())
-    return {log: _state_of(log) for log in known if isinstance(log, logging.Logger)}
+    """Return a copy of each logger's state."""
+    return {
+        log: (*_read_logger(log)[:3], log.handlers[:], log.filters[:]) for log in _all_loggers()
+    }
 
 
 def _streams() -> list[tuple[int, int] | None]:
@@ -59,6 +56,7 @@ class Leftovers:
     def __init__(self) -> None:
         self._streams = _streams()
         self._loggers = _loggers()
+        self._last_cleared: object = None
         self._singletons = Watch()
         self._has_made_singleton = False
 
@@ -96,14 +94,20 @@ class Leftovers:
         has_singleton = self._has_made_singleton or self._singletons.has_changed()
         return not has_singleton and _streams() == self._streams
 
-    def clear(self) -> None:
+    def clear(self, levels: Mapping[str, tuple[int, bool]]) -> None:
+        """Close the figures, and put the loggers back. Some have the kernel's ``levels``."""
         if plt := sys.modules.get("matplotlib.pyplot"):
             plt.close("all")
-        for log, now in _loggers().items():
-            if now != (clean := self._loggers.get(log, _NEW_LOGGER)):
-                level, log.disabled, log.propagate, handlers, filters = clean
-                for handler in set(log.handlers) - set(handlers):
-                    with contextlib.suppress(Exception):
-                        handler.close()
-                log.handlers[:], log.filters[:] = handlers, filters
+        if (levels, list(map(_read_logger, _all_loggers()))) == self._last_cleared:
+            return
+        for log in _all_loggers():
+            level, log.disabled, log.propagate, handlers, filters = self._loggers.get(
+                log, _NEW_LOGGER
+            )
+            for handler in set(log.handlers) - set(handlers):
+                with contextlib.suppress(Exception):
+                    handler.close()
+            log.handlers[:], log.filters[:] = handlers, filters
+            if log.level != (level := levels.get(log.name, (level,))[0]):
                 log.setLevel(level)
+        self._last_cleared = levels, list(_loggers().values())

@@ -73,4 +73,4 @@ class Preparation:
 
     def tidy_up(self) -> None:
         """Do the part of the cleaning that the kernel need not wait for."""
-        self._leftovers.clear()
+        self._leftovers.clear(self.process.levels)

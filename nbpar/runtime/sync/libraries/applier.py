@@ -93,8 +93,8 @@ class LibraryApplier:
         if plan.needed:
             applied.lasts = False
             numbers = sorted({node.number for node in plan.needed})
-            values, has_code = requests.fetch(Need.VALUES, key, numbers)
-            applied.lasts = not has_code
+            values, may_go_stale = requests.fetch(Need.VALUES, key, numbers)
+            applied.lasts = not may_go_stale
         for node in plan.needed:
             # A function that has taken another's name and place travels as that name.
             if node.label.startswith("def ") and label(values[node.number][1]) != node.label:

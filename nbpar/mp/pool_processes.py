@@ -5,8 +5,8 @@ or to end them.
 """
 
 import contextlib
-import functools
 import signal
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, cast
@@ -32,6 +32,32 @@ def wait_until(condition: Callable[[], object]) -> None:
         time.sleep(SHORT_POLL_SECONDS)
 
 
+class _LazySentinel:
+    """This is a process's sentinel. Few programs wait for one, so it is only opened on demand."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._real: system.Sentinel | None = None
+        self._is_set = False
+
+    def set(self) -> None:
+        with self._lock:
+            self._is_set = True
+            if self._real:
+                self._real.set()
+
+    def __index__(self) -> int:
+        with self._lock:
+            if self._real is None:
+                self._real = system.Sentinel()
+                if self._is_set:
+                    self._real.set()
+            return self._real.value
+
+    if system.PIPES_CARRY_HANDLES:  # Windows would take an object with a `fileno` for a pipe.
+        fileno = __index__
+
+
 class BorrowedPopen:
     """Through this object, a `Process` signals and waits for a worker that its pool has borrowed.
 
@@ -41,7 +67,7 @@ class BorrowedPopen:
     def __init__(self, child: Any) -> None:
         self.child = child
         self.returncode: int | None = None
-        self.ended = system.Sentinel()
+        self.ended = _LazySentinel()
 
     @property
     def pid(self) -> int:
@@ -74,21 +100,6 @@ class BorrowedPopen:
         """Do nothing, since the pool owns the worker."""
 
 
-class _EndedSentinel:
-    """This is the sentinel of a process that has ended. It is only opened if it is waited for."""
-
-    @functools.cached_property
-    def _real(self) -> system.Sentinel:
-        (sentinel := system.Sentinel()).set()
-        return sentinel
-
-    def __index__(self) -> int:
-        return self._real.value
-
-    if system.PIPES_CARRY_HANDLES:  # Windows would take an object with a `fileno` for a pipe.
-        fileno = __index__
-
-
 class PoolProcesses(WorkerRoster):
     """This holds a pool's `Process` objects. ``make`` returns a new one that is never started."""
 
@@ -109,7 +120,7 @@ class PoolProcesses(WorkerRoster):
     def joined(self, handle: WorkerHandle) -> None:
         if process := self._next.pop(handle.rank, None):
             popen = process._popen = BorrowedPopen(handle.worker.child)
-            process._sentinel = popen.ended.value
+            process._sentinel = popen.ended
             self.current[handle.rank], self._serving[handle] = process, (process, popen)
             self._package._children.add(process)
 
@@ -119,9 +130,6 @@ class PoolProcesses(WorkerRoster):
             code = popen.poll()
             popen.returncode = code if code is not None else 0 if cleanly else -signal.SIGTERM
             popen.ended.set()
-            # The pool may be kept for long after this, and would keep the descriptors open.
-            process._sentinel = _EndedSentinel()
-            del popen.ended
             self._package._children.discard(process)
 
 

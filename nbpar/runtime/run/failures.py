@@ -42,7 +42,7 @@ def _explain_missing_name(error: NameError, name: str, sender: Sender) -> None:
     if name in sender.refused:
         add_note(error, str(sender.refused[name]))
     elif name in sender.namespace and name not in sender.names_sent():
-        note = f"The notebook has `{name}`, but only variables that the code names are sent."
+        note = f"The notebook has `{name}`, but it was not sent. Write its name in the code."
         add_note(error, note)
 
 

@@ -89,6 +89,9 @@ class Supplier:
 
     def _warn(self, key: str, reason: str) -> None:
         setting, snapshot, quote = self._taken[key]
+        registers = any(part.registers for part in snapshot.descriptions.values())
+        if not reason and registers and TRACKER.may_be_taken_back(snapshot.target):
+            return
         if quote and snapshot.target.looks_like_a_setting and not setting.is_reported:
             setting.is_reported = True
             problem = f"could not be copied to the workers: {reason}"

@@ -1,6 +1,7 @@
 """A snapshot is the state, at one moment, of the places that one statement can have changed."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from . import known
 from .description import Describer, Node, is_left_out, label
 from .effects import Form
-from .paths import Access, Path, members, package_of
+from .paths import Access, Path, is_a, members, package_of
 from .places import Accessors, Assigned, Member, Place, Whole
 from .reach import Reach
 from .targets import Target, getter_of
@@ -57,6 +58,11 @@ class TargetSnapshot:
                 package = next(iter(self.descriptions), package_of(target.path.module))
                 only = self._description(Path(package), reach)
                 self.descriptions[package] = only._replace(registers=True)
+        if target.form is Form.DERIVES and not any(
+            map(_is_cells_class, itertools.chain(*self.values))
+        ):
+            # A class that travels tells its base of itself again, which may refuse a second time.
+            self.descriptions.clear()
         self.watch.start()
 
     def _description(self, path: Path, reach: Reach | None) -> Description:
@@ -65,6 +71,10 @@ class TargetSnapshot:
             flags: set[Place] = {*reach.native_flags} if reach else set()
             self.descriptions[package] = Description([], caches, flags)
         return self.descriptions[package]
+
+
+def _is_cells_class(value: Any) -> bool:
+    return is_a(value, type) and value.__module__ == "__main__"
 
 
 def _stable(read: Callable[[], Any], value: Any) -> Callable[[], tuple[Any]]:

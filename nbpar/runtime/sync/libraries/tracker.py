@@ -115,6 +115,12 @@ class Tracker:
         self.update()
         self._set_up |= self.take(())[1].keys() - before
 
+    def may_be_taken_back(self, target: Target) -> bool:
+        """Return whether the notebook also calls something like `unregister` beside a target."""
+        with self._lock:
+            removals = [other for other in self.settings if other.verb is Verb.REMOVES]
+        return any(other.path.parent == target.path.parent for other in removals)
+
     def forget_set_ups(self) -> None:
         self._set_up.clear()
 
@@ -148,9 +154,6 @@ class Tracker:
         return True
 
     def _add(self, target: Target, statement: Effect | None = None, cell: int = 0) -> None:
-        if target.verb is Verb.REMOVES:  # It may take back an earlier statement.
-            for other, setting in self.settings.items():
-                setting.is_reported |= other.path.parent == target.path.parent
         if not (statement and statement.quote):
             self.settings.setdefault(target, Setting())
             return

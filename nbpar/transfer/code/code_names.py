@@ -53,11 +53,15 @@ def names_in(code: CodeType) -> Names:
     return Names(tuple(reads), tuple(quoted), frozenset(mentioned))
 
 
-@functools.cache
 def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     folders += [site.getusersitepackages(), os.path.join(sys.base_prefix, "DLLs"), PACKAGE_FOLDER]
     return tuple(os.path.normcase(os.path.realpath(folder)) + os.sep for folder in folders)
+
+
+# This is read at import, before nbpar has threads. Until Python 3.12, `sysconfig` gives errors or
+# missing values to one thread while another, such as a worker's line tracker, first loads it.
+_LIBRARY_FOLDERS = _library_folders()
 
 
 @functools.cache
@@ -66,7 +70,7 @@ def is_users_file(path: str) -> bool:
     installed = "site-packages" in path or "dist-packages" in path
     if installed or path.startswith(("<frozen", "<string>")):
         return False
-    in_python = os.path.normcase(os.path.realpath(path)).startswith(_library_folders())
+    in_python = os.path.normcase(os.path.realpath(path)).startswith(_LIBRARY_FOLDERS)
     return not in_python and not is_installed(path)
 
 

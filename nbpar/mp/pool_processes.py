@@ -4,14 +4,11 @@ Programs and libraries find those in `active_children()` and in `Pool._pool`, to
 or to end them.
 """
 
-import contextlib
 import signal
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, cast
-
-import psutil
 
 from nbpar import system
 from nbpar.runtime.common import background
@@ -20,6 +17,7 @@ from nbpar.runtime.futures.dispatcher import Dispatcher
 from nbpar.runtime.run.worker_driver import POLL_SECONDS, WorkerDriver
 from nbpar.runtime.run.worker_handle import Phase, WorkerHandle
 from . import identity
+from .signals import Signals
 
 #: When a pool is terminated, an initializer that is still running gets this many seconds to end.
 _INITIALIZER_GRACE_SECONDS = 0.5
@@ -58,7 +56,7 @@ class _LazySentinel:
         fileno = __index__
 
 
-class BorrowedPopen:
+class BorrowedPopen(Signals):
     """Through this object, a `Process` signals and waits for a worker that its pool has borrowed.
 
     For the `Process`, the worker has exited once the pool has given it back.
@@ -82,19 +80,9 @@ class BorrowedPopen:
         wait_until(lambda: self.poll() is not None or time.monotonic() >= deadline)
         return self.poll()
 
-    def _signal(self, number: int) -> None:
-        if (pid := self.pid) and self.poll() is None:
-            with contextlib.suppress(psutil.Error, ValueError):
-                psutil.Process(pid).send_signal(number)
-
-    def interrupt(self) -> None:
-        self._signal(signal.SIGINT)
-
-    def terminate(self) -> None:
-        self._signal(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+    def running_pid(self) -> int:
+        pid = self.pid
+        return pid if self.poll() is None else 0
 
     def close(self) -> None:
         """Do nothing, since the pool owns the worker."""

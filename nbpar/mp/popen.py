@@ -5,15 +5,12 @@ import contextlib
 import dataclasses
 import math
 import multiprocessing.util
-import signal
 import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Sequence
 from typing import Any, cast
-
-import psutil
 
 from nbpar import system
 from nbpar.adapters.torch_internals import LOADER_COMMON, loader_arguments
@@ -34,6 +31,7 @@ from nbpar.runtime.run.worker_handle import Phase
 from nbpar.transfer.sender import Sender
 from . import queues
 from .process_main import ProcessMain
+from .signals import Signals
 
 #: The errors of the latest processes that failed before their work began, and how many may.
 _failed_starts: list[str] = []
@@ -142,7 +140,7 @@ def _stop_endless_restarts() -> None:
         )
 
 
-class Popen:
+class Popen(Signals):
     """Through this object, `multiprocessing` starts, signals and waits for a process."""
 
     method = "spawn"
@@ -152,7 +150,6 @@ class Popen:
         self._ended = threading.Event()
         self._sentinel = system.Sentinel()
         self.sentinel = self._sentinel.value
-        self._signalled = 0
         with hidden_frames():
             background.tick()
             _stop_endless_restarts()
@@ -181,7 +178,7 @@ class Popen:
         code = handle.worker.child.exit_code() if died else None
         if isinstance(error, (ForkBombError, MemoryLimitError)):
             background.CELL.errors.append(error.with_traceback(None))
-        elif not self._signalled and not (exited and code is not None and 0 <= code < 256):
+        elif not self.signalled and not (exited and code is not None and 0 <= code < 256):
             _failed_starts.extend([] if exited else [str(error)])
             # Nobody is waiting to catch the error, so it is shown as a standard child's would be.
             with contextlib.suppress(BaseException), hidden_frames():
@@ -190,7 +187,7 @@ class Popen:
             driver.run.console.write("stderr", "".join(f"{handle.label}{s}\n" for s in lines))
         if code is None:
             code = 1
-        elif code and code == self._signalled:
+        elif code and code == self.signalled:
             code = -code  # Windows has no signals, and gives the number as an exit code.
         self.returncode = code
         self._sentinel.set()
@@ -210,20 +207,9 @@ class Popen:
             background.wait(self._ended.wait, timeout)
         return self.returncode
 
-    def _signal(self, number: int) -> None:
-        if (pid := self.pid) and not self._ended.is_set() and self._child.running():
-            self._signalled = number
-            with contextlib.suppress(psutil.Error, ValueError):
-                psutil.Process(pid).send_signal(number)
-
-    def interrupt(self) -> None:
-        self._signal(signal.SIGINT)
-
-    def terminate(self) -> None:
-        self._signal(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+    def running_pid(self) -> int:
+        pid = self.pid
+        return pid if pid and not self._ended.is_set() and self._child.running() else 0
 
     def close(self) -> None:
         self._ended.wait()

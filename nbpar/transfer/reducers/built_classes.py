@@ -159,7 +159,7 @@ def later_changes(kind: type, recipe: Recipe) -> dict[str, Any]:
         if type(value) is FunctionType and value.__globals__ is recipe.scope:
             if name in assigned or value.__name__ != name or name not in names:
                 changes[name] = value
-        elif name in assigned and class_plans.package_of(type(value)) in family:
+        elif name in assigned and class_plans.library_of(type(value)) in family:
             if name not in names:
                 changes[name] = _AddedLater(name)
         elif name in assigned or (name[0] != "_" and _is_users_data(value, family)):
@@ -173,7 +173,7 @@ def _is_users_data(value: Any, family: set[str], depth: int = 4) -> bool:
         parts = [*value, *value.values()] if isinstance(value, dict) else value
         return all(type(p) in ATOMS or _is_users_data(p, family, depth - 1) for p in parts)
     is_descriptor = hasattr(type(value), "__get__")
-    return not (is_code(value) or is_descriptor or class_plans.package_of(type(value)) in family)
+    return not (is_code(value) or is_descriptor or class_plans.library_of(type(value)) in family)
 
 
 class _AddedLater(NamedTuple):

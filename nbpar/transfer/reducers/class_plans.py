@@ -43,7 +43,7 @@ class ClassPlan(NamedTuple):
 _plans: weakref.WeakKeyDictionary[type, ClassPlan] = weakref.WeakKeyDictionary()
 
 
-def package_of(kind: type) -> str:
+def library_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0].lstrip("_") or "_"
 
 
@@ -51,7 +51,7 @@ def family_of(kind: type) -> set[str]:
     """Return the packages that a class's bases and metaclass come from."""
     owners = *kind.__mro__, *type(kind).__mro__
     return {
-        package_of(owner) for owner in owners if owner.__module__ not in ("builtins", "__main__")
+        library_of(owner) for owner in owners if owner.__module__ not in ("builtins", "__main__")
     }
 
 
@@ -128,7 +128,7 @@ def _librarys_members(kind: type, statement: Statement | None) -> list[Any]:
     family = family_of(kind)
     written = statement.members if statement else set()
     members = cloudpickle_internals.members_in(cloudpickle_internals.split_class(kind)[2])
-    return [v for n, v in members.items() if n not in written or package_of(type(v)) in family]
+    return [v for n, v in members.items() if n not in written or library_of(type(v)) in family]
 
 
 def _statement_of(kind: type) -> tuple[Statement | None, bool]:
@@ -183,7 +183,7 @@ def recipe_for(kind: type, plan: ClassPlan) -> Recipe:
     """Return a class's recipe, or raise `Unsendable` if its statement cannot run again."""
     if (statement := plan.statement) is None:
         raise Unsendable(
-            f"is a class that {package_of(library_hooks(kind)[0][0])} built, which cannot be copied, "
+            f"is a class that {library_of(library_hooks(kind)[0][0])} built, which cannot be copied, "
             "and no statement was found that makes it",
             recipes.MOVE_IT,
         )
@@ -230,4 +230,4 @@ def _first_name(node: Any) -> str:
 def _is_plain_data(value: Any) -> bool:
     if type(value) in (list, tuple, set, frozenset, dict):
         return all(map(_is_plain_data, value.items() if type(value) is dict else value))
-    return type(value) in ATOMS or package_of(type(value)) in ("numpy", "pandas", "torch")
+    return type(value) in ATOMS or library_of(type(value)) in ("numpy", "pandas", "torch")

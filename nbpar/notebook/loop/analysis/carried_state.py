@@ -157,9 +157,9 @@ class NameAnalysis:
         if name not in self.bound and objects.nature(type(value)) == objects.FIXED:
             # A module's attribute can be set, but its functions are not methods.
             return [(name, depth)] if isinstance(value, types.ModuleType) and not method else []
-        if depth == ANY_DEPTH and method and objects.is_a(value, "pandas", "DataFrame Series"):
+        if depth == ANY_DEPTH and method and objects.is_one_of(value, "pandas", "DataFrame Series"):
             return []  # It shows or saves something, since a change would say inplace=True.
-        if method in _IDEMPOTENT and objects.is_a(value, "torch.nn", "Module"):
+        if method in _IDEMPOTENT and objects.is_one_of(value, "torch.nn", "Module"):
             return []
         if method in ("add", "subtract") and hasattr(type(value), "shape"):
             return []  # On an array or a frame, these methods return a new one.
@@ -190,7 +190,7 @@ class NameAnalysis:
 
 def _columns(value: Any) -> set[str] | None:
     """Return the columns that can be read as attributes, or None if it is not a DataFrame."""
-    if not objects.is_a(value, "pandas", "DataFrame"):
+    if not objects.is_one_of(value, "pandas", "DataFrame"):
         return None
     return {c for c in value.columns if isinstance(c, str) and not hasattr(type(value), c)}
 

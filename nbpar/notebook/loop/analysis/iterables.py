@@ -42,7 +42,7 @@ def is_in_memory(value: Any) -> bool:
     """Return whether drawing items from the value only reads what is already in memory."""
     kind = type(value)
     if kind.__module__ not in ("builtins", "itertools", "collections"):
-        return any(objects.is_a(value, *kinds) for kinds in _ARRAYS)
+        return any(objects.is_one_of(value, *kinds) for kinds in _ARRAYS)
     if kind in (types.GeneratorType, map, filter) or kind.__name__ == "callable_iterator":
         return False
     if not isinstance(value, Iterator):

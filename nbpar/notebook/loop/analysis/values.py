@@ -97,7 +97,7 @@ def _memory_of(obj: Any) -> list[tuple[int, int]]:
 
 
 def is_progress_bar(value: Any) -> bool:
-    return objects.is_a(value, "tqdm.std", "tqdm")
+    return objects.is_one_of(value, "tqdm.std", "tqdm")
 
 
 def is_plotter(value: Any) -> bool:
@@ -111,11 +111,11 @@ def is_kernel_only(value: Any) -> bool:
     """Return whether the value, or a container's first member, is of no use in a worker."""
     if type(value) in ATOMS or type(value) is types.FunctionType:
         return is_plotter(value)
-    if objects.is_a(value, "numpy", "ndarray") and value.dtype == object and value.size:
+    if objects.is_one_of(value, "numpy", "ndarray") and value.dtype == object and value.size:
         value = value.flat[0]  # plt.subplots returns such an array.
     elif type(value) in (list, tuple, dict) and value:
         value = next(iter(value.values() if type(value) is dict else value))
     if type(value) in _ORDINARY:
         return False
-    listed = any(objects.is_a(value, *kind) for kind in _KERNEL_ONLY)
+    listed = any(objects.is_one_of(value, *kind) for kind in _KERNEL_ONLY)
     return listed or is_plotter(value) or type(value).__module__ == "_csv"

@@ -141,7 +141,7 @@ class LoopItems:
             index, self._count = self._count, self._count + 1
             self._drawn[index] = item
             if not objects.is_simple((item,)):
-                if any(objects.is_a(part, "matplotlib.artist", "Artist") for part in parts):
+                if any(objects.is_one_of(part, "matplotlib.artist", "Artist") for part in parts):
                     raise CannotSplit("its items are parts of a figure")
                 snapshot = self._snapshots[index] = Snapshot(self._shared).add("the item", item)
                 if not snapshot.is_whole:

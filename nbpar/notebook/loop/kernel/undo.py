@@ -75,7 +75,7 @@ class Undo:
 
 
 def _is_dense(obj: Any) -> bool:
-    return object_state.is_table(obj) or objects.is_a(obj, "torch", "Tensor")
+    return object_state.is_table(obj) or objects.is_one_of(obj, "torch", "Tensor")
 
 
 def _is_view(obj: Any) -> bool:

@@ -16,13 +16,13 @@ class _ByValue(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type) and obj.__module__ == "__main__":
             return type, (obj.__qualname__,)
-        if objects.is_a(obj, "torch", "Tensor"):
+        if objects.is_one_of(obj, "torch", "Tensor"):
             return tuple, ((str(obj.dtype), obj.detach().cpu().numpy()),)
-        if objects.is_a(obj, "pandas", "Series"):
+        if objects.is_one_of(obj, "pandas", "Series"):
             return tuple, ((obj.name, str(obj.dtype), obj.index.to_numpy(), obj.to_numpy()),)
-        if objects.is_a(obj, "pandas", "DataFrame"):
+        if objects.is_one_of(obj, "pandas", "DataFrame"):
             return tuple, ([column for _, column in obj.items()],)
-        if objects.is_a(obj, "numpy", "ndarray"):
+        if objects.is_one_of(obj, "numpy", "ndarray"):
             data = obj.tolist() if obj.dtype.hasobject else obj.tobytes()
             return tuple, ((str(obj.dtype), obj.shape, data),)
         if objects.nature(type(obj)) == objects.CONTAINER and type(obj).__module__ != "builtins":

@@ -16,7 +16,7 @@ Patch = tuple[Any, list[Any], dict[str, Any], Any]
 
 
 def is_table(obj: Any) -> bool:
-    return objects.is_a(obj, "pandas", "DataFrame Series")
+    return objects.is_one_of(obj, "pandas", "DataFrame Series")
 
 
 def capture(obj: Any) -> Patch | None:
@@ -27,7 +27,7 @@ def capture(obj: Any) -> Patch | None:
         type(obj) in objects.loaded("numpy", "ndarray") and not obj.dtype.hasobject
     ):
         return obj, [], {}, obj.copy()
-    if objects.is_a(obj, "torch", "Tensor") and obj.is_leaf and not obj.is_sparse:
+    if objects.is_one_of(obj, "torch", "Tensor") and obj.is_leaf and not obj.is_sparse:
         named = {"requires_grad": obj.requires_grad, "grad": obj.grad}
         return obj, [], named, obj.detach().clone()
     return None
@@ -43,9 +43,9 @@ def fits(patch: Patch) -> bool:
 
 def is_read_only(patch: Patch) -> bool:
     target = patch[0]
-    if objects.is_a(target, "torch", "Tensor"):
+    if objects.is_one_of(target, "torch", "Tensor"):
         return bool(target.is_inference() or 0 in target.stride())
-    return objects.is_a(target, "numpy", "ndarray") and not target.flags.writeable
+    return objects.is_one_of(target, "numpy", "ndarray") and not target.flags.writeable
 
 
 def apply(patch: Patch) -> None:

@@ -49,7 +49,7 @@ def loaded(module: str, names: str) -> tuple[type, ...]:
     return loaded_classes(module, *names.split())
 
 
-def is_a(obj: object, module: str, names: str) -> bool:
+def is_one_of(obj: object, module: str, names: str) -> bool:
     return module in sys.modules and issubclass(type(obj), loaded(module, names))
 
 
@@ -199,7 +199,7 @@ def held(obj: Any) -> list[Any]:
             frame = obj.gi_frame if kind is types.GeneratorType else None
             inside = frame.f_locals.values() if frame else gc.get_referents(obj)
             found += [part for part in inside if type(part) is not types.FrameType]
-        elif is_a(obj, "numpy", "ndarray") and obj.dtype == object:
+        elif is_one_of(obj, "numpy", "ndarray") and obj.dtype == object:
             found += obj.flat
     return found
 
@@ -238,11 +238,11 @@ def dense_bytes(obj: Any) -> int:
     """Return about the size of an array, tensor or frame, and 0 for anything else."""
     if nature(type(obj)) != OPAQUE:
         return 0
-    if is_a(obj, "pandas", "DataFrame Series"):
+    if is_one_of(obj, "pandas", "DataFrame Series"):
         return int(8 * obj.size)
-    if is_a(obj, "torch", "Tensor"):
+    if is_one_of(obj, "torch", "Tensor"):
         return int(obj.itemsize * obj.numel())
-    return int(obj.nbytes) if is_a(obj, "numpy", "ndarray") else 0
+    return int(obj.nbytes) if is_one_of(obj, "numpy", "ndarray") else 0
 
 
 def is_data(obj: Any) -> bool:

@@ -160,7 +160,7 @@ def explain_change(change: Change) -> CannotSplit:
     elif change.label.endswith(".training"):
         problem = f"it switches `{name}` between training and evaluation"
         remedy = f"Call {name}.eval() or {name}.train() before the loop."
-    elif objects.is_a(obj, "torch", "Tensor") and obj.is_leaf and obj.grad is not None:
+    elif objects.is_one_of(obj, "torch", "Tensor") and obj.is_leaf and obj.grad is not None:
         problem = f"backward() leaves gradients in `{name}`"
         remedy = (
             f"If only the input's gradient is wanted, add --private {name}. "

@@ -103,7 +103,7 @@ class ValuePacker:
 
 
 def _has_graph(obj: Any) -> bool:
-    return objects.is_a(obj, "torch", "Tensor") and obj.grad_fn is not None
+    return objects.is_one_of(obj, "torch", "Tensor") and obj.grad_fn is not None
 
 
 def _without_graph(obj: Any) -> Any:

@@ -192,10 +192,11 @@ def explain(
 
     if special := _special_case(error, culprit, start + "".join(s.text for s in whole or ())):
         reason, remedy = special
+        nature = reason
         if shown is not culprit and not isinstance(error, RecursionError):
             subject = f"Something in {subject}"
     else:
-        reason = f"is {_nature(error, culprit)}"
+        reason = nature = f"is {_nature(error, culprit)}"
         if shown is not culprit:
             reason = f"is a {_type_name(type(shown))} that holds {_nature(error, culprit)}"
         # A function's own name is not a variable that holds it.
@@ -208,6 +209,7 @@ def explain(
     refusal = TransferError(
         f"{title} cannot be sent {direction}.\n  {subject} {reason}.\n  {remedy}"
     )
+    refusal._nature = nature
     users = [_name_of(other, value, names) for other, value in roots[1:]]
     if users := [user for user in users if user != name and user.isidentifier()]:
         add_note(refusal, f"It is needed by `{users[0]}`.")

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import nbformat
 import pytest
 from support import made_library, marks
 
@@ -36,6 +37,24 @@ SETTINGS = {
     ),
     "method of a hidden object": ("lib.install_hooks()", "lib._add_hook.__self__.table.clear()"),
     "unknown verb": ("lib.turbo()", "del lib.Encoder.fast"),
+    "method that patches": ("c = lib.Clock(); c.hour = 3; c.start()", "c.stop()"),
+    "method that sets a global": ("c = lib.Clock(); c.hour = 3; c.use()", "c.hour = 1; c.use()"),
+    "method that registers": (
+        "d = lib.Document(); d.register_format('odt'); d.register_author('me')",
+        "d.writer.formats.clear()",
+    ),
+    "keys that look alike": (
+        "k = next(iter(lib.BY_FUNCTION)); lib.BY_FUNCTION[k] = 'first'",
+        "lib.BY_FUNCTION[k] = 'one'",
+    ),
+    "mock of an attribute": (
+        "from unittest import mock\np = mock.patch.object(lib, 'LIMIT', 5); p.start()",
+        "p.stop()",
+    ),
+    "mock of a dict": (
+        "from unittest.mock import patch\np = patch.dict(lib._REGISTRY, a=str.upper); p.start()",
+        "p.stop()",
+    ),
     "in a function": ("def configure(n): lib.LIMIT = n\nconfigure(5)", "configure(1)"),
     "in a magic": ("%%capture\nlib.set_level(4)", "%time lib.set_level(0)"),
     "with": (
@@ -69,6 +88,39 @@ def test_a_setting_arrives_and_is_changed_back(nb, name, kind):
     assert same_state(nb) == same_state(nb) != fresh
     nb.run(take_back)
     assert same_state(nb) == fresh
+
+
+@pytest.mark.once
+def test_a_mock_by_its_dotted_name(nb, name):
+    cell = f"""
+        from unittest.mock import patch
+        with patch("{name}.Encoder.encode", lambda self: "mock"):
+            got = nbpar.map(lambda _: lib.Encoder().encode(), [0])
+        got + nbpar.map(lambda _: lib.Encoder().encode(), [0])
+    """
+    assert nb.eval(cell) == ["mock", "stock"]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("file", ["my settings.py", marks.full("settings.ipynb")])
+def test_a_file_that_was_run_and_then_edited(nb, name, tmp_path, file):
+    for statement, key in (("lib.set_level(4)", "level"), ("lib.LIMIT = 4", "limit")):
+        text = f"import {name} as lib\n{statement}"
+        if file.endswith(".ipynb"):
+            text = nbformat.writes(
+                nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(text)])
+            )
+        (tmp_path / file).write_text(text)
+        nb.run(f'%run -t "{file}"')
+        assert same_state(nb)[key] == 4
+
+
+@pytest.mark.once
+def test_a_library_inside_a_namespace_package(nb, name, tmp_path):
+    (tmp_path / "site-packages" / f"{name}_space").mkdir()
+    (tmp_path / "site-packages" / f"{name}_space" / "part.py").write_text(made_library.SOURCE)
+    nb.run(f"importlib.invalidate_caches()\nfrom {name}_space import part as lib\nlib.LIMIT = 5")
+    assert same_state(nb)["limit"] == 5
 
 
 ENTRY_POINTS = {
@@ -169,7 +221,7 @@ def test_so_does_a_sentinel(nb, name):
 @pytest.mark.once
 def test_a_registration_that_cannot_be_found_gets_a_warning(nb, name):
     nb.run("lib.register_hidden(int, str)")
-    assert nb.run(BOTH).stderr.count("`lib.register_hidden(int, str)` seems to set") == 1
+    assert nb.run(BOTH).stderr.count("cannot see what `lib.register_hidden(int, str)` sets") == 1
 
 
 @pytest.mark.once

@@ -3,7 +3,7 @@
 import itertools
 
 SOURCE = """
-import contextlib, contextvars, functools, os, threading
+import contextlib, contextvars, functools, os, textwrap, threading
 
 LIMIT = 1
 PATHS = ["default"]
@@ -151,6 +151,48 @@ class _Skip:
 SKIP, UNSET = _Skip(), object()
 
 
+class Clock:
+    def start(self):
+        textwrap.FROZEN = self.hour
+
+    def stop(self):
+        del textwrap.FROZEN
+
+    def use(self):
+        global LIMIT
+        LIMIT = self.hour
+
+    def wind(self):
+        self.hour += 1
+
+
+class _Writer:
+    formats = {}
+
+    @classmethod
+    def add_format(cls, name):
+        cls.formats[name] = True
+
+
+class Document:
+    def __init__(self):
+        self._writer = _Writer()
+
+    @property
+    def writer(self):
+        return self._writer
+
+    def register_format(self, name):
+        self.writer.add_format(name)
+
+    def register_author(self, name):
+        self.author = name
+
+
+#: These two keys look alike.
+BY_FUNCTION = {(lambda: 1): "one", (lambda: 2): "two"}
+
+
 def turbo():
     Encoder.fast = True
 
@@ -173,6 +215,9 @@ def state():
         bits=context._bits,
         encoded=Encoder().encode(),
         fast=hasattr(Encoder, "fast"),
+        frozen=getattr(textwrap, "FROZEN", None),
+        formats=_Writer.formats,
+        by_function={key(): value for key, value in BY_FUNCTION.items()},
         plugins=sorted(Plugin.known),
     )
 """

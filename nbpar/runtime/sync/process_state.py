@@ -141,16 +141,13 @@ class ProcessStateApplier:
         if library == "torch" and sys.modules["torch"].get_num_threads() != self.threads:
             sys.modules["torch"].set_num_threads(self.threads)
 
-    def set_log_levels(self, but: Container[str] = ()) -> None:
+    def set_log_levels(self, only: Container[str] | None = None) -> None:
         """Give the loggers the kernel's levels. Importing a library may make or change its logger."""
         for name, (level, is_special) in self.levels.items():
             # A library that makes a logger of its own class fails if the name is taken.
             exists = isinstance(logging.root.manager.loggerDict.get(name), logging.Logger)
-            if (
-                name not in but
-                and (exists or not is_special)
-                and logging.getLogger(name).level != level
-            ):
+            is_due = (only is None or name in only) and (exists or not is_special)
+            if is_due and logging.getLogger(name).level != level:
                 logging.getLogger(name).setLevel(level)
 
     def _category(self, name: tuple[str, str]) -> type:

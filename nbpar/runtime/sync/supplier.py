@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from collections.abc import Callable
 from typing import Any
 
 from nbpar.errors import TransferError, warn
@@ -67,24 +68,20 @@ class Supplier:
         if need is Need.NAME:
             if key in self._provided or own_variables.is_own(key, self._namespace[key]):
                 return Message(Kind.SUPPLY)
-            return self._pickled(Variable(key, self._namespace[key], NOTEBOOK, key))
+            return self._pickled(Variable(key, self._namespace[key], NOTEBOOK, key), str)
         values = self._taken[key].snapshot.values
-        answer = self._pickled({number: values[number] for number in detail})
-        if not answer.payloads:
-            # The route to the object at fault runs through the library's private names.
-            cause = str(answer.body).splitlines()[1].strip().rstrip(".")
-            nature = re.split(", and pickling| that holds", cause[cause.find(" is ") :])[0]
-            answer = answer._replace(body=f"a part of it{nature}")
-        return answer
+        # The error's own text has a route that runs through the library's private names.
+        wanted = {number: values[number] for number in detail}
+        return self._pickled(wanted, lambda error: f"a part of it {error._nature}")
 
-    def _pickled(self, obj: object) -> Message:
+    def _pickled(self, obj: object, reason_for: Callable[[TransferError], str]) -> Message:
         """Return an answer with the object, or else with the reason why it cannot be sent."""
         self._senders.append(sender := Sender(self._namespace, SEGMENT_CACHE))
         sender.remote, sender.provided, sender.keeps_identity = self._remote, self._provided, False
         try:
             sender.define(obj)
         except TransferError as error:
-            return Message(Kind.SUPPLY, str(error))
+            return Message(Kind.SUPPLY, reason_for(error))
         return Message(Kind.SUPPLY, None, sender.definitions)
 
     def _warn(self, key: str, reason: str) -> None:
@@ -94,6 +91,8 @@ class Supplier:
             return
         if quote and snapshot.target.looks_like_a_setting and not setting.is_reported:
             setting.is_reported = True
-            problem = f"could not be copied to the workers: {reason}"
-            hidden = "seems to set something that nbpar cannot see, so the workers may not have it"
-            warn(f"`{quote}` {problem if reason else hidden}. {_REMEDY}")
+            if reason:
+                warn(f"`{quote}` could not be copied to the workers: {reason}. {_REMEDY}")
+            else:  # It may be in a branch that was not taken, or after a line that failed.
+                doubt = "If that statement has run, the workers may lack its effect."
+                warn(f"nbpar cannot see what `{quote}` sets. {doubt} {_REMEDY}")

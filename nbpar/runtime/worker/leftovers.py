@@ -61,19 +61,20 @@ class Leftovers:
         self._has_made_singleton = False
 
     @contextlib.contextmanager
-    def accepting(self, imported: Collection[str] = ()) -> Iterator[None]:
+    def accepting(self, imported: Collection[str] = ()) -> Iterator[list[logging.Logger]]:
         """Take what the block does, as an import or a set-up, to be part of the clean state.
 
         By the end of the block, ``imported`` has the names of the modules that it has imported.
+        After it, the list that this yields has the loggers that it made or changed.
         """
-        loggers = _loggers()
+        loggers, changed = _loggers(), list[logging.Logger]()
         self._has_made_singleton |= self._singletons.has_changed()
         try:
-            yield
+            yield changed
         finally:
-            self._loggers |= {
-                log: now for log, now in _loggers().items() if now != loggers.get(log)
-            }
+            now = _loggers()
+            changed += (log for log in now if now[log] != loggers.get(log))
+            self._loggers |= {log: now[log] for log in changed}
             for name in list(imported):
                 if is_a(module := sys.modules.get(name), ModuleType) and not is_standard(name):
                     self._watch_singletons(name, module)

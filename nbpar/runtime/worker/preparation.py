@@ -1,12 +1,12 @@
 """This module makes a worker like the notebook before each run, and clean again after it."""
 
 import contextlib
-import logging
 import sys
 from collections.abc import Iterator
 
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.sync.libraries.applier import LibraryApplier
+from nbpar.runtime.sync.libraries.paths import package_of
 from nbpar.runtime.sync.libraries.worker_changes import WorkerChanges
 from nbpar.runtime.sync.process_state import ProcessState, ProcessStateApplier
 from .leftovers import Leftovers
@@ -47,16 +47,10 @@ class Preparation:
     @contextlib.contextmanager
     def importing(self, modules: set[str]) -> Iterator[None]:
         """Run an import, and then set up the ``modules`` that it has brought."""
-        loggers = logging.root.manager.loggerDict
-        levels = {name: getattr(log, "level", None) for name, log in list(loggers.items())}
-        with self._leftovers.accepting(modules):
+        with self._leftovers.accepting(modules) as changed_loggers:
             yield
-        unchanged = {
-            n
-            for n, log in list(loggers.items())
-            if levels.get(n, -1) == getattr(log, "level", None)
-        }
-        self.process.set_log_levels(but={"root", *unchanged})
+        self.process.set_log_levels(only={log.name for log in changed_loggers})
+        modules |= set(map(package_of, modules))  # A namespace package has no code to report.
         self._libraries.catch_up(modules)
         self._changes.catch_up(modules)
 

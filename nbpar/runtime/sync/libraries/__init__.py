@@ -6,7 +6,7 @@ never be complete. Copying all of a library's state would be slow, and would cop
 So nbpar finds the small part that the user's statements can have changed, and copies that.
 
 1. `effects` finds the statements in the cells that are run for their effect, and `targets`
-   keeps those that start at a library. `verbs` says from a function's name what it probably does.
+   keeps those that act on a library. `verbs` says from a function's name what it probably does.
 2. For a call, `reach` reads the library's code to find the variables that it can change.
 3. A `snapshot` describes those `places` in the kernel, and a `watch` notices when they change.
 4. When a worker has imported the library, `edits` compares its own variables with the description.

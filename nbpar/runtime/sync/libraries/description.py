@@ -4,18 +4,19 @@ A description holds no values, only labels and numbers. Most values are the same
 so a worker asks, by number, for just those whose labels differ from its own.
 """
 
-import functools
 import re
 import weakref
 import zlib
+from collections import Counter
+from collections.abc import Iterable
 from contextvars import ContextVar
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from nbpar.transfer.objects.type_checks import ATOMS, CachedFunction
+from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.reducers import rng
 from . import known
-from .paths import SEQUENCES, Path, is_a, members
+from .paths import SEQUENCES, WRAPPERS, Path, is_a, members
 from .reach import Reach
 from .verbs import Verb, words_in
 from .watch import Watch
@@ -28,8 +29,6 @@ _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 _WEAK = weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet, weakref.ref
 #: A variable with one of these words in its name belongs to one process.
 _PROCESS_WORDS = {"pid", "lock", "mutex", "fd", "counter", "executor", "pool"}
-_WRAPPED_BY = {MethodType: "__func__", classmethod: "__func__", staticmethod: "__func__"}
-_WRAPPED_BY |= {property: "fget", functools.partial: "func", CachedFunction: "__wrapped__"}
 
 
 class Node(NamedTuple):
@@ -68,8 +67,9 @@ def label(value: Any, depth: int = 2) -> str:
         return f"def {value.__globals__.get('__name__')}.{value.__code__.co_name}"
     if kind is BuiltinFunctionType:
         return f"{label(value.__self__, 0)}.{value.__name__}"
-    if kind in _WRAPPED_BY:
-        return f"{kind.__name__} {label(getattr(value, _WRAPPED_BY[kind]), depth)}"
+    if kind in WRAPPERS:
+        inner = (value.fget, value.fset) if kind is property else getattr(value, WRAPPERS[kind])
+        return f"{kind.__name__} {label(inner, depth)}"
     if is_a(value, tuple, frozenset, dict, *SEQUENCES):
         if not depth or len(value) > _MOST_ENTRIES:
             return f"{kind_label(value)} of {len(value)}"
@@ -83,6 +83,15 @@ def label(value: Any, depth: int = 2) -> str:
         except Exception:
             return kind_label(value)
     return kind_label(value)
+
+
+def labelled(keys: Iterable[Any]) -> dict[str, Any]:
+    """Return a dict's keys by their labels. Keys with equal labels are numbered in their order."""
+    found, seen = {}, Counter[str]()
+    for key in keys:
+        seen[text := label(key)] += 1
+        found[text if seen[text] == 1 else f"{text} #{seen[text]}"] = key
+    return found
 
 
 def _is_value(obj: object) -> bool:
@@ -139,7 +148,7 @@ class Describer:
                 public = {n: v for n, v in held.items() if type(v) in ATOMS and n[:1] != "_"}
                 identity = [(n, label(v)) for n, v in public.items() if n not in self._stored]
                 held = {n: v for n, v in held.items() if n in self._names or n == "value"}
-        parts = {label(k): self.describe(k, v, depth - 1) for k, v in held.items()}
+        parts = {text: self.describe(k, held[k], depth - 1) for text, k in labelled(held).items()}
         return Node(number, kind_label(value), parts, tuple(identity), exact)
 
     def _may_enter(self, value: Any, depth: int) -> bool:
@@ -151,6 +160,6 @@ class Describer:
             self.watch.add_size(value)
             return len(value) <= _MOST_ENTRIES
         leaves = type, ModuleType, FunctionType, BuiltinFunctionType, tuple, frozenset, *_WEAK
-        if is_a(value, *leaves, *_WRAPPED_BY) or rng.is_generator(type(value)):
+        if is_a(value, *leaves, *WRAPPERS) or rng.is_generator(type(value)):
             return False
         return not _is_value(value) or is_a(value, ContextVar, CellType)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from .description import Node, kind_label, label
+from .description import Node, kind_label, label, labelled
 from .paths import MISSING, SEQUENCES, Access, is_a, members
 from .places import Member, Place, Undo, Whole, replace_member
 
@@ -70,7 +70,7 @@ class EditPlan:
         if any(label(held.get(name, MISSING)) != wanted for name, wanted in node.identity):
             return False
         self._own[node.number] = value
-        keys = {label(key): key for key in held}
+        keys = labelled(held)
         for name, part in node.parts.items():
             if name not in keys or not self._edit_in_place(part, held[keys[name]]):
                 self.needed.append(part)  # Its key is needed even if its value is at hand.

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+from . import history
 from .paths import Access, Steps
 from .verbs import verb_of
 
@@ -17,6 +18,7 @@ from .verbs import verb_of
 _RUNNING_MAGICS = ("time", "timeit", "capture", "prun")
 #: Only a call with such a name, and no arguments, is safe to make on the way to a setting.
 _GETTER = re.compile(r"get_?(default_|global_)?(context|config|settings|options|registry)$")
+_DOTTED = re.compile(r"\w+(\.\w+)+")
 
 
 class Form(enum.Enum):
@@ -30,6 +32,8 @@ class Form(enum.Enum):
     DERIVES = enum.auto()
     #: It may change any part of the object, as an assignment with a computed key does.
     HOLDS = enum.auto()
+    #: It calls a library's method on one of the user's own objects, which travels by itself.
+    CALLS_METHOD = enum.auto()
 
 
 class Effect(NamedTuple):
@@ -58,6 +62,8 @@ class Findings(ast.NodeVisitor):
         self.imported: list[str] = []
         self.starred: list[str] = []
         self.names_read: set[str] = set()
+        #: Whether the cell runs a file, which may be different the next time.
+        self.runs_a_file = False
         self._to_python = to_python
         self._in_workers, self._quoting = False, True
         self._functions: dict[str, ast.FunctionDef] = {}
@@ -127,12 +133,27 @@ class Findings(ast.NodeVisitor):
 
     visit_AugAssign = visit_AnnAssign = visit_Delete = visit_Assign
 
+    def visit_Call(self, node: ast.Call) -> None:
+        """Find the calls that assign by name: `setattr`, and the forms of `unittest.mock.patch`."""
+        called = _last_name(node.func)
+        if isinstance(node.func, ast.Attribute) and _last_name(node.func.value) == "patch":
+            called = f"patch.{called}"
+        match called, node.args:
+            case "setattr" | "patch.object", [holder, ast.Constant(str(name)), *_]:
+                self._add(Form.ASSIGNS, ast.copy_location(ast.Attribute(holder, name), node), node)
+            case "setattr" | "patch.dict" | "patch.multiple", [holder, *_]:
+                self._add(Form.HOLDS, holder, node)
+            case "patch", [ast.Constant(str(dotted)), *_] if _DOTTED.fullmatch(dotted):
+                package, *names = dotted.split(".")
+                self.imports[alias := f"<{package}>"] = package, None
+                place: ast.expr = ast.Name(alias)
+                for name in names:
+                    place = ast.copy_location(ast.Attribute(place, name), node)
+                self._add(Form.ASSIGNS, place, node)
+        self.generic_visit(node)
+
     def visit_Expr(self, node: ast.Expr) -> None:
         match node.value:
-            case ast.Call(ast.Name("setattr"), [holder, ast.Constant(str(name)), _]):
-                self._add(Form.ASSIGNS, ast.copy_location(ast.Attribute(holder, name), node), node)
-            case ast.Call(ast.Name("setattr"), [holder, _, _]):
-                self._add(Form.HOLDS, holder, node)
             case ast.Call(ast.Name(name)) if name in self._functions and self._quoting:
                 for statement in self._functions.pop(name).body:  # The notebook runs these too.
                     self.visit(statement)
@@ -142,6 +163,10 @@ class Findings(ast.NodeVisitor):
             ):
                 if magic in _RUNNING_MAGICS:
                     self._read(self._to_python(body))
+                elif magic == "run":
+                    self.runs_a_file = True
+                    for source in history.run_by_magic(body):
+                        self._read(self._to_python(source))
                 elif magic == "nbpar" and "--setup" in ast.unparse(arguments[1]):
                     self._quoting = False
                     self._read(self._to_python(body))

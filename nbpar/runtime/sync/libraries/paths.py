@@ -5,6 +5,7 @@ This module also reads and writes what such an object holds, without running the
 
 import contextlib
 import enum
+import functools
 import importlib
 import sys
 import threading
@@ -15,7 +16,7 @@ from types import CellType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from nbpar.transfer.objects.members import attributes_of
-from nbpar.transfer.objects.type_checks import ATOMS, is_code
+from nbpar.transfer.objects.type_checks import ATOMS, CachedFunction, is_code
 
 
 class Missing(enum.Enum):
@@ -27,6 +28,16 @@ class Missing(enum.Enum):
 MISSING = Missing.MISSING
 #: These containers can be changed, and have elements with no keys.
 SEQUENCES = list, set, deque
+#: Each of these types wraps a function, which it has under this name. For a property it is the
+#: setter, since only that can change anything.
+WRAPPERS: dict[type, str] = {
+    MethodType: "__func__",
+    classmethod: "__func__",
+    staticmethod: "__func__",
+    property: "fset",
+    functools.partial: "func",
+    CachedFunction: "__wrapped__",
+}
 
 
 class Access(enum.Enum):

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 from nbpar.transfer.code.code_names import is_users_module, nested
 from nbpar.transfer.objects.members import closure_of
-from nbpar.transfer.objects.type_checks import ATOMS, CachedFunction, is_code
+from nbpar.transfer.objects.type_checks import ATOMS, HEAP_TYPE, CachedFunction, is_code
 from . import known
 from .paths import (
     SEQUENCES,
+    WRAPPERS,
     Access,
     Path,
     home_of,
@@ -44,8 +45,6 @@ _CONSTRUCTORS = "__new__", "__init__", "__post_init__"
 _IMPLICIT = {*_CONSTRUCTORS, "__enter__", "__call__", "__setitem__", "__setattr__"}
 #: A variable with one of these words in its name says that some lazy set-up has been done.
 _DONE = {"initialized", "initialised", "inited", "loaded", "started", "ready"}
-_WRAPPERS = {MethodType: "__func__", classmethod: "__func__", staticmethod: "__func__"}
-_WRAPPERS |= {property: "fset", functools.partial: "func", CachedFunction: "__wrapped__"}
 
 #: This is the object or class that a method belongs to, and its path.
 _Owner = tuple[Any, Path] | None
@@ -119,7 +118,7 @@ class Reach:
         if type(value) is MethodType:
             owner = value.__self__, path.then(Access.ATTRIBUTE, "__self__")
         is_compiled_wrapper = type(value) is not FunctionType and "__wrapped__" in members(value)
-        if name := _WRAPPERS.get(type(value), "__wrapped__" * is_compiled_wrapper):
+        if name := WRAPPERS.get(type(value), "__wrapped__" * is_compiled_wrapper):
             return self._queue(getattr(value, name), path.then(Access.ATTRIBUTE, name), owner)
         if type(value) is not FunctionType:
             return False
@@ -184,7 +183,11 @@ class Reach:
             is_extension = str(members(obj).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
             self._uses_native |= is_extension and not is_standard(path.module)
         else:
-            names, owner = names | _IMPLICIT, (obj, path)
+            # A property usually keeps its value under its own name with an underscore in front.
+            private = {
+                f"_{name}" for name in names if is_a(getattr(type(obj), name, None), property)
+            }
+            names, owner = names | private | _IMPLICIT, (obj, path)
             holders = ([] if is_a(obj, type) else holders) + _classes_of(obj, path)
         for holder, place in holders:
             is_global = is_a(holder, ModuleType, type)
@@ -256,7 +259,7 @@ class Reach:
 def _is_constant(value: Any) -> bool:
     """Return whether a value is code or cannot change, and so holds no setting."""
     kind = type(value)
-    if kind in ATOMS or kind in _WRAPPERS or is_code(value) or is_a(value, tuple, frozenset):
+    if kind in ATOMS or kind in WRAPPERS or is_code(value) or is_a(value, tuple, frozenset):
         return True
     return hasattr(kind, "__get__") or (callable(value) and not members(value))
 
@@ -268,7 +271,8 @@ def _classes_of(obj: Any, path: Path) -> list[tuple[type, Path]]:
     found = []
     for at, base in enumerate(kind.__mro__):
         name, module = str(base.__module__), sys.modules.get(str(base.__module__))
-        if is_standard(name) and package_of(name) != package_of(path.module):
+        is_others_standard = is_standard(name) and package_of(name) != package_of(path.module)
+        if is_others_standard or not base.__flags__ & HEAP_TYPE:  # Nobody can change a C class.
             continue
         if is_a(module, ModuleType) and members(module).get(base.__name__) is base:
             found.append((base, Path(name).then(Access.MEMBER, base.__name__)))

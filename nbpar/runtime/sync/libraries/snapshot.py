@@ -51,6 +51,8 @@ class TargetSnapshot:
         if reach:
             for holder, _ in reach.holders.values() if reach.stored or reach.computes_names else ():
                 self.watch.add_size(members(holder))
+        # A method that has left nothing in its library has probably changed its own object.
+        if reach and target.form is not Form.CALLS_METHOD:
             if _may_be_hidden(target, reach):
                 own = self._description(target.path, reach)
                 self.descriptions[package_of(target.path.module)] = own._replace(may_be_hidden=True)
@@ -98,14 +100,15 @@ def _places_of(target: Target) -> tuple[list[Place], Reach | None]:
             getter.follow()()
             return [Accessors(path, getter)], None
     reach = Reach(target.verb, package_of(path.module))
-    if form is Form.CALLS:
+    if form is not Form.DERIVES:
         reach.call(obj, path)
     else:
         meta = path.then(Access.ATTRIBUTE, "__class__")
         for holder, name in ((path, "__init_subclass__"), (meta, "__new__"), (meta, "__init__")):
             hook = holder.then(Access.ATTRIBUTE, name)
             reach.call(hook.follow(), hook, owner=(obj, path))
-    return [*map(Whole, reach.objects.values()), *reach.variables], reach
+    places: list[Place] = [*map(Whole, reach.objects.values()), *reach.variables]
+    return [place for place in places if place.path.module != "__main__"], reach
 
 
 def _may_be_hidden(target: Target, reach: Reach) -> bool:

@@ -1,7 +1,10 @@
 """A target is the thing inside a library that one of the user's statements acts on."""
 
-from types import BuiltinFunctionType, ModuleType
-from typing import NamedTuple
+import dis
+import functools
+import itertools
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.code.library_objects import has_only_identity
@@ -9,7 +12,7 @@ from nbpar.transfer.objects.type_checks import is_code
 from . import known
 from .effects import Effect, Form
 from .paths import Access, Path, home_of, is_a, members, module_of, package_of, take_step
-from .verbs import Verb, verb_of
+from .verbs import EXTENDS, Verb, verb_of, words_in
 
 
 class Target(NamedTuple):
@@ -25,7 +28,7 @@ class Target(NamedTuple):
 
     @property
     def verb(self) -> Verb:
-        return verb_of(self.name) if self.form is Form.CALLS else Verb.OTHER
+        return verb_of(self.name) if self.form in (Form.CALLS, Form.CALLS_METHOD) else Verb.OTHER
 
     @property
     def looks_like_a_setting(self) -> bool:
@@ -59,6 +62,39 @@ def target_of(statement: Effect, start: Path) -> Target | None:
     if statement.form is not Form.CALLS and in_users_module and is_users_module(module_of(obj)):
         return None
     return target
+
+
+def method_target(statement: Effect, namespace: dict[str, Any]) -> Target | None:
+    """Return the target of a call such as ``freezer.start()``, if it may change a library.
+
+    Nearly all methods change only their own object. So this takes just those that have a name like
+    `register`, or whose own code assigns to a module.
+    """
+    if statement.form is not Form.CALLS or statement.in_workers or len(statement.steps) != 1:
+        return None
+    name, obj = statement.steps[0][1], namespace.get(statement.name)
+    method = next((vars(base)[name] for base in type(obj).__mro__ if name in vars(base)), None)
+    if type(method) is not FunctionType:
+        return None
+    home = str(method.__globals__.get("__name__"))
+    if is_users_module(home) or known.is_left_alone(Path(home), obj):
+        return None
+    path = Path("__main__", ((Access.ATTRIBUTE, statement.name), *statement.steps))
+    changes_library = words_in(name) & EXTENDS or _assigns_to_a_module(method)
+    return Target(Form.CALLS_METHOD, path) if changes_library else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigns_to_a_module(method: FunctionType) -> bool:
+    """Return whether a function has ``module.x = ...``, or is a setter that assigns a global."""
+    is_setter = verb_of(method.__name__).changes_state
+    for before, step in itertools.pairwise(dis.get_instructions(method)):
+        holder = method.__globals__.get(before.argval) if before.opname == "LOAD_GLOBAL" else None
+        if step.opname == "STORE_ATTR" and is_a(holder, ModuleType):
+            return True
+        if step.opname == "STORE_GLOBAL" and is_setter:
+            return True
+    return False
 
 
 def getter_of(path: Path, setter: object) -> Path | None:

@@ -15,7 +15,7 @@ from .effects import Effect, Findings, Form
 from .imports import Imports
 from .paths import Access, Path, is_standard
 from .snapshot import TargetSnapshot
-from .targets import Target, changes_its_argument, is_shared_object, target_of
+from .targets import Target, changes_its_argument, is_shared_object, method_target, target_of
 from .verbs import Verb
 
 
@@ -125,7 +125,7 @@ class Tracker:
         self._set_up.clear()
 
     def _read(self, cell: str, number: int, to_python: Callable[[str], str]) -> None:
-        if (found := self._findings.get(cell)) is None:
+        if (found := self._findings.get(cell)) is None or found.runs_a_file:
             found = self._findings[cell] = Findings(cell, to_python)
             self.imports.add(found)
         for statement in found.statements:
@@ -136,7 +136,9 @@ class Tracker:
         """Record a statement's target, if it has one. Return False if it is too early to tell."""
         is_running = cell == self._cells_read - 1
         if (start := self.imports.path_of(statement.name, namespace)) is None:
-            return not is_running
+            if method := method_target(statement, namespace):
+                self._add(method, statement, cell)
+            return bool(method) or not is_running
         if statement.in_workers:
             names = [key for step, key in statement.steps if step is Access.ATTRIBUTE]
             self._in_workers[statement._replace(line=0), start] = (names or [statement.name])[-1]

@@ -135,6 +135,8 @@ def _remedy(fault: _Fault) -> str:
     lines = [f"Make it in each worker{when}: {use(f'nbpar.per_worker(lambda: {code})')}"]
     if code == "...":
         lines.append(f"The dots stand for the code that makes the {what} and sets it up.")
+        if target.isidentifier():
+            lines.append("Or move that code to a cell that starts with %%nbpar --setup.")
     if method := routes.method_in_use(replaced):
         call = f"lambda *args: {target or 'it'}.{method}(*args)"
         lines.append(f"Then look its method up in the worker, by passing: {call}")

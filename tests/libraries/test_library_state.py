@@ -225,6 +225,29 @@ def test_a_registration_that_cannot_be_found_gets_a_warning(nb, name):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize(
+    "statement", ["lib.current().digits = 9", "lib.reconfigure(threading.Lock())"]
+)
+def test_so_does_another_change_that_cannot_be_followed(nb, name, statement):
+    nb.run(f"import threading\n{statement}")
+    assert nb.run(BOTH).stderr.count(f"`{statement}`") == 1
+
+
+@pytest.mark.once
+def test_a_change_to_one_of_the_users_objects_gets_none(nb, name):
+    nb.run(
+        """
+        import operator
+        table = {}; operator.setitem(table, 1, 2)
+        lib.Context().digits = 3
+        def mine(): return table
+        mine()["key"] = 1
+        """
+    )
+    same_state(nb)
+
+
+@pytest.mark.once
 def test_a_registered_function_sees_the_variables_as_they_are_now(nb, name):
     nb.run("K = 1; lib.register('mine', lambda s: K)")
     assert same_state(nb)["registry"]["mine"] == 1

@@ -162,6 +162,39 @@ CASES = [
         def work(n): return xr.get_options()["arithmetic_join"]
         """,
     ),
+    case(
+        "polars",
+        "polars",
+        """
+        import polars as pl
+        pl.Config.set_float_precision(1); pl.Config.set_tbl_rows(2)
+        def work(n): return str(pl.Series([n / 3] * 5))
+        """,
+    ),
+    case(
+        "freezegun",
+        "freezegun",
+        """
+        import datetime, freezegun
+        freezer = freezegun.freeze_time("2012-01-14"); freezer.start()
+        def work(n): return str(datetime.datetime.now() + datetime.timedelta(n))
+        """,
+    ),
+    case(
+        "ruamel.yaml",
+        "ruamel",
+        """
+        import io
+        from ruamel.yaml import YAML
+        yaml = YAML()
+        @yaml.register_class
+        class Box:
+            def __init__(self, size): self.size = size
+        def work(n):
+            yaml.dump(Box(n), out := io.StringIO())
+            return out.getvalue()
+        """,
+    ),
 ]
 
 
@@ -204,6 +237,16 @@ def test_a_librarys_generator_gives_each_call_other_numbers(nb):
     assert nb.eval(f"{cell}\nlen({{call.result() for call in got}})") == 8
     seeded = "nbpar.map(lambda _: fake.uuid4(), range(4), seed=0)"
     assert nb.eval(seeded) == nb.eval(seeded)
+
+
+@pytest.mark.libraries
+@marks.needs("polars")
+@pytest.mark.once
+def test_a_compiled_setting_that_a_run_changes_does_not_reach_the_next(new_kernel):
+    nb = new_kernel()
+    nb.run("import polars as pl\ndef third(_): return '0.333' in str(pl.Series([1 / 3]))")
+    assert nb.eval("%%nbpar -n 2\npl.Config.set_float_precision(1)\nthird(0)") == [False] * 2
+    assert nb.eval("nbpar.spawn(third, workers=2)") == [True] * 2
 
 
 @pytest.mark.libraries

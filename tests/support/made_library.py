@@ -193,6 +193,15 @@ class Document:
 BY_FUNCTION = {(lambda: 1): "one", (lambda: 2): "two"}
 
 
+def current():
+    return context
+
+
+def reconfigure(sink):
+    global _sink
+    _sink = sink
+
+
 def turbo():
     Encoder.fast = True
 

@@ -54,6 +54,14 @@ def test_the_assignment_in_a_remedy_works(nb, make, use, target, maker):
     assert nb.eval(cell) == [1]
 
 
+@pytest.mark.full
+def test_the_remedy_of_a_set_up_cell_works(nb):
+    make, cell = "import queue; jobs = queue.Queue()", "nbpar.map(lambda _: jobs.qsize(), [0])"
+    magic = re.search("starts with (.*)\\.", nb.fail(f"{make}\n{cell}", "TransferError").message)[1]
+    nb.run(f"{magic}\n{make}")
+    assert nb.eval(cell) == [0]
+
+
 LOCAL = [pytest.mark.full, pytest.mark.local("Pools and queues stay on the kernel's machine.")]
 
 

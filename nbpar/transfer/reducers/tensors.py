@@ -53,7 +53,10 @@ def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
             pickler.caution("has a grad_fn, so it arrives detached: gradients cannot flow back")
             return identity, (tensor.detach(),)
         if torch_internals.has_hooks(tensor):
-            pickler.caution("has hooks, which cannot travel, so it arrives detached")
+            pickler.caution(
+                "has hooks, which cannot travel, so it arrives detached and gets no gradient. "
+                "Remove them, or register them in the function that the workers run"
+            )
             return with_state, (tensor.detach(), kind, False, None, vars(tensor))
     if not (tensor.is_cpu and is_dense(tensor)):
         if tensor.grad is None:

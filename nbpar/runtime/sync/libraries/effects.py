@@ -18,6 +18,8 @@ from .verbs import verb_of
 _RUNNING_MAGICS = ("time", "timeit", "capture", "prun")
 #: Only a call with such a name, and no arguments, is safe to make on the way to a setting.
 _GETTER = re.compile(r"get_?(default_|global_)?(context|config|settings|options|registry)$")
+#: A function with such a name returns an object that its library keeps.
+_CURRENT = re.compile(r"get|cur|default|global|instance")
 _DOTTED = re.compile(r"\w+(\.\w+)+")
 
 
@@ -34,6 +36,9 @@ class Form(enum.Enum):
     HOLDS = enum.auto()
     #: It calls a library's method on one of the user's own objects, which travels by itself.
     CALLS_METHOD = enum.auto()
+    #: It changes what a function returns, as in ``current().theme = x``. Only calling that function
+    #: again could find the object, so this can only be warned of.
+    CHANGES_RESULT = enum.auto()
 
 
 class Effect(NamedTuple):
@@ -80,7 +85,12 @@ class Findings(ast.NodeVisitor):
 
     def _add(self, form: Form, node: ast.expr, whole: ast.stmt | ast.expr | None) -> None:
         """Record what is done to ``node``. A warning quotes ``whole``, if there is one."""
-        if chain := _chain(node):
+        if not (chain := _chain(node)) and (accessor := _accessor(node)):
+            # A method such as `set_index` may be called on a new object, for its result.
+            is_setter = verb_of(_last_name(node)).changes_state
+            if form is not Form.CALLS or (is_setter and _CURRENT.match(_last_name(accessor))):
+                form, chain = Form.CHANGES_RESULT, _chain(accessor)
+        if chain:
             quote = _shortened(ast.unparse(whole)) if whole and self._quoting else ""
             call = getattr(whole, "value", None)
             first = _chain(call.args[0]) if isinstance(call, ast.Call) and call.args else None
@@ -209,6 +219,15 @@ def _last_name(node: ast.expr) -> str:
 
 def _shortened(text: str) -> str:
     return text if len(text) <= 100 else f"{text[:97]}..."
+
+
+def _accessor(node: ast.expr) -> ast.expr | None:
+    """Return ``a.b`` of ``a.b().c.d``, or None if there is no such call."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    if isinstance(node, ast.Call) and not node.args and not node.keywords:
+        return node.func
+    return None
 
 
 def _chain(node: ast.expr) -> tuple[str, Steps] | None:

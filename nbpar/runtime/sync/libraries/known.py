@@ -20,8 +20,8 @@ from .paths import Path, is_a, package_of
 #: The state of these modules belongs to one process, or nbpar gives it to workers in another way.
 _LEFT_ALONE_NAMES = """
     abc asyncio atexit builtins concurrent dataclasses enum faulthandler gc importlib linecache
-    logging multiprocessing nt os pdb posix random resource signal site subprocess sys threading
-    tracemalloc typing unittest warnings
+    logging multiprocessing nt operator os pdb posix random resource signal site subprocess sys
+    threading tracemalloc typing unittest warnings
     IPython anywidget comm distributed google.colab ipykernel ipywidgets matplotlib._pylab_helpers
     matplotlib.backends matplotlib.pyplot matplotlib_inline multiprocess nbpar nest_asyncio
     numpy.random pylab threadpoolctl torch.distributed torch.multiprocessing
@@ -52,7 +52,7 @@ def is_left_alone(path: Path, obj: object = None) -> bool:
     return (
         by_table
         or is_a(obj, io.IOBase, logging.Logger)
-        or f"{path.module}.".startswith(_LEFT_ALONE)
+        or f"{path.module}.".removeprefix("_").startswith(_LEFT_ALONE)  # C modules start with _.
     )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .paths import MISSING, Access, Path, is_a, members, store
@@ -71,6 +71,21 @@ class Accessors(NamedTuple):
         old = self.reader()()
         self.path.follow()(value)
         return functools.partial(self.write, old)
+
+
+def accessors_of(setter: Path) -> Accessors | None:
+    """Return the place that a C function ``set_x`` sets, if its module also has a ``get_x()``."""
+    if len(setter.steps) != 1 or not is_a(setter.follow(), BuiltinFunctionType):
+        return None
+    name = str(setter.steps[0][1])
+    if not name.startswith("set") or f"g{name[1:]}" not in members(setter.parent.follow()):
+        return None
+    getter = setter.parent.then(Access.ATTRIBUTE, f"g{name[1:]}")
+    try:
+        getter.follow()()
+    except TypeError:  # This getter needs an argument.
+        return None
+    return Accessors(setter, getter)
 
 
 class Whole(NamedTuple):

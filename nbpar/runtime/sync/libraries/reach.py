@@ -89,6 +89,8 @@ class Reach:
         self.stored: set[str] = set()
         #: These are the packages whose setters it calls, or whose variables it assigns.
         self.packages_changed: set[str] = set()
+        #: The called function's own code calls these setters, which are written in C.
+        self.direct_native_setters: list[Path] = []
         self.calls_native_setter = self.writes = self.computes_names = False
         self._verb = verb
         self._most_depth = _SETTER_DEPTH if verb.changes_state else _OTHER_DEPTH
@@ -243,7 +245,10 @@ class Reach:
         elif package_of(module) == self._package or verb.changes_state:
             is_python = self._queue(value, path, owner)
             if verb in (Verb.SETS, Verb.REMOVES) and name[:2] != "__" and callable(value):
-                self.calls_native_setter |= verb is Verb.SETS and not is_python
+                if verb is Verb.SETS and not is_python:
+                    self.calls_native_setter = True
+                    if self._depth == 1 and not self._code.names & known.CARRIED_NAMES:
+                        self.direct_native_setters.append(path)
                 self.packages_changed.add(package_of(module))
 
     def _sets_attribute_of(self, obj: Any) -> bool:

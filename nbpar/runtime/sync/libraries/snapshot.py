@@ -1,6 +1,5 @@
 """A snapshot is the state, at one moment, of the places that one statement can have changed."""
 
-import contextlib
 import itertools
 import sys
 from collections.abc import Callable
@@ -10,9 +9,9 @@ from . import known
 from .description import Describer, Node, is_left_out, label
 from .effects import Form
 from .paths import Access, Path, is_a, members, package_of
-from .places import Accessors, Assigned, Member, Place, Whole
+from .places import Assigned, Member, Place, Whole, accessors_of
 from .reach import Reach
-from .targets import Target, getter_of
+from .targets import Target
 from .verbs import Verb, words_in
 
 
@@ -60,6 +59,8 @@ class TargetSnapshot:
                 package = next(iter(self.descriptions), package_of(target.path.module))
                 only = self._description(Path(package), reach)
                 self.descriptions[package] = only._replace(registers=True)
+        if target.form is Form.CHANGES_RESULT:
+            self.descriptions[package_of(target.path.module)] = Description([], [], set(), True)
         if target.form is Form.DERIVES and not any(
             map(_is_cells_class, itertools.chain(*self.values))
         ):
@@ -90,15 +91,15 @@ def _places_of(target: Target) -> tuple[list[Place], Reach | None]:
     form, path = target
     if form is Form.ASSIGNS:
         return [Assigned(path)], None
+    if form is Form.CHANGES_RESULT:
+        return [], None
     obj = path.follow()
     if form is Form.HOLDS:
         if isinstance(obj, type | type(sys)):
             return [Member(path, name) for name in members(obj)], None
         return [Whole(path)], None
-    if getter := getter_of(path, obj):
-        with contextlib.suppress(TypeError):  # This getter needs an argument.
-            getter.follow()()
-            return [Accessors(path, getter)], None
+    if accessors := accessors_of(path):
+        return [accessors], None
     reach = Reach(target.verb, package_of(path.module))
     if form is not Form.DERIVES:
         reach.call(obj, path)
@@ -108,10 +109,13 @@ def _places_of(target: Target) -> tuple[list[Place], Reach | None]:
             hook = holder.then(Access.ATTRIBUTE, name)
             reach.call(hook.follow(), hook, owner=(obj, path))
     places: list[Place] = [*map(Whole, reach.objects.values()), *reach.variables]
+    places += filter(None, map(accessors_of, reach.direct_native_setters))
     return [place for place in places if place.path.module != "__main__"], reach
 
 
 def _may_be_hidden(target: Target, reach: Reach) -> bool:
+    if target.verb is Verb.SETS and reach.direct_native_setters:
+        return not all(map(accessors_of, reach.direct_native_setters))
     if target.verb is not Verb.SETS or reach.names & known.CARRIED_NAMES:
         return False
     if reach.packages_changed - {package_of(target.path.module)} and not reach.calls_native_setter:

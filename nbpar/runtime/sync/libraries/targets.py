@@ -3,7 +3,7 @@
 import dis
 import functools
 import itertools
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from nbpar.transfer.code.code_names import is_users_module
@@ -11,7 +11,7 @@ from nbpar.transfer.code.library_objects import has_only_identity
 from nbpar.transfer.objects.type_checks import is_code
 from . import known
 from .effects import Effect, Form
-from .paths import Access, Path, home_of, is_a, members, module_of, package_of, take_step
+from .paths import Access, Path, home_of, is_a, module_of, package_of, take_step
 from .verbs import EXTENDS, Verb, verb_of, words_in
 
 
@@ -51,6 +51,8 @@ def target_of(statement: Effect, start: Path) -> Target | None:
         if known.is_left_alone(path, obj) and not is_a(obj, ModuleType):
             return None
     target = Target(statement.form, path.then(*steps[-1]) if assigns else path)
+    if statement.form is Form.CHANGES_RESULT and (is_a(obj, type) or is_users_module(path.module)):
+        return None  # The result is a new object, or the user's own.
     if target.verb is Verb.PER_WORKER or (
         not assigns and known.is_carried(path.module, target.name)
     ):
@@ -95,15 +97,6 @@ def _assigns_to_a_module(method: FunctionType) -> bool:
         if step.opname == "STORE_GLOBAL" and is_setter:
             return True
     return False
-
-
-def getter_of(path: Path, setter: object) -> Path | None:
-    """Return the path of ``get_x`` for a C function ``set_x``, if the same module has one."""
-    if not is_a(setter, BuiltinFunctionType) or len(path.steps) != 1:
-        return None
-    name = str(path.steps[0][1])
-    is_pair = name.startswith("set") and f"g{name[1:]}" in members(path.parent.follow())
-    return path.parent.then(Access.ATTRIBUTE, f"g{name[1:]}") if is_pair else None
 
 
 def is_shared_object(obj: object) -> bool:

@@ -51,6 +51,7 @@ def verb_of(name: str) -> Verb:
         return Verb.OTHER
     if words & _REMOVES:
         return Verb.REMOVES
+    words |= {word.removeprefix("re") for word in words} & _SETS  # It may be `reconfigure`.
     if words & _SETS or (name.startswith("set") and not words & _ADDS):  # It may be `setlocale`.
         return Verb.SETS
     return Verb.ADDS if words & _ADDS else Verb.OTHER

@@ -22,9 +22,6 @@ class NbparError(Exception):
 class TransferError(NbparError, pickle.PicklingError):
     """An object could not travel to or from a worker."""
 
-    #: This says what the object at fault is, without the route to it, as in "is an open file".
-    _nature = "cannot be sent"
-
 
 class WorkerDied(NbparError):
     """A worker crashed, exited or was killed."""

@@ -177,6 +177,11 @@ def _title(label: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def nature_of(refusal: TransferError) -> str:
+    """Say what the object at fault is, without the route to it, as in "is an open file"."""
+    return str(vars(refusal).get("nature", "cannot be sent"))
+
+
 def explain(
     error: Exception, culprit: object, roots: list[tuple[str, Any]], direction: str
 ) -> TransferError:
@@ -211,7 +216,7 @@ def explain(
     refusal = TransferError(
         f"{title} cannot be sent {direction}.\n  {subject} {reason}.\n  {remedy}"
     )
-    refusal._nature = nature
+    vars(refusal)["nature"] = nature
     users = [_name_of(other, value, names) for other, value in roots[1:]]
     if users := [user for user in users if user != name and user.isidentifier()]:
         add_note(refusal, f"It is needed by `{users[0]}`.")

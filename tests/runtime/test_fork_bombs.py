@@ -53,7 +53,12 @@ def assert_no_stray_processes(nb):
     known = nb.eval(
         "from nbpar.runtime.pool.local import POOL\n[*POOL.helper_pids(), *(w.child.pid for w in POOL.idle)]"
     )
-    wait_until(lambda: {p.pid for p in nb.descendants()} <= set(known), 1)
+    try:
+        wait_until(lambda: {p.pid for p in nb.descendants()} <= set(known), 1)
+    except AssertionError:
+        pytest.fail(
+            f"Left running: {[p.cmdline() for p in nb.descendants() if p.pid not in known]}"
+        )
 
 
 # Only Linux can keep hold of an orphan that has left its session, as a detached one has.

@@ -70,7 +70,7 @@ ONLY_IF = {
     "_stride_tricks_impl": has_version("numpy", 2),
     "ArrowExtensionArray": has_version("pyarrow", 0),
     **dict.fromkeys(["ForkProcess", "fork", "forkpty"], os.name == "posix"),
-    **dict.fromkeys(["posix_spawn", "posix_spawnp"], os.name == "posix"),
+    **dict.fromkeys(["posix_spawn", "posix_spawnp", "_recv", "_send"], os.name == "posix"),
 }
 
 

@@ -11,6 +11,7 @@ from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.state import STATE
 from nbpar.transfer.code import own_variables
 from nbpar.transfer.code.variables import NOTEBOOK, Variable
+from nbpar.transfer.explain import nature_of
 from nbpar.transfer.sender import Sender
 from .libraries.tracker import TRACKER
 from .setups import SETUPS
@@ -72,7 +73,7 @@ class Supplier:
         values = self._taken[key].snapshot.values
         # The error's own text has a route that runs through the library's private names.
         wanted = {number: values[number] for number in detail}
-        return self._pickled(wanted, lambda error: f"a part of it {error._nature}")
+        return self._pickled(wanted, lambda error: f"a part of it {nature_of(error)}")
 
     def _pickled(self, obj: object, reason_for: Callable[[TransferError], str]) -> Message:
         """Return an answer with the object, or else with the reason why it cannot be sent."""

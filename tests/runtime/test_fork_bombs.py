@@ -49,9 +49,17 @@ BOMBS = {
 
 
 def assert_no_stray_processes(nb):
-    """Check that only the supervisor, the template and idle workers are left."""
+    """Check that only the supervisor, the template and idle workers are left.
+
+    The kernel may also have Python's own resource tracker. Where processes are not forked by
+    default, an earlier test's tqdm bar starts that.
+    """
     known = nb.eval(
-        "from nbpar.runtime.pool.local import POOL\n[*POOL.helper_pids(), *(w.child.pid for w in POOL.idle)]"
+        """
+        from multiprocessing.resource_tracker import _resource_tracker as _tracker
+        from nbpar.runtime.pool.local import POOL
+        [*POOL.helper_pids(), *(w.child.pid for w in POOL.idle), _tracker._pid]
+        """
     )
     try:
         wait_until(lambda: {p.pid for p in nb.descendants()} <= set(known), 1)

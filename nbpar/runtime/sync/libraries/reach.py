@@ -189,7 +189,9 @@ class Reach:
             private = {
                 f"_{name}" for name in names if is_a(getattr(type(obj), name, None), property)
             }
-            names, owner = names | private | _IMPLICIT, (obj, path)
+            names, owner = names | private, (obj, path)
+            if path.module != "__main__":  # On the user's object, these change only that object.
+                names |= _IMPLICIT
             holders = ([] if is_a(obj, type) else holders) + _classes_of(obj, path)
         for holder, place in holders:
             is_global = is_a(holder, ModuleType, type)

@@ -100,7 +100,8 @@ def _places_of(target: Target) -> tuple[list[Place], Reach | None]:
         return [Whole(path)], None
     if accessors := accessors_of(path):
         return [accessors], None
-    reach = Reach(target.verb, package_of(path.module))
+    # Most of what a method does is to its own object, so it is not read as deeply as a setter.
+    reach = Reach(Verb.OTHER if form is Form.CALLS_METHOD else target.verb, package_of(path.module))
     if form is not Form.DERIVES:
         reach.call(obj, path)
     else:

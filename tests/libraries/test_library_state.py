@@ -43,6 +43,7 @@ SETTINGS = {
         "d = lib.Document(); d.register_format('odt'); d.register_author('me')",
         "d.writer.formats.clear()",
     ),
+    "proxy with a hash": ("lib.settings.configure(a=1)", "lib.settings.configure()"),
     "keys that look alike": (
         "k = next(iter(lib.BY_FUNCTION)); lib.BY_FUNCTION[k] = 'first'",
         "lib.BY_FUNCTION[k] = 'one'",
@@ -121,6 +122,31 @@ def test_a_library_inside_a_namespace_package(nb, name, tmp_path):
     (tmp_path / "site-packages" / f"{name}_space" / "part.py").write_text(made_library.SOURCE)
     nb.run(f"importlib.invalidate_caches()\nfrom {name}_space import part as lib\nlib.LIMIT = 5")
     assert same_state(nb)["limit"] == 5
+
+
+@pytest.mark.once
+def test_settings_keep_their_order_when_one_imports_more_of_its_package(nb, name, tmp_path):
+    (package := tmp_path / "site-packages" / f"{name}_lazy").mkdir()
+    (package / "part.py").touch()
+    source = """
+        class Themes:
+            known, chosen = "plain", "plain"
+            def __setattr__(self, name, value):
+                from . import part
+                assert name == "known" or value in self.known
+                super().__setattr__(name, value)
+        themes = Themes()
+    """
+    (package / "__init__.py").write_text(textwrap.dedent(source))
+    reply = nb.run(
+        f"""
+        importlib.invalidate_caches()
+        import {name}_lazy as lazy
+        lazy.themes.known = "plain dark"; lazy.themes.chosen = "dark"
+        nbpar.map(lambda _: lazy.themes.chosen, [0])
+        """
+    )
+    assert (reply.result, reply.stderr) == (["dark"], "")
 
 
 ENTRY_POINTS = {

@@ -163,6 +163,30 @@ CASES = [
         """,
     ),
     case(
+        "django",
+        "django",
+        """
+        import django
+        from django.conf import settings
+        from django.utils.formats import number_format
+        settings.configure(USE_THOUSAND_SEPARATOR=True, LANGUAGE_CODE="de"); django.setup()
+        def work(n): return number_format(n * 1234.5)
+        """,
+    ),
+    case(
+        "docutils",
+        "docutils",
+        """
+        from docutils import core, nodes
+        from docutils.parsers.rst import directives, roles, Directive
+        class Hello(Directive):
+            def run(self): return [nodes.paragraph(text="Hello")]
+        directives.register_directive("hello", Hello)
+        roles.register_generic_role("loud", nodes.strong)
+        def work(n): return core.publish_doctree([".. hello::", ":loud:`x`"][n - 1]).pformat()
+        """,
+    ),
+    case(
         "polars",
         "polars",
         """

@@ -202,6 +202,26 @@ def reconfigure(sink):
     _sink = sink
 
 
+class _LazySettings:
+    chosen = None
+
+    def configure(self, **chosen):
+        self.chosen = chosen
+
+    def __hash__(self):
+        return hash(str(self.chosen))
+
+    def __repr__(self):
+        return f"<settings {self.chosen}>"
+
+    def __reduce__(self):
+        return dict, (self.chosen or {},)
+
+
+settings = _LazySettings()
+_HELD_SETTINGS = (settings,)
+
+
 def turbo():
     Encoder.fast = True
 
@@ -225,6 +245,7 @@ def state():
         encoded=Encoder().encode(),
         fast=hasattr(Encoder, "fast"),
         frozen=getattr(textwrap, "FROZEN", None),
+        chosen=_HELD_SETTINGS[0].chosen or {},
         formats=_Writer.formats,
         by_function={key(): value for key, value in BY_FUNCTION.items()},
         plugins=sorted(Plugin.known),

@@ -38,6 +38,8 @@ class LibraryApplier:
         self._descriptions: dict[_Part, Description] = {}
         self._waiting: list[_Part] = []
         self._plugins: list[tuple[str, str]] = []
+        #: A part of each of these packages is being applied.
+        self._in_progress: set[str] = set()
 
     def undo_all_but(self, parts: Iterable[_Part]) -> None:
         """Take out what the kernel no longer has, so that a setting that is changed back is too."""
@@ -60,8 +62,13 @@ class LibraryApplier:
         while due := _take_due(self._plugins, imported):
             with contextlib.suppress(Exception), quietly():  # A host may not have the module.
                 importlib.import_module(due[0])
-        while due := _take_due(self._waiting, imported):
-            self._apply(due)
+        # Applying a part may import more of its package. The next part must still come after it.
+        while due := _take_due(self._waiting, imported, but=self._in_progress):
+            self._in_progress.add(due[1])
+            try:
+                self._apply(due)
+            finally:
+                self._in_progress.discard(due[1])
 
     def _apply(self, part: _Part) -> None:
         if part not in self._descriptions:
@@ -103,10 +110,12 @@ class LibraryApplier:
         _clear_caches(description)
 
 
-def _take_due(waiting: list[tuple[str, str]], imported: Container[str]) -> tuple[str, str] | None:
+def _take_due(
+    waiting: list[tuple[str, str]], imported: Container[str], but: Container[str] = ()
+) -> tuple[str, str] | None:
     """Remove and return the first entry whose package is imported. Any thread may call this."""
     for entry in list(waiting):
-        if entry[1] in imported and entry[1] in sys.modules:
+        if entry[1] in imported and entry[1] in sys.modules and entry[1] not in but:
             with contextlib.suppress(ValueError):
                 waiting.remove(entry)
                 return entry
@@ -131,4 +140,5 @@ def _clear_caches(description: Description) -> None:
 def _reason(error: Exception) -> str:
     if isinstance(error, TransferError):
         return str(error)
-    return f"copying it raised {type(error).__name__}: {str(error).rstrip('.')}"
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"copying it raised {type(error).__name__}: {first_line}".removesuffix(": ")

@@ -126,6 +126,11 @@ class Describer:
         self._stored, self._verb = reach.stored if reach else (), verb
         self._appends = verb is Verb.ADDS or bool(reach and reach.names & _APPENDING)
         self._entered: dict[int, int] = {}
+        self._changing: set[int] = set()
+
+    def expect_to_change(self, obj: Any) -> None:
+        """Have an object described by its attributes, even if it has a hash, as a proxy does."""
+        self._changing.add(id(obj))
 
     def describe(self, key: Any, value: Any, depth: int = _DEPTH, *, whole: bool = False) -> Node:
         """With ``whole``, all the attributes of an instance are described."""
@@ -162,4 +167,5 @@ class Describer:
         leaves = type, ModuleType, FunctionType, BuiltinFunctionType, tuple, frozenset, *_WEAK
         if is_a(value, *leaves, *WRAPPERS) or rng.is_generator(type(value)):
             return False
-        return not _is_value(value) or is_a(value, ContextVar, CellType)
+        is_changing = id(value) in self._changing or is_a(value, ContextVar, CellType)
+        return is_changing or not _is_value(value)

@@ -42,6 +42,8 @@ class TargetSnapshot:
             value = (read := place.reader())()
             if isinstance(place, Member) and is_left_out(place.key, value):
                 continue
+            if isinstance(place, Whole):
+                describer.expect_to_change(value)
             key = place.key if isinstance(place, Member) else None
             # An object that the code assigns may be another one, and not the same one changed.
             node = describer.describe(key, value, whole=not (reach and key in reach.stored))

@@ -112,13 +112,16 @@ _OURS: dict[type, type] = {
 
 
 def convert(queue: Any) -> None:
-    """Make a new standard queue into nbpar's, unless its class handles the items itself."""
+    """Make a new standard queue into nbpar's, unless its class handles the items or their errors."""
     kind = type(queue)
     if isinstance(queue, (_MessageQueue, SimpleQueue)) or hasattr(queue, "pending_work_items"):
         return
     added = [vars(base) for base in kind.__mro__ if base not in _OURS]
     methods = [m for members in added for m in members.values() if isinstance(m, FunctionType)]
-    if not any(_INTERNALS & names_in(method.__code__).mentioned for method in methods):
+    handles_errors = any("_on_queue_feeder_error" in members for members in added)
+    if not handles_errors and not any(
+        _INTERNALS & names_in(method.__code__).mentioned for method in methods
+    ):
         queue.__class__ = _converted_class(kind)
         queue._use_messages()
 

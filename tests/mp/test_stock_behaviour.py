@@ -211,6 +211,20 @@ def test_a_queue_subclass_keeps_its_attributes_and_carries_a_cells_objects(nb, b
 
 
 @pytest.mark.full
+def test_a_queue_subclass_can_handle_its_own_errors(nb):
+    cell = """
+        import queue, threading
+        refused = queue.Queue()
+        class Careful(mp.queues.Queue):
+            def _on_queue_feeder_error(self, error, item): refused.put(type(error).__name__)
+        careful = Careful(ctx=mp.get_context())
+        careful.put(threading.Lock()); careful.put("fine")
+        refused.get(timeout=30), careful.get(timeout=30)
+        """
+    assert nb.eval(cell) == ("TypeError", "fine")
+
+
+@pytest.mark.full
 def test_a_manager_of_the_users_own_takes_a_cells_objects_and_standard_clients(nb):
     cell = """
         from multiprocessing.managers import BaseManager

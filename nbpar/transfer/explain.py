@@ -109,7 +109,7 @@ def _is_written_file(value: Any) -> bool:
     return isinstance(value, io.IOBase) and not value.closed and value.writable()
 
 
-def _remedy(fault: _Fault) -> str:
+def _remedy(fault: _Fault, global_name: str) -> str:
     replaced, target, kind = fault.replaced, fault.target, type(fault.culprit).__name__
     when = ", before anything else takes it" if fault.is_held else ""
 
@@ -135,7 +135,7 @@ def _remedy(fault: _Fault) -> str:
     lines = [f"Make it in each worker{when}: {use(f'nbpar.per_worker(lambda: {code})')}"]
     if code == "...":
         lines.append(f"The dots stand for the code that makes the {what} and sets it up.")
-        if target.isidentifier():
+        if target and target == global_name:  # Only then would a worker use its set-up's own.
             lines.append("Or move that code to a cell that starts with %%nbpar --setup.")
     if method := routes.method_in_use(replaced):
         call = f"lambda *args: {target or 'it'}.{method}(*args)"
@@ -183,9 +183,17 @@ def nature_of(refusal: TransferError) -> str:
 
 
 def explain(
-    error: Exception, culprit: object, roots: list[tuple[str, Any]], direction: str
+    error: Exception,
+    culprit: object,
+    roots: list[tuple[str, Any]],
+    direction: str,
+    *,
+    is_global: bool = False,
 ) -> TransferError:
-    """Return the error to raise. ``roots`` are the values being pickled, innermost first."""
+    """Return the error to raise. ``roots`` are the values being pickled, innermost first.
+
+    With ``is_global``, the innermost is a variable of the notebook that the code reads.
+    """
     (label, root), returning = roots[0], direction.startswith("back")
     names = {} if returning else routes.users_names()
     name = _name_of(label, root, names)
@@ -209,7 +217,9 @@ def explain(
         # A function's own name is not a variable that holds it.
         is_variable = name in names.get(id(root), ()) or name != _own_name(root)
         fault = _fault_on(route, culprit, name if is_variable else "", names)
-        remedy = _returning_remedy(culprit) if returning else _remedy(fault)
+        remedy = (
+            _returning_remedy(culprit) if returning else _remedy(fault, label if is_global else "")
+        )
     if type(root).__module__ == "distributed.client":
         remedy = "Use the client in the notebook only, and pass it as on=client or --on client."
     title = f"`{name}`" if name else _title(label)

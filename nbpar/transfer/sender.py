@@ -163,7 +163,8 @@ class Sender(Endpoint):
     def _leave_out(self, pickler: Pickler, obj: Any, error: Exception) -> None:
         """Leave the innermost optional variable out of the next try, or raise if there is none."""
         roots = [(v.label, v.value) for v in reversed(pickler.open_variables)] or [("an item", obj)]
-        refusal = explain(error, pickler.last, roots, "to the workers")
+        is_global = any(v.home is NOTEBOOK for v in pickler.open_variables[-1:])
+        refusal = explain(error, pickler.last, roots, "to the workers", is_global=is_global)
         dropped = next((v for v in reversed(pickler.open_variables) if v.optional), None)
         if dropped is None and not self._segment_cache and pickler.open_variables:
             dropped = pickler.open_variables[-1]

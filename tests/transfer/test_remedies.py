@@ -78,7 +78,9 @@ LOCAL = [pytest.mark.full, pytest.mark.local("Pools and queues stay on the kerne
 def test_a_value_that_is_passed_on_is_called_by_the_users_name(nb, cell):
     nb.run(SETUP)
     nb.run("ctx, jobs = nbpar.get_context(), queue.Queue()")
-    assignment = follow(nb.fail(cell, "TransferError").message, "queue.Queue()")
+    message = nb.fail(cell, "TransferError").message
+    assert "--setup" not in message  # A set-up's object would still have to be sent.
+    assignment = follow(message, "queue.Queue()")
     assert assignment.startswith("jobs = ")
     nb.run(assignment)
     assert nb.eval(cell) == 0

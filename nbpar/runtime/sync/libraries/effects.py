@@ -67,8 +67,8 @@ class Findings(ast.NodeVisitor):
         self.imported: list[str] = []
         self.starred: list[str] = []
         self.names_read: set[str] = set()
-        #: Whether the cell runs a file, which may be different the next time.
-        self.runs_a_file = False
+        #: These are the arguments of each `%run`. Its file may be different the next time.
+        self.files_run: set[str] = set()
         self._to_python = to_python
         self._in_workers, self._quoting = False, True
         self._functions: dict[str, ast.FunctionDef] = {}
@@ -173,8 +173,8 @@ class Findings(ast.NodeVisitor):
             ):
                 if magic in _RUNNING_MAGICS:
                     self._read(self._to_python(body))
-                elif magic == "run":
-                    self.runs_a_file = True
+                elif magic == "run" and body not in self.files_run:  # A file may run itself.
+                    self.files_run.add(body)
                     for source in history.run_by_magic(body):
                         self._read(self._to_python(source))
                 elif magic == "nbpar" and "--setup" in ast.unparse(arguments[1]):

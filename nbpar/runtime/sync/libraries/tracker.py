@@ -125,7 +125,7 @@ class Tracker:
         self._set_up.clear()
 
     def _read(self, cell: str, number: int, to_python: Callable[[str], str]) -> None:
-        if (found := self._findings.get(cell)) is None or found.runs_a_file:
+        if (found := self._findings.get(cell)) is None or found.files_run:
             found = self._findings[cell] = Findings(cell, to_python)
             self.imports.add(found)
         for statement in found.statements:

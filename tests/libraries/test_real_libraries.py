@@ -183,7 +183,8 @@ CASES = [
             def run(self): return [nodes.paragraph(text="Hello")]
         directives.register_directive("hello", Hello)
         roles.register_generic_role("loud", nodes.strong)
-        def work(n): return core.publish_doctree([".. hello::", ":loud:`x`"][n - 1]).pformat()
+        # A note follows the paragraph, but only when a process first looks the role up.
+        def work(n): return core.publish_doctree([".. hello::", ":loud:`x`"][n - 1])[0].pformat()
         """,
     ),
     case(

@@ -18,6 +18,7 @@ from .runtime.pool.local import POOL
 from .runtime.run import jobs
 from .runtime.run.feed import Feed
 from .runtime.run.lease import Lease
+from .runtime.run.stream_feed import StreamFeed
 from .runtime.sync.setups import SETUPS
 from .transfer.objects.type_checks import is_dataset
 from .watch.stats import Stats
@@ -52,7 +53,7 @@ def _options_and_lease(arguments: dict[str, Any]) -> tuple[Options, Lease]:
     return options, Lease(backend)
 
 
-def _map_job(arguments: dict[str, Any]) -> jobs.MapJob:
+def _map_job(arguments: dict[str, Any], feed_type: type[Feed] = Feed) -> jobs.MapJob:
     """Check the arguments of `map` or `imap`, and return the job that they describe."""
     options, lease = _options_and_lease(arguments)
     fn, inputs, errors = arguments["fn"], arguments["iterables"], arguments["errors"]
@@ -69,7 +70,7 @@ def _map_job(arguments: dict[str, Any]) -> jobs.MapJob:
     if errors not in ("raise", "collect"):
         raise ValueError(f'errors must be "raise" or "collect"; got {errors!r}')
     retries = whole_number("retries", arguments["retries"], 0, "2")
-    feed = Feed(inputs)
+    feed = feed_type(inputs)
     function = MappedFunction(fn, feed.datasets, feed.star) if feed.datasets or feed.star else fn
     named = [*((dataset, "dataset") for dataset in feed.datasets.values()), (fn, "function")]
     task = Task(function, _namespace(), named)
@@ -113,7 +114,8 @@ def map(
         list. The same call again computes only what is missing. See also `load`.
     if_changed: what to do when the folder's results came from another function, other values or
         other items: "raise", "resume" (keep them) or "restart" (discard them).
-    workers: how many processes; by default the CPUs granted. 0 runs in this process.
+    workers: how many processes; by default the CPUs granted, or fewer if memory runs short.
+        0 runs in this process.
     errors: "collect" puts a failed item's exception in its place, and goes on.
     retries: how many more tries an item gets after it raises, crashes or times out.
     timeout: seconds for each item.
@@ -154,7 +156,7 @@ def imap(
     Closing or dropping the iterator stops the work.
     """
     with hidden_frames():
-        return jobs.iterate_items(_map_job(locals()))
+        return jobs.iterate_items(_map_job(locals(), StreamFeed))
 
 
 def spawn(

@@ -13,11 +13,14 @@ from nbpar.system.address import address_of, borrow
 from .memory import shared_heap
 from .memory.mappings import count_mapping, may_map
 from .memory.segment_cache import Place, Segment, fill
-from .memory.views import IN_HEAP, SMALL, Position, Region, View, plan
+from .memory.views import ALIGNMENT, IN_HEAP, SMALL, Position, Region, View, plan
 from .objects.numbering import TableIndex
 
 #: Up to this size, copying through the channel is faster than making a segment.
 INLINE = 128 << 10
+#: A user may keep one array of a result, which must not keep the others alive. So an array of this
+#: size gets a segment to itself, up to this many in a payload, and a smaller one is copied out.
+_OWN_SEGMENT, _OWN_SEGMENTS = 512 << 10, 32
 
 #: Data travels as bytes, as a segment's number with an offset and a size, or in the shared heap.
 _Data = bytes | bytearray | tuple[int, int, int] | shared_heap.SharedRef
@@ -41,6 +44,8 @@ class Payload:
     serial: int = 0
     #: For results, this has by key the digest of each object that came from the notebook.
     digests: dict[int, bytes | None] | None = None
+    #: For items, so many of the bytes are in segments that were sent earlier in the run.
+    reused_bytes: int = 0
 
     def wire(self) -> tuple[Any, ...]:
         identity = self.serial, self.digests
@@ -62,6 +67,13 @@ class _RegionRow(NamedTuple):
     kinds: int
     views: int
     label: str
+
+
+def place_apart(regions: list[Region]) -> dict[Region, Place]:
+    """Give each of the largest regions of a result its own segment."""
+    large = [region for region in regions if region.size >= _OWN_SEGMENT]
+    blocks = [(region.address, region.size) for region in large]
+    return dict(zip(large, fill(blocks, _OWN_SEGMENTS, _OWN_SEGMENT), strict=True))
 
 
 def make_payload(
@@ -173,12 +185,18 @@ class Unpacker:
     """This opens one payload. The rebuild functions reach it through `current_unpacker`.
 
     With ``copies``, data in the shared heap arrives copy-on-write, on one mapping for each block.
+    With ``apart``, no small region keeps a segment alive.
     """
 
     def __init__(
-        self, payload: Payload, receiver: Endpoint, copies: dict[int, memoryview] | None = None
+        self,
+        payload: Payload,
+        receiver: Endpoint,
+        copies: dict[int, memoryview] | None = None,
+        *,
+        apart: bool = False,
     ) -> None:
-        self.receiver, self._copies = receiver, copies
+        self.receiver, self._copies, self._apart = receiver, copies, apart
         self._isolated: dict[int, MappedSegment] = {}
         self.handles = payload.handles
         self.segments = payload.handles[len(payload.handles) - len(payload.segments) :]
@@ -214,8 +232,9 @@ class Unpacker:
             return position, row._replace(kinds=0), copy
         if position.region not in self._memory:
             memory = self._read(row.block)
-            if self._copies_out and isinstance(row.block, tuple):
-                memory = bytearray(memory)
+            is_small = self._apart and len(memory) < _OWN_SEGMENT
+            if (self._copies_out or is_small) and isinstance(row.block, tuple):
+                memory = _aligned_copy(memory)
             self._memory[position.region] = memory
         return position, row, self._memory[position.region]
 
@@ -255,6 +274,14 @@ class Unpacker:
         if isinstance(block, shared_heap.SharedRef):
             return block.attach(self.handles[block.lock])
         return block
+
+
+def _aligned_copy(memory: memoryview) -> memoryview:
+    room = memoryview(bytearray(len(memory) + ALIGNMENT))
+    start = (address_of(memory) - address_of(room)) % ALIGNMENT
+    copy = room[start : start + len(memory)]
+    copy[:] = memory
+    return copy
 
 
 current_unpacker: ContextVar[Unpacker] = ContextVar("current_unpacker")

@@ -12,7 +12,7 @@ from .code import class_ids
 from .identity.returning import ResultPickler
 from .objects.numbering import ObjectTable, TableIndex
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
-from .payload import Endpoint, MappedSegment, Payload, Unpacker
+from .payload import Endpoint, MappedSegment, Payload, Unpacker, place_apart
 
 _MISSING = object()
 
@@ -93,7 +93,7 @@ class Receiver(Endpoint):
         pickler.remote = self._remote
         dump_or_explain(pickler, obj, what, "back from the worker")
         warn_of(pickler, "a result", self._warned)
-        payload = payload_of(pickler, None, what)[0]
+        payload = payload_of(pickler, place_apart, what)[0]
         payload.digests = pickler.digests()
         return payload
 

@@ -14,6 +14,7 @@ whose name is computed at run time (`code.late_names`).
 import functools
 import io
 import linecache
+import weakref
 from collections import ChainMap, Counter
 from collections.abc import Iterable
 from types import BuiltinMethodType, MethodType, ModuleType
@@ -31,7 +32,7 @@ from .explain import explain
 from .extras import Extras
 from .identity.outgoing import CapturedObjects
 from .identity.returning import unchanged_objects
-from .memory.segment_cache import Place, SegmentCache
+from .memory.segment_cache import Place, Segment, SegmentCache
 from .memory.views import SMALL, Region
 from .objects.numbering import ObjectTable
 from .objects.type_checks import is_code
@@ -75,6 +76,8 @@ class Sender(Endpoint):
         self.refused: dict[str, TransferError] = {}
         #: If the items cannot change during the run, they need not be compared again.
         self.frozen = False
+        #: This says whether the workers reseed the generators in the definitions for each item.
+        self.seeds_each_item = False
         #: This says whether the workers are on other hosts.
         self.remote = False
         self._segment_cache = segment_cache
@@ -96,6 +99,8 @@ class Sender(Endpoint):
         self._sources_sent: set[str] = set()
         self._warned: set[object] = set()
         self._epoch = object()
+        self._segments_sent: weakref.WeakSet[Segment] = weakref.WeakSet()
+        self._reused_bytes = 0
 
     def variables(self, reads: Iterable[str], maybe: Iterable[str] = ()) -> list[Variable]:
         """Return the notebook's variables of these names that the workers do not have yet."""
@@ -209,7 +214,9 @@ class Sender(Endpoint):
                 break
         warn_of(pickler, "the items", self._warned)
         self._repeats.note(pickler.generators, items)
+        self._reused_bytes = 0
         payload = payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
+        payload.reused_bytes = self._reused_bytes
         table = ObjectTable.register(pickler.numbering.objects)
         payload.serial, payload.keep = table.serial, (payload.keep, table)
         return payload
@@ -221,7 +228,7 @@ class Sender(Endpoint):
 
     @gc_pause.paused
     def unpack(self, payload: Payload) -> Any:
-        unpacker = Unpacker(payload, self)
+        unpacker = Unpacker(payload, self, apart=True)
         if payload.digests:
             unpacker.unchanged = unchanged_objects(payload.digests)
         return unpacker.load()
@@ -269,4 +276,7 @@ class Sender(Endpoint):
             if (largest := max(worth, key=lambda region: region.size)).view.label:
                 add_note(error, f"{units.size(largest.size)} of it is in `{largest.view.label}`.")
             raise
-        return dict(zip(worth, places, strict=True))
+        placed = dict(zip(worth, places, strict=True))
+        self._reused_bytes = sum(r.size for r in worth if placed[r].segment in self._segments_sent)
+        self._segments_sent.update(place.segment for place in places)
+        return placed

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Iterable
-from types import BuiltinMethodType, CodeType, FunctionType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
 from .code import class_ids
@@ -16,7 +16,7 @@ from .identity.outgoing import CapturedObjects, Numbering
 from .objects.numbering import ObjectTable
 from .objects.type_checks import CachedFunction, is_code
 from .pickler import Pickler
-from .reducers import definitions, process_objects
+from .reducers import definitions, lazy_rng, process_objects
 
 
 class SenderView(Protocol):
@@ -32,6 +32,7 @@ class SenderView(Protocol):
     frozen: bool
     keeps_identity: bool
     remote: bool
+    seeds_each_item: bool
     sockets: bool
     standalone: bool
 
@@ -110,6 +111,10 @@ class DefiningPickler(_SenderPickler):
         return definitions.reduce_class(kind, fresh=True)
 
     def choose(self, kind: type) -> Any:
+        if self.sender.seeds_each_item and lazy_rng.can_wait(kind):
+            return lazy_rng.reduce_generator
+        if self.sender.seeds_each_item and kind is MethodType:
+            return functools.partial(lazy_rng.reduce_method, super().choose(kind))
         if kind is ObjectTable:
             return lambda pickler, table: pickler.numbering.reduce_table(table)
         return DefiningPickler._reduce_tail if kind is Tail else super().choose(kind)

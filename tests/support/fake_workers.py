@@ -7,6 +7,7 @@ from nbpar.errors import WorkerDied
 from nbpar.runtime.common.protocol import ChunkOutcome, Failure, Kind, Message
 from nbpar.runtime.common.status_page import Stage, StatusPage
 from nbpar.runtime.pool.worker import Host, Worker
+from nbpar.runtime.run.chunk_sizer import ChunkCost
 from nbpar.runtime.run.worker_group import Reply, WorkerLost
 from nbpar.runtime.run.worker_handle import Phase, WorkerHandle
 from nbpar.transfer.payload import Payload
@@ -45,7 +46,7 @@ class FakeWorkers:
         handle.status.item = chunk.start
         handle.enter(Phase.BUSY)
         self.sent.append(range(chunk.start, chunk.end))
-        return 8 * len(chunk.items)
+        return ChunkCost(len(chunk.items), 8 * len(chunk.items), 0, 0.0)
 
     def replace(self, gone):
         for handle in gone:

@@ -133,6 +133,8 @@ class ChunkOutcome(NamedTuple):
     failures: list[Failure]
     #: The part of the seconds that a chunk of any length takes.
     chunk_overhead: float
+    #: The part of the seconds that went into unpickling the items and pickling the results.
+    transfer_seconds: float = 0.0
 
 
 class FinalReport(NamedTuple):

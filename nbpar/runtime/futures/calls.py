@@ -157,6 +157,8 @@ class CallFeed(Feed):
 class CallScheduler(ItemScheduler):
     """This gives each idle worker one call, and passes each outcome to its future at once."""
 
+    may_shrink = False  # A call may not be safe to repeat, and a pool has a size that code can see.
+
     def __init__(self, calls: CallFeed, calls_per_worker: int | None) -> None:
         super().__init__(calls, collect=True)
         self._calls, self._calls_per_worker = calls, calls_per_worker or float("inf")

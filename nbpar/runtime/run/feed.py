@@ -9,19 +9,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbpar import system
 from nbpar.errors import TransferError
 from nbpar.transfer.objects.type_checks import ATOMS, is_dataset
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
+from . import input_survey
 
 _SLICEABLE = (list, tuple, range)
 #: A chunk from an iterator ends after this many seconds of reading, bytes, or segments.
 _READ_SECONDS = 0.02
 CHUNK_BYTES = 16 << 20
 _CHUNK_HANDLES = 4
+#: From this size on, items may hold a large object in common, which is worth sending once.
+_LARGE_ITEM = 64 << 10
 #: This shortens the reprs of items in messages.
 SHORT = reprlib.Repr()
 SHORT.maxstring = SHORT.maxother = 70
+
+
+class NoItemYet(Exception):
+    """An input has no item now, but may have one later."""
 
 
 @dataclass(slots=True, eq=False)
@@ -71,15 +79,25 @@ def _brief(item: Any) -> str:
 class Feed:
     """This gives the items of a map's inputs, zipped. A dataset's items are its indices."""
 
+    #: Whether the last read took so long that finished results should be handed over first.
+    is_slow = False
+    #: If there is one, this is ready to be read when an item has come that was not there before.
+    wakeup: system.WakeupPipe | None = None
+
     def __init__(self, inputs: Sequence[Any]) -> None:
         self.datasets = {at: source for at, source in enumerate(inputs) if is_dataset(source)}
         #: Whether each item is a tuple of arguments.
         self.star = len(inputs) > 1
         columns = [range(len(s)) if at in self.datasets else s for at, s in enumerate(inputs)]
-        #: Whether the items can be had by slicing, which runs none of the user's code.
+        #: Whether the items can be had by slicing.
         self.sliceable = all(type(column) in _SLICEABLE for column in columns)
         self._columns = columns
         self.items: Iterator[Any] = zip(*columns, strict=False) if self.star else iter(columns[0])
+        #: Whether reading the items runs none of the user's code, and so changes none of them.
+        self.runs_no_code = self.sliceable or input_survey.runs_no_code(self.items)
+        #: Whether the items of an iterator are pickled a chunk at a time, as those of a list are.
+        self.packs_together = False
+        self._has_checked_input = False
         self.length = _length(columns)
         #: The index of the next item.
         self.taken = 0
@@ -103,17 +121,33 @@ class Feed:
             return None
         if not sender.frozen:
             sender.captured.record_early()
-        chunk = self._slice(most) if self.sliceable else self._read(most, sender)
+        if self.sliceable:
+            chunk = self._slice(most)
+        else:
+            chunk = self._read(most) if self.packs_together else self._read_and_pack(most, sender)
         self.taken = chunk.end
         return chunk if chunk.items else None
+
+    def close(self) -> None:
+        """Let go of the input, because the run has ended."""
 
     def _slice(self, most: int) -> Chunk:
         parts = [column[self.taken : self.taken + most] for column in self._columns]
         chunk = Chunk(self.taken, list(zip(*parts, strict=False)) if self.star else parts[0])
-        self.exhausted = chunk.end >= min(map(len, self._columns))
+        # A range can be too long for `len`.
+        self.exhausted = not all(column[chunk.end : chunk.end + 1] for column in self._columns)
         return chunk
 
-    def _read(self, most: int, sender: Sender) -> Chunk:
+    def _read(self, most: int) -> Chunk:
+        items: list[Any] = []
+        try:
+            items.extend(itertools.islice(self.items, most))
+        except Exception as error:
+            self.error = error
+        self.exhausted = len(items) < most
+        return Chunk(self.taken, items)
+
+    def _read_and_pack(self, most: int, sender: Sender) -> Chunk:
         """Read from an iterator. It may reuse one object, so each item is pickled as it comes."""
         items: list[Any] = []
         chunk = Chunk(self.taken, items)
@@ -130,15 +164,26 @@ class Feed:
                         payload = sender.pack(item, "the item", range(index, index + 1))
                         chunk.snapshots[index] = payload
                         nbytes, handles = nbytes + payload.nbytes, handles + len(payload.handles)
+                        if payload.nbytes > _LARGE_ITEM:
+                            self._note_large_item()
                     except TransferError as error:
                         chunk.snapshots[index] = error
                 items.append(item)
                 if nbytes > CHUNK_BYTES or handles >= _CHUNK_HANDLES or clock() > deadline:
                     return chunk
+        except NoItemYet:
+            return chunk
         except Exception as error:
             self.error = error
         self.exhausted = len(items) < most
         return chunk
+
+    def _note_large_item(self) -> None:
+        """Pickle the later items together, if reading them cannot change the earlier ones."""
+        if not self._has_checked_input:
+            self._has_checked_input = True
+            # A generator that has begun may have nothing left to run but a plain loop.
+            self.packs_together = self.runs_no_code or input_survey.runs_no_code(self.items)
 
     def name(self, index: int, item: Any) -> str:
         """Return what messages call an item, such as ``item 7 ('scans/007.tif')``."""

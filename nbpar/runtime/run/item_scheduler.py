@@ -1,13 +1,8 @@
 """This is the scheduling policy for a map: any worker may run any item, in chunks.
 
-No one chunk size suits all work. Small chunks spend their time on messages, and large ones leave
-workers idle at the end or behind a slow item. So the size is measured. The first chunks hold one
-item. After each, the size moves towards as many items as take 20 ms, and it shrinks again near
-the end of the input.
-
-Items can still turn slow in the middle of a chunk. So each chunk has a time limit, after which
-its worker starts no further item. When the status page shows that a worker is on one item past
-that limit, the rest of its chunk goes to other workers without any message.
+`chunk_sizer` says how long a chunk is. Items can still turn slow in the middle of one. So each chunk
+has a time limit, after which its worker starts no further item. When the status page shows that a
+worker is on one item past that limit, the rest of its chunk goes to other workers without any message.
 
 One hole remains. A worker sends its results only at the end of a chunk, so if it dies, the items
 that it had finished run again.
@@ -19,22 +14,17 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from nbpar import units
+from nbpar import system, units
 from nbpar.errors import ForkBombError, TransferError, add_note
 from nbpar.runtime.common.protocol import ChunkOutcome, RankInfo
 from nbpar.runtime.common.status_page import Stage
 from . import failures
-from .feed import CHUNK_BYTES, Chunk, Feed
+from .chunk_sizer import ChunkCost, ChunkSizer
+from .feed import Chunk, Feed
 from .scheduler import Scheduler
 from .worker_group import Reply, WorkerLost
 from .worker_handle import Phase, WorkerHandle
 
-#: The seconds of work to aim for in a chunk, and a chunk's time limit.
-_CHUNK_SECONDS, _TIME_LIMIT = 0.02, 0.1
-#: A chunk is at most this many times as long as one that has been measured.
-_GROWTH = 8
-#: A chunk's work should be this many times its overhead, and near the end at least this many.
-_OVERHEADS, _FEWEST_OVERHEADS = 20, 4
 #: An item that was running on this many hosts when each was lost is taken to be the cause.
 _HOSTS_LOST = 3
 
@@ -43,7 +33,7 @@ class ItemScheduler(Scheduler):
     """This hands out a feed's items in chunks, and retries or collects the ones that fail."""
 
     noun, progress_words = "item", "items"
-    many_per_worker = splits_generators = True
+    many_per_worker = splits_generators = may_shrink = True
 
     def __init__(
         self, feed: Feed, *, lazy: bool = False, collect: bool = False, retries: int = 0
@@ -56,10 +46,9 @@ class ItemScheduler(Scheduler):
         self._hosts_lost: Counter[int] = Counter()
         #: The lowest index that has failed. No item from there on is sent.
         self._stop = math.inf
-        self._chunk_size = self._smallest_size = 1
-        self._item_bytes = 0.0
-        #: This only grows, so it is never less than what a busy worker was told.
-        self._time_limit = _TIME_LIMIT
+        self._sizer = ChunkSizer(lambda: system.memory().spare // self._workers.size)
+        #: By rank, what it took to send the chunk that the worker has.
+        self._sent: dict[int, ChunkCost] = {}
 
     def workers_wanted(self, count: int) -> tuple[int, int]:
         return min(count, self.feed.length or count), 1
@@ -101,28 +90,28 @@ class ItemScheduler(Scheduler):
         keep_going, send = self.collect or self.retries > 0, self._workers.send_chunk
         while chunk := self._next_chunk():
             try:
-                nbytes = send(handle, chunk, self._time_limit, keep_going=keep_going)
+                cost = send(handle, chunk, self._sizer.time_limit, keep_going=keep_going)
             except TransferError as error:
                 if len(chunk.items) > 1:
                     self._put_back(chunk, len(chunk.items) // 2)
                 else:
                     self._fail(chunk, chunk.start, error, handle.rank)
             else:
-                self._item_bytes = max(self._item_bytes / 2, nbytes / len(chunk.items))
+                self._sent[handle.rank] = cost
                 return
 
     def _next_chunk(self) -> Chunk | None:
         workers, feed = self._workers.size, self.feed
-        size = min(self._chunk_size, max(1, int(CHUNK_BYTES / (self._item_bytes + 1))))
-        if feed.length is not None:
-            # Chunks get smaller towards the end, so that the workers finish together.
-            share = (feed.length - self.done) // workers
-            size = min(size, max(1, share // 4, min(self._smallest_size, share)))
+        size = self._sizer.size(
+            None if feed.length is None else (feed.length - self.done) // workers
+        )
         if self._can_resend():
             _, _, largest, chunk = heapq.heappop(self._to_resend)
             cut = chunk.start + int(min(size, largest))
             self._put_back(chunk.part(cut, chunk.end), largest)
             return chunk.part(chunk.start, cut)
+        if feed.is_slow and self._next_index in self._blocks:
+            return None
         if self.lazy:
             # The read-ahead starts small, and grows only with what the reader has taken.
             window = max(4 * workers, min(self._next_index, 4 * workers * size))
@@ -150,16 +139,16 @@ class ItemScheduler(Scheduler):
             if chunk is None or len(chunk.items) == 1 or status.stage != Stage.RUNNING:
                 continue
             handle.running_at = handle.running_at or status.now()
-            overdue = now - handle.running_at > 1.5 * self._time_limit
+            overdue = now - handle.running_at > 1.5 * self._sizer.time_limit
             if overdue and (cut := status.item + 1) < chunk.end:
                 handle.chunk = chunk.part(chunk.start, cut)
                 self._put_back(chunk.part(cut, chunk.end))
-                self._chunk_size = 1
+                self._sizer.note_slow_item()
 
     def _recover(self, lost: WorkerLost, chunk: Chunk) -> None:
         index, host_lost = lost.item, lost.handle.worker.lost
         self._hosts_lost[index] += host_lost
-        if host_lost and self._hosts_lost[index] < _HOSTS_LOST:
+        if lost.excused or (host_lost and self._hosts_lost[index] < _HOSTS_LOST):
             self._put_back(chunk)
         elif lost.stage == Stage.RUNNING or len(chunk.items) == 1:
             # The results that the worker had not yet sent were lost with it.
@@ -171,7 +160,9 @@ class ItemScheduler(Scheduler):
 
     def _take_results(self, reply: Reply, chunk: Chunk) -> None:
         outcome: ChunkOutcome = reply.message.body
+        began = time.perf_counter()
         results, errors = self._unpack(reply, chunk.start)
+        unpack_seconds = time.perf_counter() - began
         if not results:
             if len(chunk.items) > 1:
                 self._put_back(chunk, 1)
@@ -186,16 +177,10 @@ class ItemScheduler(Scheduler):
             if index in errors:
                 self._fail(chunk, index, errors[index], reply.handle.rank)
             start = index + 1
-        self._resize(outcome, reply.message.payloads[0].nbytes)
-
-    def _resize(self, outcome: ChunkOutcome, result_bytes: int) -> None:
-        overhead = outcome.chunk_overhead
-        rate = outcome.done / max(outcome.seconds - overhead, 1e-6)
-        ideal = int(rate * max(_CHUNK_SECONDS, _OVERHEADS * overhead))
-        self._chunk_size = max(1, min(ideal, max(self._chunk_size, _GROWTH * outcome.done)))
-        self._smallest_size = int(rate * _FEWEST_OVERHEADS * overhead)
-        self._time_limit = max(self._time_limit, 2 * _OVERHEADS * overhead)
-        self._item_bytes = max(self._item_bytes, result_bytes / outcome.done)
+        if sent := self._sent.pop(reply.handle.rank, None):
+            nbytes = sent.nbytes + reply.message.payloads[0].nbytes
+            cost = sent._replace(nbytes=nbytes, seconds=sent.seconds + unpack_seconds)
+            self._sizer.note(cost, outcome, self._workers.size, warm=reply.handle.chunks_done > 1)
 
     def _fail(self, chunk: Chunk, index: int, error: BaseException, rank: int | None) -> None:
         """Retry an item, collect its error or end the run. A crash's error needs no ``rank``."""

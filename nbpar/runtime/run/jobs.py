@@ -51,7 +51,7 @@ def iterate_items(job: MapJob) -> Generator[Any, None, None]:
 
 
 def _iterate(job: MapJob) -> Generator[Any, None, None]:
-    with hidden_frames():
+    with hidden_frames(), contextlib.closing(job.feed):
         if not job.feed.exhausted:
             yield from job.driver(lazy=True).iterate()
 

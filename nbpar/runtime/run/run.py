@@ -66,9 +66,12 @@ class Run(GuardedRun):
     def on_breach(self, breach: Breach) -> None:
         if self.workers.guard_error:
             return
+        shortage = self.workers.shortage
         if isinstance(breach, ProcessBreach):
             budget.stop_enclosing_run(breach.too_deep)
             self.workers.stop(guard_errors.too_many_processes(breach, self.workers, self.scheduler))
+        elif breach.rank is not None and shortage.stop_half(self.workers.handles, breach.rank):
+            return
         else:
             self.workers.stop(guard_errors.too_much_memory(breach, self.workers, self.scheduler))
         if local := self.local_workers():  # A host of a cluster has already killed its own.

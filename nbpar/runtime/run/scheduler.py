@@ -15,7 +15,7 @@ from nbpar.errors import ForkBombError, add_note
 from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.user_frames import rebuild_error, text_of
 from nbpar.runtime.pool.worker import Worker
-from . import failures
+from . import failures, partial
 from .feed import Feed
 from .worker_group import Reply, WorkerGroup, WorkerLost
 from .worker_handle import Phase
@@ -38,6 +38,8 @@ class Scheduler(abc.ABC):
     shows_progress = True
     #: Whether the caller takes results one at a time, and runs code of its own in between.
     lazy = False
+    #: Whether the run can go on with fewer workers than it began with.
+    may_shrink = False
     #: Whether a failed item's exception counts as its result, and how many more tries it gets.
     collect, retries = False, 0
 
@@ -83,7 +85,7 @@ class Scheduler(abc.ABC):
 
     def start(self, workers: WorkerGroup) -> None:
         self._workers = workers
-        workers.sender.frozen = self.feed.sliceable and not self.lazy
+        workers.sender.frozen = self.feed.runs_no_code and not self.lazy
 
     def next_block(self) -> tuple[int, list[Any]] | None:
         """Hand over the next results in order, with the first one's index, if they have come."""
@@ -95,8 +97,7 @@ class Scheduler(abc.ABC):
 
     def finished(self, before: Sequence[Any] = ()) -> dict[int, Any]:
         """Return the results so far by index. ``before`` are those that were handed over."""
-        blocks = {0: before, **self._blocks} if before else self._blocks
-        return {i: v for start in sorted(blocks) for i, v in enumerate(blocks[start], start)}
+        return partial.of_blocks({0: before, **self._blocks})
 
     def _finish(self, start: int, results: list[Any]) -> None:
         self._blocks[start] = results

@@ -83,8 +83,10 @@ class WorkerDriver(Driver):
         size = lease.backend.fit(*scheduler.workers_wanted(options.worker_count), options)
         self._task, self.scheduler, self._lease = task, scheduler, lease
         self.sender = lease.new_sender(task, options)
+        self.sender.seeds_each_item = options.seed is not None and scheduler.splits_generators
         self._reporter = out = reporter.choose(quiet=options.quiet, background=background)
         self._workers = WorkerGroup(size, lease, options, self.sender, scheduler.feed, out)
+        self._workers.shortage.may_shrink = scheduler.may_shrink and options.workers is None
         self.run = Run(self._workers, scheduler, background=background)
         self._cleanup = contextlib.ExitStack()
         self._wakeup: system.WakeupPipe | None = None
@@ -164,7 +166,9 @@ class WorkerDriver(Driver):
 
     def _poll(self, timeout: float) -> list[Reply | WorkerLost]:
         self._reporter.tick(self.run)  # This is the best time, since each worker has just got work.
-        return self._workers.poll(timeout, self._check_alarm, self._wakeup)
+        # A cluster cannot wait on a pipe, so there a late item is found when the wait ends.
+        wakeup = None if self._lease.backend.remote else self._wakeup or self.scheduler.feed.wakeup
+        return self._workers.poll(timeout, self._check_alarm, wakeup)
 
     def _check_alarm(self) -> None:
         MONITOR.check_processes([self.run], Tree(os.getpid()))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nbpar import system
-from nbpar.errors import NbparError, TransferError
+from nbpar.errors import MemoryLimitError, NbparError, TransferError
 from nbpar.runtime.common import interrupts
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Begin, ChunkHeader, FinalReport, Kind, Message
@@ -21,15 +21,19 @@ from nbpar.system import descriptors
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
 from . import failures
+from .chunk_sizer import ChunkCost
 from .console import Console
 from .crashes import CrashTracker
 from .feed import Chunk, Feed
 from .lease import Lease
 from .output import OutputRelay
+from .shortage import Shortage
 from .worker_handle import Phase, WorkerHandle
 
 #: The seconds that a worker may take in each of these phases. The others have the run's time-out.
 _TIME_LIMITS = {Phase.STARTING: 300.0, Phase.ENDING: 30.0, Phase.IDLE: None}
+#: A wait that overruns by more than this many seconds was suspended, as a closed laptop is.
+_OVERRUN_SECONDS = 0.25
 
 
 class Reply(NamedTuple):
@@ -48,6 +52,8 @@ class WorkerLost(NamedTuple):
     error: NbparError
     stage: int
     item: int
+    #: Whether it only lacked the memory that other workers had, so that its items are not to blame.
+    excused: bool = False
 
 
 class WorkerGroup:
@@ -56,7 +62,8 @@ class WorkerGroup:
     def __init__(
         self, size: int, lease: Lease, options: Options, sender: Sender, feed: Feed, out: Console
     ) -> None:
-        self.size, self.lease, self.sender = size, lease, sender
+        self.lease, self.sender = lease, sender
+        self.shortage = Shortage(size)
         self.options, self.console, self._feed = options, out, feed
         self._output, self._crashes = OutputRelay(out), CrashTracker(size, out)
         #: By rank, the handle of the latest worker.
@@ -73,6 +80,10 @@ class WorkerGroup:
         self._leased: list[Worker] = []
         self._begins: Sequence[Begin] = ()
         self._supplier: Supplier | None = None
+
+    @property
+    def size(self) -> int:
+        return self.shortage.size
 
     def having(self, *phases: Phase) -> list[WorkerHandle]:
         return [handle for handle in self.handles if handle.phase in phases]
@@ -93,6 +104,13 @@ class WorkerGroup:
         title = self.lease.title
         self.handles = [WorkerHandle(at, worker, title) for at, worker in enumerate(self._leased)]
 
+    def shrink_to(self, count: int) -> None:
+        """Before the run begins, give back all but the first ``count`` workers."""
+        with interrupts.deferred():
+            self.lease.backend.give_back(self._leased[count:])
+            del self._leased[count:], self.handles[count:]
+            self.shortage.start_with(len(self.handles))
+
     def begin(self, begins: Sequence[Begin], supplier: Supplier) -> None:
         """Send each rank its BEGIN message: now if its worker is warm, or else when it is up."""
         self._begins, self._supplier = begins, supplier
@@ -107,9 +125,12 @@ class WorkerGroup:
 
     def send_chunk(
         self, handle: WorkerHandle, chunk: Chunk, time_limit: float, *, keep_going: bool = False
-    ) -> int:
-        """Give an idle worker a chunk, and return its size in bytes. May raise `TransferError`."""
+    ) -> ChunkCost:
+        """Give an idle worker a chunk, and return what that took. May raise `TransferError`."""
+        began, known = time.perf_counter(), len(self.sender.definitions)
         payloads = chunk.pack(self.sender)
+        # New definitions are sent once in a run, so their time says nothing of later chunks.
+        seconds = time.perf_counter() - began if len(self.sender.definitions) == known else 0.0
         definitions = self._new_definitions(handle)
         snapshots = [index - chunk.start for index in chunk.snapshots]
         header = ChunkHeader(chunk.start, len(definitions), snapshots, keep_going, time_limit)
@@ -117,7 +138,8 @@ class WorkerGroup:
         handle.status.item = chunk.start
         self.first_sent = self.first_sent or handle.sent_at
         self._send(handle, Phase.BUSY, Message(Kind.CHUNK, header, definitions + payloads))
-        return sum(payload.nbytes for payload in payloads)
+        nbytes = sum(payload.nbytes for payload in payloads)
+        return ChunkCost(len(chunk.items), nbytes, payloads[0].reused_bytes, seconds)
 
     def send_question(self, handle: WorkerHandle, question: Any) -> None:
         payload = self.sender.pack(question, "the question")
@@ -151,6 +173,7 @@ class WorkerGroup:
             child = handle.worker.child
             sources += child.channel, child.stdout, child.stderr
         ready = set(self.lease.backend.wait(sources, timeout))
+        waited = min(time.monotonic() - began, timeout + _OVERRUN_SECONDS)
         if wakeup and wakeup.output in ready:
             wakeup.output.read()
         if any(h.status.alarm and h.worker.child.channel in ready for h in live):
@@ -166,8 +189,10 @@ class WorkerGroup:
                 events.append(self._receive(handle))
             else:
                 # Time is counted only here, so the pauses of an imap's reader do not count.
-                handle.count_wait(time.monotonic() - began)
+                handle.count_wait(waited)
                 events.append(self._check_time(handle))
+        if news := self.shortage.news():
+            self.console.hint(news)
         return [event for event in events if event]
 
     def _receive(self, handle: WorkerHandle) -> Reply | WorkerLost | None:
@@ -180,6 +205,8 @@ class WorkerGroup:
             self._output.drain(handle)
             if self.guard_error:
                 raise self.guard_error from None
+            if self.shortage.was_stopped(handle):
+                return self._lose(handle, MemoryLimitError(f"{handle.title} was stopped."))
             return self._lose(handle, self._crashes.died(handle, self.current_item(handle)))
         except OSError as error:
             raise TransferError(
@@ -230,7 +257,8 @@ class WorkerGroup:
 
     def _lose(self, handle: WorkerHandle, error: NbparError) -> WorkerLost:
         chunk, stage = handle.chunk, handle.status.stage
-        event = WorkerLost(handle, chunk, error, stage, handle.current_index(chunk) if chunk else 0)
+        index = handle.current_index(chunk) if chunk else 0
+        event = WorkerLost(handle, chunk, error, stage, index, self.shortage.excuses(handle, error))
         was_shut_down = handle.worker not in self.lease.backend.leased
         self.dismiss(handle)
         if was_shut_down and not self.ending:
@@ -250,7 +278,9 @@ class WorkerGroup:
 
     def replace(self, gone: Sequence[WorkerHandle]) -> None:
         had = len(self._leased)
-        self.lease.backend.lease(len(gone), self.options, self._leased)
+        if (count := min(len(gone), self.size - had)) <= 0:
+            return
+        self.lease.backend.lease(count, self.options, self._leased)
         # A cluster that has lost a host may have room for only some.
         for old, worker in zip(gone, self._leased[had:], strict=False):
             self.handles[old.rank] = WorkerHandle(old.rank, worker)
@@ -258,7 +288,8 @@ class WorkerGroup:
 
     def try_again(self, lost: WorkerLost) -> None:
         """Replace a worker that died before it had work, unless that keeps happening."""
-        self._crashes.note_death_before_work(lost.handle.rank, lost.error)
+        if not lost.excused:
+            self._crashes.note_death_before_work(lost.handle.rank, lost.error)
         self.replace([lost.handle])
 
     def release(self, *, failed: bool) -> None:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from nbpar.transfer.reducers import rng
+from nbpar.transfer.reducers import lazy_rng, rng
 
 
 @functools.lru_cache(maxsize=1024)
@@ -27,35 +27,40 @@ class Seeder:
         self._seed = int.from_bytes(os.urandom(16), "little") if seed is None else seed
         self._captured = captured
         self._split = split
-        self._index = 0
-        self._names: list[str] = []
+        #: These generators are reseeded at each start, each from its family of streams.
+        self._eager: list[tuple[Any, int]] = []
+        self._turn = lazy_rng.Turn()
         self._counts: Counter[str] = Counter()
         self._states: list[Any] = []
 
     def start(self, index: int) -> None:
         """Begin the streams of one rank or item."""
-        self._index = index
+        self._turn.begin(index)
         for library in rng.LIBRARIES:
             if library in sys.modules:
                 self.seed_library(library)
-        if self._split:
-            for name, (_, generator) in zip(self._names, self._captured, strict=False):
-                rng.reseed(generator, _stream(self._seed, name), index)
+        for generator, stream in self._eager:
+            rng.reseed(generator, stream, index)
 
     def seed_library(self, library: str) -> None:
         stream = _stream(self._seed, library)
-        rng.reseed(rng.global_generator(library), stream, self._index)
+        rng.reseed(rng.global_generator(library), stream, self._turn.index)
         torch = sys.modules[library]
         if library == "torch" and (torch.version.cuda or torch.backends.mps.is_built()):
             torch.manual_seed(torch.default_generator.initial_seed())  # This seeds the GPUs too.
 
     def adopt_new(self) -> None:
         """Take on the generators that have arrived since the last call."""
-        for label, generator in self._captured[len(self._names) :]:
+        for label, generator in self._captured[len(self._states) :]:
             self._counts[label] += 1
-            self._names.append(name := f"{label}#{self._counts[label]}")
+            stream = _stream(self._seed, f"{label}#{self._counts[label]}")
+            if lazy_rng.follow(generator, stream, self._turn):
+                self._states.append(None)
+                continue
+            if self._split:
+                self._eager.append((generator, stream))
             if self._split or rng.is_librarys(generator):
-                rng.reseed(generator, _stream(self._seed, name), self._index)
+                rng.reseed(generator, stream, self._turn.index)
             self._states.append(rng.state_of(generator))
 
     def used_generators(self) -> set[str]:

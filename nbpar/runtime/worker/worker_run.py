@@ -67,7 +67,8 @@ class WorkerRun:
         try:
             items = self._unpack_items(header, payloads)
         except BaseException as error:
-            return self._reply(0, 0.0, None, [(header.start, Stage.LOADING, error)])
+            return self._reply(0, 0.0, 0.0, None, [(header.start, Stage.LOADING, error)])
+        transfer = time.perf_counter() - began
         # A function that returns None may be changing its item in place. Check the first item only.
         checking = self._items_changed is None and type(items[0]) not in ATOMS
         before = Record(items[0]) if checking else None
@@ -78,8 +79,10 @@ class WorkerRun:
         del items
         status.item, status.stage = header.start + max(0, len(results) - 1), Stage.RETURNING
         self._hooks.finish_chunk(results)
+        finished = time.perf_counter()
         payload = self._pack_results(results, header.start, errors)
-        return self._reply(len(results), time.perf_counter() - began, payload, errors)
+        now = time.perf_counter()
+        return self._reply(len(results), now - began, transfer + now - finished, payload, errors)
 
     def answer(self, payloads: Sequence[Payload]) -> Message:
         """Reply to a question. The reply is empty if the answer cannot be found or sent."""
@@ -151,12 +154,14 @@ class WorkerRun:
         errors[:] = [(start + at, Stage.RETURNING, together) for at in range(len(results))]
         return None
 
-    def _reply(self, done: int, took: float, results: Payload | None, errors: _Errors) -> Message:
+    def _reply(
+        self, done: int, took: float, transfer: float, results: Payload | None, errors: _Errors
+    ) -> Message:
         payloads = [results or self._receiver.pack([None] * done, "")]
         failures = [self.describe(*error, payloads) for error in errors]
         errors.clear()  # The errors' frames hold this list, and that cycle would hold the data.
         self._receiver.end_chunk()
-        outcome = protocol.ChunkOutcome(done, took, failures, self._hooks.chunk_overhead)
+        outcome = protocol.ChunkOutcome(done, took, failures, self._hooks.chunk_overhead, transfer)
         return Message(Kind.RESULTS, outcome, payloads)
 
     def describe(self, item: int, stage: Stage, error: BaseException, to: list[Payload]) -> Failure:

@@ -60,11 +60,13 @@ def require_room(nbytes: int) -> None:
         )
 
 
-def fill(blocks: Sequence[tuple[int, int]]) -> list[Place]:
-    """Copy blocks, given as address and size, into a few new segments."""
+def fill(
+    blocks: Sequence[tuple[int, int]], most_alone: int = _ALONE, alone_size: int = _ALONE_SIZE
+) -> list[Place]:
+    """Copy blocks, given as address and size, into new segments. The largest get one each."""
     require_room(sum(size for _, size in blocks))
-    large = [i for i, (_, size) in enumerate(blocks) if size >= _ALONE_SIZE]
-    alone = set(sorted(large, key=lambda i: -blocks[i][1])[:_ALONE])
+    large = [i for i, (_, size) in enumerate(blocks) if size >= alone_size]
+    alone = set(sorted(large, key=lambda i: -blocks[i][1])[:most_alone])
     groups = [[i] for i in alone] + [[i for i in range(len(blocks)) if i not in alone]]
     places: dict[int, Place] = {}
     for group in filter(None, groups):

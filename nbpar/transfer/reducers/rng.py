@@ -44,6 +44,10 @@ def is_librarys(generator: Any) -> bool:
     return library_objects.find_anywhere(generator) is not None
 
 
+def bit_generator_of(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", None) or generator._bit_generator
+
+
 def reseed(generator: Any, stream: int, index: int) -> None:
     """Start stream number ``index`` of the family ``stream``; both are below 2**64."""
     if isinstance(generator, random.Random):
@@ -53,7 +57,7 @@ def reseed(generator: Any, stream: int, index: int) -> None:
         generator.manual_seed((stream + index) % (1 << 63))
     else:
         words = [*divmod(stream, 1 << 32), *divmod(index, 1 << 32)]
-        bits = getattr(generator, "bit_generator", None) or generator._bit_generator
+        bits = bit_generator_of(generator)
         if hasattr(generator, "seed") and type(bits).__name__ == "MT19937":
             generator.seed(words)
         else:

@@ -18,11 +18,10 @@ from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.loop.tracking.early_reads import value_digest
 from nbpar.notebook.loop.tracking.object_refs import MEMBERS, ObjectPaths, with_refs
 from nbpar.notebook.loop.tracking.snapshot import MISSING, Snapshot
-from nbpar.runtime.run.feed import Chunk, Feed
+from nbpar.runtime.run.feed import Feed
 from nbpar.transfer.objects.type_checks import is_dataset
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers.base import Discard
-from nbpar.transfer.sender import Sender
 from .lookahead import Lookahead
 
 #: If these types read only from memory, this many of their items can safely be listed at once.
@@ -33,19 +32,8 @@ _MOST_LISTED = 1 << 18
 class _LoopFeed(Feed):
     def __init__(self, items: Iterable[Any], drawn: dict[int, Any], *, in_memory: bool) -> None:
         super().__init__([items])
-        self._drawn_items, self._in_memory = drawn, in_memory
-
-    def take(self, most: int, sender: Sender) -> Chunk | None:
-        if self.sliceable or self.exhausted or not self._in_memory:
-            return super().take(most, sender)
-        items: list[Any] = []  # Drawing one does not refill another, so they are pickled together.
-        try:
-            items.extend(itertools.islice(self.items, most))
-        except Exception as error:
-            self.error = error
-        chunk = Chunk(self.taken, items)
-        self.taken, self.exhausted = chunk.end, len(items) < most
-        return chunk if items else None
+        self._drawn_items = drawn
+        self.packs_together = in_memory  # Drawing one such item does not refill another.
 
     def name(self, index: int, item: Any) -> str:
         """Describe an item by its own value, and not by what travels in its place."""

@@ -1,0 +1,112 @@
+"""This module decides how many items go in a chunk.
+
+No one size suits all work. Small chunks spend their time on messages, and large ones leave workers
+idle at the end or behind a slow item. So the size is measured. The first chunks hold one item.
+After each, the size moves towards as many items as take 20 ms, and it shrinks again near the end.
+
+Some costs are paid once for a chunk of any length, and chunks grow until that *overhead* is a small
+part of their time. The usual cause is an object that all the items hold, such as their parent,
+which each chunk's pickle has in full. It shows when chunks of two lengths have nearly the same
+number of bytes. So if sending takes long, a chunk of twice the length is tried.
+
+The hole is a run of items that each hold the same object, but come from a generator that calls
+other code. Each of those is pickled alone, because that code may change the object.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nbpar.runtime.common.protocol import ChunkOutcome
+from .feed import CHUNK_BYTES
+
+#: The seconds of work to aim for in a chunk, and a chunk's time limit.
+_CHUNK_SECONDS, _TIME_LIMIT = 0.02, 0.1
+#: A chunk is at most this many times as long as one that has been measured.
+_GROWTH = 8
+#: A chunk's work should be this many times its overhead, and near the end at least this many.
+_OVERHEADS, _FEWEST_OVERHEADS = 20, 4
+#: Fewer repeated bytes than this cost too little to matter.
+_REPEATED_BYTES = 64 << 10
+#: A longer chunk is tried if sending took this share of the work's time, and up to this length.
+_SLOW_SENDING, _LONGEST_TRIAL = 0.25, 8
+
+
+class ChunkCost(NamedTuple):
+    """This is what the kernel spent on a chunk, both to send it and to take its results."""
+
+    items: int
+    nbytes: int
+    #: So many of those bytes were in segments that an earlier chunk had filled.
+    reused_bytes: int
+    seconds: float
+
+
+class ChunkSizer:
+    """This learns from one run's chunks. ``spare_memory`` returns the bytes that are free."""
+
+    def __init__(self, spare_memory: Callable[[], int]) -> None:
+        self._spare_memory = spare_memory
+        #: This only grows, so it is never less than what a busy worker was told.
+        self.time_limit = _TIME_LIMIT
+        self._size = self._smallest = 1
+        self._item_bytes = 0.0
+        self._trial_size = 1
+        #: By the number of binary digits in its length, the latest chunk of about that length.
+        self._costs: dict[int, ChunkCost] = {}
+
+    def size(self, share: int | None) -> int:
+        """Return the next chunk's length. ``share`` is the items that are left for each worker."""
+        size = max(self._trial_size, min(self._size, int(CHUNK_BYTES / (self._item_bytes + 1))))
+        if share is None:
+            return size
+        # Chunks get smaller towards the end, so that the workers finish together.
+        return min(size, max(1, share // 4, min(self._smallest, share)))
+
+    def note_slow_item(self) -> None:
+        self._size = self._trial_size = 1
+
+    def note(self, cost: ChunkCost, outcome: ChunkOutcome, workers: int, *, warm: bool) -> None:
+        """Take in a finished chunk. A worker is ``warm`` after its first, which pays for imports."""
+        self._costs[cost.items.bit_length()] = cost
+        repeated = self._repeated_bytes(cost)
+        share = repeated / cost.nbytes if repeated and warm else 0.0
+        in_worker = outcome.chunk_overhead + share * outcome.transfer_seconds
+        # While the kernel pickles, it serves none of the other workers.
+        overhead = in_worker + share * cost.seconds * workers
+        rate = outcome.done / max(outcome.seconds - in_worker, 1e-6)
+        ideal = int(rate * max(_CHUNK_SECONDS, _OVERHEADS * overhead))
+        # Items of very different sizes can look like repeated bytes, so large chunks grow slowly.
+        growth = 2 if cost.nbytes - cost.reused_bytes > CHUNK_BYTES else _GROWTH
+        self._size = max(1, min(ideal, max(self._size, growth * outcome.done)))
+        self._smallest = int(rate * _FEWEST_OVERHEADS * overhead)
+        self.time_limit = max(self.time_limit, 2 * _OVERHEADS * overhead)
+        self._item_bytes = max(self._item_bytes / 2, (cost.nbytes - repeated) / outcome.done)
+        if repeated:  # The earlier estimate took the repeated bytes for an item's own.
+            self._item_bytes = (cost.nbytes - repeated) / outcome.done
+        self._trial_size = 2 * cost.items if self._is_worth_trial(cost, outcome) else 1
+
+    def _repeated_bytes(self, cost: ChunkCost) -> int:
+        """Estimate the bytes that a chunk of any length has, from the nearest other length."""
+        others = self._costs.keys() - {digits := cost.items.bit_length()}
+        repeated = cost.reused_bytes
+        if others:
+            other = self._costs[min(others, key=lambda d: (abs(d - digits), d))]
+            short, long = sorted((cost, other))
+            if long.nbytes >= 0.9 * short.nbytes:  # If not, the items only differ in size.
+                each = max(0, long.nbytes - short.nbytes) / (long.items - short.items)
+                repeated = max(repeated, int(cost.nbytes - each * cost.items))
+        return repeated if repeated >= max(_REPEATED_BYTES, cost.nbytes // 8) else 0
+
+    def _is_worth_trial(self, cost: ChunkCost, outcome: ChunkOutcome) -> bool:
+        copied = cost.nbytes - cost.reused_bytes
+        work = outcome.seconds - outcome.transfer_seconds
+        return (
+            cost.items < _LONGEST_TRIAL
+            and cost.items.bit_length() == max(self._costs)
+            and copied >= _REPEATED_BYTES
+            and cost.seconds + outcome.transfer_seconds > _SLOW_SENDING * work
+            and (
+                2 * copied <= CHUNK_BYTES
+                or (cost.items == 1 and 32 * copied < self._spare_memory())
+            )
+        )

@@ -1,0 +1,179 @@
+"""These functions look at an iterator without advancing it, to find how it may be read."""
+
+import dis
+import gc
+import io
+import itertools
+import os
+import queue
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from types import CodeType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+from nbpar.transfer.code.code_names import is_users_file, is_users_module, names_in
+from nbpar.transfer.objects.type_checks import ATOMS, loaded_classes
+
+_CONTAINERS: tuple[Any, ...] = (
+    [],
+    (),
+    range(0),
+    range(1 << 64),
+    "",
+    "é",
+    b"",
+    set[int](),
+    {},
+    {}.values(),
+    {}.items(),
+)
+#: These iterators hand out what is already in memory.
+_SOURCES = {type(iter(container)) for container in _CONTAINERS} | {
+    type(reversed(list[int]())),
+    itertools.repeat,
+    itertools.count,
+    itertools.product,
+    itertools.combinations,
+    itertools.combinations_with_replacement,
+    itertools.permutations,
+}
+#: These iterators only pass on what others give them.
+_WRAPPERS = {zip, enumerate, itertools.islice, itertools.cycle, itertools.zip_longest}
+#: Instructions whose names start like this can neither call anything nor change an object.
+_PASSIVE_INSTRUCTIONS = (
+    *("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_INT", "STORE_FAST"),
+    *("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "UNPACK_SEQUENCE"),
+    *("FOR_ITER", "GET_ITER", "END_FOR", "JUMP", "POP_", "YIELD_VALUE", "RESUME", "RETURN_"),
+    *("GEN_START", "COPY_FREE_VARS", "CALL_INTRINSIC_1", "RERAISE", "NOP", "NOT_TAKEN"),
+)
+
+#: Code that has one of these names may wait for something outside itself.
+_WAITING_NAMES = {"sleep", "wait", "acquire", "recv", "accept", "select", "poll", "input"}
+#: These packages have objects or modes that belong to one thread. Our own runs draw in the cell's.
+_THREAD_BOUND = {
+    "sqlite3",
+    "sqlalchemy",
+    "django",
+    "torch",
+    "asyncio",
+    "greenlet",
+    "tkinter",
+    "nbpar",
+}
+#: These packages only show output, so what their objects hold says nothing about an input.
+_OUTPUT = {"logging", "ipykernel", "IPython", "ipywidgets"}
+#: A survey looks at this many objects, and at this many of the parts of each.
+_MOST_OBJECTS, _MOST_PARTS = 2000, 60
+
+
+def runs_no_code(iterator: Any) -> bool:
+    """Return whether advancing an iterator surely changes nothing but the iterator itself."""
+    kind = type(iterator)
+    if kind is GeneratorType:
+        if not _is_passive_loop(iterator):
+            return False
+        held = _held_by(iterator)
+    elif kind in _WRAPPERS:
+        groups = (part if type(part) is tuple else (part,) for part in gc.get_referents(iterator))
+        held = list(itertools.chain.from_iterable(groups))
+    else:
+        return kind in _SOURCES
+    return all(runs_no_code(part) for part in held if issubclass(type(part), Iterator))
+
+
+def _is_passive_loop(generator: Any) -> bool:
+    """Return whether all that a generator has left to run is one loop that only yields."""
+    steps = list(dis.get_instructions(generator.gi_code))
+    loops = [step.offset for step in steps if step.opname == "FOR_ITER"]
+    if len(loops) != 1 or not (frame := generator.gi_frame):
+        return False
+    if frame.f_lasti < loops[0]:
+        # Only a generator expression shows what it will loop over before it has begun.
+        source = frame.f_locals.get(".0")
+        if not (type(source) in (list, tuple, range) or issubclass(type(source), Iterator)):
+            return False
+    else:
+        steps = [step for step in steps if step.offset >= loops[0]]
+    jumps = (step.argval for step in steps if step.opname.startswith(("JUMP", "POP_JUMP")))
+    stays = all(target >= loops[0] for target in jumps)
+    return stays and all(step.opname.startswith(_PASSIVE_INSTRUCTIONS) for step in steps)
+
+
+def _held_by(generator: Any) -> list[Any]:
+    """Return a generator's variables, and the iterators of the loops that it is in."""
+    if not (frame := generator.gi_frame):
+        return []
+    # Python 3.10 keeps these in the frame object, and later versions in the generator.
+    held = gc.get_referents(generator, frame)
+    scopes = id(frame), id(frame.f_globals), id(frame.f_builtins)
+    return [part for part in held if id(part) not in scopes and type(part) is not CodeType]
+
+
+def needs_own_thread(iterator: Any) -> bool:
+    """Return whether an iterator can reach something that waits, and nothing tied to this thread."""
+    seen, may_wait = {id(iterator): iterator}, False
+    found = [iterator]
+    for obj in itertools.islice(found, _MOST_OBJECTS):
+        if _waits(obj):
+            may_wait = True
+            continue
+        package = _package_of(obj)
+        if package in _THREAD_BOUND or issubclass(type(obj), threading.local):
+            return False
+        if package in _OUTPUT:
+            continue
+        for part in _parts(obj):
+            if type(part) not in ATOMS and id(part) not in seen:
+                found.append(seen.setdefault(id(part), part))
+    return may_wait
+
+
+def _package_of(obj: Any) -> str:
+    kind = type(obj)
+    if kind is ModuleType:
+        home = vars(obj).get("__name__")
+    elif kind is GeneratorType and obj.gi_frame:
+        home = obj.gi_frame.f_globals.get("__name__")
+    else:
+        home = (obj if kind is FunctionType or issubclass(kind, type) else kind).__module__
+    return str(home).partition(".")[0]
+
+
+def _waits(obj: Any) -> bool:
+    kind = type(obj)
+    if kind is CodeType:
+        return not _WAITING_NAMES.isdisjoint(names_in(obj).mentioned)
+    if kind is io.FileIO:
+        return not obj.closed and obj.readable() and not obj.seekable()
+    queues = loaded_classes("multiprocessing.queues", "Queue", "SimpleQueue")
+    pipes = loaded_classes("multiprocessing.connection", "Connection", "PipeConnection")
+    in_threads = queue.Queue, queue.SimpleQueue, threading.Condition
+    return obj is os.read or issubclass(kind, (*in_threads, socket.socket, *queues, *pipes))
+
+
+def _parts(obj: Any) -> list[Any]:
+    """Return what an object holds. The user's code also holds the globals that it names."""
+    kind = type(obj)
+    if kind is ModuleType:
+        return []
+    if issubclass(kind, type):
+        return [*vars(obj).values(), *obj.__bases__] if is_users_module(obj.__module__) else []
+    if kind is FunctionType:
+        return [obj.__closure__, obj.__defaults__, *_named_by(obj.__code__, obj.__globals__)]
+    if kind in (list, tuple, set, dict):
+        return list(itertools.islice(obj.values() if kind is dict else obj, _MOST_PARTS))
+    if kind is GeneratorType and obj.gi_frame:
+        return [*_held_by(obj), *_named_by(obj.gi_code, obj.gi_frame.f_globals)]
+    return [part for part in gc.get_referents(obj)[:_MOST_PARTS] if type(part) is not CodeType]
+
+
+def _named_by(code: CodeType, scope: dict[str, Any]) -> list[Any]:
+    if not is_users_file(code.co_filename):
+        return []
+    names = names_in(code)
+    values = [scope[name] for name in names.reads if name in scope]
+    values += [sys.modules[name] for name in names.mentioned & _THREAD_BOUND & sys.modules.keys()]
+    modules = [vars(value) for value in values if type(value) is ModuleType]
+    return [code, *values, *(m[name] for m in modules for name in names.mentioned & m.keys())]

@@ -162,9 +162,6 @@ class Clock:
         global LIMIT
         LIMIT = self.hour
 
-    def wind(self):
-        self.hour += 1
-
 
 class _Writer:
     formats = {}

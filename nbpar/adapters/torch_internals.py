@@ -1,5 +1,6 @@
 """This adapter reaches the private parts of torch's tensors, storages, compilers and DataLoader."""
 
+import functools
 import os
 import re
 import sys
@@ -32,11 +33,56 @@ def with_state(plain: Any, kind: Any, requires_grad: bool, grad: Any, attributes
 def tensor_on(storage: Any, offset: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
     """Return a view of a storage. Bit 1 of ``bits`` conjugates it, and bit 2 negates it."""
     torch = sys.modules["torch"]
-    tensor = torch.empty(0, dtype=dtype, device="cpu")
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
     tensor.set_(storage, offset, shape, *(() if strides is None else (strides,)))
     if bits & 1:
         tensor = tensor.conj()
     return tensor._neg_view() if bits & 2 else tensor
+
+
+def quantizer_of(tensor: Any) -> dict[str, Any]:
+    """Return a quantized tensor's parameters, for `quantized_on`."""
+    if tensor.qscheme() == sys.modules["torch"].per_tensor_affine:
+        return {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+    return {
+        "scales": tensor.q_per_channel_scales(),
+        "zero_points": tensor.q_per_channel_zero_points(),
+        "axis": tensor.q_per_channel_axis(),
+    }
+
+
+def quantized_on(integers: Any, place: Any, dtype: Any, parameters: dict[str, Any]) -> Any:
+    """Return a quantized view of integers. ``place`` overrides their offset, shape and strides."""
+    torch = sys.modules["torch"]
+    per_tensor = "scale" in parameters
+    make = (
+        torch._empty_affine_quantized if per_tensor else torch._empty_per_channel_affine_quantized
+    )
+    place = place or (integers.storage_offset(), integers.shape, integers.stride())
+    tensor = make((0,), dtype=dtype, device=integers.device, **parameters)
+    return tensor.set_(integers.untyped_storage(), *place)
+
+
+def record_share_calls() -> None:
+    """Have `share_memory_` leave a mark on its storage, for `was_asked_to_share`."""
+    kind = sys.modules["torch.storage"].UntypedStorage
+    original = kind.share_memory_
+
+    @functools.wraps(original)
+    def share_memory_(storage: Any, *args: Any, **kwargs: Any) -> Any:
+        storage.nbpar_asked_to_share = True
+        return original(storage, *args, **kwargs)
+
+    kind.share_memory_ = share_memory_
+
+
+def was_asked_to_share(storage: Any) -> bool:
+    return hasattr(storage, "nbpar_asked_to_share")
+
+
+def names_private_files() -> bool:
+    """Return whether `describe_shared` may take a private mapping of a file for a shared one."""
+    return bool(sys.modules["torch"].__version__ < (2, 5))
 
 
 def describe_shared(storage: Any) -> tuple[Any, ...] | None:
@@ -45,11 +91,13 @@ def describe_shared(storage: Any) -> tuple[Any, ...] | None:
 
     try:
         fd = storage._get_shared_fd()
-    except RuntimeError:
-        # torch uses its "file_system" strategy, under which this call only reads the name.
-        manager, name, size = storage._share_filename_cpu_()
-        reductions.shared_cache[name] = reductions.StorageWeakRef(storage)
-        return "name", name, size, manager
+    except RuntimeError as error:
+        if "unsupported on Windows" not in str(error):
+            # torch uses its "file_system" strategy, under which this call only reads the name.
+            manager, name, size = storage._share_filename_cpu_()
+            reductions.shared_cache[name] = reductions.StorageWeakRef(storage)
+            return "name", name, size, manager
+        fd = -1  # Only a mapped file gives that error. The call above would move it off the file.
     if fd < 0:
         path = getattr(storage, "filename", None)
         return ("file", os.path.abspath(path), storage.nbytes()) if path else None

@@ -18,6 +18,7 @@ from nbpar.transfer.objects.type_checks import (
 )
 from nbpar.transfer.payload import Endpoint, Unpacker, make_heap_payload
 from nbpar.transfer.pickler import Pickler
+from nbpar.transfer.reducers import gpu_tensors
 from nbpar.transfer.reducers.arrays import array_address
 
 _OTHER_DTYPE = "Share its .tolist(), or convert it with .astype()"
@@ -26,6 +27,10 @@ _DENSE_PARTS = "Share the dense tensors that it is made of"
 
 def is_numeric(value: object) -> bool:
     return is_array(value) or is_tensor(value) or is_frame(value)
+
+
+def is_gpu_tensor(value: object) -> bool:
+    return is_tensor(value) and gpu_tensors.is_on_gpu(value)
 
 
 def why_unshareable(value: Any) -> str | None:
@@ -74,6 +79,7 @@ def shared_copies(values: list[Any], labels: list[str]) -> list[Any]:
     pickler = _LocalPickler()
     pickler.dump([_movable(*pair) for pair in zip(values, labels, strict=True)])
     assert isinstance(pickler.sink, io.BytesIO)
+    gpu_tensors.copy_to_host(pickler)  # A frame's objects may hold such tensors.
     stream = pickler.sink.getbuffer()
     payload = make_heap_payload(stream, pickler.views, pickler.buffers, pickler.handles)
     copies: list[Any] = Unpacker(payload, pickler.receiver).load()

@@ -8,6 +8,7 @@ import itertools
 from types import SimpleNamespace
 from typing import Any
 
+from nbpar.errors import warn
 from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.objects.lazy import LazyList
 from nbpar.transfer.objects.members import attributes_of, entries_of
@@ -48,6 +49,8 @@ class _DataSearch:
         self.numeric: list[tuple[Any, str]] = []
         self.long: list[tuple[Any, str]] = []
         self.holders: list[Any] = []
+        #: This says whether there is a tensor on a GPU, which cannot be shared.
+        self.on_gpu = False
         #: This says whether any of the data was shared already.
         self.found_shared = False
 
@@ -67,7 +70,9 @@ class _DataSearch:
                 if type(value) in ATOMS or id(value) in seen:
                     continue
                 seen[id(value)] = value
-                if numeric.is_numeric(value):
+                if numeric.is_gpu_tensor(value):
+                    self.on_gpu = True
+                elif numeric.is_numeric(value):
                     if numeric.why_unshareable(value) is None:
                         if numeric.needs_no_move(value):
                             self.found_shared = True
@@ -82,7 +87,7 @@ class _DataSearch:
 
 
 def share_inside(root: Any, label: str) -> bool:
-    """Share the data in an object in place, and return whether it has any shared data."""
+    """Share the data in an object in place, and return whether it has any data to share."""
     search = _DataSearch()
     search.run(root, label)
     swaps = {
@@ -115,7 +120,12 @@ def share_inside(root: Any, label: str) -> bool:
         for key, value in [] if isinstance(holder, tuple) else entries_of(holder):
             if (new := swapped(value)) is not value:
                 holder[key] = new
-    return bool(swaps) or search.found_shared
+    if search.on_gpu:
+        warn(
+            f"The GPU tensors in `{label}` were not shared: each worker gets a copy of GPU memory, "
+            "and its writes stay there. To share them, move them to the CPU first with .cpu()."
+        )
+    return bool(swaps) or search.found_shared or search.on_gpu
 
 
 def has_attributes(obj: object) -> bool:

@@ -8,14 +8,15 @@ from typing import Any
 from nbpar import system
 from nbpar.adapters import torch_internals
 from nbpar.adapters.torch_internals import tensor_on, with_state
+from nbpar.system import file_mappings
 from nbpar.system.address import address_of
 from nbpar.transfer.code.variables import identity
 from nbpar.transfer.memory import shared_heap
-from nbpar.transfer.memory.views import IN_HEAP, SMALL, TORCH, View
-from nbpar.transfer.objects.type_checks import is_dense
+from nbpar.transfer.memory.views import IN_HEAP, SMALL, TORCH
 from nbpar.transfer.payload import current_unpacker
-from . import storages
-from .base import BasePickler
+from . import gpu_tensors, storages
+from .base import BasePickler, Discard
+from .tensor_views import bytes_of, checksum, host_view_of
 
 
 class _StorageHandle(system.Handle):
@@ -26,21 +27,6 @@ class _StorageHandle(system.Handle):
 
     def __del__(self, *_: object) -> None:
         pass
-
-
-def _view(tensor: Any, storage: Any) -> View:
-    item, base = tensor.element_size(), storage.data_ptr()
-    first = base + tensor.storage_offset() * item
-    strides = [stride * item for stride in tensor.stride()]
-    gather = None if tensor.is_conj() or tensor.is_neg() else _gather
-    layout = item, tensor.shape, strides
-    return View(TORCH, tensor, storage, base, storage.nbytes(), first, *layout, gather)
-
-
-def _gather(view: View) -> View:
-    tensor: Any = view.keep
-    dense = tensor.detach().contiguous()
-    return _view(dense, dense.untyped_storage())
 
 
 def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
@@ -58,22 +44,54 @@ def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
                 "Remove them, or register them in the function that the workers run"
             )
             return with_state, (tensor.detach(), kind, False, None, vars(tensor))
-    if not (tensor.is_cpu and is_dense(tensor)):
+    on_gpu = gpu_tensors.is_on_gpu(tensor)
+    if not (tensor.is_cpu or on_gpu) or tensor.layout is not torch.strided or tensor.is_nested:
         if tensor.grad is None:
             return NotImplemented
         return _reduce_with_state(tensor.detach(), tensor)
+    if on_gpu:
+        gpu_tensors.refuse_if_shared(tensor)
     if kind is not torch.Tensor or tensor.requires_grad or tensor.grad is not None or vars(tensor):
         return _reduce_with_state(torch.Tensor.detach(tensor).as_subclass(torch.Tensor), tensor)
+    if tensor.is_quantized:
+        return _reduce_quantized(pickler, tensor)
 
     bits = tensor.is_conj() + 2 * tensor.is_neg()
     layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), bits
     storage = tensor.untyped_storage()
     if not tensor.numel():
-        return _rebuild_empty, layout
+        return _rebuild_empty, (*layout, str(tensor.device))
+    if on_gpu:
+        if isinstance(pickler.sink, Discard):
+            return _reduce_to_compare(pickler, tensor, layout)
+        return gpu_tensors.reduce(pickler, tensor, layout)
     by_torch = storage.is_shared() and not shared_heap.holds(storage.data_ptr())
     if by_torch and (shared := _shared_by_torch(pickler, storage)):
         return rebuild_torch_shared, (shared, tensor.storage_offset(), *layout)
-    return _rebuild, (pickler.add_view(_view(tensor, storage)), *layout)
+    return _rebuild, (pickler.add_view(host_view_of(tensor, storage)), *layout)
+
+
+def _reduce_quantized(pickler: BasePickler, tensor: Any) -> Any:
+    """Reduce a quantized tensor to a tensor of the integers in it, which travels as any other."""
+    torch, storage = sys.modules["torch"], tensor.untyped_storage()
+    place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    if tensor.dtype in (torch.quint4x2, torch.quint2x4):  # Several elements are in each byte.
+        integers, own_place = bytes_of(storage), place
+    else:
+        dtype = torch.int32 if tensor.dtype == torch.qint32 else torch.uint8
+        integers, own_place = tensor_on(storage, place[0], dtype, *place[1:], 0), None
+    parameters = torch_internals.quantizer_of(tensor)
+    if isinstance(pickler.sink, Discard):
+        # A quantized module unpacks its weights anew for each pickle, so addresses would differ.
+        return _reduce_to_compare(pickler, integers, (tensor.dtype, place, parameters))
+    return torch_internals.quantized_on, (integers, own_place, tensor.dtype, parameters)
+
+
+def _reduce_to_compare(pickler: BasePickler, tensor: Any, layout: Any) -> Any:
+    """Reduce a tensor for a pickle that is never opened, where its address cannot stand for it."""
+    # The sinks that compare pickles have a deadline. The others need nothing of the data.
+    deadline = getattr(pickler.sink, "deadline", None)
+    return tuple, ((layout, deadline and checksum(tensor, deadline)),)
 
 
 def reduce_for_changes(pickler: BasePickler, tensor: Any) -> Any:
@@ -103,8 +121,8 @@ def _reduce_with_state(plain: Any, tensor: Any) -> Any:
     return with_state, (plain, type(tensor), tensor.requires_grad, tensor.grad, vars(tensor))
 
 
-def _rebuild_empty(dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
-    return sys.modules["torch"].empty_strided(shape, strides, dtype=dtype, device="cpu")
+def _rebuild_empty(dtype: Any, shape: Any, strides: Any, bits: int, device: str = "cpu") -> Any:
+    return sys.modules["torch"].empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
@@ -134,7 +152,9 @@ def _shared_by_torch(pickler: BasePickler, storage: Any) -> Any:
     if (key := ("storage", torch_internals.storage_id(storage))) not in pickler.notes:
         pickler.keep.append(storage)
         shared = torch_internals.describe_shared(storage)
-        if shared and shared[0] == "fd":
+        if shared and shared[0] == "file" and torch_internals.names_private_files():
+            shared = shared if file_mappings.is_known_to_be_shared(storage.data_ptr()) else None
+        elif shared and shared[0] == "fd":
             handle = _StorageHandle(shared[1])
             handle.storage = storage
             pickler.handles.append(handle)

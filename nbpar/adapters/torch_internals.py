@@ -1,6 +1,5 @@
 """This adapter reaches the private parts of torch's tensors, storages, compilers and DataLoader."""
 
-import functools
 import os
 import re
 import sys
@@ -61,23 +60,6 @@ def quantized_on(integers: Any, place: Any, dtype: Any, parameters: dict[str, An
     place = place or (integers.storage_offset(), integers.shape, integers.stride())
     tensor = make((0,), dtype=dtype, device=integers.device, **parameters)
     return tensor.set_(integers.untyped_storage(), *place)
-
-
-def record_share_calls() -> None:
-    """Have `share_memory_` leave a mark on its storage, for `was_asked_to_share`."""
-    kind = sys.modules["torch.storage"].UntypedStorage
-    original = kind.share_memory_
-
-    @functools.wraps(original)
-    def share_memory_(storage: Any, *args: Any, **kwargs: Any) -> Any:
-        storage.nbpar_asked_to_share = True
-        return original(storage, *args, **kwargs)
-
-    kind.share_memory_ = share_memory_
-
-
-def was_asked_to_share(storage: Any) -> bool:
-    return hasattr(storage, "nbpar_asked_to_share")
 
 
 def names_private_files() -> bool:

@@ -71,16 +71,6 @@ def test_a_seed_repeats_draws_on_the_gpu(nb):
     assert nb.eval(draw.format(3)) == drawn
 
 
-def test_a_process_is_told_that_its_writes_stay_with_it(nb):
-    nb.run(
-        """
-        def write(tensor): tensor += 1
-        process = nbpar.get_context().Process(target=write, args=[torch.zeros(3, device=GPU)])
-        """
-    )
-    assert "changed its copy" in nb.run("process.start(); process.join()").stderr
-
-
 def test_ddp_trains_a_gpu_model(nb):
     nb.run("model = nn.Linear(4, 2).cuda(); before = model.weight.tolist()")
     nb.run(

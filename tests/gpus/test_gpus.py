@@ -75,11 +75,25 @@ def test_a_model_keeps_its_tied_weights_and_gradients(nb):
 
 
 def test_a_write_to_a_copy_is_reported_and_a_read_is_not(nb):
-    nb.run("big = torch.zeros(5000, device=GPU)")
-    assert nb.run("nbpar.map(lambda i: big.sum().item(), range(2))").stderr == ""
-    # The check has a time limit, which a busy machine can pass.
-    write = "nbpar.map(lambda i: big.data[i].add_(1).item(), range(2))"
-    wait_until(lambda: "changed their copies of `big`" in nb.run(write).stderr)
+    nb.run("big = torch.zeros(20 << 20, device=GPU)")
+    assert nb.run("nbpar.map(lambda i: big[-1].item(), range(2))").stderr == ""
+    warning = nb.run("nbpar.map(lambda i: big.data[-1].add_(1).item(), range(2))").stderr
+    assert "changed their copies of `big`" in warning
+    assert "even after share_memory()" in warning
+    nb.run("del big")
+
+
+def test_a_process_is_told_that_its_writes_stay_with_it(nb):
+    nb.run(
+        """
+        model = nn.Linear(4, 1).to(GPU).share_memory()
+        def write(given): given.weight.data[0, 0] = 7
+        process = nbpar.get_context().Process(target=write, args=[model])
+        """
+    )
+    warning = nb.run("process.start(); process.join()").stderr
+    assert "changed its copy of `model`" in warning
+    assert "even after share_memory()" in warning
 
 
 def test_a_loop_reads_gpu_data_and_returns_it(nb):
@@ -96,15 +110,6 @@ def test_a_loop_reads_gpu_data_and_returns_it(nb):
     )
     check = "torch.allclose(torch.cat(found), net(X), atol=1e-5), os.getpid() in pids"
     assert nb.eval(check) == (True, False), reply.stderr
-
-
-def test_a_model_that_was_meant_to_be_shared_is_refused(nb):
-    nb.run("shared = nn.Linear(4, 1).to(GPU).share_memory()")
-    message = nb.fail("%%nbpar\nshared.weight.data[0, rank] = 1", "TransferError").message
-    assert "`shared` cannot be sent" in message
-    assert "writes to it would be lost" in message
-    nb.run("shared = copy.deepcopy(shared)")
-    assert nb.eval("nbpar.map(lambda i: shared.weight.shape[i], range(2))") == [1, 4]
 
 
 def test_share_says_why_it_leaves_gpu_tensors(nb):
@@ -210,6 +215,26 @@ def test_the_number_of_workers_follows_the_gpu_data(nb):
     )
     assert nb.eval("one") == ([None, None], [2, 1], [2, 1], [1, 1], [2, 1])
     assert nb.eval("three") == ([6, 3], [3, 3])
+
+
+@on_stand_in
+def test_gpu_items_go_to_few_workers_unless_the_number_is_given(nb):
+    nb.run(
+        """
+        from unittest import mock
+        nbpar.spawn(lambda _: None, workers=4)  # Warm workers are all ready at about one time.
+        def pid(_): return time.sleep(0.02) or os.getpid()
+        def used(**options):
+            nbpar.configure(workers=None)
+            try:
+                with mock.patch("nbpar.system.granted_cpus", lambda: 4):
+                    return len(set(nbpar.map(pid, [torch.ones(1)] * 16, **options)))
+            finally:
+                nbpar.configure(workers=2)
+        """
+    )
+    wait_until(lambda: nb.eval("used(workers=4)") > 2)
+    assert nb.eval("used()") <= 2
 
 
 @on_stand_in

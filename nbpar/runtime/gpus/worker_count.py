@@ -32,3 +32,24 @@ def most_workers(sent: Iterable[Payload], *, are_ranks: bool) -> int | None:
         return int(cuda.device_count())
     two_fit = all(cuda.mem_get_info(d)[0] >= 2 * (n + _CONTEXT_BYTES) for d, n in on_cuda.items())
     return spreading.gpu_count() * (2 if two_fit else 1)
+
+
+class GpuItemLimit:
+    """This keeps a map's items to a few of its workers, once an item has brought GPU data.
+
+    By then all the workers have begun the run, but only those that get such an item open a context.
+    """
+
+    def __init__(self, *, applies: bool) -> None:
+        self._applies = applies
+        self._most: int | None = None
+        #: These are the ranks that have been sent GPU data in an item.
+        self._ranks: set[int] = set()
+
+    def note(self, rank: int, items: list[Payload], definitions: list[Payload]) -> None:
+        if self._applies and any(payload.gpu_bytes for payload in items):
+            self._most = self._most or most_workers([*definitions, *items], are_ranks=False)
+            self._ranks.add(rank)
+
+    def admits(self, rank: int) -> bool:
+        return self._most is None or rank in self._ranks or len(self._ranks) < self._most

@@ -6,19 +6,22 @@ apart. Here, a tensor is at first only noted, as a range of its storage. When th
 receiver moves each to the GPU once, and makes the views on it.
 
 CUDA can share memory between processes, but not on Windows, and only while the sender lives. So
-each receiver gets a copy of its own, and a tensor that the user meant to share is refused.
+each receiver gets a copy of its own, and `written_labels` finds the writes that stay in it.
 """
 
+import contextlib
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from nbpar.adapters import torch_internals
+from nbpar.system.address import address_of, equal
 from nbpar.transfer.memory.segment_cache import require_room
 from nbpar.transfer.memory.views import Region, plan
 from nbpar.transfer.payload import current_unpacker
-from .base import BasePickler, Unsendable
-from .tensor_views import bytes_of, host_view_of, view_of
+from .base import BasePickler
+from .tensor_views import bytes_of, host_slices, host_view_of, view_of
 
 _DEVICE_TYPES = ("cuda", "mps")
 #: Under this key, a pickler's notes have the numbers of its GPU views, by the id of their storage.
@@ -27,16 +30,6 @@ _NOTED = "GPU views"
 
 def is_on_gpu(tensor: Any) -> bool:
     return tensor.device.type in _DEVICE_TYPES
-
-
-def refuse_if_shared(tensor: Any) -> None:
-    if torch_internals.was_asked_to_share(tensor.untyped_storage()):
-        raise Unsendable(
-            f"is on {tensor.device} and had share_memory() called on it, but each process gets a "
-            "copy of GPU memory, so writes to it would be lost",
-            "To share writes, share it on the CPU: model.cpu().share_memory(). If the workers only "
-            "read it, leave out the share_memory() call and make it again.",
-        )
 
 
 def reduce(pickler: BasePickler, tensor: Any, layout: tuple[Any, ...]) -> Any:
@@ -75,10 +68,25 @@ def _host_copy(region: Region) -> Any:
 def _rebuild(view: int, device: str, dtype: Any, shape: Any, strides: Any, bits: int) -> Any:
     torch = sys.modules["torch"]  # Unpickling `dtype` has imported it.
     unpacker = current_unpacker.get()
-    position, _, memory = unpacker.locate(view)
+    position, row, memory = unpacker.locate(view)
     if (key := (_NOTED, position.region)) not in unpacker.rebuilt:
         moved = torch.frombuffer(memory, dtype=torch.uint8).to(device, copy=True)
         unpacker.rebuilt[key] = moved.untyped_storage()
+        if row.label:  # Items have no label, and must not stay alive.
+            unpacker.receiver.gpu_copies.append((row.label, moved, memory))
     layout = dtype, shape, None if position.gathered else strides, bits
     offset = position.offset // dtype.itemsize
     return torch_internals.tensor_on(unpacker.rebuilt[key], offset, *layout)
+
+
+def written_labels(copies: Iterable[tuple[str, Any, Any]]) -> set[str]:
+    """Return the labels of the `Endpoint.gpu_copies` that differ from the bytes that arrived."""
+    labels = set()
+    with contextlib.suppress(RuntimeError):  # The CUDA context may have failed.
+        for label, on_gpu, arrived in copies:
+            if label not in labels and not all(
+                equal(part.data_ptr(), address_of(arrived) + start, len(part))
+                for start, part in host_slices(on_gpu)
+            ):
+                labels.add(label)
+    return labels

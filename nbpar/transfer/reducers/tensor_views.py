@@ -3,12 +3,13 @@
 import sys
 import time
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 from nbpar.system.address import borrow
 from nbpar.transfer.memory.views import TORCH, View
 
-#: A checksum reads this many bytes at a time.
+#: GPU memory is read this many bytes at a time.
 _SLICE = 4 << 20
 
 
@@ -40,13 +41,18 @@ def bytes_of(storage: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def host_slices(data: Any) -> Iterator[tuple[int, Any]]:
+    """Yield a tensor of bytes as short CPU tensors, each with its offset."""
+    for start in range(0, len(data), _SLICE):
+        yield start, data[start : start + _SLICE].cpu()
+
+
 def checksum(tensor: Any, deadline: float) -> int:
     """Return a checksum of the bytes that a tensor spans, on any device. May raise `TimeoutError`."""
     view = view_of(tensor, storage := tensor.untyped_storage(), 0)
-    span, found = bytes_of(storage)[view.low : view.high], 0
-    for start in range(0, len(span), _SLICE):
+    found = 0
+    for _, part in host_slices(bytes_of(storage)[view.low : view.high]):
+        found = zlib.crc32(borrow(part.data_ptr(), len(part)), found)
         if time.perf_counter() > deadline:
             raise TimeoutError
-        part = span[start : start + _SLICE].cpu()
-        found = zlib.crc32(borrow(part.data_ptr(), len(part)), found)
     return found

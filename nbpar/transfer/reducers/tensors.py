@@ -49,8 +49,6 @@ def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
         if tensor.grad is None:
             return NotImplemented
         return _reduce_with_state(tensor.detach(), tensor)
-    if on_gpu:
-        gpu_tensors.refuse_if_shared(tensor)
     if kind is not torch.Tensor or tensor.requires_grad or tensor.grad is not None or vars(tensor):
         return _reduce_with_state(torch.Tensor.detach(tensor).as_subclass(torch.Tensor), tensor)
     if tensor.is_quantized:

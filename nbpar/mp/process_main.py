@@ -12,6 +12,7 @@ from nbpar.errors import warn
 from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.state import STATE
+from nbpar.runtime.gpus import lost_writes as gpu_writes
 from nbpar.runtime.worker import forwarding
 from nbpar.transfer.worker_globals import WorkerGlobals
 
@@ -53,6 +54,7 @@ class ProcessMain(TaskHooks):
                 "This process changed its copy of a tensor or model that it was given; the notebook's "
                 "did not change. Call .share_memory_() or model.share_memory() first if it should."
             )
+        gpu_writes.warn_in_process()
         while STATE.run.after_item:
             STATE.run.after_item.pop()()
         forwarding.flush()

@@ -29,7 +29,7 @@ from .objects.type_checks import ATOMS, is_code
 from .payload import MappedSegment
 from .pickler import Pickler
 from .receiver import Receiver
-from .reducers import dataframes, rng, tensors
+from .reducers import dataframes, gpu_tensors, rng, tensors
 from .reducers.base import Discard
 
 #: Each worker may spend this many seconds on the baseline. Comparing takes about as long again.
@@ -260,6 +260,7 @@ class Baseline:
         for mapped in self._receiver.mapped:
             written = _written_regions(mapped, deadline)
             mutated |= {x for x in written if x not in reordered or _sums_differ(mapped, x)}
+        mutated |= gpu_tensors.written_labels(self._receiver.gpu_copies)
         return mutated & {binding.label for binding in self._receiver.watched}, rebound
 
 

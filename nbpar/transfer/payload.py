@@ -46,6 +46,8 @@ class Payload:
     digests: dict[int, bytes | None] | None = None
     #: For items, so many of the bytes are in segments that were sent earlier in the run.
     reused_bytes: int = 0
+    #: In the sender, these are by device the bytes that the receiver will put on a GPU.
+    gpu_bytes: dict[str, int] = field(default_factory=dict)
 
     def wire(self) -> tuple[Any, ...]:
         identity = self.serial, self.digests
@@ -169,6 +171,8 @@ class Endpoint:
         self.tokens: dict[int, int] = {}
         #: Both ends have these objects, which compare by identity.
         self.captured = TableIndex()
+        #: Each is a variable's label, bytes of it on a GPU, and those bytes as they arrived.
+        self.gpu_copies: list[tuple[str, Any, Any]] = []
 
     def add_known(self, definitions: list[Any]) -> None:
         for definition in definitions:

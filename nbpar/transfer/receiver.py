@@ -130,6 +130,7 @@ class Receiver(Endpoint):
             elif name in vars(home):
                 delattr(home, name)
         self.bound.clear()
+        self.gpu_copies.clear()
         self._copies = None
         self.captured, self.in_chunk, self.of_function = TableIndex(), TableIndex(), TableIndex()
         class_ids.forget_copies(keep_classes)

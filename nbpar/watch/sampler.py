@@ -31,6 +31,8 @@ class ProcessStats:
     fd_limit: int | None
     #: This is the rank that a worker has or last had, and None for any other process.
     rank: int | None = None
+    #: These are the bytes that torch holds on GPUs in a worker, without its CUDA context.
+    gpu_memory: int = 0
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from nbpar.errors import WorkerDied
 from nbpar.runtime.common.protocol import ChunkOutcome, Failure, Kind, Message
 from nbpar.runtime.common.status_page import Stage, StatusPage
+from nbpar.runtime.gpus.worker_count import GpuItemLimit
 from nbpar.runtime.pool.worker import Host, Worker
 from nbpar.runtime.run.chunk_sizer import ChunkCost
 from nbpar.runtime.run.worker_group import Reply, WorkerLost
@@ -25,6 +26,7 @@ class FakeWorkers:
     def __init__(self, scheduler, size, function=lambda item: item * 10):
         self.scheduler, self.size, self.function = scheduler, size, function
         self.sender = Sender({}, None)
+        self.gpu_limit = GpuItemLimit(applies=False)
         self.handles = [self._new_handle(rank) for rank in range(size)]
         #: The indices in each chunk that was sent, and the index of each call that was made.
         self.sent, self.called = [], []

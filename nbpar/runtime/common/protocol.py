@@ -78,6 +78,8 @@ class RankInfo(NamedTuple):
     siblings: int = 1
     #: On a cluster, the number of this worker's host. The kernel's machine is 0.
     host: int = 0
+    #: In a map, the places by which this worker's order of the GPUs is rotated.
+    gpu_shift: int = 0
 
 
 class Begin(NamedTuple):
@@ -135,6 +137,8 @@ class ChunkOutcome(NamedTuple):
     chunk_overhead: float
     #: The part of the seconds that went into unpickling the items and pickling the results.
     transfer_seconds: float = 0.0
+    #: Whether the worker's CUDA context has failed, so that it can run nothing more.
+    gpu_failed: bool = False
 
 
 class FinalReport(NamedTuple):

@@ -64,9 +64,19 @@ class StatusPage(ctypes.Structure):
     displays_shown: int
     #: The worker, or a fork of it, writes an `Alarm`.
     alarm: int
+    #: The worker writes the bytes that torch holds on GPUs.
+    gpu_memory: int
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("stage", "item", "importing", "cancelled", "displays_shown", "alarm")
+        for name in (
+            "stage",
+            "item",
+            "importing",
+            "cancelled",
+            "displays_shown",
+            "alarm",
+            "gpu_memory",
+        )
     )
 
     #: Where the worker was last seen, and where it was refused a process.

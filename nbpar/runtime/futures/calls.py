@@ -170,7 +170,8 @@ class CallScheduler(ItemScheduler):
         self._finished: set[WorkerHandle] = set()
 
     def rank_info(self, number: int, size: int) -> RankInfo:
-        rank = self._ranks[number] = PoolRank(*super().rank_info(number, size))
+        # Code for a pool picks a GPU by its worker's number, so the GPUs keep their order.
+        rank = self._ranks[number] = PoolRank(siblings=size)
         rank.setting = self._roster.prepare(number)
         return rank
 

@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from nbpar import system
 from nbpar.errors import warn
@@ -90,9 +91,11 @@ class Monitor:
         sample = self.latest
         if exact or sample is None:
             sample = self._sample(Tree(os.getpid()), exact=exact)
-        ranks = {worker.child.pid: worker.rank for worker in POOL.workers()}
+        own: dict[int, dict[str, Any]] = {
+            w.child.pid: {"rank": w.rank, "gpu_memory": w.status.gpu_memory} for w in POOL.workers()
+        }
         found = (sample.processes.get(pid) for pid in sample.tree.below([sample.tree.root]))
-        kernel, *others = (dataclasses.replace(p, rank=ranks.get(p.pid)) for p in found if p)
+        kernel, *others = (dataclasses.replace(p, **own.get(p.pid, {})) for p in found if p)
         segments = SEGMENT_CACHE.sizes()
         memory = (None if exact else self._memory) or system.memory()
         descendants = sample.memory([p.pid for p in others], sum(segments) + received)

@@ -4,6 +4,7 @@ from nbpar import units
 from nbpar.errors import warn
 from nbpar.runtime.common import shard_check
 from nbpar.runtime.common.tasks import Cell, Task
+from nbpar.runtime.gpus.lost_writes import with_reason
 from nbpar.runtime.worker import lost_writes
 from nbpar.transfer.costs import VariableCost
 from .run import Run
@@ -32,9 +33,10 @@ def after_run(run: Run, task: Task) -> None:
     if lost := (mutated | rebound) - task.returned:
         if isinstance(task.function, Cell):
             remedy = f"Use --out {min(lost).partition('.')[0]} to get each rank's copy."
-            warn(lost_writes.variables_warning(lost, remedy))
+            text = lost_writes.variables_warning(lost, remedy)
         else:
-            warn(lost_writes.variables_warning(lost))
+            text = lost_writes.variables_warning(lost)
+        warn(with_reason(text, run.workers.sender.definitions))
 
     if used := lost_writes.quoted({name for report in reports for name in report.used_generators}):
         if run.scheduler.splits_generators:

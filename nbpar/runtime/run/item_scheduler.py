@@ -54,7 +54,7 @@ class ItemScheduler(Scheduler):
         return min(count, self.feed.length or count), 1
 
     def rank_info(self, number: int, size: int) -> RankInfo:
-        return RankInfo(siblings=size)
+        return RankInfo(siblings=size, gpu_shift=number)
 
     def is_over(self) -> bool:
         busy = self._workers.having(Phase.BUSY)
@@ -78,7 +78,8 @@ class ItemScheduler(Scheduler):
 
     def dispatch(self) -> None:
         for handle in self._workers.having(Phase.IDLE):
-            self._give_chunk(handle)
+            if self._workers.gpu_limit.admits(handle.rank):
+                self._give_chunk(handle)
         more = self._can_resend() if self._to_resend else not (self.feed.exhausted or self.errors)
         if more and (gone := self._workers.having(Phase.GONE)):
             self._workers.replace(gone)
@@ -163,6 +164,10 @@ class ItemScheduler(Scheduler):
         began = time.perf_counter()
         results, errors = self._unpack(reply, chunk.start)
         unpack_seconds = time.perf_counter() - began
+        if outcome.gpu_failed:
+            self._workers.dismiss(reply.handle)
+            if outcome.done > 1:  # The other items' results may have been lost with the GPU.
+                results = []
         if not results:
             if len(chunk.items) > 1:
                 self._put_back(chunk, 1)

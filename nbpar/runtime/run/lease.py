@@ -19,6 +19,8 @@ class Lease:
     title: str | None = None
     #: Whether a new worker can take the place of one that died before it had any work.
     replaceable = True
+    #: Whether the run may begin with fewer workers than it has leased.
+    may_shrink = True
 
     def __init__(self, backend: Backend = POOL, *, sockets: bool = False) -> None:
         """With ``sockets``, the task may bring sockets, as the arguments of a process may."""
@@ -45,6 +47,8 @@ class Lease:
 
 class KeptLease(Lease):
     """Under this lease, the workers hold `--keep` variables, so they stay leased between cells."""
+
+    may_shrink = False
 
     def __init__(self) -> None:
         super().__init__()

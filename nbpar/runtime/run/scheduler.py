@@ -149,6 +149,10 @@ class RankScheduler(Scheduler):
     def rank_info(self, number: int, size: int) -> RankInfo:
         return RankInfo(number, size, size)
 
+    def start(self, workers: WorkerGroup) -> None:
+        self.feed = _Ranks([list(range(workers.size))])  # There may be fewer than were asked for.
+        super().start(workers)
+
     def can_replace(self, worker: Worker) -> bool:
         return not worker.lost
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol
 
-from nbpar import system
+from nbpar import system, units
 from nbpar.errors import ForkBombError, NbparError
 from nbpar.runtime.common import interrupts
 from nbpar.runtime.common.background import TickingEvent
@@ -18,6 +18,7 @@ from nbpar.runtime.common.hooks import hooks_of
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Begin
 from nbpar.runtime.common.tasks import Task
+from nbpar.runtime.gpus import worker_count as gpu_workers
 from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.sync import process_state
@@ -104,6 +105,7 @@ class WorkerDriver(Driver):
         self._lease.define(task, sender)
         if read_by_setups := sender.variables((), SETUPS.reads()):
             sender.define(read_by_setups)
+        self._limit_gpu_workers()
         members = [handle.worker for handle in workers.handles]
         for wrapper in task.wrappers:
             sender.sockets = True  # A process group's wrapper carries the socket that it meets on.
@@ -128,6 +130,20 @@ class WorkerDriver(Driver):
         workers.begin([begin(number=n, rank=rank_of(n, size)) for n in range(size)], supplier)
         advice.before_run(self.run, costs)
         self.scheduler.start(workers)
+
+    def _limit_gpu_workers(self) -> None:
+        """If GPU data has been pickled and the user chose no number of workers, keep only a few."""
+        is_free = self.run.options.workers is None and self._lease.may_shrink
+        if not is_free or self.run.background or self._lease.backend.remote:
+            return
+        are_ranks = not self.scheduler.many_per_worker
+        most = gpu_workers.most_workers(self.sender.definitions, are_ranks=are_ranks)
+        if most is not None and most < self._workers.size:
+            self._workers.shrink_to(most)
+            self._reporter.hint(
+                f"the data is on a GPU, so the run uses {units.count(most, 'worker')}. "
+                "To choose the number, pass --workers (workers=)."
+            )
 
     def _close(self, error: BaseException | None) -> None:
         workers = self._workers

@@ -15,6 +15,7 @@ from nbpar.errors import MemoryLimitError, NbparError, TransferError
 from nbpar.runtime.common import interrupts
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Begin, ChunkHeader, FinalReport, Kind, Message
+from nbpar.runtime.gpus.worker_count import GpuItemLimit
 from nbpar.runtime.pool.worker import Worker
 from nbpar.runtime.sync.supplier import Supplier
 from nbpar.system import descriptors
@@ -80,6 +81,7 @@ class WorkerGroup:
         self._leased: list[Worker] = []
         self._begins: Sequence[Begin] = ()
         self._supplier: Supplier | None = None
+        self.gpu_limit = GpuItemLimit(applies=options.workers is None and not lease.backend.remote)
 
     @property
     def size(self) -> int:
@@ -132,6 +134,7 @@ class WorkerGroup:
         # New definitions are sent once in a run, so their time says nothing of later chunks.
         seconds = time.perf_counter() - began if len(self.sender.definitions) == known else 0.0
         definitions = self._new_definitions(handle)
+        self.gpu_limit.note(handle.rank, payloads, self.sender.definitions)
         snapshots = [index - chunk.start for index in chunk.snapshots]
         header = ChunkHeader(chunk.start, len(definitions), snapshots, keep_going, time_limit)
         handle.chunk, handle.sent_at, handle.keep_alive = chunk, time.monotonic(), payloads[0].keep

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from nbpar.runtime import handles
+from nbpar.runtime.gpus import spreading
 from . import environment
 from .libraries import known
 from .libraries.tracker import LibraryState
@@ -135,6 +136,8 @@ class ProcessStateApplier:
 
     def set_up(self, library: str) -> None:
         """Give an imported library the kernel's settings, or else those that it started with."""
+        if library == "torch":
+            spreading.order_gpus()
         if library not in self._initial:
             self._initial[library] = known.read(library)
         known.write(library, self._libraries.get(library, self._initial[library]))

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from nbpar.runtime.common.status_page import Alarm, Line, StatusPage
+from nbpar.runtime.gpus.context import GpuMemory
 from nbpar.transfer.code.code_names import PACKAGE_FOLDER, is_users_file
 
 _SAMPLE_SECONDS = 0.1
@@ -39,6 +40,7 @@ class LineTracker:
         self._thread = threading.get_ident()
         self._exiting = False
         self.active = threading.Event()
+        self.gpu_memory = GpuMemory(status)
         threading.Thread(target=self._sample, name="nbpar-line-tracker", daemon=True).start()
 
         # These two can end the process with no traceback before the next sample is taken.
@@ -78,3 +80,4 @@ class LineTracker:
             time.sleep(_SAMPLE_SECONDS)
             if self.active.is_set() and not self._exiting:
                 self._note(sys._current_frames().get(self._thread))
+                self.gpu_memory.sample()

@@ -128,6 +128,7 @@ class _Worker:
             gc.collect()  # This lets a dropped DataLoader end its workers itself.
             end_own_workers()
         self.line_tracker.active.clear()
+        self.line_tracker.gpu_memory.end_run()
         if len(sys.modules) != self.modules_seen:
             report = report._replace(stamps=staleness.users_stamps(), versions=upgrades.versions())
         self.modules_seen = len(sys.modules)

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 
 from nbpar.runtime.common.state import STATE
+from nbpar.runtime.gpus import context as gpu_context
+from nbpar.runtime.gpus import spreading
 from nbpar.runtime.sync.libraries.applier import LibraryApplier
 from nbpar.runtime.sync.libraries.paths import package_of
 from nbpar.runtime.sync.libraries.worker_changes import WorkerChanges
@@ -60,6 +62,8 @@ class Preparation:
         try:
             self._libraries.end_run()
         except Exception:
+            return False
+        if gpu_context.has_failed() or spreading.is_order_fixed():
             return False
         distributed = sys.modules.get("torch.distributed")
         is_in_group = distributed and distributed.is_available() and distributed.is_initialized()

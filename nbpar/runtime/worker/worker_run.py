@@ -15,6 +15,7 @@ from nbpar.runtime.common.hooks import RankWrapper, TaskHooks, hooks_of
 from nbpar.runtime.common.protocol import Begin, ChunkHeader, Failure, Kind, Message
 from nbpar.runtime.common.state import STATE, RunState
 from nbpar.runtime.common.status_page import Stage, StatusPage
+from nbpar.runtime.gpus import context as gpu_context
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
 from nbpar.transfer.mutations import Baseline, Record
@@ -130,7 +131,7 @@ class WorkerRun:
                 _exit_if_forked(error)
                 errors.append((index, Stage.RUNNING, error))
                 results.append(None)
-                if not header.keep_going:
+                if not header.keep_going or gpu_context.has_failed():
                     break
             else:
                 results.append(result)
@@ -161,7 +162,8 @@ class WorkerRun:
         failures = [self.describe(*error, payloads) for error in errors]
         errors.clear()  # The errors' frames hold this list, and that cycle would hold the data.
         self._receiver.end_chunk()
-        outcome = protocol.ChunkOutcome(done, took, failures, self._hooks.chunk_overhead, transfer)
+        overhead, gpu_failed = self._hooks.chunk_overhead, gpu_context.has_failed()
+        outcome = protocol.ChunkOutcome(done, took, failures, overhead, transfer, gpu_failed)
         return Message(Kind.RESULTS, outcome, payloads)
 
     def describe(self, item: int, stage: Stage, error: BaseException, to: list[Payload]) -> Failure:

@@ -239,6 +239,25 @@ def test_gpu_items_go_to_few_workers_unless_the_number_is_given(nb):
 
 @on_stand_in
 @pytest.mark.full
+def test_a_gpu_variable_goes_to_few_workers_and_to_one_rank_for_each_gpu(nb):
+    nb.run(
+        """
+        from unittest import mock
+        weights = torch.ones(3)
+        nbpar.configure(workers=None)
+        try:
+            with mock.patch("nbpar.system.granted_cpus", lambda: 4):
+                pids = nbpar.map(lambda _: (weights.sum(), os.getpid())[1], range(16))
+                ranks = nbpar.spawn(lambda rank: (rank, int(weights.sum())))
+        finally:
+            nbpar.configure(workers=2)
+        """
+    )
+    assert nb.eval("len(set(pids)) <= 2, ranks") == (True, [(0, 3)])
+
+
+@on_stand_in
+@pytest.mark.full
 def test_a_map_spreads_over_the_gpus_and_other_runs_keep_their_order(nb):
     nb.run(
         """

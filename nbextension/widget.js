@@ -1,7 +1,10 @@
 // This module draws the `view` that the kernel sends. All text is set as textContent, never markup.
 // Elements are updated in place, so that scrolling, selection and open sections survive an update.
+// The widget has no output of its own in most front ends; `display/dashboard.py` says why.
 
 const SVG = "http://www.w3.org/2000/svg";
+// After this many milliseconds with no update, the widget says that its figures are old.
+const SILENCE = 4000;
 
 function make(tag, className, parent) {
   const element = document.createElement(tag);
@@ -62,24 +65,34 @@ function sparkline(cell) {
   };
 }
 
+/** Return an updater for an item's cell. If the item is too long, its start is cut and not its end. */
+function itemText(cell) {
+  const box = make("div", "", cell);
+  const number = make("span", "", box);
+  const value = make("bdi", "", make("span", "nbpar-value", box));
+  return (text) => {
+    const start = text.match(/^item \d+ \(/)?.[0] ?? "";
+    write(number, start);
+    write(value, text.slice(start.length));
+  };
+}
+
 function table(parent, columns) {
   const root = make("table", "", make("div", "nbpar-scroll", parent));
   const head = make("tr", "", make("thead", "", root));
   const titles = columns.map((name) => make("th", `nbpar-${name}`, head));
   const rows = list(make("tbody", "", root), "tr", (row) => {
     const cells = columns.map((name) => make("td", `nbpar-${name}`, row));
-    const draw = columns.includes("trend") && sparkline(cells[columns.indexOf("trend")]);
+    const drawers = { trend: sparkline, item: itemText };
+    const draw = columns.map((name, at) => drawers[name]?.(cells[at]));
     return (data) => {
       row.classList.toggle("nbpar-child", data.depth > 0);
       row.style.setProperty("--depth", data.depth ?? 0);
-      // A host's heading has its name in the first two columns, and its figures in the rest.
       row.classList.toggle("nbpar-host", Boolean(data.heading));
-      const spans = data.heading ? { name: 2, item: columns.length - 2 } : null;
       columns.forEach((name, at) => {
-        cells[at].hidden = spans !== null && !(name in spans);
-        cells[at].colSpan = spans?.[name] ?? 1;
-        if (name === "trend") return draw(data.trend);
-        write(cells[at], data[name]);
+        if (draw[at]) draw[at](data[name]);
+        else write(cells[at], data[name]);
+        if (name === "trend") return;
         cells[at].title = name === "name" && data.pid ? `pid ${data.pid}` : data[name];
       });
     };
@@ -90,29 +103,43 @@ function table(parent, columns) {
   };
 }
 
-function lines(parent, className) {
-  return list(make("div", className, parent), "div", (line) => (text) => write(line, text));
+/** Draw a line that a worker is still writing. If it is a tqdm bar, it gets a real one. */
+function liveLine(root) {
+  const before = make("span", "", root);
+  const track = make("div", "nbpar-track", root);
+  const fill = make("div", "nbpar-fill", track);
+  const after = make("span", "", root);
+  track.role = "progressbar";
+  return (line) => {
+    const text = line.replace(/\x1b\[[\d;?]*[a-zA-Z]/g, "");
+    const bar = text.match(/^(.*?(\d+)%)\|[^|]*\|(.*)$/);
+    root.className = bar ? "nbpar-bar" : "";
+    write(before, bar ? bar[1] : text);
+    write(after, bar ? bar[3].trim() : "");
+    track.hidden = !bar;
+    track.ariaValueNow = bar?.[2] ?? null;
+    fill.style.width = `${bar?.[2] ?? 0}%`;
+  };
 }
 
-function render({ model, el }) {
-  const root = make("div", "nbpar", el);
-  // The kernel cannot tell during a cell whether widgets work, so it always sends text as well.
-  const marker = `.${CSS.escape(model.get("fallback"))}`;
-  make("style", "", root).textContent =
-    `${marker}, .jp-OutputArea-child:has(${marker}) { display: none !important; }`;
-
+/** Build the widget's elements. Return their root, and the functions that change them. */
+function dashboard(model) {
+  const root = make("div", "nbpar");
   const header = make("div", "nbpar-header", root);
   const title = make("span", "nbpar-title", header);
   const status = make("span", "nbpar-status", header);
   const close = make("button", "nbpar-close", header);
   close.textContent = "Close";
   close.onclick = () => model.send("close");
+  const notice = make("div", "nbpar-notice", root);
+  notice.role = "status";
   const gauges = list(make("div", "nbpar-gauges", root), "div", gauge);
-  const warnings = lines(root, "nbpar-warnings");
+  const warning = (line) => (text) => write(line, `⚠ ${text}`);
+  const warnings = list(make("div", "nbpar-warnings", root), "div", warning);
   root.lastChild.role = "status";
-  const columns = ["name", "state", "item", "cpu", "private", "trend", "shared", "fds"];
+  const columns = ["name", "state", "item", "cpu", "private", "trend", "shared", "gpu", "fds"];
   const processes = table(root, columns);
-  const live = lines(root, "nbpar-live");
+  const live = list(make("div", "nbpar-live", root), "div", liveLine);
   const details = make("details", "nbpar-sent", root);
   const summary = make("summary", "", details);
   const sent = table(details, ["variable", "kind", "once", "each"]);
@@ -126,16 +153,105 @@ function render({ model, el }) {
     write(method, view.method);
     close.hidden = !view.standing;
     details.hidden = view.sent.length === 0;
+    root.classList.toggle("nbpar-has-gpu", view.has_gpu);
     gauges(view.gauges);
-    warnings(view.warnings.map((text) => `⚠ ${text}`));
+    warnings(view.warnings);
     processes(view.headings, view.rows);
     live(view.live);
     sent(view.headings, view.sent);
+    markOld("");
   }
 
-  update();
-  model.on("change:view", update);
-  return () => model.off("change:view", update);
+  /** Say why the figures are not current, or with "" that they are. */
+  function markOld(reason) {
+    write(notice, reason && `${reason} This snapshot was taken ${model.get("view").taken}.`);
+    notice.hidden = !reason;
+    root.classList.toggle("nbpar-old", Boolean(reason));
+  }
+
+  return { root, update, markOld };
 }
 
-export default { render };
+/** Keep a dashboard in the element that `findPlace` returns. Return a function that stops that. */
+function mount(model, findPlace) {
+  const { root, update, markOld } = dashboard(model);
+  const holder = make("div");
+  // The kernel cannot tell during a cell whether widgets work, so it always sends text as well.
+  const text = `.nbpar-text-${CSS.escape(model.get("marker"))}`;
+  make("style", "", holder).textContent =
+    `${text}, .jp-OutputArea-child:has(${text}) { display: none !important; }`;
+  holder.append(root);
+  let heard = performance.now();
+
+  function place() {
+    const parent = findPlace();
+    if (!parent || holder.parentNode === parent) return;
+    parent.replaceChildren(holder);
+    // With this class, JupyterLab would style the widget's table as it does a DataFrame.
+    parent.parentElement?.classList.remove("jp-RenderedHTMLCommon");
+  }
+
+  function onView() {
+    heard = performance.now();
+    update();
+  }
+
+  function onKernelGone() {
+    stop();
+    markOld("This has ended, because its kernel was restarted or shut down.");
+    root.querySelector(".nbpar-close").hidden = true;
+  }
+
+  function fold() {
+    const line = make("div", "nbpar-last-line");
+    line.textContent = model.get("last_line");
+    root.replaceWith(line);
+  }
+
+  // Usually the kernel now removes the anchor. A page that was reloaded does not hear of that.
+  function onLastLine() {
+    stop();
+    fold();
+  }
+
+  function check() {
+    // JupyterLab's widget manager has the kernel. In other front ends, only silence tells.
+    const kernel = model.widget_manager?.kernel;
+    if (kernel === null || /dead|restarting/.test(kernel?.status)) onKernelGone();
+    else if (performance.now() - heard > SILENCE) markOld("The kernel is busy with other code, or has ended.");
+  }
+
+  function stop() {
+    clearInterval(timer);
+    observer.disconnect();
+    for (const [event, listener] of events) model.off(event, listener);
+  }
+
+  const events = Object.entries({
+    "change:view": onView,
+    "change:last_line": onLastLine,
+    comm_live_update: onKernelGone,
+  });
+  for (const [event, listener] of events) model.on(event, listener);
+  const hasEnded = model.get("last_line") !== null;
+  const timer = setInterval(hasEnded ? place : check, 250);
+  // The anchor may come later, and is a new element after `clear_output` or if the cell is moved.
+  const observer = new MutationObserver(() => holder.isConnected || place());
+  if (hasEnded) {
+    fold();
+  } else {
+    observer.observe(document.body, { childList: true, subtree: true });
+    update();
+  }
+  place();
+  return stop;
+}
+
+function initialize({ model }) {
+  const anchor = `nbpar-anchor-${model.get("marker")}`;
+  return mount(model, () => document.getElementsByClassName(anchor)[0]);
+}
+
+const render = ({ model, el }) => mount(model, () => el);
+
+export default { initialize, render };

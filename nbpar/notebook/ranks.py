@@ -56,7 +56,7 @@ def run(
     for name in sorted({"rank", "world_size"} & mentioned & namespace.keys() - outs.keys()):
         warn(f"In the workers `{name}` is nbpar's, and hides the notebook's variable of that name.")
     if len(results) > 1 and not mentioned & _SPLITTERS and _has_loop(source.tree):
-        text = f"all {len(results)} workers ran the whole loop. To split it, use nbpar.shard(...)"
+        text = f"all {len(results)} ranks ran the whole loop. To split it, use nbpar.shard(...)"
         reporter.choose(quiet=options.quiet).hint(f"{text} or --loop.")
     if not outs and not kept and (last := _set_last(source)):
         text = f"`{last}` was set in the workers only. To bring it back, add --out {last}"

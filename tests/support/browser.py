@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import nbformat
@@ -16,6 +18,7 @@ from support.kernel import wait_until
 ROOT = Path(__file__).parents[2]
 WIDGET = "application/vnd.jupyter.widget-view+json"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+_KERNEL_IS_IDLE = "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
 
 
 def find_chromium():
@@ -103,9 +106,7 @@ class Server:
         page.goto(
             f"http://127.0.0.1:{wait_until(self._port, 60)}/{route}/{name}?token={self.token}"
         )
-        page.wait_for_function(
-            "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-        )
+        page.wait_for_function(_KERNEL_IS_IDLE)
 
     def close(self):
         self.process.terminate()
@@ -120,3 +121,48 @@ def command(page, name, **args):
     page.evaluate(
         "([name, args]) => void window.jupyterapp.commands.execute(name, args)", [name, args]
     )
+
+
+class Lab:
+    """This is a page of JupyterLab whose notebook has one cell, which tests fill and run."""
+
+    def __init__(self, server, page, name):
+        self.page, self.path = page, server.folder / name
+        server.open(page, "lab", name, [""])
+
+    def on_notebook(self, body, argument=None):
+        """Run JavaScript in which `panel` is the notebook's panel, and `x` is the argument."""
+        head = "const panel = window.jupyterapp.shell.currentWidget;"
+        return self.page.evaluate(f"async (x) => {{ {head} {body} }}", argument)
+
+    def wait_for_kernel(self):
+        self.page.wait_for_function(_KERNEL_IS_IDLE)
+
+    def start(self, code):
+        (self.path.parent / "go").unlink(missing_ok=True)
+        self.on_notebook(
+            """const cell = panel.content.widgets[0].model;
+            cell.clearExecution(); cell.sharedModel.setSource(x);""",
+            textwrap.dedent(code).strip(),
+        )
+        command(self.page, "notebook:run-cell")
+
+    def finish(self):
+        """Make the file `go`, wait for the cell to end, and return its output's visible lines."""
+        (self.path.parent / "go").touch()
+        self.page.locator(".jp-InputPrompt", has_text=re.compile(r"\[\d+\]")).wait_for()
+        self.wait_for_kernel()
+        assert not self.page.locator("[data-mime-type*=stderr]", has_text="Traceback").count()
+        return self.lines()
+
+    def run(self, code):
+        self.start(code)
+        return self.finish()
+
+    def lines(self):
+        text = self.page.locator(".jp-OutputArea").first.inner_text()
+        return [line for line in text.splitlines() if line.strip()]
+
+    def save(self):
+        self.on_notebook("await panel.context.save();")
+        return nbformat.read(self.path, 4)

@@ -106,14 +106,14 @@ def test_leaks_are_warned_of_before_the_limit(nb, watch):
     warnings = watch(cell, lambda view: len(view["warnings"]) == count)["warnings"]
     *descriptors, memory = sorted(warnings)  # Either may come first.
     assert len(warnings) == count
-    assert "Memory keeps climbing in worker 0" in memory
+    assert "Memory keeps climbing in rank 0" in memory
     assert "reaches the limit in" in memory
-    assert all("keep climbing in worker 0" in warning for warning in descriptors)
+    assert all("keep climbing in rank 0" in warning for warning in descriptors)
 
 
 @pytest.mark.once
 @pytest.mark.full
-def test_200_runs_leave_one_line_each_and_no_widget(new_kernel):
+def test_200_runs_leave_one_line_and_no_widget(new_kernel):
     nb = new_kernel()
     nb.run("import gc, ipywidgets, time\nnbpar.runtime.run.reporter.SHOW_AFTER = 0")
     reply = nb.run("for _ in range(200): nbpar.map(abs, [1], workers=1)")
@@ -128,9 +128,10 @@ def test_200_runs_leave_one_line_each_and_no_widget(new_kernel):
         for m in reply.messages
         if "display_data" in m["msg_type"]
     }
-    assert sum(data["text/plain"].startswith("nbpar: 1 item in") for data in saved.values()) == 200
+    [line] = filter(None, (data["text/plain"] for data in saved.values()))
+    assert line.startswith("nbpar: 200 runs, 200 items in")
     assert WIDGET not in (text := json.dumps(saved))
-    assert len(text) < 200 * 500
+    assert len(text) < 1000
 
 
 @pytest.mark.once

@@ -39,6 +39,8 @@ class BackgroundDashboard:
         new = [w for run in runs for w in run.workers_by_rank().values() if w not in self._seen]
         self._seen.update(new)
         self._count += len(new)
+        if self._dashboard:
+            self._dashboard.restore()
         if now >= self._due:
             self._due = now + reporter.REFRESH
             self._dashboard = self._dashboard or Dashboard()

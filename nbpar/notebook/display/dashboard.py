@@ -1,83 +1,166 @@
-"""The dashboard shows a view in a cell's output: as a widget, and as text where that cannot render.
+"""The dashboard shows a view in a cell's output, as a dated text with a widget in front of it.
 
-These are two displays, because updating a display that holds a widget rebuilds the widget.
+A widget's own output is only a reference to a model in the kernel. If that is saved, it later shows
+as "model not found". So the widget is never displayed. The cell gets two plain HTML outputs: an
+empty anchor, and the text. The widget's front end finds the anchor, draws itself there, and hides
+the text. Where it does not run, or the kernel is gone, the text is what remains.
+
+A page that is reloaded during a run shows what was last saved, and gets no more outputs for that
+cell. It does ask for the widgets' models once the kernel is free. So the model of a long run stays
+for a while after the run, and gives such a page the run's last line.
+
+Colab and VS Code are the exceptions. There the anchor is an ordinary widget output, because they
+run a widget's code in the place where it is displayed.
 """
 
 import html
 import re
 import secrets
+import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from IPython import get_ipython
 from IPython.display import display
 
+from .clearing import ClearWatcher, Mark, watcher_of
 from .text import as_text
 from .view import View
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _NOTHING = {"text/plain": ""}
-_TEXT_INTERVAL = 0.9
+#: The text is updated at most once in this many seconds.
+TEXT_INTERVAL = 0.9
+#: The models of the last few widgets that were open for this many seconds are kept for a reload.
+_RELOAD_SECONDS, _KEPT_MODELS = 2.0, 10
+_kept: deque[Any] = deque()
 
 
-def _muted(text: str, kind: str) -> str:
+def _muted(text: str, kind: str) -> dict[str, str]:
     markup = re.sub("`([^`]+)`", r"<code>\1</code>", html.escape(text))
     style = "color: var(--jp-ui-font-color2, #777); font-size: var(--jp-ui-font-size1, 13px)"
     style += "; white-space: pre-wrap"
-    return f'<div class="{kind} tex2jax_ignore" style="{style}">{markup}</div>'
+    markup = f'<div class="{kind} tex2jax_ignore" style="{style}">{markup}</div>'
+    return {"text/plain": text, "text/html": markup}
 
 
 def remark(text: str) -> None:
     """Show a grey line. Standard error would be red, which beginners take for a failure."""
-    data = {"text/plain": text, "text/html": _muted(text, "nbpar-remark")}
-    display(data, raw=True, metadata={"nbpar": {"remark": True}})
+    display(_muted(text, "nbpar-remark"), raw=True, metadata={"nbpar": {"remark": True}})
+
+
+class _Output:
+    """This is one output that can be replaced, and that comes back after `clear_output`."""
+
+    def __init__(self, clears: ClearWatcher) -> None:
+        self._clears = clears
+        self._data: dict[str, Any] = _NOTHING
+        self._handle: Any = None
+        self._mark: Mark | None = None
+
+    def set(self, data: dict[str, Any], *, is_urgent: bool = False) -> None:
+        """Show this data. Only if it ``is_urgent`` may that set off a waiting `clear_output`."""
+        self._data = data
+        if not self.is_missing():
+            self._handle.update(data, raw=True)
+        elif is_urgent:
+            self._display()
+        else:
+            self.restore()
+
+    def restore(self) -> None:
+        if self._data is not _NOTHING and self.is_missing() and self._clears.can_add_to(self._mark):
+            self._display()
+
+    def is_missing(self) -> bool:
+        return self._mark is None or self._clears.has_erased(self._mark)
+
+    def _display(self) -> None:
+        self._handle = display(self._data, raw=True, display_id=True)
+        self._mark = self._clears.mark()
 
 
 class Dashboard:
-    """This is a live view in one cell's output."""
+    """This is a live view in one cell's output. After it has folded, it can open again."""
 
     def __init__(self) -> None:
-        self._marker = f"nbpar-text-{secrets.token_hex(6)}"
+        self._clears = watcher_of(get_ipython().kernel.session)
+        self._anchor, self._text = _Output(self._clears), _Output(self._clears)
+        self._marker = secrets.token_hex(6)
         self._widget: Any = None
-        self._widget_display: Any = None
-        self._text_display: Any = None
-        self._text_due = 0.0
+        self.is_open = False
+        self._opened_at = self._text_due = 0.0
 
     def show(self, view: View) -> None:
         """Show or update the view. Only the cell's own thread may call this."""
-        if self._widget is None:
-            from .widget import Widget  # It is slow to import, and short runs never need it.
-
-            self._widget = Widget(view=view, fallback=self._marker)
-            model = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
-            self._widget_display = display({_WIDGET: model, **_NOTHING}, raw=True, display_id=True)
+        if is_opening := not self.is_open:
+            self.is_open, self._opened_at, self._text_due = True, time.monotonic(), 0.0
+            self._clears.before_waiting.append(self.restore)
+            self._open_widget(view)
         self.update_widget(view)
         if time.monotonic() >= self._text_due:
-            self._text_due = time.monotonic() + _TEXT_INTERVAL
+            self._text_due = time.monotonic() + TEXT_INTERVAL
             text = as_text(view)
-            self._publish(text, f'<pre class="{self._marker}">{html.escape(text)}</pre>')
+            markup = f'<pre class="nbpar-text-{self._marker}">{html.escape(text)}</pre>'
+            self._text.set({"text/plain": text, "text/html": markup}, is_urgent=is_opening)
+
+    def _open_widget(self, view: View) -> None:
+        try:
+            from .widget import Widget  # It is slow to import, and short runs never need it.
+        except ImportError:
+            return  # The text serves alone.
+        if colab := sys.modules.get("google.colab.output"):
+            colab.enable_custom_widget_manager()
+        if self._widget:
+            _close(self._widget)
+        self._widget = Widget(view=view, marker=self._marker)
+        anchor = f'<div class="nbpar-anchor-{self._marker}"></div>'
+        data: dict[str, Any] = {**_NOTHING, "text/html": anchor}
+        if colab or "__vsc_ipynb_file__" in get_ipython().user_ns:
+            model_id = self._widget.model_id
+            data[_WIDGET] = {"version_major": 2, "version_minor": 0, "model_id": model_id}
+        self._anchor.set(data, is_urgent=True)
 
     def update_widget(self, view: View) -> None:
         """Update only the widget. Any thread may, since its messages do not depend on the cell."""
-        if widget := self._widget:
+        if self.is_open and (widget := self._widget):
             widget.view = view
 
     def on_close(self, callback: Callable[[], None]) -> None:
-        self._widget.on_msg(lambda *_: callback())
+        if self._widget:
+            self._widget.on_msg(lambda *_: callback())
+
+    def is_erased(self) -> bool:
+        return self._text.is_missing()
+
+    def restore(self) -> None:
+        """Show the dashboard again if `clear_output` has erased it. Only the cell's thread may."""
+        self._anchor.restore()
+        self._text.restore()
 
     def collapse(self, line: str) -> None:
         """Replace the dashboard with one line, which needs no kernel and no widget."""
-        widget, self._widget = self._widget, None
-        if self._widget_display:
-            self._widget_display.update(_NOTHING, raw=True)
-        if widget:
-            widget.layout.close()
-            widget.close()
-        self._publish(line, _muted(line, "nbpar-summary"))
+        was_open, self.is_open = self.is_open, False
+        self._text.set(_muted(line, "nbpar-summary") if line else _NOTHING)
+        if widget := self._widget:
+            widget.last_line = line
+        if was_open:
+            self._clears.before_waiting.remove(self.restore)
+            self._anchor.set(_NOTHING)
+        if was_open and widget:
+            if time.monotonic() - self._opened_at < _RELOAD_SECONDS:
+                _close(widget)
+                self._widget = None
+                return
+            _kept.append(widget)
+            if len(_kept) > _KEPT_MODELS:
+                _close(_kept[0])
 
-    def _publish(self, text: str, markup: str) -> None:
-        data = {"text/plain": text, "text/html": markup}
-        if self._text_display is None:
-            self._text_display = display(data, raw=True, display_id=True)
-        else:
-            self._text_display.update(data, raw=True)
+
+def _close(widget: Any) -> None:
+    if widget in _kept:
+        _kept.remove(widget)
+    widget.layout.close()
+    widget.close()

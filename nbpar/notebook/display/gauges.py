@@ -78,7 +78,7 @@ def of_hosts(hosts: Sequence[Host], run: Run) -> list[Gauge]:
 
 def of_progress(run: Run) -> Gauge:
     done = f"{run.done:,}" if run.total is None else f"{run.done:,} of {run.total:,}"
-    parts = []
+    parts = [f"{run.scheduler.failed:,} failed"] if run.scheduler.failed else []
     if rate := run.rate:
         per_second = f"{rate:,.0f}" if rate >= 10 else f"{rate:.1f}"
         parts.append(f"{per_second} a second" if rate >= 1 else f"{units.duration(1 / rate)} each")

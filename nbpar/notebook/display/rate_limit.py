@@ -3,6 +3,8 @@
 import time
 from collections import deque
 
+from nbpar.runtime.common.protocol import Display
+
 _TAIL_LINES = 10
 _WIDEST = 10_000
 #: A line counts once more for each of this many characters.
@@ -68,6 +70,31 @@ class OutputLimiter:
         self._dropped = 0
         notice = f"nbpar: {missing:,} lines were left out here. Write long output to a file.\n"
         return [("stderr", notice), *tail] if missing else tail
+
+
+class DisplayLimiter:
+    """This drops the displays beyond the rate limit. Of the updates, it holds back the latest."""
+
+    def __init__(self) -> None:
+        self._new, self._updates = TokenBucket(200, 2), TokenBucket(20, 5)
+        self._held: dict[str | None, Display] = {}
+        self.dropped = 0
+
+    def admits(self, shown: Display) -> bool:
+        bucket = self._updates if shown.update else self._new
+        if bucket.available():
+            bucket.spend(1)
+            self._held.pop(shown.display_id, None)
+            return True
+        if shown.update:
+            self._held[shown.display_id] = shown
+        else:
+            self.dropped += 1
+        return False
+
+    def take_updates(self) -> list[Display]:
+        held, self._held = self._held, {}
+        return list(held.values())
 
 
 def _cut(line: str) -> str:

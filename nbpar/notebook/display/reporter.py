@@ -1,24 +1,26 @@
 """These reporters show a run's output and progress in IPython."""
 
 import functools
+import re
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from ipykernel.iostream import OutStream
+from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython import get_ipython
 from IPython.display import display
 
 from nbpar import units
 from nbpar.runtime.common import background
+from nbpar.runtime.common.protocol import Display
 from nbpar.runtime.run.reporter import Reporter
 from nbpar.runtime.run.run import Run
 from .background_dashboard import BackgroundDashboard
-from .dashboard import Dashboard, remark
-from .rate_limit import OutputLimiter, TokenBucket
-from .text import summary
-from .view import ViewBuilder
+from .cell_dashboard import CellDashboard
+from .dashboard import remark
+from .rate_limit import DisplayLimiter, OutputLimiter
 
 _MANY_ITEMS = 20
 
@@ -35,17 +37,15 @@ class ShellReporter(Reporter):
         return " ".join(label) if label else super().file_label(filename)
 
 
-class KernelReporter(ShellReporter):
-    """This reports on a run in a cell's own thread. It has a dashboard, and limits the output."""
+class TextReporter(ShellReporter):
+    """This limits a run's output in a kernel. It has no dashboard, and shows displays as text.
+
+    It serves a user's thread as it is, because ipykernel's versions differ on anything more there.
+    """
 
     def __init__(self, shell: Any, *, quiet: bool) -> None:
         super().__init__(shell, quiet=quiet)
         self._limiter = OutputLimiter()
-        self._displays = TokenBucket(200, 2)
-        self._hidden_displays = 0
-        self._dashboard: Dashboard | None = None
-        self._view = ViewBuilder()
-        self._warnings: list[str] = []
 
     def write(self, stream: str, text: str) -> None:
         self._emit(self._limiter.filter(stream, text))
@@ -61,31 +61,11 @@ class KernelReporter(ShellReporter):
         else:  # The user has redirected it.
             self._emit([("stderr", f"nbpar: {text}\n")])
 
-    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        if data.keys() == {"text/plain"}:
-            super().display(label, data, metadata)
-        elif self._displays.available():
-            self._displays.spend(1)
-            self._emit([("stdout", f"{label.strip()}\n")])
-            display(data, metadata=metadata, raw=True)
-        else:
-            self._hidden_displays += 1
-
     def refresh(self, run: Run) -> None:
-        if not self.quiet:
-            self._dashboard = self._dashboard or Dashboard()
-            self._dashboard.show(view := self._view.of_runs([run]))
-            self._warnings = view["warnings"]
+        self._emit(self._limiter.filter("stdout", ""))
 
     def finish(self, run: Run, *, failed: bool) -> None:
         self._emit(self._limiter.flush())
-        if hidden := self._hidden_displays:
-            self._emit([("stderr", f"nbpar: {units.count(hidden, 'display')} left out.\n")])
-        if self._dashboard:
-            self._dashboard.collapse(summary(run, failed=failed))
-        # Repeat the warnings, which vanish with the widget. In a short run they only show start-up.
-        for text in self._warnings if run.done >= _MANY_ITEMS else ():
-            self.hint(f"the widget's last warning was: {text}")
 
     def _emit(self, parts: list[tuple[str, str]]) -> None:
         for stream, text in parts:
@@ -95,37 +75,87 @@ class KernelReporter(ShellReporter):
         show(*args)
 
 
-class ThreadReporter(KernelReporter):
-    """This reports from a user's thread in text only, as ipykernel's versions differ on more."""
+class RichReporter(TextReporter):
+    """This also shows the workers' displays as they are."""
 
-    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        Reporter.display(self, label, data, metadata)
+    def __init__(self, shell: Any, *, quiet: bool) -> None:
+        super().__init__(shell, quiet=quiet)
+        self._displays = DisplayLimiter()
+
+    def display(self, label: str, shown: Display) -> None:
+        if shown.data.keys() == {"text/plain"} and not shown.display_id:
+            super().display(label, shown)
+        elif self._displays.admits(shown):
+            if not shown.update:
+                self._emit([("stdout", f"{label.strip()}\n")])
+            self._in_cell(_publish, shown)
 
     def refresh(self, run: Run) -> None:
-        self._emit(self._limiter.filter("stdout", ""))
+        super().refresh(run)
+        for shown in self._displays.take_updates():
+            self._in_cell(_publish, shown)
+
+    def finish(self, run: Run, *, failed: bool) -> None:
+        super().finish(run, failed=failed)
+        for shown in self._displays.take_updates():
+            self._in_cell(_publish, shown)
+        if dropped := self._displays.dropped:
+            self._emit([("stderr", f"nbpar: {units.count(dropped, 'display')} left out.\n")])
 
 
-class BackgroundReporter(ThreadReporter):
+def _publish(shown: Display) -> None:
+    data, metadata, display_id, update = shown
+    display(data, raw=True, metadata=metadata, display_id=display_id, update=update)
+
+
+class CellReporter(RichReporter):
+    """This reports on a run in a cell's own thread. The cell's runs share a dashboard."""
+
+    def __init__(self, shell: Any, *, quiet: bool) -> None:
+        super().__init__(shell, quiet=quiet)
+        self._cell = _cell_dashboard(shell)
+        self._warnings: list[str] = []
+
+    def hint(self, text: str) -> None:
+        if not self.quiet and self._cell.is_new(text):
+            super().hint(text)
+
+    def conclude(self, text: str) -> None:
+        super().hint(f"{text} {self._cell.withdraw_last_run()}".rstrip())
+
+    def tick(self, run: Run) -> None:
+        if not self.quiet and (view := self._cell.tick(run)):
+            self._warnings = view["warnings"]
+        super().tick(run)
+
+    def finish(self, run: Run, *, failed: bool) -> None:
+        super().finish(run, failed=failed)
+        self._cell.finish(run, failed=failed)
+        # Repeat the warnings, which vanish with the widget. In a short run they only show start-up.
+        for text in self._warnings if run.done >= _MANY_ITEMS else ():
+            if self._cell.is_new(re.sub(r"[\d.,]+ \w+", "", text)):
+                super().hint(f"the widget's last warning was: {text}")
+
+
+class BackgroundReporter(RichReporter):
     """This is the reporter for a background run. It writes to the cell that last used the run."""
-
-    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        self._in_cell(KernelReporter.display, self, label, data, metadata)
 
     def _in_cell(self, show: Callable[..., object], *args: Any) -> None:
         background.CELL.context.copy().run(show, *args)
 
 
+_cell_dashboard = functools.cache(CellDashboard)
 _ensure_background_dashboard = functools.cache(BackgroundDashboard)
 
 
 def for_notebook(quiet: bool, in_background: bool) -> Reporter | None:
     if (shell := get_ipython()) is None:
         return None
-    if not hasattr(shell, "kernel"):
+    if not isinstance(shell, ZMQInteractiveShell):
         return ShellReporter(shell, quiet=quiet or in_background)
     if in_background:
         _ensure_background_dashboard(shell)
         background.tick()
         return BackgroundReporter(shell, quiet=quiet)
     is_cell = threading.current_thread() is threading.main_thread()
-    return (KernelReporter if is_cell else ThreadReporter)(shell, quiet=quiet)
+    return (CellReporter if is_cell else TextReporter)(shell, quiet=quiet)

@@ -19,7 +19,7 @@ _CHILD_ROWS = 8
 
 def _plain_row(name: str, depth: int, state: str = "", item: str = "") -> Row:
     row = {"name": name, "depth": depth, "state": state, "item": item, "trend": [], "pid": 0}
-    return row | dict.fromkeys(("cpu", "private", "shared", "fds"), "")
+    return row | dict.fromkeys(("cpu", "private", "shared", "gpu", "fds"), "")
 
 
 def capped(rows: list[Row], most: int) -> list[Row]:
@@ -43,7 +43,7 @@ class MachineRows:
         if host is None:
             supervisor, template = POOL.helper_pids()
             self._roles = {supervisor: ("supervisor", "", ""), template: ("template", "", "")}
-            self._roles |= {w.child.pid: (f"worker {w.rank}", "idle", "") for w in POOL.workers()}
+            self._roles |= {w.child.pid: (w.title, "idle", "") for w in POOL.workers()}
         self.handles = [(r, h) for r in runs for h in r.workers.handles if h.worker.host is host]
         for run, handle in self.handles:
             if handle.phase is not Phase.GONE:
@@ -68,6 +68,7 @@ class MachineRows:
             "cpu": f"{process.cpu_percent:.0f}%",
             "private": units.size(process.private_bytes),
             "shared": units.size(process.shared_bytes),
+            "gpu": units.size(process.gpu_memory) if process.gpu_memory else "",
             "fds": fds,
             "trend": list(self._trends.get(pid, ())),
         }

@@ -3,6 +3,7 @@
 import contextvars
 from collections.abc import Callable
 
+from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython import get_ipython
 
 from nbpar.runtime.monitor.monitor import MONITOR
@@ -17,7 +18,7 @@ def show() -> str:
     """Open the dashboard, or return it as text where there is no front end to update."""
     close()
     MONITOR.stats(exact=True)
-    if not hasattr(get_ipython(), "kernel"):
+    if not isinstance(get_ipython(), ZMQInteractiveShell):
         return as_text(view.of_everything(), 300)
     dashboard = Dashboard()
     dashboard.show(view.of_everything())

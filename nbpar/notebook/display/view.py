@@ -1,6 +1,7 @@
 """A view is what the dashboard shows, as plain data with every figure already in words."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ HEADINGS = {
     "private": "Private",
     "trend": "Trend",
     "shared": "Shared",
+    "gpu": "GPU memory",
     "fds": usage.DESCRIPTORS,
     "variable": "Variable",
     "kind": "Type",
@@ -34,6 +36,8 @@ HEADINGS = {
 def _view(title: str, status: str, shown: list[gauges.Gauge], rows: list[Row], **more: Any) -> View:
     view = {"title": title, "status": status, "gauges": shown, "rows": rows, "standing": False}
     view |= {"headings": HEADINGS, "method": usage.METHOD}
+    view |= {"taken": time.strftime("%Y-%m-%d %H:%M:%S %Z")}
+    view |= {"has_gpu": any(row["gpu"] for row in rows)}
     return view | {"live": [], "sent": [], "sent_summary": ""} | more
 
 
@@ -61,7 +65,8 @@ class ViewBuilder:
         has_progress = len(runs) == 1 and first.scheduler.shows_progress
         shown = [gauges.of_progress(first)] if has_progress else []
         shown += gauges.of_hosts(hosts, first) if hosts else gauges.of_machine(local.stats, runs)
-        workers = units.count(sum(run.workers.size for run in runs), "worker")
+        noun = first.scheduler.feed.process_noun
+        workers = units.count(sum(run.workers.size for run in runs), noun)
         if hosts:
             workers += f" on {units.count(sum(not host.lost for host in hosts), 'host')}"
         status = f"{workers}, {units.duration(max(run.elapsed for run in runs))}"

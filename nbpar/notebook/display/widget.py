@@ -19,5 +19,7 @@ class Widget(anywidget.AnyWidget):  # type: ignore[misc]
     _esm = (_FRONT_END / "widget.js").read_text("utf-8")
     _css = (_FRONT_END / "widget.css").read_text("utf-8")
     view = traitlets.Any().tag(sync=True)
-    #: This is the CSS class of the text version, which the widget hides when it renders.
-    fallback = traitlets.Unicode().tag(sync=True)
+    #: This is in the CSS classes of the dashboard's two outputs, by which the widget finds them.
+    marker = traitlets.Unicode().tag(sync=True)
+    #: This is the line that the dashboard has folded into, for a page that was reloaded meanwhile.
+    last_line = traitlets.Unicode(None, allow_none=True).tag(sync=True)

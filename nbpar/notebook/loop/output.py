@@ -18,11 +18,25 @@ KINDS = ("stdout", "stderr", "display", "log")
 class _Stream(io.TextIOBase):
     def __init__(self, name: str, emit: Callable[[LogEvent], bool]) -> None:
         self._name, self._emit, self._real = name, emit, getattr(sys, name)
+        self._is_drawing = False
 
     def write(self, text: str) -> int:
-        if not isinstance(text, str) or not self._emit(LogEvent(self._name, text)):
+        if (
+            not isinstance(text, str)
+            or self._draws_bar(text)
+            or not self._emit(LogEvent(self._name, text))
+        ):
             self._real.write(text)
         return len(text)
+
+    def _draws_bar(self, text: str) -> bool:
+        """Return whether this is part of a progress bar, which is of use only while it is live."""
+        ends_bar = self._is_drawing and text == "\n"
+        if text:
+            self._is_drawing = self._name == "stderr" and text.startswith(
+                ("\r", "\x1b[A", "\x1b[B")
+            )
+        return ends_bar or self._is_drawing
 
     def flush(self) -> None:
         self._real.flush()
@@ -63,8 +77,8 @@ def recording(record: Callable[[LogEvent], bool]) -> Iterator[None]:
 
 def play(event: LogEvent) -> None:
     if event.kind == "display":
-        data, metadata = event.body
-        sys.modules["IPython.display"].display(data, metadata=metadata, raw=True)
+        options = event.body._asdict()
+        sys.modules["IPython.display"].display(options.pop("data"), raw=True, **options)
     elif event.kind == "log":
         record = logging.makeLogRecord(event.body)
         logging.getLogger(record.name).handle(record)

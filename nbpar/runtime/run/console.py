@@ -3,7 +3,8 @@
 import os
 import shutil
 import sys
-from typing import Any
+
+from nbpar.runtime.common.protocol import Display
 
 
 class Console:
@@ -23,8 +24,8 @@ class Console:
             encoding = getattr(target, "encoding", None) or "utf-8"
             target.write(text.encode(encoding, "replace").decode(encoding))
 
-    def display(self, label: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        lines = data.get("text/plain", "").splitlines()
+    def display(self, label: str, shown: Display) -> None:
+        lines = shown.data.get("text/plain", "").splitlines()
         self.write("stdout", "".join(f"{label}{line}\n" for line in lines))
 
     def has_room(self) -> bool:

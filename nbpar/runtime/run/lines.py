@@ -4,10 +4,9 @@ import codecs
 import re
 
 from nbpar.runtime.common.status_page import Line
+from .screen import Screen
 
 _LONGEST = 1 << 16
-_OVERWRITTEN = re.compile(r"^.*\r(?=[^\r\n])", re.MULTILINE)
-_CURSOR = re.compile(r"\x1b\[\d*[A-HJK]")
 _CRASH = re.compile(r"^(Fatal Python error|Windows fatal exception): ", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
@@ -18,22 +17,17 @@ class LineBuffer:
     def __init__(self, label: str) -> None:
         self._label = label
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._partial = ""
+        self._screen = Screen()
         self._crash = ""
 
     @property
-    def unfinished(self) -> str:
-        """The line still being written, such as a progress bar."""
-        return _CURSOR.sub("", self._partial.rstrip("\r").rpartition("\r")[2])
+    def unfinished(self) -> list[str]:
+        """The lines still being written, such as progress bars."""
+        return self._screen.live
 
     def feed(self, data: bytes) -> str:
         """Take more bytes, and return the lines that they complete."""
-        whole, newline, self._partial = (self._partial + self._decode(data)).rpartition("\n")
-        whole += newline
-        if "\r" in self._partial:
-            self._partial = "\r" + _OVERWRITTEN.sub("", self._partial)
-        if len(self._partial) > _LONGEST:
-            whole, self._partial = f"{whole}{self._partial}\n", ""
+        whole = self._screen.feed(self._decode(data))
         # The stack that faulthandler prints is held back, because the error quotes from it.
         if self._crash:
             self._crash, whole = self._crash + whole, ""
@@ -44,8 +38,7 @@ class LineBuffer:
         return self._labelled(whole)
 
     def finish(self) -> str:
-        rest = self._crash + (f"{self.unfinished}\n" if self.unfinished.strip() else "")
-        self._crash = self._partial = ""
+        rest, self._crash = self._crash + self._screen.finish(), ""
         return self._labelled(rest)
 
     def take_crash_stack(self) -> list[Line]:
@@ -61,10 +54,4 @@ class LineBuffer:
         ]
 
     def _labelled(self, text: str) -> str:
-        if "\r" in text or "\x1b" in text:
-            # Nested progress bars move the cursor with newlines, which are not lines.
-            redrawn = "\x1b[A" in text
-            text = _OVERWRITTEN.sub("", _CURSOR.sub("", text)).replace("\r", "")
-            if redrawn:
-                text = "".join(line for line in text.splitlines(True) if line.strip())
         return self._label + text[:-1].replace("\n", f"\n{self._label}") + "\n" if text else ""

@@ -1,8 +1,10 @@
 """This module passes on what the workers print, log, warn about and display."""
 
+import copy
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from nbpar.runtime.common.protocol import Kind, Message
@@ -41,25 +43,43 @@ class OutputRelay:
     def pass_on(self, handle: WorkerHandle, message: Message) -> None:
         """Show a display, log or warning."""
         if message.kind == Kind.DISPLAY:
-            self._console.display(handle.label, *message.body)
+            self._console.display(handle.label, message.body)
             handle.status.displays_shown += 1
         elif message.kind == Kind.LOG:
-            record = logging.makeLogRecord(message.body)
-            record.msg = f"{handle.label}{record.msg}"
-            logger = logging.getLogger(record.name)
-            # A log file must get every record, even when there is no room to show more.
-            if _saves_records(logger) or self._console.has_room():
-                logger.handle(record)
+            self._log(handle.label, logging.makeLogRecord(message.body))
         elif message.body not in self._warned and self._console.has_room():
             self._warned.add(message.body)
             text, module, name, filename, lineno = message.body
             category = getattr(sys.modules.get(module), name, None) or type(name, (Warning,), {})
-            warnings.showwarning(handle.label + text, category, filename, lineno)
+            # After `logging.captureWarnings`, a warning is a log record, and may go to a file.
+            is_logged = getattr(warnings.showwarning, "__module__", "") == "logging"
+            label = "" if is_logged else handle.label
+            warnings.showwarning(label + text, category, filename, lineno)
+
+    def _log(self, label: str, record: logging.LogRecord) -> None:
+        """Do as `Logger.handle` does, but label and limit what goes to the screen, and only that."""
+        logger = logging.getLogger(record.name)
+        if logger.disabled or not (passed := logger.filter(record)):
+            return
+        # From Python 3.12 on, a filter may return a record to use in place of this one.
+        record = passed if isinstance(passed, logging.LogRecord) else record
+        labelled = copy.copy(record)
+        labelled.msg = f"{label}{record.msg}"
+        for handler in list(_handlers_of(logger)) or filter(None, [logging.lastResort]):
+            if record.levelno < handler.level:
+                continue
+            if not _writes_to_screen(handler):
+                handler.handle(record)
+            elif self._console.has_room():
+                handler.handle(labelled)
 
 
-def _saves_records(logger: logging.Logger | None) -> bool:
+def _handlers_of(logger: logging.Logger | None) -> Iterator[logging.Handler]:
     while logger:
-        if set(map(type, logger.handlers)) - {logging.StreamHandler, logging.NullHandler}:
-            return True
+        yield from logger.handlers
         logger = logger.parent if logger.propagate else None
-    return False
+
+
+def _writes_to_screen(handler: logging.Handler) -> bool:
+    screens = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
+    return isinstance(handler, logging.StreamHandler) and handler.stream in filter(None, screens)

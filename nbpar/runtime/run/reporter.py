@@ -16,6 +16,8 @@ SHOW_AFTER, REFRESH = 1.0, 0.3
 def _progress_line(run: Run) -> str:
     total = "" if run.total is None else f"/{run.total:,}"
     parts = [f"{run.done:,}{total} {run.scheduler.progress_words}", units.duration(run.elapsed)]
+    if failed := run.scheduler.failed:
+        parts.insert(1, f"{failed:,} failed")
     if (left := run.seconds_left) is not None:
         parts.append(f"about {units.duration(left)} left")
     return f"nbpar: {', '.join(parts)}"
@@ -46,6 +48,10 @@ class Reporter(Console):
 
     def finish(self, run: Run, *, failed: bool) -> None:
         self.erase_status()
+
+    def conclude(self, text: str) -> None:
+        """Say more of the run that has just ended. A notebook makes this the run's summary."""
+        self.hint(text)
 
 
 def choose(*, quiet: bool, background: bool = False) -> Reporter:

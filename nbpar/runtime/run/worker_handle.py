@@ -23,11 +23,14 @@ class Phase(enum.Enum):
 class WorkerHandle:
     """This is one worker's phase, chunk and output in a run. A replacement gets a new handle."""
 
-    def __init__(self, rank: int, worker: Worker, title: str | None = None) -> None:
+    def __init__(
+        self, rank: int, worker: Worker, title: str | None = None, noun: str = "worker"
+    ) -> None:
         worker.join_run(rank, title)
+        worker.title = title or f"{noun} {rank}"
         self.rank, self.worker, self.status = rank, worker, worker.status
         #: Messages call the worker by its title, and each line of its output starts with its label.
-        self.title, self.label = worker.title, f"[{title or f'rank {rank}'}] "
+        self.title, self.label = worker.title, f"[{worker.title}] "
         self.phase = Phase.STARTING
         self.chunk: Chunk | None = None
         self.chunks_done = 0

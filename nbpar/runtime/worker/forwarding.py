@@ -2,8 +2,10 @@
 
 import builtins
 import contextlib
+import importlib
 import io
 import logging
+import os
 import sys
 import threading
 import warnings
@@ -11,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from nbpar.errors import NbparError
-from nbpar.runtime.common.protocol import Kind
+from nbpar.runtime.common.protocol import Display, Kind
 from nbpar.runtime.common.state import STATE
 from . import rich_display
 
@@ -27,7 +29,7 @@ def _send(kind: Kind, body: Any) -> None:
 def as_text(kind: Kind, body: Any) -> str:
     """Return the plain text of a display, log or warning."""
     if kind == Kind.DISPLAY:
-        return str(body[0]["text/plain"])
+        return str(body.data.get("text/plain", ""))
     return str(body["msg"] if kind == Kind.LOG else body[0])
 
 
@@ -37,10 +39,41 @@ def flush() -> None:
             stream.flush()
 
 
-def display(*objects: Any, raw: bool = False, metadata: Any = None, **_: Any) -> None:
+def display(
+    *objects: Any,
+    raw: bool = False,
+    metadata: Any = None,
+    display_id: Any = None,
+    update: bool = False,
+    **_: Any,
+) -> "DisplayHandle | None":
+    if display_id is True:
+        display_id = os.urandom(16).hex()
+    if update and not display_id:
+        raise TypeError("display(..., update=True) needs a display_id.")
+    if display_id and not objects:  # This reserves a place for later updates.
+        objects, raw = ({"text/plain": ""},), True
     for obj in objects:
         data, extra = (obj, {}) if raw else rich_display.bundle(obj)
-        _send(Kind.DISPLAY, (data, {**extra, **(metadata or {})}))
+        _send(Kind.DISPLAY, Display(data, {**extra, **(metadata or {})}, display_id, update))
+    return DisplayHandle(display_id) if display_id else None
+
+
+class DisplayHandle:
+    """This stands in for IPython's class of the same name, which is slow to import."""
+
+    def __init__(self, display_id: str) -> None:
+        self.display_id = display_id
+
+    def display(self, obj: Any, **options: Any) -> None:
+        display(obj, display_id=self.display_id, **options)
+
+    def update(self, obj: Any, **options: Any) -> None:
+        self.display(obj, update=True, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only IPython's own handle works in the kernel.
+        return importlib.import_module("IPython.display").DisplayHandle, (self.display_id,)
 
 
 def _no_keyboard(*_: Any, **__: Any) -> NoReturn:
@@ -67,8 +100,24 @@ def _forward_warning(
 
 
 def _patch_display(module: Any) -> None:
-    module.display = display
-    module.clear_output = lambda wait=False: None  # It would wipe the other workers' output.
+    if "display" in vars(module):
+        module.display = display
+        module.clear_output = lambda wait=False: None  # It would wipe the other workers' output.
+
+
+def _patch_bar(module: Any) -> None:
+    # tqdm's default lock is a named semaphore, which a killed worker would leave behind.
+    module.tqdm.set_lock(threading.RLock())
+    original = module.tqdm.moveto
+
+    def moveto(bar: Any, down: int) -> None:
+        """Move down to a nested bar without newlines, which the kernel would take for lines."""
+        if down > 0 and bar.fp in (sys.stdout, sys.stderr):
+            bar.fp.write("\x1b[B" * down)
+        else:
+            original(bar, down)
+
+    module.tqdm.moveto = moveto
 
 
 def _patch_notebook_bar(module: Any) -> None:
@@ -79,11 +128,11 @@ def _patch_notebook_bar(module: Any) -> None:
 
 #: By module name, the patch that makes that module work in a worker.
 PATCHES: dict[str, Callable[[Any], object]] = {
+    "IPython.core.display": _patch_display,  # IPython 7 has the functions here.
     "IPython.core.display_functions": _patch_display,
     "pdb": lambda module: setattr(module, "set_trace", _no_keyboard),
     "tqdm.notebook": _patch_notebook_bar,
-    # tqdm's default lock is a named semaphore, which a killed worker would leave behind.
-    "tqdm.std": lambda module: module.tqdm.set_lock(threading.RLock()),
+    "tqdm.std": _patch_bar,
 }
 
 

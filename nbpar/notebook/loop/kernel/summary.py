@@ -52,4 +52,4 @@ def show(plan: Plan, count: int, workers: int, seconds: float, more: list[str]) 
         others = f", like calls on {units.count(rest, 'other line')}" if rest else ""
         which = f"`{plan.source.brief(call)}` on line {call.lineno}"
         parts.append(f"{which} was not parallel because of `{name}`{others}")
-    reporter.choose(quiet=False).hint(f"{'; '.join(parts + more)}.")
+    reporter.choose(quiet=False).conclude(f"{'; '.join(parts + more)}.")

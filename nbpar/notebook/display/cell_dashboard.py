@@ -13,7 +13,7 @@ from nbpar import units
 from nbpar.runtime.run import reporter
 from nbpar.runtime.run.run import Run
 from .dashboard import TEXT_INTERVAL, Dashboard
-from .totals import Reading, Totals
+from .totals import Counters, Totals
 from .view import View, ViewBuilder
 
 
@@ -32,8 +32,9 @@ class CellDashboard:
         self._dashboard: Dashboard | None = None
         self._views = ViewBuilder()
         #: The runs that are going on, each with its counters when it joined this cell.
-        self._runs: dict[Run, Reading] = {}
+        self._runs: dict[Run, Counters] = {}
         self._totals = self._totals_before_last = self._last = Totals()
+        self._shown: Run | None = None
         self._said: set[str] = set()
         self._counted_until = self._view_due = self._line_due = 0.0
 
@@ -60,7 +61,7 @@ class CellDashboard:
         now = time.monotonic()
         if run not in self._runs:
             self._follow_request()
-            since = Reading.of(run) if run in self._paused else Reading(now - run.elapsed)
+            since = Counters.of(run) if run in self._paused else Counters(now - run.elapsed)
             if not self._runs:
                 self._counted_until = since.when
             self._runs[run] = since
@@ -68,7 +69,7 @@ class CellDashboard:
             self._dashboard.restore()
         if now < self._view_due or now < self._runs[run].when + reporter.SHOW_AFTER:
             return None
-        self._view_due = now + reporter.REFRESH
+        self._view_due, self._shown = now + reporter.REFRESH, run
         self._dashboard = self._dashboard or Dashboard()
         self._dashboard.show(view := self._views.of_runs([run]))
         return view
@@ -77,8 +78,8 @@ class CellDashboard:
         if run not in self._runs:
             return
         self._count(run, "stopped" * failed)
-        is_due = self._is_open or time.monotonic() >= self._line_due
-        if is_due and not (self._is_open and self._runs):
+        is_due = not self._is_open and time.monotonic() >= self._line_due
+        if is_due or run is self._shown:
             self._show_line()
 
     def withdraw_last_run(self) -> str:
@@ -106,7 +107,7 @@ class CellDashboard:
             self._line_due = time.monotonic() + TEXT_INTERVAL
         elif self._dashboard:
             self._dashboard.collapse("")
-        self._view_due = 0.0
+        self._view_due, self._shown = 0.0, None
 
     def _after_cell(self, _: object) -> None:
         unfinished = list(self._runs)

@@ -143,20 +143,23 @@ class Dashboard:
     def collapse(self, line: str) -> None:
         """Replace the dashboard with one line, which needs no kernel and no widget."""
         was_open, self.is_open = self.is_open, False
-        self._text.set(_muted(line, "nbpar-summary") if line else _NOTHING)
-        if widget := self._widget:
-            widget.last_line = line
         if was_open:
             self._clears.before_waiting.remove(self.restore)
             self._anchor.set(_NOTHING)
-        if was_open and widget:
-            if time.monotonic() - self._opened_at < _RELOAD_SECONDS:
-                _close(widget)
+        self._text.set(_muted(line, "nbpar-summary") if line else _NOTHING)
+        if widget := self._widget:
+            widget.last_line = line
+            if was_open and time.monotonic() - self._opened_at < _RELOAD_SECONDS:
                 self._widget = None
-                return
-            _kept.append(widget)
-            if len(_kept) > _KEPT_MODELS:
-                _close(_kept[0])
+                _close(widget)
+            elif was_open:
+                _keep(widget)
+
+
+def _keep(widget: Any) -> None:
+    _kept.append(widget)
+    if len(_kept) > _KEPT_MODELS:
+        _close(_kept[0])
 
 
 def _close(widget: Any) -> None:

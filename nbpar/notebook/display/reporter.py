@@ -103,6 +103,10 @@ class RichReporter(TextReporter):
             self._emit([("stderr", f"nbpar: {units.count(dropped, 'display')} left out.\n")])
 
 
+def _in_cell_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def _publish(shown: Display) -> None:
     data, metadata, display_id, update = shown
     display(data, raw=True, metadata=metadata, display_id=display_id, update=update)
@@ -124,7 +128,8 @@ class CellReporter(RichReporter):
         super().hint(f"{text} {self._cell.withdraw_last_run()}".rstrip())
 
     def tick(self, run: Run) -> None:
-        if not self.quiet and (view := self._cell.tick(run)):
+        # Another thread may read from an imap, or free it.
+        if not self.quiet and _in_cell_thread() and (view := self._cell.tick(run)):
             self._warnings = view["warnings"]
         super().tick(run)
 
@@ -157,5 +162,4 @@ def for_notebook(quiet: bool, in_background: bool) -> Reporter | None:
         _ensure_background_dashboard(shell)
         background.tick()
         return BackgroundReporter(shell, quiet=quiet)
-    is_cell = threading.current_thread() is threading.main_thread()
-    return (CellReporter if is_cell else TextReporter)(shell, quiet=quiet)
+    return (CellReporter if _in_cell_thread() else TextReporter)(shell, quiet=quiet)

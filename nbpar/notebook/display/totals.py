@@ -9,7 +9,7 @@ from nbpar.runtime.run.run import Run
 
 
 @dataclass(frozen=True)
-class Reading:
+class Counters:
     """These are a run's counters at one moment."""
 
     when: float
@@ -18,7 +18,7 @@ class Reading:
     busy_seconds: float = 0.0
 
     @classmethod
-    def of(cls, run: Run) -> "Reading":
+    def of(cls, run: Run) -> "Counters":
         failed = run.scheduler.failed + len(run.scheduler.errors)
         return cls(time.monotonic(), run.done, failed, run.workers.busy_seconds)
 
@@ -42,9 +42,9 @@ class Totals:
     #: How the latest run ended, if it did not finish: "stopped" or "paused".
     ending: str = ""
 
-    def plus(self, run: Run, since: Reading, seconds: float, ending: str) -> "Totals":
-        """Add what a run has done since a reading. It has added ``seconds`` to the cell's time."""
-        now, is_map = Reading.of(run), run.scheduler.many_per_worker
+    def plus(self, run: Run, since: Counters, seconds: float, ending: str) -> "Totals":
+        """Add what a run has done since these counters. It has added ``seconds`` to the cell's time."""
+        now, is_map = Counters.of(run), run.scheduler.many_per_worker
         done = now.done - since.done
         return Totals(
             runs=self.runs + 1,

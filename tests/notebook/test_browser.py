@@ -248,7 +248,8 @@ def test_gpu_memory_gets_a_column_when_there_is_any(lab):
 
 def test_the_widget_also_renders_as_an_ordinary_output(lab):
     lab.start("__vsc_ipynb_file__ = ''\nnbpar.map(wait, [0], workers=1)\ndel __vsc_ipynb_file__")
-    shown(lab, f"[data-mime-type='{WIDGET}'] td.nbpar-name", "worker 0")
+    shown(lab, ".nbpar td.nbpar-name", "worker 0")
+    assert lab.page.locator("[class^=nbpar-anchor]").count() == 0
     assert lab.page.locator("pre[class^=nbpar-text]").is_hidden()
     [line] = lab.finish()
     assert line.startswith("nbpar: 1 item in")

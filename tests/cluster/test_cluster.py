@@ -379,8 +379,8 @@ def test_the_view_groups_workers_by_host_and_dask_keeps_them(nb, dask_cluster, t
             assert nb.listen().error is None
         wait_until(lambda: len(client.sync(client.scheduler.workers_to_close, target=0)) == 2)
     rows = [(row["name"], row["depth"]) for row in view["rows"]]
-    assert rows == [("north", 0), ("worker 0", 1), ("worker 1", 1), ("south", 0), ("worker 2", 1)]
-    assert view["status"].startswith("3 workers on 2 hosts")
+    assert rows == [("north", 0), ("rank 0", 1), ("rank 1", 1), ("south", 0), ("rank 2", 1)]
+    assert view["status"].startswith("3 ranks on 2 hosts")
     assert view["rows"][0]["item"].startswith("2 workers · memory")
 
 

@@ -221,7 +221,7 @@ def test_a_script_waits_for_its_children(script):
         """,
         "-Werror",
     )
-    assert (sorted(done.stdout.splitlines()), done.stderr) == (["[p] child", "[rank 0] call"], "")
+    assert (sorted(done.stdout.splitlines()), done.stderr) == (["[p] child", "[worker 0] call"], "")
 
 
 @pytest.mark.once

@@ -132,7 +132,7 @@ def test_a_real_container(confined, tmp_path):
     wait_until(lambda: not running([worker]))
     nb.process.resume()
     assert nb.listen().error == "MemoryLimitError"
-    assert "the system killed worker 0 on rank 0" in nb.reply.message
+    assert "the system killed rank 0 while running your code" in nb.reply.message
     assert nb.eval("%%nbpar -n 1\nprecious") == [7]
 
 

@@ -62,7 +62,7 @@ def test_logging_follows_the_notebooks_setup(new_kernel, tmp_path):
         "%%nbpar -n 1\nlog.debug('hidden'); log.info('kept')\ntry: 1 / 0\nexcept Exception: log.exception('oops')"
     )
     text = (tmp_path / "log").read_text()
-    assert text.startswith("INFO [rank 0] kept\nERROR [rank 0] oops\nTraceback")
+    assert text.startswith("INFO kept\nERROR oops\nTraceback")
     assert "try: 1 / 0" in text
 
 
@@ -72,7 +72,7 @@ def test_a_repeated_warning_shows_once_in_each_run(nb):
         stderr = nb.run(
             "import warnings\nnbpar.map(lambda i: warnings.warn('care' + 'ful'), range(50));"
         ).stderr
-        assert len(re.findall(r"UserWarning: \[rank \d\] careful", stderr)) == 1
+        assert len(re.findall(r"UserWarning: \[worker \d\] careful", stderr)) == 1
 
 
 @pytest.mark.cluster_sample
@@ -153,7 +153,7 @@ def test_markup_stays_text(nb):
         "nbpar.map(lambda s: print(s) or time.sleep(1.5) or 1 / 0, ['<script>x</script>'])",
         "ZeroDivisionError",
     )
-    assert reply.stdout == "[rank 0] <script>x</script>\n"
+    assert reply.stdout == "[worker 0] <script>x</script>\n"
     assert "item 0 ('<script>x</script>')" in reply.traceback
     assert reply.displays
     assert not any("<script>" in display.get("text/html", "") for display in reply.displays)

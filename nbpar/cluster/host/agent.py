@@ -162,11 +162,13 @@ class _Agent:
         if relay := self._relays.get(token):
             relay.mark_read(size)
 
-    def on_watch(self, number: int, limits: Options, shared: int, ranks: dict[int, int]) -> None:
+    def on_watch(self, number: int, limits: Options, shared: int, ranks: dict[int, Any]) -> None:
         """Start to guard a run, or take note that its workers or its data have changed."""
         run = self._runs.get(number) or _HostRun(number, limits, self._report_breach)
-        workers = {rank: self._relays[t].worker for t, rank in ranks.items() if t in self._relays}
-        run.update(workers, shared)
+        here = {name: self._relays[t].worker for t, name in ranks.items() if t in self._relays}
+        run.update({rank: worker for (rank, _), worker in here.items()}, shared)
+        for (_, title), worker in here.items():
+            worker.title = title
         if number not in self._runs:
             self._runs[number] = run
             MONITOR.viewers[:] = [self._report_stats]

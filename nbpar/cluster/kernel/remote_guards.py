@@ -36,9 +36,9 @@ class RemoteGuards:
 
     def update_hosts(self) -> None:
         """Send each host the run's shared bytes and its ranks there, if they have changed."""
-        ranks: dict[HostConnection, dict[int, int | None]] = {host: {} for host in self._sent}
+        ranks: dict[HostConnection, dict[int, Any]] = {host: {} for host in self._sent}
         for worker in self._workers():
-            ranks.setdefault(worker.connection, {})[worker.token] = worker.rank
+            ranks.setdefault(worker.connection, {})[worker.token] = worker.rank, worker.title
         shared = self._run.shared_bytes()
         for host, by_token in ranks.items():
             if self._sent.get(host) != (shared, by_token):

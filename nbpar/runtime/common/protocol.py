@@ -69,6 +69,16 @@ class Message(NamedTuple):
         return cls(kind, body, [Payload.from_wire(payload, handles) for payload in payloads])
 
 
+class Display(NamedTuple):
+    """This is the body of a DISPLAY message, with the arguments of IPython's `display`."""
+
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    display_id: str | None = None
+    #: Whether it replaces the displays that have this id.
+    update: bool = False
+
+
 class RankInfo(NamedTuple):
     """This says where the running code stands among the workers of its run."""
 

@@ -50,6 +50,10 @@ def _doing(handle: WorkerHandle, item: str) -> str:
         return "while receiving the notebook's code and data"
     if handle.phase is not Phase.BUSY:
         return "while it had no work"
+    if item == handle.title:  # A rank is its own item.
+        item = "your code"
+        if handle.status.stage == Stage.RUNNING:
+            return f"while running {item}"
     if handle.status.stage == Stage.RETURNING:
         return f"while sending back the result of {item}"
     return f"on {item}" if handle.status.stage == Stage.RUNNING else f"while receiving {item}"

@@ -83,6 +83,8 @@ class Feed:
     is_slow = False
     #: If there is one, this is ready to be read when an item has come that was not there before.
     wakeup: system.WakeupPipe | None = None
+    #: What messages call a process that works on these items.
+    process_noun = "worker"
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self.datasets = {at: source for at, source in enumerate(inputs) if is_dataset(source)}

@@ -201,6 +201,7 @@ class ItemScheduler(Scheduler):
         if (tries := self._tries.pop(index)) > 1:
             add_note(error, f"The item was tried {tries} times.")
         if self.collect:
+            self.failed += 1
             self._finish(index, [error])
             return
         self._end_with(index, error)

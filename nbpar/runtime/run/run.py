@@ -52,7 +52,7 @@ class Run(GuardedRun):
     def unfinished_lines(self) -> list[str]:
         """Return the lines that the workers are still writing, such as progress bars."""
         lines = ((h.label, s.unfinished) for h in self.workers.handles for s in h.lines.values())
-        return [label + text[-200:] for label, text in lines if text.strip()]
+        return [label + text[-200:] for label, texts in lines for text in texts]
 
     def workers_by_rank(self) -> dict[int, Worker]:
         return {handle.rank: handle.worker for handle in self.workers.handles}

@@ -45,7 +45,8 @@ class Scheduler(abc.ABC):
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
-        self.done = 0
+        #: The items that are done, and how many of them have an error as their result.
+        self.done = self.failed = 0
         #: The size of the results that the caller is holding for the end of the run.
         self.result_bytes = 0
         #: The failures that will end the run, in the order in which they happened.
@@ -130,6 +131,8 @@ class Scheduler(abc.ABC):
 
 
 class _Ranks(Feed):
+    process_noun = "rank"
+
     def name(self, index: int, item: Any) -> str:
         return f"rank {index}"
 

@@ -103,8 +103,8 @@ class WorkerGroup:
 
     def acquire(self) -> None:
         self.lease.acquire(self.size, self.options, self._leased)
-        title = self.lease.title
-        self.handles = [WorkerHandle(at, worker, title) for at, worker in enumerate(self._leased)]
+        title, noun = self.lease.title, self._feed.process_noun
+        self.handles = [WorkerHandle(at, w, title, noun) for at, w in enumerate(self._leased)]
 
     def shrink_to(self, count: int) -> None:
         """Before the run begins, give back all but the first ``count`` workers."""
@@ -213,7 +213,7 @@ class WorkerGroup:
             return self._lose(handle, self._crashes.died(handle, self.current_item(handle)))
         except OSError as error:
             raise TransferError(
-                f"A message from worker {handle.rank} could not be received: {error.strerror}.\n"
+                f"A message from {handle.title} could not be received: {error.strerror}.\n"
                 f"  {descriptors.describe_open()}"
             ) from None
         self._output.drain(handle)  # What was printed before the message is shown before it.
@@ -286,7 +286,7 @@ class WorkerGroup:
         self.lease.backend.lease(count, self.options, self._leased)
         # A cluster that has lost a host may have room for only some.
         for old, worker in zip(gone, self._leased[had:], strict=False):
-            self.handles[old.rank] = WorkerHandle(old.rank, worker)
+            self.handles[old.rank] = WorkerHandle(old.rank, worker, noun=self._feed.process_noun)
             self._begin(self.handles[old.rank])
 
     def try_again(self, lost: WorkerLost) -> None:

@@ -13,12 +13,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbpar.errors import NbparError, warn
+from nbpar.system.files import replace
 from nbpar.system.locks import ByteLock, try_lock
 
 FORMAT, VERSION = "nbpar results", 1
 MANIFEST, LOCK = "nbpar.json", "nbpar.lock"
 _DRAFT = f"{MANIFEST}.new"
 _OWN = re.compile(r"([0-9a-f]{16})(?:-([0-9]+)\.(data|index|names)|\.items)")
+#: Jupyter, file browsers, file systems and sync tools leave these in a folder that looks empty.
+_CLUTTER = re.compile(
+    r"\.(ipynb_checkpoints|virtual_documents|DS_Store|_.*|localized|AppleDouble|Spotlight-V100"
+    r"|fseventsd|TemporaryItems|Trash.*|directory|nfs[0-9a-f]+|fuse_hidden.*|snapshot|dropbox.*"
+    r"|git(keep|ignore|attributes)|keep)|__MACOSX|__pycache__|Icon\r|(eh)?thumbs\.db|desktop\.ini"
+    r"|\$RECYCLE\.BIN|System Volume Information|lost\+found|@eaDir",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -34,6 +43,13 @@ class Manifest:
     #: Each pair is a run and an item: what earlier runs stored from that item on is void.
     cuts: list[list[int]] = field(default_factory=list)
     fingerprint: dict[str, str] = field(default_factory=dict)
+    #: These are digests of the settings that the user has made in libraries, by name.
+    settings: dict[str, str] = field(default_factory=dict)
+    #: These say how the fingerprint was made, and the oldest way in which any item's key was.
+    scheme: int = 1
+    items_scheme: int = 1
+    #: This is a number of bytes at the start of the ``.items`` file, and their checksum.
+    items_checksum: list[int] = field(default_factory=lambda: [0, 0])
 
 
 def _checksum(fields: dict[str, Any]) -> int:
@@ -90,7 +106,8 @@ class Folder:
                     f"reads version {VERSION}.\n  Nothing was changed. Upgrade nbpar to read it."
                 )
             if fields.pop("checksum", None) == _checksum(fields):
-                return Manifest(**{f.name: fields[f.name] for f in dataclasses.fields(Manifest)})
+                names = fields.keys() & {f.name for f in dataclasses.fields(Manifest)}
+                return Manifest(**{name: fields[name] for name in names})
         raise NbparError(
             f"The {MANIFEST} in {self} is damaged, or is not nbpar's.\n"
             "  Nothing was changed. Restore the file, or use another folder."
@@ -103,7 +120,7 @@ class Folder:
             file.write(f"{text}\n".encode())
             file.flush()
             os.fsync(file.fileno())
-        os.replace(self.file(_DRAFT), self.file(MANIFEST))
+        replace(self.file(_DRAFT), self.file(MANIFEST))
 
     def claim(self) -> ByteLock:
         """Lock the folder as its only writer. Refuse one that has files nbpar did not write."""
@@ -111,7 +128,7 @@ class Folder:
             remedy = "Nothing was changed. Choose another name."
             raise NbparError(f"{self} is not a folder.\n  {remedy}")
         os.makedirs(self.path, 0o700, exist_ok=True)
-        others = set(os.listdir(self.path)) - {LOCK, _DRAFT}
+        others = {n for n in os.listdir(self.path) if not _CLUTTER.fullmatch(n)} - {LOCK, _DRAFT}
         if self.read() is None and others:
             raise NbparError(
                 f"{self} has files that nbpar did not write, such as {min(others)!r}.\n"

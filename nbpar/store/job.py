@@ -8,13 +8,12 @@ from typing import Any
 
 from nbpar import units
 from nbpar.errors import NbparError, TransferError, add_note
-from nbpar.runtime.common.tasks import MappedFunction
 from nbpar.runtime.run import reporter
 from nbpar.runtime.run.driver import Driver
 from nbpar.runtime.run.feed import Chunk, Feed
 from nbpar.runtime.run.jobs import COLLECT_REMEDY, MapJob
 from nbpar.transfer.sender import Sender
-from .fingerprint import job_fingerprint
+from .fingerprint import Call
 from .folder import Folder
 from .results import Finished, Results, open_results
 from .resume import ResumeState
@@ -54,7 +53,8 @@ class _Remaining(Feed):
             end = stored.find(0, start)
             self.taken = max(start, len(stored)) if end < 0 else end
         try:
-            while self._is_stored(self.taken):
+            # Reading one item past the last shows that a finished store needs no worker.
+            while self._is_stored(self.taken) or self._state.expects_end_at(self.taken):
                 item = next(self.items)
                 if not self._is_stored(self.taken):  # It has just turned out to be another item.
                     self.items = itertools.chain([item], self.items)
@@ -83,7 +83,7 @@ class _StoringJob:
     def __init__(self, state: ResumeState, job: MapJob) -> None:
         manifest = state.manifest
         self._writer = ResultWriter(job.task.function, state.folder, manifest.id, manifest.run)
-        self._feed = _Remaining(job.feed, state)
+        self._feed, self._state = _Remaining(job.feed, state), state
         task = dataclasses.replace(job.task, function=self._writer)
         self._job = job._replace(task=task, feed=self._feed)
         self.failures: dict[int, BaseException] = {}
@@ -95,6 +95,8 @@ class _StoringJob:
         if self._feed.error:
             raise self._feed.error
         if not self._feed.exhausted:
+            backend = self._job.lease.backend
+            self._state.begin_writing(backend.hosts_lacking if backend.remote else None)
             driver = self._job.driver()
             with contextlib.closing(self._writer):
                 driver.execute(lambda: self._consume(driver))
@@ -116,7 +118,7 @@ def _is_write_error(error: BaseException) -> bool:
 
 def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
     """Compute the results that the folder ``to`` lacks, and return all of them."""
-    function, feed, options, backend = job.task.function, job.feed, job.options, job.lease.backend
+    feed, options = job.feed, job.options
     if if_changed not in ("raise", "resume", "restart"):
         raise ValueError(f'if_changed must be "raise", "resume" or "restart"; got {if_changed!r}')
     if to is None:
@@ -128,14 +130,10 @@ def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
             "  Write to another folder."
         )
     state = ResumeState(folder, if_changed, console)
-    function = function.function if isinstance(function, MappedFunction) else function
-    with contextlib.ExitStack() as stack:
+    with contextlib.closing(state):
         try:
-            parts = job_fingerprint(function, feed.datasets.values(), options.seed)
-            stack.callback(folder.claim().release)
-            if backend.remote:
-                folder.require_shared(backend.hosts_lacking)
-            state.open(parts, feed.sliced_items() if feed.sliceable else None)
+            call = Call(job.task.function, options.seed)
+            state.open(call, feed.sliced_items() if feed.sliceable else None)
         except OSError as error:
             raise folder.unwritable(error) from None
         except RecursionError:
@@ -170,8 +168,8 @@ def _resume_hint(folder: Folder, stored: int, count: int | None) -> str:
 
 def _finish(state: ResumeState, failures: dict[int, BaseException]) -> Results:
     folder = state.folder
+    state.finish()
     try:
-        folder.flush(state.manifest.id)
         results = open_results(folder, state.manifest)
     except OSError as error:
         raise folder.unwritable(error) from None
@@ -188,6 +186,8 @@ def _explain(error: BaseException, state: ResumeState, item_failed: bool) -> Non
     """Add to an error the results that are safe in the folder, and how to go on."""
     if error is state.refused:
         return
+    with contextlib.suppress(NbparError):
+        state.seal_if_writing()
     finished = None
     # Reading a large index would keep an interrupt waiting.
     if not isinstance(error, KeyboardInterrupt) or state.seen <= _SMALL_INDEX:

@@ -25,7 +25,8 @@ else:
 
 
 _TAKEN = (errno.EACCES, errno.EAGAIN, errno.EDEADLK)
-_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+#: On macOS, ENOTSUP is another number than EOPNOTSUPP, and SMB shares answer with it.
+_UNSUPPORTED = ("ENOLCK", "ENOSYS", "EOPNOTSUPP", "ENOTSUP", "EINVAL")
 
 
 class _File:
@@ -70,7 +71,7 @@ def _release(file: _File, byte: int) -> None:
 
 
 def try_lock(path: str, byte: int) -> ByteLock | None:
-    """ByteLock a byte of a file. Return None if any process, even this one, has locked it."""
+    """Lock a byte of a file. Return None if any process, even this one, has locked it."""
     with _mutex():
         file = _files.get(_key(path)) if os.path.exists(path) else None
         if file is None:
@@ -83,7 +84,7 @@ def try_lock(path: str, byte: int) -> ByteLock | None:
         except OSError as error:
             if error.errno in _TAKEN:
                 return None
-            if error.errno not in _UNSUPPORTED:
+            if error.errno not in (getattr(errno, name) for name in _UNSUPPORTED):
                 raise
             return ByteLock(file, byte, enforced=False)
         return ByteLock(file, byte, enforced=True)

@@ -127,10 +127,12 @@ def test_no_damage_to_the_files_gives_a_wrong_result(tmp_path):
         assert repr(list(stored(values, tmp_path))) == repr(values)
 
 
-def test_a_file_system_with_no_locks_gets_a_warning_and_new_files(tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", ["ENOLCK", "ENOTSUP"])
+def test_a_file_system_with_no_locks_gets_a_warning_and_new_files(tmp_path, monkeypatch, code):
     def unsupported(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
+        raise OSError(getattr(errno, code), "No locks available")
 
+    monkeypatch.setattr(errno, "ENOTSUP", 45_000)  # As on macOS, it is not EOPNOTSUPP.
     monkeypatch.setattr(locks, "_set", unsupported)
     for count in (1, 2):
         with pytest.warns(UserWarning, match="has no locks"):

@@ -1,19 +1,22 @@
-"""This module declares the magics' flags, parses them, and explains mistakes in them."""
+"""This module declares the magics' flags, and turns the line after a magic into their values."""
 
 import argparse
 import contextlib
-import difflib
 import keyword
+import re
 import shlex
-from collections.abc import Callable, Iterator
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from IPython import get_ipython
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument
+from IPython.utils.text import DollarFormatter
 
 from nbpar.adapters.stdlib_internals import flags_of
 from nbpar.runtime.common.options import LOCAL, OptionError
+from . import flag_mistakes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,6 +36,10 @@ _OPTION_FLAGS = {
     "`local` is this machine.",
 }
 _METAVARS = {"timeout": "SECONDS", "max_memory": "SIZE", "on": "CLUSTER"}
+_BEFORE_COMMENT = re.compile(r"""('[^']*'|"[^"]*"|\{[^{}]*\}|[^#])*""")
+#: Word processors and web pages turn two hyphens into one of these dashes.
+_DASH = re.compile(r"(?<!\S)[\u2013\u2014]-?(?=\w\w)")
+_HELP = {"--help", "-h", "-help", "-?", "?"}
 
 
 def flag(option: str) -> str:
@@ -41,6 +48,7 @@ def flag(option: str) -> str:
 
 def option_flags(function: F) -> F:
     """Add the flags that both magics take. Decorators apply last to first, hence the order."""
+    function = argument("--help", "-h", action="store_true", help="Show this help.")(function)
     text = "Show no progress and no hints. --no-quiet undoes a default."
     function = argument("--quiet", "-q", action=argparse.BooleanOptionalAction, help=text)(function)
     for name, text in reversed(_OPTION_FLAGS.items()):
@@ -49,26 +57,47 @@ def option_flags(function: F) -> F:
     return function
 
 
-def parse(magic: Any, line: str, example: str) -> argparse.Namespace:
+def words_in(line: str, local_names: Mapping[str, Any]) -> list[str]:
+    """Split a magic's line, without its comment and with the values of $name and {expression}.
+
+    IPython would also evaluate the comment, and leave the whole line as it is after any error.
+    """
+    text = "".join(found[0] for found in [_BEFORE_COMMENT.match(line)] if found).strip()
+    try:
+        text = DollarFormatter().vformat(text, [], {**get_ipython().user_ns, **local_names})
+    except Exception as error:
+        guess = " Is that variable defined?" if isinstance(error, NameError) else ""
+        raise UsageError(
+            f"A $name or {{expression}} in `{text}` gave {type(error).__name__}: {error}.{guess}"
+        ) from None
+    # Python does the same to the names in code, so that the micro sign is the Greek letter there.
+    text = _DASH.sub("--", unicodedata.normalize("NFKC", text))
+    try:
+        return shlex.split(text)
+    except ValueError:
+        raise UsageError(
+            f"`{text}` has an open quote or a stray backslash. Flags need no quotes, as in "
+            "%%nbpar --workers 4 --out loss"
+        ) from None
+
+
+def asks_for_help(words: list[str]) -> bool:
+    return words == ["help"] or not _HELP.isdisjoint(words)
+
+
+def parse(magic: Any, words: list[str], example: str) -> argparse.Namespace:
     parser = magic.parser
     parser.allow_abbrev = False  # An abbreviation would break when a flag is added.
-    try:
-        arguments, unknown = parser.parse_known_args(shlex.split(line, comments=True))
-    except (UsageError, ValueError, argparse.ArgumentError) as error:
-        raise UsageError(f"{error}. The form is: {example}") from None
-    if unknown and str(arguments.on).startswith("<"):
-        raise UsageError("--on takes the client's name as it is, with no $ or braces: --on client")
-    if unknown and ", " in line and unknown[0][:1] != "-":
-        advice = f"Put no space after a comma. The form is: {example}"
-        raise UsageError(f"{unknown[0]!r} is not understood. {advice}")
+    known = [name for name in flags_of(parser) if name.startswith("--")]
+    # argparse would read `-out` as `-o ut`.
+    unknown = [word for word in words if f"-{word.partition('=')[0]}" in known]
+    if not unknown:
+        try:
+            arguments, unknown = parser.parse_known_args(words)
+        except (UsageError, argparse.ArgumentError) as error:
+            raise UsageError(f"{error}. The form is: {example}") from None
     if unknown:
-        known = [name for name in flags_of(parser) if name.startswith("--")]
-        close = difflib.get_close_matches("--" + unknown[0].partition("=")[0].lstrip("-"), known, 1)
-        guess = f" Did you mean {close[0]}?" if close else ""
-        raise UsageError(
-            f"{unknown[0]!r} is not understood.{guess} The form is: {example}\n"
-            f"The flags are {', '.join(name for name in known if not name.startswith('--no-'))}."
-        )
+        raise UsageError(flag_mistakes.explain(unknown[0], words, known, example))
     parsed: argparse.Namespace = arguments
     return parsed
 
@@ -103,10 +132,8 @@ def as_usage() -> Iterator[None]:
     except OptionError as error:
         name, example = flag(error.name), error.example.strip('"')
         text = f"{name} must be {error.wanted}, as in {name} {example}; got {error.value!r}."
-        if isinstance(error.value, str) and error.value.isidentifier() and error.name != "on":
-            text += f" To use a variable, write {name} ${error.value}"
-        elif isinstance(error.value, str) and error.value[:1] in ("$", "{"):
-            text += " Is that variable defined?"
+        if error.name != "on":
+            text += flag_mistakes.about_value(name, str(error.value))
         raise UsageError(text) from None
 
 

@@ -1,14 +1,17 @@
 """This module defines `%%nbpar` and `%nbpar`. Their docstrings are the user's help."""
 
+import shlex
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from IPython import get_ipython
 from IPython.core.error import UsageError
+from IPython.core.magic import no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
 
 from nbpar import api, cluster, system, units
+from nbpar.adapters.stdlib_internals import flags_of
 from nbpar.runtime.common.options import DEFAULTS
 from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.user_frames import hidden_frames
@@ -26,8 +29,10 @@ _KEEP = "Names that each worker keeps for later cells: a,b."
 _PRIVATE = "With --loop: scratch objects that each worker may change, as in model,buffer."
 _SETUP = "Run the cell in the notebook now, and in each worker before its first work."
 _COMMAND = "status, top, doctor, config, install, uninstall, clear-setup or stop"
+_TWO_SIGNS = "To run a cell in parallel, start it with two percent signs: %%nbpar"
 
 
+@no_var_expand
 @magic_arguments("%nbpar")
 @argument("--out", "-o", action="append", metavar="NAMES", help=_OUT)
 @argument("--loop", action="store_true", help="Split the iterations of the cell's loop.")
@@ -54,7 +59,11 @@ def cell_magic(line: str, cell: str) -> Any:
     Flags take $name and {expression}. See also %nbpar? and nbpar.map?.
     """
     with hidden_frames():
-        arguments = flags.parse(cell_magic, line, "%%nbpar --workers 4 --out loss")
+        if (words := _words(cell_magic, line)) is None:
+            return None
+        if words and words[0] in _COMMANDS:
+            raise UsageError(f"A command starts with one percent sign: %nbpar {shlex.join(words)}")
+        arguments = flags.parse(cell_magic, words, "%%nbpar --workers 4 --out loss")
         with flags.as_usage():
             options = DEFAULTS.options.with_(**flags.options_in(arguments))
             options, backend = cluster.choose_backend(options)
@@ -75,6 +84,7 @@ def cell_magic(line: str, cell: str) -> Any:
             return ranks.run(namespace, source, setup, outs)
 
 
+@no_var_expand
 @magic_arguments("nbpar")
 @argument("command", nargs="?", default="status", help=_COMMAND)
 @flags.option_flags
@@ -94,32 +104,48 @@ def line_magic(line: str) -> None:
     To run a cell in parallel, see %%nbpar?.
     """
     with hidden_frames():
-        if "--setup" in line.split():
+        if (words := _words(line_magic, line)) is None:
+            return
+        if "--setup" in words:
             raise UsageError("A set-up cell starts with two percent signs: %%nbpar --setup")
-        arguments = flags.parse(line_magic, line, "%nbpar config --workers 4")
+        cell_only = {*flags_of(cell_magic.parser)} - {*flags_of(line_magic.parser)}
+        if any(word.partition("=")[0] in cell_only for word in words):
+            raise UsageError(f"{_TWO_SIGNS} {shlex.join(w for w in words if w not in _COMMANDS)}")
+        arguments = flags.parse(line_magic, words, "%nbpar config --workers 4")
         given = flags.options_in(arguments, "idle_timeout")
-        commands: dict[str, Callable[[], str | None]] = {
-            "status": _status,
-            "top": top.show,
-            "doctor": doctor.show,
-            "config": _config,
-            "install": api.install,
-            "uninstall": api.uninstall,
-            "clear-setup": _clear_setup,
-            "stop": _stop,
-        }
-        if arguments.command not in commands:
-            listed = ", ".join(f"%nbpar {command}" for command in commands)
+        if arguments.command not in _COMMANDS:
+            listed = ", ".join(f"%nbpar {command}" for command in _COMMANDS)
             raise UsageError(f"{arguments.command!r} is not a command. There are {listed}.")
         if given and arguments.command != "config":
-            raise UsageError(
-                "To run a cell in parallel, start it with two percent signs: %%nbpar --workers 4. "
-                "To set a default: %nbpar config --workers 4."
-            )
+            default = "To set a default: %nbpar config --workers 4."
+            raise UsageError(f"{_TWO_SIGNS} --workers 4. {default}")
         with flags.as_usage():
             api.configure(**given)
-        if text := commands[arguments.command]():
+        if text := _COMMANDS[arguments.command]():
             print(text)
+
+
+def misplaced_cell_magic(line: str) -> None:
+    """`%%nbpar` works only as the first line of a cell. See %%nbpar?."""
+    raise UsageError(
+        "%%nbpar must be the first line of its cell, above any comment. "
+        "Move it up, or move the lines above it to another cell."
+    )
+
+
+def allow_help_alone(lines: list[str]) -> list[str]:
+    """Give ``%%nbpar --help`` a blank line, as IPython refuses a cell magic that has no body."""
+    magic, *words = (lines[0].split() if len(lines) == 1 else None) or [""]
+    return [*lines, "\n"] if magic == "%%nbpar" and flags.asks_for_help(words) else lines
+
+
+def _words(magic: Any, line: str) -> list[str] | None:
+    """Return the words of a magic's line. If they ask for help, show it and return None."""
+    caller = sys._getframe(3)  # The magic, and IPython's method that runs it, lie between.
+    if flags.asks_for_help(words := flags.words_in(line, caller.f_locals)):
+        print(magic.parser.format_help().removeprefix("::").strip("\n"))
+        return None
+    return words
 
 
 def _status() -> str:
@@ -170,3 +196,15 @@ def _stop() -> str:
     top.close()
     api.shutdown()
     return f"Stopped {units.count(count, 'worker')}."
+
+
+_COMMANDS: dict[str, Callable[[], str | None]] = {
+    "status": _status,
+    "top": top.show,
+    "doctor": doctor.show,
+    "config": _config,
+    "install": api.install,
+    "uninstall": api.uninstall,
+    "clear-setup": _clear_setup,
+    "stop": _stop,
+}

@@ -7,6 +7,8 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+_RUN_THEIR_CELL = "%%time", "%%timeit", "%%capture", "%%prun"
+
 
 @dataclass
 class Source:
@@ -64,8 +66,23 @@ class Source:
         return f"line {node.lineno} ({self.line(node.lineno)})"
 
 
+def _refuse_cell_magic(body: str) -> None:
+    """Raise `UsageError` if a cell magic is the first thing below ``%%nbpar``."""
+    lines = (line.strip() for line in body.splitlines())
+    first = next((line for line in lines if line and not line.startswith("#")), "")
+    if not first.startswith("%%"):
+        return
+    if (magic := first.split()[0]) == "%%nbpar":
+        raise UsageError("The cell has %%nbpar twice. Put all the flags on the first line.")
+    advice = f"Swap the lines, so that {magic} comes first and %%nbpar second."
+    if magic not in _RUN_THEIR_CELL:
+        advice += f" That works only if {magic} runs its cell as Python in the notebook."
+    raise UsageError(f"{magic} cannot run in workers. {advice}")
+
+
 def parse_cell(shell: Any, line: str, body: str) -> Source:
     """Parse the cell ``%%nbpar line`` as IPython would, and register its text for tracebacks."""
+    _refuse_cell_magic(body)
     lines = [f"%%nbpar {line}".rstrip(), *body.splitlines()]
     # A comment stands in for the magic's own line, and the blank lines that IPython strips return.
     padding = "\n" * body[: len(body) - len(body.lstrip())].count("\n")

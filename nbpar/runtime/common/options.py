@@ -97,15 +97,22 @@ _CHECKS: dict[str, Any] = {
 }
 NAMES = _CHECKS.keys()
 
-#: The keywords of other tools, and what to write in their place.
+#: Other tools have these names for `workers`.
+WORKERS_ELSEWHERE = "n_jobs nprocs processes max_workers num_workers n_workers"
+#: The keywords of other tools and of nbpar's other functions, and what to write in their place.
 _OTHER_TOOLS = {
-    "n_jobs nprocs processes max_workers num_workers n_workers": "Use workers=, as in workers=4.",
+    WORKERS_ELSEWHERE: "Use workers=, as in workers=4.",
     "chunksize chunk_size batch_size": "Leave it out: nbpar sizes the chunks as it goes.",
     "verbose progress progress_bar": "Progress shows by itself, and quiet=True hides it.",
+    "to if_changed": "Only nbpar.map writes results to a folder.",
+    "errors retries": "Only nbpar.map and nbpar.imap have it, since it is about single items.",
+    "ddp": "Only nbpar.spawn has it, since a process group needs every worker at once.",
 }
 
 
 def unknown_keyword(name: str, known: Iterable[str]) -> TypeError:
+    """Return the error for a keyword that is not one of a function's ``known`` parameters."""
+    known = set(known) - {name, "iterables"}  # Those cannot be given by name.
     advice = [text for keywords, text in _OTHER_TOOLS.items() if name in keywords.split()]
     advice += [f"Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1, 0.8)]
     advice += [f"If it is your function's, pass functools.partial(function, {name}=...)."]

@@ -22,7 +22,7 @@ from nbpar.transfer.pickler import recipe_of
 from nbpar.transfer.reducers import archives, built_classes, rng, stdlib, torch_modules
 from nbpar.transfer.reducers.recipes import Recipe
 from . import origins
-from .first_digests import joined
+from .first_digests import joined, state_in
 from .remembering import RememberingDigester
 
 #: These attributes of a class are not its data.
@@ -59,8 +59,6 @@ class Digester(RememberingDigester):
 
     def _describe(self, value: Any) -> bytes:
         kind = type(value)
-        if kind is tuple or kind is list or kind is dict:
-            return super()._describe(value)
         if issubclass(kind, ModuleType):
             return self._module(value)
         if issubclass(kind, set | frozenset):
@@ -98,9 +96,8 @@ class Digester(RememberingDigester):
         maker = reduction[0]
         # A library may rename its private function that rebuilds an object.
         is_function = type(maker) is FunctionType or type(maker) is BuiltinFunctionType
-        if maker is kind or (is_function and not is_users_module(maker.__module__)):
-            return super()._reduction(value, reduction)
-        return joined(super()._reduction(value, reduction), self.digest(maker))
+        maker = None if is_function and not is_users_module(maker.__module__) else maker
+        return joined("object", *map(self.digest, (kind, maker, *state_in(reduction))))
 
     def _unpicklable(self, value: Any) -> bytes:
         """Digest what can be seen of a file or a lock, say, which a set-up makes in each worker."""

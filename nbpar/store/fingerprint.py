@@ -18,8 +18,8 @@ def _as_text(parts: dict[str, bytes]) -> dict[str, str]:
     return {name: digest[:16].hex() for name, digest in parts.items()}
 
 
-class Call:
-    """This is what a call of `map` is given, to compare with the call that wrote a folder."""
+class CallFingerprint:
+    """This describes a call of `map`, to compare it with the call that wrote a folder."""
 
     def __init__(self, function: Any, seed: int | None) -> None:
         is_wrapped = isinstance(function, MappedFunction)

@@ -50,8 +50,19 @@ def _reduce(value: Any) -> Any:
     reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
     try:
         return reducer(value) if reducer else value.__reduce_ex__(4)
+    except RecursionError:
+        raise
     except Exception:
         return None
+
+
+def state_in(reduction: tuple[Any, ...]) -> list[Any]:
+    """Return the arguments, state and entries from which pickle would rebuild an object."""
+    _, args, *rest = reduction
+    rest = [list(part) if isinstance(part, Iterator) else part for part in rest[:3]]
+    while rest and rest[-1] is None:
+        rest.pop()
+    return [args, *rest]
 
 
 class FirstDigester:
@@ -158,11 +169,7 @@ class FirstDigester:
             return self._all("opaque", kind)
         if isinstance(reduction, str):
             return joined("name", reduction)
-        _, args, *rest = reduction
-        rest = [list(part) if isinstance(part, Iterator) else part for part in rest[:3]]
-        while rest and rest[-1] is None:
-            rest.pop()
-        return self._all("object", kind, args, *rest)
+        return self._all("object", kind, *state_in(reduction))
 
     def _instructions(self, code: CodeType) -> bytes:
         """Digest instructions. In raw bytecode, adding a docstring would renumber the constants."""

@@ -46,7 +46,8 @@ class ItemKeys:
 
     def repair(self, keys: bytearray) -> bool:
         """Replace damaged keys with a call's if those match the checksum, and say whether it did."""
-        if not self.is_damaged or checksum(keys, size := self._checksum[0]) != self._checksum:
+        size = self._checksum[0]
+        if not (self.is_damaged and size) or checksum(keys, size) != self._checksum:
             return False
         self.data[:size], self.is_damaged = keys[:size], False
         return True

@@ -6,14 +6,17 @@ import gc
 import itertools
 from collections.abc import Iterator
 from types import GeneratorType
+from typing import Any
 
-_SAMPLES = [], (), range(0), range(2**64), "", "é", set(), {}, {}.values(), {}.items()
+from nbpar.transfer.objects.type_checks import loaded_classes
+
+_SAMPLES: list[Any] = [[], (), range(0), range(2**64), "", "é", {0}, {}, {}.values(), {}.items()]
 #: These only hand out objects that exist already, or numbers and text.
 _READERS = {type(iter(sample)) for sample in (*_SAMPLES, collections.deque())}
 _READERS |= {type(reversed([])), itertools.repeat, itertools.count, itertools.product}
 _READERS |= {itertools.combinations, itertools.permutations}
 #: These run no code but that of the iterators which they hold.
-_COMBINERS = zip, enumerate, itertools.islice, itertools.zip_longest
+_COMBINERS = zip, enumerate, itertools.islice, itertools.zip_longest, itertools.cycle
 #: These instructions of a generator expression only put variables into containers.
 _HARMLESS = (
     *("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_INT", "STORE_FAST"),
@@ -29,6 +32,11 @@ def may_refill(items: Iterator[object]) -> bool:
         return False
     if type(items) in _COMBINERS:
         return any(map(may_refill, _iterators_in(items)))
+    if (
+        type(items).__name__ == "iterator"
+    ):  # It indexes its object, as an array's and a Series's do.
+        plain = loaded_classes("numpy", "ndarray")
+        return not all(type(held) in plain for held in gc.get_referents(items))
     if type(items) is GeneratorType and items.gi_frame and items.gi_code.co_name == "<genexpr>":
         steps = [step.opname for step in dis.get_instructions(items.gi_code)]
         if steps.count("FOR_ITER") == 1 and all(step.startswith(_HARMLESS) for step in steps):

@@ -13,7 +13,7 @@ from nbpar.runtime.run.driver import Driver
 from nbpar.runtime.run.feed import Chunk, Feed
 from nbpar.runtime.run.jobs import COLLECT_REMEDY, MapJob
 from nbpar.transfer.sender import Sender
-from .fingerprint import Call
+from .fingerprint import CallFingerprint
 from .folder import Folder
 from .results import Finished, Results, open_results
 from .resume import ResumeState
@@ -132,7 +132,7 @@ def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
     state = ResumeState(folder, if_changed, console)
     with contextlib.closing(state):
         try:
-            call = Call(job.task.function, options.seed)
+            call = CallFingerprint(job.task.function, options.seed)
             state.open(call, feed.sliced_items() if feed.sliceable else None)
         except OSError as error:
             raise folder.unwritable(error) from None
@@ -162,7 +162,7 @@ def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
 def _resume_hint(folder: Folder, stored: int, count: int | None) -> str:
     if stored == count:
         return f"{folder} already has every result."
-    rest = "the rest" if count is None else f"the other {count - stored:,}"
+    rest = "any others" if count is None else f"the other {count - stored:,}"
     return f"{folder} already has {units.count(stored, 'result')}; computing {rest}."
 
 

@@ -116,5 +116,5 @@ def file_digests(modules: Iterable[str]) -> dict[str, bytes]:
 def without_docstrings(tree: ast.Module) -> str:
     for node in ast.walk(tree):
         if isinstance(node, _DEFINITIONS) and ast.get_docstring(node) is not None:
-            del node.body[0]
+            node.body.pop(0)
     return ast.unparse(tree)

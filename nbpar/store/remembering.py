@@ -26,6 +26,7 @@ _LONG, _BLOCK = _COSTLY * _BYTES, 1024
 #: The copies of one item's arrays take at most this many bytes.
 _MOST_COPIED = 256 << 20
 _NO_CYCLE = sys.maxsize
+_Arrays = dict[Any, tuple[bytes, bytes | None]]
 
 
 class _Known(NamedTuple):
@@ -56,8 +57,8 @@ class RememberingDigester(FirstDigester):
         #: By id, that depth for each finished object whose cycle is not finished.
         self._in_cycles: dict[int, int] = {}
         #: By place and layout, the digests and copies of the last item's arrays and of this one's.
-        self._last_arrays: dict[Any, tuple[bytes, bytes | None]] = {}
-        self._arrays: dict[Any, tuple[bytes, bytes | None]] | None = None
+        self._last_arrays: _Arrays = {}
+        self._arrays: _Arrays | None = None
 
     def key(self, item: Any, *, may_refill: bool = False) -> bytes:
         """Return an item's key. With ``may_refill``, objects may have changed since the last."""
@@ -93,7 +94,18 @@ class RememberingDigester(FirstDigester):
             return joined("cycle", str(depth - self._open[ident]))
         outer, before, waiting = self._leads_back_to, self._work, len(self._in_cycles)
         self._open[ident], self._leads_back_to = depth, _NO_CYCLE
-        found = self._read(value)
+        # Each call between here and the next `digest` would lower the depth that data may have.
+        if kind is tuple or kind is list:
+            found = self._sequence(kind.__name__, value)
+        elif kind is dict:
+            found = joined(self._sequence("keys", value), self._sequence("dict", value.values()))
+        elif kind is str or kind is bytes:
+            self._work += len(value) // _BYTES
+            found = hashlib.sha256(flat(value)).digest()
+        elif self._arrays is not None and (place := _place_of(value)):
+            found = self._refilled(value, place, self._arrays)
+        else:
+            found = self._describe(value)
         del self._open[ident]
         work = self._work - before
         if kind is not tuple and kind is not dict and kind is not list:
@@ -124,24 +136,17 @@ class RememberingDigester(FirstDigester):
         self._in_cycles = outer
         return found
 
-    def _read(self, value: Any) -> bytes:
-        kind = type(value)
-        if kind is tuple or kind is dict or kind is list:
-            return self._describe(value)
-        if kind is str or kind is bytes:
-            self._work += len(value) // _BYTES
-            return hashlib.sha256(flat(value)).digest()
-        if self._arrays is None or (place := _place_of(value)) is None:
-            return self._describe(value)
+    def _refilled(self, value: Any, place: tuple[Any, ...], arrays: _Arrays) -> bytes:
+        """Digest an array, unless it is the same as the copy of the last item's."""
         address, size, *_ = place
         last, copy = self._last_arrays.get(place, (b"", None))
         if copy is None or not equal(address_of(copy), address, size):
             found, copy = self._describe(value), None
-            copied = sum(len(other) for _, other in self._arrays.values() if other)
+            copied = sum(len(other) for _, other in arrays.values() if other)
             if found == last and copied + size <= _MOST_COPIED:
                 copy = bytes(borrow(address, size))
             last = found
-        self._arrays[place] = last, copy
+        arrays[place] = last, copy
         return last
 
     def _array(self, array: Any) -> bytes:

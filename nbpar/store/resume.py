@@ -14,7 +14,7 @@ from nbpar.runtime.run.reporter import Reporter
 from nbpar.system.locks import ByteLock
 from . import index, iterators
 from .digests import Digester
-from .fingerprint import SCHEME, Call
+from .fingerprint import SCHEME, CallFingerprint
 from .first_digests import FirstDigester
 from .folder import Folder, Manifest
 from .item_keys import ItemKeys, checksum
@@ -56,7 +56,7 @@ class ResumeState:
     def seen(self) -> int:
         return len(self._keys)
 
-    def open(self, call: Call, items: Iterable[Any] | None) -> None:
+    def open(self, call: CallFingerprint, items: Iterable[Any] | None) -> None:
         """Compare the folder with this call. ``items`` is None if they can be read only once."""
         self._call = call
         try:
@@ -92,9 +92,10 @@ class ResumeState:
             self._lock.release()
 
     def _all_keys(self, items: Iterable[Any]) -> bytearray:
-        keys = bytearray()
+        keys, key = bytearray(), self._digester.key
+        is_old = self._found and self._found.items_scheme == 1
         for number, item in enumerate(items):
-            keys += self._key(number, item, may_refill=False)
+            keys += self._key(number, item, may_refill=False) if is_old else key(item)
         return keys
 
     def _key(self, number: int, item: Any, *, may_refill: bool) -> bytes:

@@ -6,12 +6,14 @@ import itertools
 import math
 import os
 import shutil
+import sys
+import types
 
 import numpy as np
 import pytest
 
 import nbpar
-from nbpar.store import first_digests
+from nbpar.store import digests, first_digests
 from nbpar.store.folder import Folder
 from nbpar.system import files
 
@@ -176,6 +178,7 @@ FORMS = {
     "expression": lambda array: [({"n": number, "x": array} for number in range(50))],
     "dict": lambda array: [dict.fromkeys(range(50), array).items()],
     "parent": lambda array: [children_of_one_parent(array)],
+    "objects": lambda array: [iter(np.array(children_of_one_parent(array)))],
     "generator": lambda array: [yield_pairs(array)],
 }
 
@@ -204,3 +207,17 @@ def test_one_changed_element_of_a_refilled_array_is_noticed(tmp_path):
     for items in (refilled(7), (array for array in refilled(7))):
         with pytest.raises(nbpar.NbparError, match="item 6"):
             run(np.sum, items, to=tmp_path)
+
+
+def test_items_may_be_nested_as_deeply_as_scheme_1_allowed():
+    def deepest(kind):
+        chain = None
+        for depth in range(0, sys.getrecursionlimit(), 20):
+            try:
+                kind(split=False).key(chain)
+            except RecursionError:
+                return depth
+            for _ in range(20):
+                chain = types.SimpleNamespace(rest=chain)
+
+    assert deepest(digests.Digester) >= deepest(first_digests.FirstDigester)

@@ -128,11 +128,11 @@ LIBRARIES = [
 DIGESTS = """
 import json
 from nbpar.store.digests import Digester
-from nbpar.store.fingerprint import Call
+from nbpar.store.fingerprint import CallFingerprint
 
 def digests(expression):
     value = eval(expression)
-    return Call(functools.partial(print, value), None).fingerprint, Digester(split=False).key(value).hex()
+    return CallFingerprint(functools.partial(print, value), None).fingerprint, Digester(split=False).key(value).hex()
 
 print(json.dumps([list(map(digests, pair)) for pair in PAIRS]))
 """

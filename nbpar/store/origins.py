@@ -36,10 +36,10 @@ def public_module(obj: Any, name: str) -> str | None:
     with quietly():
         for module in itertools.accumulate(home.split("."), "{}.{}".format):
             with contextlib.suppress(Exception):  # A lazy module may raise anything.
-                found = sys.modules[module]
+                held = sys.modules[module]
                 for part in name.split("."):
-                    found = getattr(found, part)
-                if found is obj:
+                    held = getattr(held, part)
+                if held is obj:
                     return module
     return None
 

@@ -12,7 +12,7 @@ from nbpar.transfer.objects.type_checks import loaded_classes
 
 _SAMPLES: list[Any] = [[], (), range(0), range(2**64), "", "é", {0}, {}, {}.values(), {}.items()]
 #: These only hand out objects that exist already, or numbers and text.
-_READERS = {type(iter(sample)) for sample in (*_SAMPLES, collections.deque())}
+_READERS = {type(iter(sample)) for sample in [*_SAMPLES, collections.deque([0])]}
 _READERS |= {type(reversed([])), itertools.repeat, itertools.count, itertools.product}
 _READERS |= {itertools.combinations, itertools.permutations}
 #: These run no code but that of the iterators which they hold.

@@ -25,6 +25,8 @@ from .watch.stats import Stats
 
 if TYPE_CHECKING:
     from multiprocessing.context import SpawnContext
+else:  # `typing.get_type_hints` needs the name, and importing multiprocessing is slow.
+    SpawnContext = Any
 
 T = TypeVar("T")
 

@@ -23,6 +23,9 @@ def _after_cell(_: object) -> None:
 def load(shell: Any) -> None:
     shell.register_magic_function(magics.cell_magic, "cell", "nbpar")
     shell.register_magic_function(magics.line_magic, "line", "nbpar")
+    # Below a cell's first line, IPython reads `%%nbpar` as a line magic of this name.
+    shell.register_magic_function(magics.misplaced_cell_magic, "line", "%nbpar")
+    shell.input_transformers_cleanup.append(magics.allow_help_alone)
     shell.events.register("post_run_cell", _after_cell)
     POOL.warm()
 
@@ -30,6 +33,8 @@ def load(shell: Any) -> None:
 def unload(shell: Any) -> None:
     for kind in ("cell", "line"):
         shell.magics_manager.magics[kind].pop("nbpar", None)
+    shell.magics_manager.magics["line"].pop("%nbpar", None)
+    shell.input_transformers_cleanup.remove(magics.allow_help_alone)
     shell.events.unregister("post_run_cell", _after_cell)
     top.close()
     api.shutdown()

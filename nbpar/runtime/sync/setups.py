@@ -7,6 +7,7 @@ own. They are not sent, unless the notebook changes them afterwards.
 
 import ast
 import contextlib
+import dis
 import functools
 import inspect
 import os
@@ -14,6 +15,7 @@ import textwrap
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -22,7 +24,8 @@ from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.transfer.code import class_ids, own_variables
 from nbpar.transfer.code.code_names import names_in, nested
 from nbpar.transfer.mutations import BUDGET, full_digest
-from nbpar.transfer.objects.type_checks import is_code
+from nbpar.transfer.objects.members import closure_of
+from nbpar.transfer.objects.type_checks import ATOMS, is_code
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
 from .libraries.tracker import TRACKER
@@ -46,6 +49,8 @@ class Setup:
     checks: dict[str, Callable[[object], bool]] = field(default_factory=dict)
     #: The functions that it defined read these variables, so every run gets their current values.
     reads: set[str] = field(default_factory=set)
+    #: These are the plain values that it started from, by which a store tells set-ups apart.
+    inputs: dict[object, object] = field(default_factory=dict)
 
 
 class Setups:
@@ -72,6 +77,7 @@ class Setups:
         try:
             self._keep(entries[:at])  # A worker will have run only these by then.
             new = Setup(identity, title, source, _pickled(action, namespace, title, reads))
+            new.inputs = _plain_inputs(action, namespace, reads)
             with TRACKER.setting_up():
                 assigned = run(action, namespace, new.key)
             new.checks = {n: _check(v) for n, v in assigned.items() if not _is_sent(v)}
@@ -124,6 +130,19 @@ def _pickled(
     payload = sender.definitions[0]
     payload.keep = payload.keep, sender.known
     return payload
+
+
+def _plain_inputs(action: Any, namespace: dict[str, Any], reads: Iterable[str]) -> dict[Any, Any]:
+    """Return the numbers, texts and paths among a set-up's arguments and the variables it reads."""
+    found: dict[Any, Any] = {name: namespace[name] for name in sorted(reads) if name in namespace}
+    if isinstance(action, functools.partial):
+        found, action = dict(enumerate(action.args)) | action.keywords, action.func
+    if isinstance(action, FunctionType):
+        code, scope = action.__code__, action.__globals__
+        stored = {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_GLOBAL"}
+        found |= {n: scope[n] for n in names_in(code).reads if n in scope and n not in stored}
+        found |= closure_of(action)
+    return {n: v for n, v in found.items() if type(v) in ATOMS or isinstance(v, PurePath)}
 
 
 def run(action: Action, namespace: dict[str, Any], key: str) -> dict[str, Any]:

@@ -10,9 +10,10 @@ from typing import Any
 
 from nbpar import units
 from nbpar.errors import NbparError, warn
+from nbpar.runtime.run.input_survey import runs_no_code
 from nbpar.runtime.run.reporter import Reporter
 from nbpar.system.locks import ByteLock
-from . import index, iterators
+from . import index
 from .digests import Digester
 from .fingerprint import SCHEME, CallFingerprint
 from .first_digests import FirstDigester
@@ -221,7 +222,7 @@ class ResumeState:
     def follow(self, items: Iterator[Any]) -> Iterator[Any]:
         """Yield an iterator's items, comparing each with the folder's as it comes."""
         keys, manifest, count = self._keys, self.manifest, 0
-        may_refill, packages = iterators.may_refill(items), self._digester.packages
+        may_refill, packages = not runs_no_code(items), self._digester.packages
         compared = len(packages)
         for number, item in enumerate(items):
             key, count = self._key(number, item, may_refill=may_refill), number + 1

@@ -1,5 +1,6 @@
 """These functions look at an iterator without advancing it, to find how it may be read."""
 
+import collections
 import dis
 import gc
 import io
@@ -32,6 +33,7 @@ _CONTAINERS: tuple[Any, ...] = (
 #: These iterators hand out what is already in memory.
 _SOURCES = {type(iter(container)) for container in _CONTAINERS} | {
     type(reversed(list[int]())),
+    type(iter(collections.deque[int]())),
     itertools.repeat,
     itertools.count,
     itertools.product,
@@ -78,6 +80,9 @@ def runs_no_code(iterator: Any) -> bool:
     elif kind in _WRAPPERS:
         groups = (part if type(part) is tuple else (part,) for part in gc.get_referents(iterator))
         held = list(itertools.chain.from_iterable(groups))
+    elif (kind.__module__, kind.__name__) == ("builtins", "iterator"):  # It indexes the one object that it holds.
+        arrays = loaded_classes("numpy", "ndarray")
+        return all(type(part) in arrays for part in gc.get_referents(iterator))
     else:
         return kind in _SOURCES
     return all(runs_no_code(part) for part in held if issubclass(type(part), Iterator))

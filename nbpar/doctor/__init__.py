@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from . import installation, machine, workers
+from . import installation, machine, memory_rules, workers
 from .findings import Finding, Verdict, failure, problem, report
 
 __all__ = ["Finding", "Verdict", "examine", "report"]
@@ -14,6 +14,7 @@ _CHECKS: dict[str, Callable[[], Finding]] = {
     "folder": installation.check_folder,
     "CPUs": machine.check_cpus,
     "memory": machine.check_memory,
+    "memory rules": memory_rules.check_memory_rules,
     "/dev/shm": machine.check_dev_shm,
     "descriptors": machine.check_descriptors,
     "processes": machine.check_processes,

@@ -35,6 +35,8 @@ def check_memory() -> Finding:
     now = system.memory()
     free = units.size(max(0, now.limit - now.used))
     text = f"{free} free of the {now.source}'s {units.size(now.limit)}"
+    if now.reason:
+        text += f" ({now.reason})"
     remedy = "Shut down other notebooks' kernels, and close other programs."
     if now.source == "container":
         remedy = "Shut down other notebooks' kernels, or raise the limit (docker run --memory=4g)."

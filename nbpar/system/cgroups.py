@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 
 def _read(path: Path) -> str:
@@ -59,13 +60,30 @@ def _memory_groups(root: Path) -> tuple[Path, ...]:
     return tuple(_folders("memory", root))
 
 
+class _Settings(NamedTuple):
+    folder: Path
+    #: The system kills at the hard limit, and slows the group almost to a halt at the high one.
+    hard: int | None
+    high: int | None
+    kills_all: bool
+
+
 @functools.lru_cache(maxsize=1)
-def _memory_limits(root: Path, _period: int) -> list[tuple[Path, int | None]]:
-    """Return each group's limit, cached for one period only, as a container can be resized."""
+def _settings_in_period(root: Path, _period: int) -> list[_Settings]:
     return [
-        (folder, _number(_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")))
+        _Settings(
+            folder,
+            _number(_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")),
+            _number(_read(folder / "memory.high")),
+            _number(_read(folder / "memory.oom.group")) == 1,
+        )
         for folder in _memory_groups(root)
     ]
+
+
+def _settings(root: Path) -> list[_Settings]:
+    """Return each group's settings, cached for a few seconds only: a container can be resized."""
+    return _settings_in_period(root, int(time.monotonic() / 5))
 
 
 def _counters(path: Path) -> dict[str, int]:
@@ -73,20 +91,46 @@ def _counters(path: Path) -> dict[str, int]:
     return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
 
 
+def _slab(folder: Path, stat: dict[str, int]) -> int:
+    """Return the bytes of the system's cache of file names and inodes.
+
+    cgroup v1 gives only the whole of the system's own memory. When that is large, it is this cache.
+    """
+    if "slab_reclaimable" in stat:
+        return stat["slab_reclaimable"]
+    return _number(_read(folder / "memory.kmem.usage_in_bytes")) or 0
+
+
 def memory_use(machine: int, root: Path = Path("/")) -> tuple[int, int] | None:
     """Return the limit and use of the group with least to spare, of those below ``machine`` bytes.
 
-    Cached files do not count as use, because the system drops them before it kills anything.
+    Cached files and file names do not count as use, because the system drops them before it kills.
     """
     found = []
-    for folder, limit in _memory_limits(root, int(time.monotonic() / 5)):
-        if limit and limit < machine:
+    for folder, hard, high, _ in _settings(root):
+        if (limit := min(hard or machine, high or machine)) < machine:
             used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
             stat = _counters(folder / "memory.stat")
             kinds = ("active_file", "inactive_file")
             cached = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in kinds)
-            found.append((limit, max(0, (_number(used) or 0) - cached)))
+            found.append((limit, max(0, (_number(used) or 0) - cached - _slab(folder, stat))))
     return min(found, key=lambda pair: pair[0] - pair[1], default=None)
+
+
+def reclaimable_slab(root: Path = Path("/")) -> int:
+    """Return the bytes of cached file names in the innermost group that has a limit."""
+    limited = (group.folder for group in _settings(root) if group.hard or group.high)
+    return next((_slab(folder, _counters(folder / "memory.stat")) for folder in limited), 0)
+
+
+def throttles_at(root: Path = Path("/")) -> int | None:
+    """Return the lowest memory.high, above which the system slows this process down."""
+    return min(filter(None, (group.high for group in _settings(root))), default=None)
+
+
+def kills_whole_group(root: Path = Path("/")) -> bool:
+    """Return whether running out of memory kills every process here, as Kubernetes arranges."""
+    return any(group.kills_all for group in _settings(root))
 
 
 def oom_kills(root: Path = Path("/")) -> int:

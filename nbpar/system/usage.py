@@ -1,61 +1,57 @@
 """This module reads a process's memory and descriptors, as exactly as each system can tell."""
 
 import contextlib
-import ctypes
-import functools
-import re
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
+from . import macos, smaps
+from .smaps import ExactMemory
+
 if sys.platform == "win32":
-    from .windows import processes
+    from .windows import memory, processes
 else:
+    import os
     import resource
 
 if sys.platform == "linux":
+    #: gVisor imitates Linux in some containers, and gives this fixed date as its version.
+    IS_GVISOR = "Sun Jan 10 15:06:54 PST 2016" in os.uname().version
+else:
+    IS_GVISOR = False
+
+if IS_GVISOR:
+    METHOD = "Private memory is what no file or segment backs. Totals add the shared segments once."
+elif sys.platform == "linux":
     METHOD = "Private memory (USS) belongs to one process alone. The total (PSS) counts shared data once."
 elif sys.platform == "darwin":
     METHOD = "Private memory is macOS's physical footprint. Totals add the shared segments once."
 else:
-    METHOD = "Private memory is USS where the system tells it. Totals add the shared segments once."
+    METHOD = "Private memory is the private working set. Totals add the shared segments once."
 DESCRIPTORS = "Handles" if sys.platform == "win32" else "Descriptors"
-
-_FIELDS = (b"Pss", b"Private_Clean", b"Private_Dirty", b"Anonymous", b"RssShmem")
-_FIELD = re.compile(rb"^(%b):\s+(\d+)" % b"|".join(_FIELDS), re.MULTILINE)
-_SEGMENT = re.compile(rb" /(?:memfd:|dev/shm/).*\n(?:[A-Z].*\n)+")
-
-
-class ExactMemory(NamedTuple):
-    """This is a process's memory in bytes, from a slow and exact reading."""
-
-    private: int
-    #: These are its proportional shares (PSS) of the memory outside segments, and inside them.
-    share: int
-    segment_share: int
 
 
 def quick(process: psutil.Process) -> tuple[int, int]:
     """Return the memory that no file or segment backs, and all resident memory. This is fast."""
     info: Any = process.memory_info()
     if sys.platform == "win32":
-        # `vms` is the commit charge. Windows also gives it as `private`, which Wine leaves unset.
-        return min(info.rss, info.vms), info.rss
+        # `vms` is the commit charge, which includes the whole of each copy-on-write view.
+        return memory.private_working_set(process.pid) or min(info.rss, info.vms), info.rss
     if sys.platform == "darwin":
-        return min(info.rss, _footprint(process.pid) or info.rss), info.rss
+        private = macos.footprint(process.pid) or info.rss
+        return private, max(private, info.rss)  # Compressed pages are not resident.
+    if IS_GVISOR:  # Its quick figures call every page private.
+        return smaps.anonymous(_read_smaps(process.pid)), info.rss
     return info.rss - getattr(info, "shared", 0), info.rss
 
 
-def _footprint(pid: int) -> int:
-    """Return macOS's count of a process's anonymous memory, or 0. Only root may read its USS."""
-    usage = (ctypes.c_uint64 * 12)()  # In rusage_info_v0, ri_phys_footprint is the tenth word.
-    return 0 if _libc().proc_pid_rusage(pid, 0, usage) else int(usage[9])
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+def counts_shared_data_as_private() -> bool:
+    """Return whether this is a Windows that is too old to tell a private working set."""
+    if sys.platform == "win32":
+        return not memory.private_working_set(psutil.Process().pid)
+    else:
+        return False
 
 
 def _drop_traceback(error: OSError) -> None:
@@ -74,43 +70,20 @@ def program(process: psutil.Process) -> str:
         raise
 
 
-def _totals(text: bytes) -> tuple[int, int, int, int]:
-    sums = dict.fromkeys(_FIELDS, 0)
-    for name, kib in _FIELD.findall(text):
-        sums[name] += int(kib) << 10
-    pss, clean, dirty, anonymous, shmem = sums.values()
-    return pss, clean + dirty, anonymous, shmem
-
-
-def _read(pid: int, name: str) -> bytes:
-    with open(f"/proc/{pid}/{name}", "rb") as file:
+def _read_smaps(pid: int) -> bytes:
+    with open(f"/proc/{pid}/smaps", "rb") as file:
         return file.read()
 
 
 def exact(process: psutil.Process) -> ExactMemory:
-    """Read a process's memory from its page tables, which is slow when much is mapped."""
-    if sys.platform == "linux":
-        with contextlib.suppress(FileNotFoundError):
-            if _totals(_read(process.pid, "status"))[3] < 1 << 20:
-                pss, private, _, _ = _totals(_read(process.pid, "smaps_rollup"))
-                return ExactMemory(private, pss, 0)
-        # Linux calls a segment's page private while only one worker has read it. Of a segment,
-        # only the pages that this process wrote to, and so copied, are its own.
-        text = _read(process.pid, "smaps")
-        pss, private, _, _ = _totals(text)
-        in_segments, alone, written, _ = _totals(b"".join(_SEGMENT.findall(text)))
-        shared = in_segments - written
-        return ExactMemory(private - alone + written, pss - shared, shared)
-    elif sys.platform == "darwin":
-        private = quick(process)[0]
-        return ExactMemory(private, private, 0)
-    else:
-        try:
-            private = process.memory_full_info().uss
-        except OSError as error:
-            _drop_traceback(error)
-            raise
-        return ExactMemory(private, private, 0)
+    """Read a process's memory from its page tables, which is slow when much is mapped.
+
+    Only Linux tells how many processes share a page. Elsewhere, the quick figure is all there is.
+    """
+    if sys.platform == "linux" and not IS_GVISOR:
+        return smaps.add_up(_read_smaps(process.pid))
+    private = quick(process)[0]
+    return ExactMemory(private, private, 0)
 
 
 def descriptors(process: psutil.Process) -> tuple[int, int | None]:

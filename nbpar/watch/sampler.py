@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import psutil
 
 from nbpar.system import usage
+from nbpar.system.smaps import ExactMemory
 from nbpar.system.tree import Tree
 
 #: Exact memory readings may take this share of the time. One takes 10 ms for each mapped GiB.
@@ -17,7 +18,11 @@ _FIRST_READINGS = 8
 
 @dataclass(frozen=True)
 class ProcessStats:
-    """These are one process's figures. Shared memory never counts in `private_bytes`."""
+    """These are one process's figures.
+
+    `private_bytes` has no shared data and no mapped data files. The kernel's has the segments that
+    its results arrived in, since nothing else holds those.
+    """
 
     pid: int
     parent: int
@@ -53,7 +58,7 @@ class _Tracked:
         self.process = psutil.Process(pid)
         self.cpu: tuple[float, float] | None = None
         self.percent = 0.0
-        self.exact: usage.ExactMemory | None = None
+        self.exact: ExactMemory | None = None
         self.anonymous_at_exact = 0
         self.read_at = 0.0
 
@@ -63,7 +68,7 @@ class _Tracked:
             self.exact = usage.exact(self.process)
             self.anonymous_at_exact = usage.quick(self.process)[0]
 
-    def read(self, parent: int) -> tuple[ProcessStats, tuple[int, int]]:
+    def read(self, parent: int, held: int) -> tuple[ProcessStats, tuple[int, int]]:
         process = self.process
         with process.oneshot():
             times, name, state = process.cpu_times(), usage.program(process), process.status()
@@ -76,12 +81,12 @@ class _Tracked:
         elif now - self.cpu[0] > 0.15:  # The system counts in hundredths of a second.
             self.percent, self.cpu = 100 * (spent - self.cpu[1]) / (now - self.cpu[0]), (now, spent)
         # Since the last exact reading, what the process allocated or freed was its own.
-        exact = self.exact or usage.ExactMemory(0, 0, 0)
+        exact = self.exact or ExactMemory(0, 0, 0)
         grown = anonymous - self.anonymous_at_exact
-        private = min(resident, max(0, exact.private + grown))
-        pid, shared = process.pid, resident - private
+        private = min(resident, max(0, exact.private + grown)) + held
+        pid, shared = process.pid, max(0, resident - private)
         stats = ProcessStats(pid, parent, name, state, self.percent, private, shared, fds, limit)
-        return stats, (max(private, exact.share + grown), exact.segment_share)
+        return stats, (max(private, exact.share + grown + held), max(0, exact.segment_share - held))
 
 
 class Sampler:
@@ -91,8 +96,12 @@ class Sampler:
         self._tracked: dict[int, _Tracked] = {}
         self._exact_after = 0.0
 
-    def sample(self, tree: Tree, *, exact: bool = False) -> Sample:
-        """Read every process. Without ``exact``, estimate memory from earlier exact readings."""
+    def sample(self, tree: Tree, *, exact: bool = False, held: int = 0) -> Sample:
+        """Read every process. Without ``exact``, estimate memory from earlier exact readings.
+
+        ``held`` is the size of the segments that only the root holds. The system counts a segment's
+        page for a process only once that process has touched it.
+        """
         parents = {tree.root: os.getppid(), **tree.parents}
         known, self._tracked = self._tracked, {}
         for pid in parents:
@@ -102,7 +111,7 @@ class Sampler:
         processes, shares = {}, {}
         for pid, tracked in self._tracked.items():
             with contextlib.suppress(psutil.Error, OSError):
-                stats, share = tracked.read(parents[pid])
+                stats, share = tracked.read(parents[pid], held if pid == tree.root else 0)
                 if stats.state != psutil.STATUS_ZOMBIE:
                     processes[pid], shares[pid] = stats, share
         return Sample(tree, processes, shares)

@@ -2,11 +2,20 @@
 
 import itertools
 from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
 _KEPT = 240
 _PARTS = 4
 #: Less than this many seconds of growth is a process starting up.
 _SHORTEST = 3.0
+
+
+class Climb(NamedTuple):
+    """A figure has risen by ``rate`` a second for the last ``seconds``."""
+
+    rate: float
+    seconds: float
 
 
 class Series:
@@ -28,17 +37,18 @@ class Series:
             self._past = [(a[0], min(a[1], b[1])) for a, b in pairs]
             self._interval *= 2
 
-    def last(self, count: int) -> list[int]:
-        return [value for _, value in list(self.recent)[-count:]]
+    def climb(self, least: int, counts: Callable[[Climb], bool] = bool) -> float | None:
+        """Return the growth per second if the figure has kept rising, by ``least`` in all.
 
-    def climb(self, least: int) -> float | None:
-        """Return the growth per second if the figure has kept rising, by ``least`` in all."""
+        Spans of several lengths are tried, and the shortest whose climb ``counts`` gives the rate.
+        """
         recent = list(self.recent)
-        windows = recent[-20:], recent[-70:], recent, self._past
-        return next(filter(None, (_climb(window, least) for window in windows)), None)
+        windows = recent[-12:], recent[-20:], recent[-45:], recent[-100:], recent, self._past
+        climbs = (_climb(window, least) for window in windows)
+        return next((climb.rate for climb in climbs if climb and counts(climb)), None)
 
 
-def _climb(points: list[tuple[float, int]], least: int) -> float | None:
+def _climb(points: list[tuple[float, int]], least: int) -> Climb | None:
     """Compare the low points of four quarters, which an epoch's rise and fall does not move."""
     if len(points) < 2 * _PARTS or (span := points[-1][0] - points[0][0]) < _SHORTEST:
         return None
@@ -52,4 +62,4 @@ def _climb(points: list[tuple[float, int]], least: int) -> float | None:
     stalled = max(value for _, value in points[cuts[-2] :]) == lows[-1] and steps[-1] < rest / 3
     if rest < least / 2 or min(steps) < rest / 8 or stalled:
         return None
-    return rest / (span * (_PARTS - 2) / _PARTS)
+    return Climb(rest / (span * (_PARTS - 2) / _PARTS), span)

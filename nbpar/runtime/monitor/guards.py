@@ -1,10 +1,9 @@
-"""This module decides from a sample whether a run has passed a limit, and which worker did."""
+"""This module decides from a sample whether a run has passed a limit, and counts what it uses."""
 
 from collections.abc import Sequence
 
-from nbpar import system
 from nbpar.runtime.common.status_page import Alarm
-from nbpar.runtime.pool.guarded import GuardedRun, MemoryBreach, ProcessBreach
+from nbpar.runtime.pool.guarded import GuardedRun, ProcessBreach
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.pool.worker import Worker
 from nbpar.system.tree import Tree
@@ -48,39 +47,15 @@ def memory_of(run: GuardedRun, sample: Sample) -> int:
     return sample.memory(sample.tree.below(pids_of(run)), run.shared_bytes()) + run.result_bytes()
 
 
-def _private_bytes(worker: Worker, sample: Sample) -> int:
+def private_bytes(worker: Worker, sample: Sample) -> int:
+    """Return the private memory of a worker and its descendants."""
     pids = sample.tree.below([worker.child.pid])
     return sum(sample.processes[pid].private_bytes for pid in pids if pid in sample.processes)
 
 
-def _worker_growth(worker: Worker, sample: Sample) -> int:
-    return _private_bytes(worker, sample) - worker.private_before
-
-
-def _growth(run: GuardedRun, sample: Sample) -> int:
-    workers = run.local_workers().values()
-    return run.result_bytes() + sum(max(0, _worker_growth(worker, sample)) for worker in workers)
-
-
-def over_memory_limit(
-    runs: Sequence[GuardedRun], sample: Sample, memory: system.Memory
-) -> GuardedRun | None:
-    """Return the run to stop, if any. A run's own limit replaces the machine's."""
+def over_own_limit(runs: Sequence[GuardedRun], sample: Sample) -> GuardedRun | None:
+    """Return a run that uses more than its ``max_memory``, if any does."""
     for run in runs:
         if run.options.max_memory and memory_of(run, sample) > run.options.max_memory:
             return run
-    if memory.spare >= 0:
-        return None
-    growth = {run: _growth(run, sample) for run in runs if not run.options.max_memory}
-    suspects = [run for run in growth if growth[run] > NEGLIGIBLE_BYTES]
-    return max(suspects, key=growth.__getitem__, default=None)
-
-
-def memory_breach(run: GuardedRun, sample: Sample, memory: system.Memory) -> MemoryBreach:
-    """Blame the results if they are most of the growth, or else the worker that grew most."""
-    used, workers = memory_of(run, sample), run.local_workers()
-    if not workers or run.result_bytes() > _growth(run, sample) / 2:
-        return MemoryBreach(None, used, memory)
-    rank, worker = max(workers.items(), key=lambda pair: _worker_growth(pair[1], sample))
-    now, children = _private_bytes(worker, sample), len(sample.tree.below([worker.child.pid])) - 1
-    return MemoryBreach(rank, used, memory, worker.private_before, now, children)
+    return None

@@ -4,26 +4,31 @@ It is a thread, and not part of a run's wait loop, so that the guards also hold 
 of an imap is away and between cells.
 """
 
+import contextlib
 import dataclasses
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 from nbpar import system
 from nbpar.errors import warn
 from nbpar.runtime.common.options import DEFAULTS
 from nbpar.runtime.common.segments import SEGMENT_CACHE
-from nbpar.runtime.common.status_page import Stage
 from nbpar.runtime.pool.guarded import GuardedRun
 from nbpar.runtime.pool.local import POOL
 from nbpar.system import usage
 from nbpar.system.tree import Tree
+from nbpar.transfer.memory.mappings import received_bytes
 from nbpar.watch import budget
 from nbpar.watch.history import SampleHistory
+from nbpar.watch.leaks import LeakFinder
 from nbpar.watch.sampler import Sample, Sampler
 from nbpar.watch.stats import HostStats, Stats
 from . import guards
+from .growth import RunGrowth
+from .observations import observe
 
 #: The seconds between checks during a run, when memory is short, and with nothing running.
 _BUSY_PAUSE, _TIGHT_PAUSE, _IDLE_PAUSE = 0.2, 0.03, 0.6
@@ -36,8 +41,6 @@ class Monitor:
 
     def __init__(self) -> None:
         self.history = SampleHistory()
-        #: By topic, the current warnings about figures that keep climbing.
-        self.warnings: dict[str, str] = {}
         #: Each is called in the monitor's thread after every sample.
         self.viewers: list[Callable[[], None]] = []
         #: This list is replaced and never changed, so any thread may read it.
@@ -49,11 +52,20 @@ class Monitor:
         self._lock = threading.RLock()
         self._sampling = threading.RLock()
         self._running = False
-        self._sample_after = self._warn_after = 0.0
+        self._sample_after = 0.0
+        #: What is known of each run's past. The keys are weak, since a run holds the user's data.
+        self._growth = weakref.WeakKeyDictionary[GuardedRun, RunGrowth]()
+        self._leaks = weakref.WeakKeyDictionary[GuardedRun, LeakFinder]()
         self._memory: system.Memory | None = None
         #: The budget of the latest run, which goes on applying to what that run left running.
         self._process_limit = 0
         self._incident: str | None = None
+
+    @property
+    def warnings(self) -> dict[str, str]:
+        """By topic, the current warnings about figures that keep climbing."""
+        finders = filter(None, map(self._leaks.get, self.runs))
+        return {topic: text for finder in finders for topic, text in finder.warnings.items()}
 
     def watch(self, run: GuardedRun) -> None:
         known, workers = self.latest.processes if self.latest else {}, run.local_workers()
@@ -61,9 +73,6 @@ class Monitor:
             if process := known.get(worker.child.pid):
                 worker.private_before = process.private_bytes
         with self._lock:
-            if not self.runs:
-                self.history.drop_warnings()
-                self.warnings = {}
             self.runs = [*self.runs, run]
             if workers:
                 self._process_limit = run.options.process_budget
@@ -121,22 +130,17 @@ class Monitor:
 
     def _sample(self, tree: Tree, *, exact: bool = False) -> Sample:
         with self._sampling:
-            self.latest = self._sampler.sample(tree, exact=exact)
+            self.latest = self._sampler.sample(tree, exact=exact, held=received_bytes())
             return self.latest
 
     def _loop(self) -> None:
         pause = _BUSY_PAUSE / 2
         try:
             while True:
-                # Sleep in short steps, so that a run which starts during a long pause is soon seen.
-                for _ in range(max(1, round(pause / _BUSY_PAUSE))):
-                    time.sleep(min(pause, _BUSY_PAUSE))
-                    if self.runs:
-                        break
+                self._sleep(pause)
                 with self._lock:
                     if not (self.runs or self.viewers or POOL.workers()):
-                        self._running, self.latest, self.warnings = False, None, {}
-                        self._memory = None
+                        self._running, self.latest, self._memory = False, None, None
                         return
                 pause = _BUSY_PAUSE
                 try:
@@ -149,15 +153,24 @@ class Monitor:
             self._running = False
             raise
 
+    def _sleep(self, seconds: float) -> None:
+        """Sleep, but wake when a run starts or when memory that was nearly short runs out."""
+        memory, end = self._memory, time.monotonic() + seconds
+        is_tight = bool(self.runs and memory and memory.spare < _danger_zone(memory))
+        while (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, _TIGHT_PAUSE if is_tight else _BUSY_PAUSE))
+            with contextlib.suppress(OSError):  # No descriptor may be left to read it with.
+                if self.runs and (not is_tight or system.memory().spare < 0):
+                    return
+
     def _check(self, runs: list[GuardedRun]) -> float:
         """Apply the guards once, and return the seconds until the next time."""
         tree = Tree(os.getpid())
         self.check_processes(runs, tree)
         if not (runs or self.viewers):
-            self.warnings = {}
             return _IDLE_PAUSE
         memory = self._memory = system.memory()
-        tight = memory.spare < 4 * memory.margin or any(
+        tight = any(
             run.options.max_memory and run.peak_memory > run.options.max_memory / 2 for run in runs
         )
         if time.monotonic() >= self._sample_after or memory.spare < 0:
@@ -166,7 +179,9 @@ class Monitor:
             rest = min(1.0, (time.thread_time() - began) / _SAMPLING_SHARE - _BUSY_PAUSE)
             self._sample_after = time.monotonic() + (0 if tight else rest)
             self._check_memory(runs, sample, memory)
-            self._note_trends(runs, sample, memory)
+            self.history.add(sample)
+            for run in runs:
+                self._leaks.setdefault(run, LeakFinder()).add(observe(run, sample, memory))
             for viewer in list(self.viewers):
                 viewer()
         return _TIGHT_PAUSE if tight and runs else _BUSY_PAUSE
@@ -194,24 +209,24 @@ class Monitor:
             run.on_breach(guards.process_breach(run, tree, limit))
 
     def _check_memory(self, runs: list[GuardedRun], sample: Sample, memory: system.Memory) -> None:
-        if memory.spare >= 0 and guards.over_memory_limit(runs, sample, memory):
+        if memory.spare >= 0 and guards.over_own_limit(runs, sample):
             sample = self._sample(sample.tree, exact=True)  # Stop nothing on an estimate.
         for run in runs:
             run.note_memory(guards.memory_of(run, sample))
-        if guilty := guards.over_memory_limit(runs, sample, memory):
-            guilty.on_breach(guards.memory_breach(guilty, sample, memory))
+            self._growth.setdefault(run, RunGrowth()).update(run, sample, memory)
+        guilty = guards.over_own_limit(runs, sample)
+        if not guilty and memory.spare < 0:
+            # A run's own limit replaces the machine's.
+            grown = {run: self._growth[run].total for run in runs if not run.options.max_memory}
+            suspects = [run for run in grown if grown[run] > guards.NEGLIGIBLE_BYTES]
+            guilty = max(suspects, key=grown.__getitem__, default=None)
+        if guilty:
+            guilty.on_breach(self._growth[guilty].breach(guilty, sample, memory))
 
-    def _note_trends(self, runs: list[GuardedRun], sample: Sample, memory: system.Memory) -> None:
-        workers = POOL.workers()
-        self.history.add(sample, [w.child.pid for w in workers if w.status.stage == Stage.LOADING])
-        if time.monotonic() < self._warn_after:
-            return
-        self._warn_after = time.monotonic() + 1
-        names = {sample.tree.root: "the notebook"}
-        names |= {worker.child.pid: worker.title for worker in workers if worker.greeted}
-        limits = {run: run.options.max_memory for run in runs if run.options.max_memory}
-        rooms = [limit - guards.memory_of(run, sample) for run, limit in limits.items()]
-        self.warnings = self.history.warnings(sample, names, min(rooms, default=memory.spare))
+
+def _danger_zone(memory: system.Memory) -> int:
+    """Return the spare bytes below which workers could use up the rest between two checks."""
+    return max(4 * memory.margin, 4 << 30 if memory.kills_all else 0)
 
 
 MONITOR = Monitor()

@@ -1,6 +1,7 @@
 """This module defines what the guards know of a run, and how they report a breach to it."""
 
 import abc
+import enum
 from typing import NamedTuple
 
 from nbpar import system
@@ -18,17 +19,29 @@ class ProcessBreach(NamedTuple):
     tree: str
 
 
-class MemoryBreach(NamedTuple):
-    """A run used more memory than it may have."""
+class Culprit(enum.Enum):
+    """This says what took the memory. Fewer workers are no remedy for the results or the kernel."""
 
-    #: The worker that grew most, or None if the results did.
+    WORKER = enum.auto()
+    RESULTS = enum.auto()
+    KERNEL = enum.auto()
+    OTHER_PROGRAMS = enum.auto()
+
+
+class MemoryBreach(NamedTuple):
+    """A run used more memory than it may have, or than was left."""
+
+    #: The worker that grew most, or None if no worker is to blame.
     rank: int | None
     used: int
     memory: system.Memory
-    #: That worker's private bytes before the run and now, and its number of child processes.
+    #: The culprit's bytes before the run and now, and a worker's number of child processes.
     before: int = 0
     now: int = 0
     children: int = 0
+    culprit: Culprit = Culprit.WORKER
+    #: Any rank on the machine that is short of memory, by which a cluster's host can be named.
+    local_rank: int | None = None
 
 
 #: A breach is plain data, because the monitor that finds it may be on another machine.
@@ -52,6 +65,16 @@ class GuardedRun(abc.ABC):
     def result_bytes(self) -> int:
         """Return the size of the results that the caller is holding for the end of the run."""
         return 0
+
+    @property
+    def done(self) -> int:
+        """The items that have finished. A host of a cluster does not know them."""
+        return 0
+
+    @property
+    def seconds_left(self) -> float | None:
+        """The time until the run ends, if that can be told."""
+        return None
 
     @abc.abstractmethod
     def on_breach(self, breach: Breach) -> None:

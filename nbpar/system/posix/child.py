@@ -46,7 +46,8 @@ def _poll(parent: int) -> None:
 def main(entry: str, supervisor: int, channel_fd: int, page_fd: int) -> NoReturn:
     die_with(supervisor)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # It may have inherited "ignore".
-    # When memory runs out, Linux should pick a worker and not the kernel.
+    # When memory runs out, Linux should pick a worker and not the kernel. A container that
+    # kills all its processes together ignores this, so the guard keeps a wider margin there.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
     channel = Channel(Handle(channel_fd))

@@ -48,6 +48,35 @@ QueryInformationJobObject = _plain(
 CreateToolhelp32Snapshot = _plain("CreateToolhelp32Snapshot", c_ssize_t, c_uint32, c_uint32)
 Process32First = _plain("Process32FirstW", c_int, c_void_p, c_void_p)
 Process32Next = _plain("Process32NextW", c_int, c_void_p, c_void_p)
+GlobalMemoryStatusEx = _checked("GlobalMemoryStatusEx", c_int, c_void_p)
+OpenProcess = _plain("OpenProcess", c_ssize_t, c_uint32, c_int, c_uint32)
+GetProcessMemoryInfo = _plain("K32GetProcessMemoryInfo", c_int, c_void_p, c_void_p, c_uint32)
+
+
+class MemoryStatus(ctypes.Structure):
+    """This is Windows's MEMORYSTATUSEX structure."""
+
+    _fields_ = (
+        ("size", c_uint32),
+        ("load", c_uint32),
+        ("physical", ctypes.c_uint64),
+        ("physical_free", ctypes.c_uint64),
+        ("commit_limit", ctypes.c_uint64),
+        ("commit_free", ctypes.c_uint64),
+        ("virtual", ctypes.c_uint64 * 3),
+    )
+
+
+class MemoryCounters(ctypes.Structure):
+    """This is Windows's PROCESS_MEMORY_COUNTERS_EX2 structure. Only one field is used."""
+
+    _fields_ = (
+        ("size", c_uint32),
+        ("faults", c_uint32),
+        ("older_counters", c_size_t * 9),
+        ("private_working_set", c_size_t),
+        ("shared_commit", ctypes.c_uint64),
+    )
 
 
 class ProcessEntry(ctypes.Structure):

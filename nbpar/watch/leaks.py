@@ -26,8 +26,8 @@ from .trends import Climb, Series
 _LEAST_BYTES, _LEAST_FDS = 16 << 20, 16
 #: Less than this may be a warm-up, such as a library's cache of plans.
 _WARM_UP_BYTES, _WARM_UP_FDS = 256 << 20, 48
-#: Fewer bytes are enough if they come item after item for so long, in a run of known length.
-_LASTING_BYTES, _LASTING_SECONDS = 64 << 20, 10.0
+#: Fewer bytes are enough if they still come after so many items, in a run of known length.
+_LASTING_BYTES, _LASTING_ITEMS = 64 << 20, 40
 #: A rise inside one item must last this many seconds, unless the limit is near.
 _SECONDS_IN_ONE_ITEM = 8.0
 #: A rise is continued for at most this many times its own length. Within the second, it is urgent.
@@ -39,7 +39,7 @@ _KEEP_FOR = 4.0
 _LEAST_GAP, _LONGEST_GAP, _JUDGE_EVERY = 0.15, 1.5, 1.0
 
 
-class Reading(NamedTuple):
+class ProcessReading(NamedTuple):
     """These are one process's figures, without what nbpar itself holds open."""
 
     pid: int
@@ -59,8 +59,8 @@ class Observation(NamedTuple):
     """This is what the rule needs to know of a run at one moment."""
 
     when: float
-    kernel: Reading
-    workers: list[Reading]
+    kernel: ProcessReading
+    workers: list[ProcessReading]
     #: The bytes by which the workers may still grow, and by which the kernel may.
     room: int
     kernel_room: int
@@ -72,12 +72,12 @@ class Observation(NamedTuple):
 class _Process:
     """This holds one process's past in the run."""
 
-    def __init__(self, now: float, reading: Reading) -> None:
+    def __init__(self, now: float, reading: ProcessReading) -> None:
         self.latest, self.memory, self.fds = reading, Series(), Series()
         self._began = self._item_began = self._now = now
         self._items = self._imported = 0
 
-    def add(self, now: float, reading: Reading) -> None:
+    def add(self, now: float, reading: ProcessReading) -> None:
         if reading.is_loading:
             return
         if reading.is_importing or self.latest.is_importing:
@@ -104,12 +104,12 @@ class _Process:
             left = None  # The other items say nothing of how long this one takes.
         warm_up = _WARM_UP_FDS
         if is_memory:
-            is_lasting = left is not None and climb.seconds >= _LASTING_SECONDS
+            is_lasting = left is not None and self._items >= _LASTING_ITEMS
             warm_up = _LASTING_BYTES if is_lasting else _WARM_UP_BYTES
         ahead = min(climb.seconds * _FORECAST, math.inf if left is None else left)
         return (
             self.outlasts_items(climb, room)
-            and climb.rate * climb.seconds >= min(warm_up, room / 8)
+            and climb.grown >= min(warm_up, room / 8)
             and climb.rate * ahead >= room / 2
         )
 

@@ -95,6 +95,8 @@ class Sampler:
     def __init__(self) -> None:
         self._tracked: dict[int, _Tracked] = {}
         self._exact_after = 0.0
+        #: The CPU seconds that the latest sample spent on exact readings.
+        self.exact_seconds = 0.0
 
     def sample(self, tree: Tree, *, exact: bool = False, held: int = 0) -> Sample:
         """Read every process. Without ``exact``, estimate memory from earlier exact readings.
@@ -125,5 +127,6 @@ class Sampler:
         spent = time.thread_time()
         for tracked in due:
             tracked.read_exactly()
+        self.exact_seconds = time.thread_time() - spent
         if due:
-            self._exact_after = began + min(30.0, (time.thread_time() - spent) / _EXACT_SHARE)
+            self._exact_after = began + min(30.0, self.exact_seconds / _EXACT_SHARE)

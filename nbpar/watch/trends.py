@@ -16,6 +16,8 @@ class Climb(NamedTuple):
 
     rate: float
     seconds: float
+    #: This is how far it has risen in all. A passing peak does not count.
+    grown: int
 
 
 class Series:
@@ -62,4 +64,5 @@ def _climb(points: list[tuple[float, int]], least: int) -> Climb | None:
     stalled = max(value for _, value in points[cuts[-2] :]) == lows[-1] and steps[-1] < rest / 3
     if rest < least / 2 or min(steps) < rest / 8 or stalled:
         return None
-    return Climb(rest / (span * (_PARTS - 2) / _PARTS), span)
+    grown = min(value for _, value in points[-3:]) - lows[0]
+    return Climb(rest / (span * (_PARTS - 2) / _PARTS), span, grown)

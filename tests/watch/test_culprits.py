@@ -37,7 +37,7 @@ def wait_for_a_sample():
     ],
 )
 def test_a_small_worker_is_not_blamed(script, step, words):
-    loop = f"for _ in nbpar.imap(hold, range(30), workers=3):\n    {step}; wait_for_a_sample()"
+    loop = f"for _ in nbpar.imap(hold, range(60), workers=3):\n    {step}; wait_for_a_sample()"
     error = script(SMALL_MACHINE + loop).stderr.partition("MemoryLimitError: ")[2]
     assert words in error
     assert "worker " not in error

@@ -15,6 +15,8 @@ from . import guards
 _PAUSED_AFTER = 10.0
 #: Results take at most about this many times the size of their pickles.
 _UNPICKLED_RATIO = 16
+#: The memory of a worker that is ending looks like another program's for up to this many seconds.
+_SETTLING = 1.0
 
 
 class _Outside(NamedTuple):
@@ -41,10 +43,14 @@ class RunGrowth:
         self._before: _Outside | None = None
         self._by_rank: dict[int, int] = {}
         self._done, self._active_at = 0, time.monotonic()
+        #: When there last was room, or something other than another program was to blame.
+        self._others_cleared_at = self._active_at
 
     def update(self, run: GuardedRun, sample: Sample, memory: system.Memory) -> None:
         workers, now = run.local_workers(), time.monotonic()
         self._before = self._before or _outside(run, sample, memory)
+        if memory.spare >= 0:
+            self._others_cleared_at = now
         self._by_rank = {}
         for rank, worker in workers.items():
             private = guards.private_bytes(worker, sample)
@@ -73,11 +79,18 @@ class RunGrowth:
                 grown[Culprit.OTHER_PROGRAMS] = now.others - self._before.others
         return max(grown, key=grown.__getitem__)
 
-    def breach(self, run: GuardedRun, sample: Sample, memory: system.Memory) -> MemoryBreach:
-        """Blame what grew most. The workers count together, and the one that grew most is named."""
+    def breach(self, run: GuardedRun, sample: Sample, memory: system.Memory) -> MemoryBreach | None:
+        """Blame what grew most, or return None if it is too early to tell.
+
+        The workers count together, and the one that grew most is named.
+        """
         assert self._before
         before, now = self._before, _outside(run, sample, memory)
         culprit, used = self._culprit(run, now, memory), guards.memory_of(run, sample)
+        if culprit is not Culprit.OTHER_PROGRAMS:
+            self._others_cleared_at = time.monotonic()
+        elif time.monotonic() - self._others_cleared_at < _SETTLING:
+            return None
         rank = max(self._by_rank, key=self._by_rank.__getitem__, default=None)
         if culprit is Culprit.WORKER and rank is not None:
             worker = run.local_workers()[rank]

@@ -176,7 +176,9 @@ class Monitor:
         if time.monotonic() >= self._sample_after or memory.spare < 0:
             began = time.thread_time()
             sample = self._sample(tree)
-            rest = min(1.0, (time.thread_time() - began) / _SAMPLING_SHARE - _BUSY_PAUSE)
+            # The exact readings have a share of their own.
+            spent = time.thread_time() - began - self._sampler.exact_seconds
+            rest = min(1.0, spent / _SAMPLING_SHARE - _BUSY_PAUSE)
             self._sample_after = time.monotonic() + (0 if tight else rest)
             self._check_memory(runs, sample, memory)
             self.history.add(sample)
@@ -220,8 +222,8 @@ class Monitor:
             grown = {run: self._growth[run].total for run in runs if not run.options.max_memory}
             suspects = [run for run in grown if grown[run] > guards.NEGLIGIBLE_BYTES]
             guilty = max(suspects, key=grown.__getitem__, default=None)
-        if guilty:
-            guilty.on_breach(self._growth[guilty].breach(guilty, sample, memory))
+        if guilty and (breach := self._growth[guilty].breach(guilty, sample, memory)):
+            guilty.on_breach(breach)
 
 
 def _danger_zone(memory: system.Memory) -> int:

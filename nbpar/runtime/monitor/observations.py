@@ -8,12 +8,12 @@ from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.status_page import Stage
 from nbpar.runtime.pool.guarded import GuardedRun
 from nbpar.runtime.pool.worker import Worker
-from nbpar.watch.leaks import Observation, Reading
+from nbpar.watch.leaks import Observation, ProcessReading
 from nbpar.watch.sampler import Sample
 from . import guards
 
 
-def _readings(worker: Worker, sample: Sample) -> Iterator[Reading]:
+def _readings(worker: Worker, sample: Sample) -> Iterator[ProcessReading]:
     """Yield the readings of a worker and of its descendants."""
     status, own_pid = worker.status, worker.child.pid
     is_importing = bool(status.importing) and status.stage == Stage.RUNNING
@@ -24,7 +24,7 @@ def _readings(worker: Worker, sample: Sample) -> Iterator[Reading]:
             if pid == own_pid:
                 name, memory = worker.title, guards.private_bytes(worker, sample)
             fds = process.fds, process.fd_limit
-            yield Reading(pid, name, memory, *fds, status.item, is_importing, is_loading)
+            yield ProcessReading(pid, name, memory, *fds, status.item, is_importing, is_loading)
 
 
 def observe(run: GuardedRun, sample: Sample, memory: system.Memory) -> Observation:
@@ -35,7 +35,9 @@ def observe(run: GuardedRun, sample: Sample, memory: system.Memory) -> Observati
     workers = [worker for worker in run.local_workers().values() if worker.child.pid in live]
     return Observation(
         when=time.monotonic(),
-        kernel=Reading(root.pid, "the notebook", root.private_bytes, fds, root.fd_limit, run.done),
+        kernel=ProcessReading(
+            root.pid, "the notebook", root.private_bytes, fds, root.fd_limit, run.done
+        ),
         workers=[reading for worker in workers for reading in _readings(worker, sample)],
         room=room,
         kernel_room=memory.spare,

@@ -88,7 +88,8 @@ def _page_file_settings() -> list[str]:
         contextlib.suppress(OSError),
         winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _MEMORY_SETTINGS) as key,
     ):
-        return list(winreg.QueryValueEx(key, "PagingFiles")[0])
+        value = winreg.QueryValueEx(key, "PagingFiles")[0]
+        return [value] if isinstance(value, str) else list(value)  # Wine has a plain string.
     return []
 
 

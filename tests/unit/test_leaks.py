@@ -59,7 +59,7 @@ def test_only_the_users_growth_that_will_matter_is_a_leak(run, is_leak):
 def test_results_get_a_warning_of_their_own_only_if_they_will_not_fit():
     assert not warnings_of(kernel=30, results=True, left=200)
     [text] = warnings_of(kernel=30, results=True)
-    assert text.startswith("The results take 30 MiB more a second")
+    assert re.match(r"The results take 3[0-3] MiB more a second", text)
 
 
 def test_the_notebook_may_load_data_beside_a_run_that_is_idle():

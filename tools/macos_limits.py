@@ -163,6 +163,7 @@ def limit_psutil(psutil):
 
     psutil.Process.memory_info = functools.wraps(quick)(memory_info)
     psutil.Process.memory_full_info = memory_full_info
+    type(psutil.virtual_memory()).wired = 0
 
 
 def limit_ctypes(ctypes):
@@ -177,6 +178,7 @@ def limit_ctypes(ctypes):
         return -1
 
     ctypes.CDLL.proc_pid_rusage = staticmethod(proc_pid_rusage)
+    ctypes.CDLL.sysctlbyname = staticmethod(lambda *_: 0)  # Memory pressure stays normal.
 
 
 def limit_multiprocessing(context):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from nbpar import system
 from nbpar.system.address import address_of, borrow
 from .memory import shared_heap
-from .memory.mappings import count_mapping, may_map
+from .memory.mappings import count_received, may_map
 from .memory.segment_cache import Place, Segment, fill
 from .memory.views import ALIGNMENT, IN_HEAP, SMALL, Position, Region, View, plan
 from .objects.numbering import TableIndex
@@ -205,7 +205,7 @@ class Unpacker:
         self.handles = payload.handles
         self.segments = payload.handles[len(payload.handles) - len(payload.segments) :]
         self.mappings = [
-            count_mapping(system.map_segment(handle, size, "private"))
+            count_received(system.map_segment(handle, size, "private"))
             for handle, size in zip(self.segments, payload.segments, strict=True)
         ]
         self._copies_out = not may_map()

@@ -43,6 +43,21 @@ def test_a_map_fails_when_one_worker_does_not_fit(nb):
     assert "fewer workers" not in reply.message
 
 
+@pytest.mark.full
+def test_a_map_starts_only_the_workers_that_have_room_for_their_copies(nb):
+    nb.run(HOG + "    text = 'x' * (100 << 20)")
+    nb.run("nbpar.configure(max_memory=None)")
+    nb.run("little = nbpar.system.memory()._replace(limit=1 << 30, used=800 << 20)")
+    reply = nb.run(
+        """
+        with two_cpus, mock.patch.object(nbpar.runtime.pool.local.POOL, "memory", lambda _: little):
+            sizes = nbpar.map(lambda _: len(text), "ab")
+        """
+    )
+    assert "no room for the data in 2 workers, so the run uses 1 worker" in reply.stderr
+    assert nb.eval("sizes") == [100 << 20] * 2
+
+
 @marks.posix
 @pytest.mark.full
 def test_time_that_is_suspended_does_not_count_against_the_timeout(nb, tmp_path):

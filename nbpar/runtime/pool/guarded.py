@@ -20,7 +20,7 @@ class ProcessBreach(NamedTuple):
 
 
 class Culprit(enum.Enum):
-    """This says what took the memory. Fewer workers are no remedy for the results or the kernel."""
+    """This says what took the memory."""
 
     WORKER = enum.auto()
     RESULTS = enum.auto()

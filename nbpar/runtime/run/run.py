@@ -70,7 +70,7 @@ class Run(GuardedRun):
         if isinstance(breach, ProcessBreach):
             budget.stop_enclosing_run(breach.too_deep)
             self.workers.stop(guard_errors.too_many_processes(breach, self.workers, self.scheduler))
-        elif breach.rank is not None and shortage.stop_half(self.workers.handles, breach.rank):
+        elif shortage.stop_half(self.workers.handles, breach):
             return
         else:
             self.workers.stop(guard_errors.too_much_memory(breach, self.workers, self.scheduler))

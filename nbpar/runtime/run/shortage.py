@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from nbpar import units
 from nbpar.errors import MemoryLimitError, NbparError
+from nbpar.runtime.pool.guarded import MemoryBreach
 from nbpar.runtime.pool.local import POOL
 from .worker_handle import Phase, WorkerHandle
 
@@ -27,8 +28,9 @@ class Shortage:
         self._stopped: set[WorkerHandle] = set()
         self._shrunk_at = 0.0
 
-    def stop_half(self, handles: Sequence[WorkerHandle], largest: int) -> bool:
-        """Stop workers other than the rank ``largest``, if there are any. Any thread may call this."""
+    def stop_half(self, handles: Sequence[WorkerHandle], breach: MemoryBreach) -> bool:
+        """Stop half of the workers, and return whether that was possible. Any thread may call this."""
+        largest = breach.local_rank if breach.rank is None else breach.rank
         living = [h for h in handles if h.phase is not Phase.GONE and h not in self._stopped]
         if not self.may_shrink or len(living) < 2 or any(h.worker.host for h in living):
             return False

@@ -27,6 +27,7 @@ from nbpar.runtime.sync.setups import SETUPS
 from nbpar.runtime.sync.supplier import Supplier
 from nbpar.system import descriptors
 from nbpar.system.tree import Tree
+from nbpar.transfer.costs import VariableCost
 from . import advice, guard_errors, reporter
 from .driver import Driver
 from .lease import Lease
@@ -111,6 +112,7 @@ class WorkerDriver(Driver):
             sender.sockets = True  # A process group's wrapper carries the socket that it meets on.
             sender.define(wrapper.prepared(lambda: backend.rendezvous(members, self._cleanup)))
         costs = sender.sent()
+        self._limit_to_memory(costs)
         guard_errors.require_room_for_copies(costs, workers)
         supplier = Supplier(sender, is_open_ended=self.run.background)
         state = process_state.capture(POOL.modules.locations, supplier.libraries, supplier.setups)
@@ -144,6 +146,19 @@ class WorkerDriver(Driver):
                 f"the data is on a GPU, so the run uses {units.count(most, 'worker')}. "
                 "To choose the number, pass --workers (workers=)."
             )
+
+    def _limit_to_memory(self, costs: list[VariableCost]) -> None:
+        """Give back the workers that have no room for what is sent, if the run can do without."""
+        workers = self._workers
+        if not workers.shortage.may_shrink or self._lease.backend.remote:
+            return
+        # Each copy is larger than its pickle, and the guard stops more workers if that matters.
+        if 0 < (fitting := guard_errors.workers_that_fit(costs, workers)) < workers.size:
+            self._reporter.hint(
+                f"there is no room for the data in {workers.size} workers, "
+                f"so the run uses {units.count(fitting, 'worker')}."
+            )
+            workers.shrink_to(fitting)
 
     def _close(self, error: BaseException | None) -> None:
         workers = self._workers

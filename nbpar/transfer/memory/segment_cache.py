@@ -21,6 +21,7 @@ from typing import NamedTuple
 from nbpar import system, units
 from nbpar.errors import MemoryLimitError
 from nbpar.system.address import Piece, address_of, equal
+from nbpar.system.capacity import disk_for_segments
 from nbpar.system.finalizers import run_finalizer
 from .views import ALIGNMENT, Region
 
@@ -52,7 +53,16 @@ class Place(NamedTuple):
 
 def require_room(nbytes: int) -> None:
     """Raise if the data does not fit. Filling a segment past the limit would kill the kernel."""
-    if nbytes >= _ALONE_SIZE and nbytes > (memory := system.memory()).spare:
+    if nbytes < _ALONE_SIZE:
+        return
+    if (disk := disk_for_segments()) is not None:
+        if nbytes > disk:
+            raise MemoryLimitError(
+                f"{units.size(nbytes)} of data does not fit in shared memory, which is on the disk here: "
+                f"{units.size(disk)} can be used. Nothing was copied.\n"
+                "  Free some disk space, or send a part at a time."
+            )
+    elif nbytes > (memory := system.memory()).spare:
         raise MemoryLimitError(
             f"{units.size(nbytes)} of data does not fit in shared memory: {units.size(max(0, memory.spare))} "
             f"is left of the {memory.source}'s {units.size(memory.limit)}. Nothing was copied.\n"

@@ -1,12 +1,13 @@
 """These pipes carry standalone messages, and so can carry a cell's objects and shared segments.
 
 Many programs fill a pipe or a queue before anything reads it, so these must hold as many messages
-as the standard ones do. On Linux, two things stand in the way:
+as the standard ones do. On POSIX, two things stand in the way:
 
-- Only a socket can carry descriptors, but it holds under 300 messages however small they are, where
-  a real pipe holds thousands. So a one-way pipe is a real one, with a socket beside it.
+- Only a socket can carry descriptors. But it holds under 300 messages on Linux, however small they
+  are, and 8 KiB on macOS, where a real pipe holds thousands of messages. So a one-way pipe is a real
+  one, with a socket beside it, and every socket is widened.
 - A standalone message holds the definitions that it needs, and is much longer than a standard
-  pickle. So its bytes wait in a mailbox, and the pipe carries only their position.
+  pickle. So on Linux its bytes wait in a mailbox, and the pipe carries only their position.
 """
 
 import io
@@ -117,7 +118,9 @@ def adopt(standard: Any, readable: bool = True, writable: bool = True) -> Connec
 def pipe(duplex: bool = True) -> tuple[Connection, Connection]:
     first, second = connection.Pipe()
     ends = adopt(first, True, duplex), adopt(second, duplex, True)
-    if system.SOCKETS_HOLD_FEW_MESSAGES and not duplex:
+    for end in ends:
+        system.widen_pipe(end.fileno())
+    if system.PIPES_CARRY_HANDLES and not duplex:
         sockets = [system.Handle(_detach(end)) for end in ends]
         first, second = connection.Pipe(duplex=False)
         ends = adopt(first), adopt(second)

@@ -176,9 +176,13 @@ class Popen(Signals):
         [handle] = workers.handles
         died = handle.phase is Phase.GONE or workers.guard_error
         code = handle.worker.child.exit_code() if died else None
+        # A process that lives on after an interrupt may still crash, and that must be shown.
+        was_stopped = self.was_terminated or (
+            self.signalled and (not exited or code in (None, -self.signalled))
+        )
         if isinstance(error, (ForkBombError, MemoryLimitError)):
             background.CELL.errors.append(error.with_traceback(None))
-        elif not self.signalled and not (exited and code is not None and 0 <= code < 256):
+        elif not was_stopped and not (exited and code is not None and 0 <= code < 256):
             _failed_starts.extend([] if exited else [str(error)])
             # Nobody is waiting to catch the error, so it is shown as a standard child's would be.
             with contextlib.suppress(BaseException), hidden_frames():
@@ -187,7 +191,7 @@ class Popen(Signals):
             driver.run.console.write("stderr", "".join(f"{handle.label}{s}\n" for s in lines))
         if code is None:
             code = 1
-        elif code and code == self.signalled:
+        elif self.was_terminated and code == self.signalled:
             code = -code  # Windows has no signals, and gives the number as an exit code.
         self.returncode = code
         self._sentinel.set()

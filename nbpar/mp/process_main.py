@@ -1,6 +1,5 @@
 """This module holds the code that runs inside a `multiprocessing.Process`."""
 
-import atexit
 import os
 import sys
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any
 
 from nbpar import system
 from nbpar.adapters import torch_internals
+from nbpar.adapters.stdlib_internals import run_exit_handlers
 from nbpar.errors import warn
 from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.protocol import RankInfo
@@ -47,7 +47,7 @@ class ProcessMain(TaskHooks):
             process._after_fork = after_fork  # A standard Process would act as if forked.
             code = process._bootstrap(parent.value)
         # A spawned process would run these too. From Python 3.13, they also flush its queues.
-        vars(atexit)["_run_exitfuncs"]()
+        run_exit_handlers()
         if versions != [tensor._version for tensor in given]:
             warn(
                 "This process changed its copy of a tensor or model that it was given; the notebook's "

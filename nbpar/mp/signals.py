@@ -6,12 +6,16 @@ import signal
 
 import psutil
 
+from nbpar import system
+
 
 class Signals(abc.ABC):
     """This is the part of a ``Popen`` that sends signals."""
 
     #: This is the last signal that was sent, or 0.
     signalled = 0
+    #: Whether the process was told to end. An interrupt does not count, since it may be caught.
+    was_terminated = False
 
     @abc.abstractmethod
     def running_pid(self) -> int:
@@ -20,8 +24,12 @@ class Signals(abc.ABC):
     def _send(self, number: int) -> None:
         if pid := self.running_pid():
             self.signalled = number
-            with contextlib.suppress(psutil.Error, ValueError):
-                psutil.Process(pid).send_signal(number)
+            with contextlib.suppress(psutil.Error):
+                if number == signal.SIGINT:
+                    system.interrupt(pid)
+                else:
+                    self.was_terminated = True
+                    psutil.Process(pid).send_signal(number)
 
     def interrupt(self) -> None:
         self._send(signal.SIGINT)

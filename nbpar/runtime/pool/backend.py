@@ -36,7 +36,10 @@ class Backend(Protocol):
 
     @abc.abstractmethod
     def kill(self, workers: Sequence[Worker], *, orphans: bool = False) -> None:
-        """End workers and their descendants, and with ``orphans`` the orphans that they left."""
+        """End workers and their descendants, and with ``orphans`` the orphans that they left.
+
+        A worker that is waiting for a message exits as Python does. Any other is killed at once.
+        """
 
     @abc.abstractmethod
     def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]:

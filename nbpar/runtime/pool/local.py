@@ -27,7 +27,7 @@ from nbpar.runtime.sync.upgrades import UpgradeWatch
 from nbpar.system import descriptors, named_resources
 from nbpar.watch import budget
 from .backend import Backend
-from .worker import Host, Worker
+from .worker import Host, Worker, close_when_ended
 
 _ENTRY = "nbpar.runtime.worker.main:main"
 
@@ -60,7 +60,7 @@ class LocalPool(Backend):
         self._launcher: system.Launcher | None = None
         #: The import-time variables that new workers get. It is None until workers are prepared.
         self._environment: dict[str, str] | None = None
-        self._is_outdated = False
+        self._is_outdated = self._is_stuck = False
         self._generation = 0
         self._named_resources: set[named_resources.NamedResource] = set()
         self._last_used = time.monotonic()
@@ -69,14 +69,21 @@ class LocalPool(Backend):
         options.require_room(options.worker_count)
         return wanted
 
-    def lease(self, count: int, options: Options, into: list[Worker], fresh: bool = False) -> None:
-        """With ``fresh``, every worker is a new one."""
+    def lease(
+        self,
+        count: int,
+        options: Options,
+        into: list[Worker],
+        fresh: bool = False,
+        threads: int = 0,
+    ) -> None:
+        """With ``fresh``, every worker is a new one. ``threads`` overrides the options' count."""
         budget.admit(count if fresh else max(0, count - len(self.idle)))
         with interrupts.deferred(), self._lock:
             options.require_room(len(self.leased) + count)
             launcher = self._refresh()
             self._retire([worker for worker in self.idle if not self._is_reusable(worker)])
-            taken = [] if fresh else self.idle[:count]
+            taken = [] if fresh else self._choose_idle(count, threads or options.thread_count)
             try:
                 if len(taken) < count:
                     descriptors.raise_limit()
@@ -86,7 +93,7 @@ class LocalPool(Backend):
                     f"{count} workers could not be started: {error.strerror}.\n"
                     f"  Use fewer workers. {descriptors.describe_open()}"
                 ) from None
-            del self.idle[: len(taken)]
+            self.idle = [worker for worker in self.idle if worker not in taken]
             for child in started:
                 taken.append(Worker(child, launcher, self._generation, StatusPage.over(child.page)))
             self.leased.update(taken)
@@ -107,14 +114,8 @@ class LocalPool(Backend):
             self._last_used = time.monotonic()
             for launcher in {worker.launcher for worker in workers}:
                 children = [worker.child for worker in workers if worker.launcher is launcher]
-                launcher.kill(children, orphans=orphans and not self.leased)
-        # A worker that the template has yet to fork has run nothing, so there is no need to wait.
-        living = [worker.child for worker in workers if worker.greeted and worker.launcher.alive()]
-        deadline = time.monotonic() + 0.5
-        while any(child.running() for child in living) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        for worker in workers:
-            worker.child.close()
+                launcher.end(children, orphans=orphans and not self.leased)
+        close_when_ended(workers)
 
     def kill_from_outside(self, workers: Iterable[Worker]) -> None:
         """Kill workers and every orphaned process, from any thread. Their run finds them dead."""
@@ -144,6 +145,10 @@ class LocalPool(Backend):
         with self._lock:
             self._is_outdated = True
 
+    def note_stuck_start(self) -> None:
+        """Have the next lease start afresh. The supervisor or the template may be what is stuck."""
+        self._is_stuck = self._is_outdated = True
+
     def replace_workers(self) -> None:
         """Have later runs get new workers, here and on every cluster."""
         self.modules.reloads += 1
@@ -156,12 +161,13 @@ class LocalPool(Backend):
         """
         with interrupts.deferred(), self._lock:
             launcher, self._launcher, STATE.end_own_workers = self._launcher, None, None
-            if launcher:
-                launcher.kill([worker.child for worker in (*self.idle, *self.leased)])
-                launcher.close()
-            for worker in self.idle:
-                worker.child.close()
+            idle, leased = self.idle, self.leased
             self.idle, self.leased, self.preloaded = [], set(), []
+            if launcher:
+                launcher.end([worker.child for worker in (*idle, *leased)])
+                launcher.close(is_stuck=self._is_stuck)
+            for worker in idle:
+                worker.child.close()
             self._environment = None
             self._lock.notify_all()
             while final and self._named_resources:
@@ -215,13 +221,14 @@ class LocalPool(Backend):
                 self._launcher.track_resource(resource, exists=exists)
 
     def _ensure_launcher(self) -> system.Launcher:
-        if self._launcher and not self._launcher.alive():
+        is_stuck = self._is_stuck and not self.leased
+        if self._launcher and (is_stuck or not self._launcher.alive()):
             self._retire(self.idle)
-            self._launcher.close()
+            self._launcher.close(is_stuck=is_stuck)
             self._launcher = None
         if self._launcher is None:
             self._launcher, self._environment = system.Launcher(_ENTRY), None
-            self._last_used = time.monotonic()
+            self._last_used, self._is_stuck = time.monotonic(), False
             STATE.end_own_workers = functools.partial(self.shutdown, final=True)
             for resource in list(self._named_resources):
                 self._launcher.track_resource(resource, exists=True)
@@ -260,11 +267,17 @@ class LocalPool(Backend):
             and all(staleness.stamp(path) == stamp for path, stamp in worker.stamps.items())
         )
 
+    def _choose_idle(self, count: int, threads: int) -> list[Worker]:
+        """Return idle workers that can use this many threads. Retire others to make way for new."""
+        others = [w for w in self.idle if w.status.fixed_threads not in (0, threads)]
+        chosen = [worker for worker in self.idle if worker not in others][:count]
+        self._retire(others[: count - len(chosen)])
+        return chosen
+
     def _retire(self, workers: Sequence[Worker]) -> None:
-        for worker in list(workers):
-            self.idle.remove(worker)
-            worker.launcher.kill([worker.child])
-            worker.child.close()
+        if workers:
+            self.idle = [worker for worker in self.idle if worker not in workers]
+            self.kill(workers)
 
     def _release_when_idle(self, launcher: system.Launcher) -> None:
         with self._lock:

@@ -1,5 +1,7 @@
 """This module defines the kernel's records of a worker process and of its host."""
 
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbpar import system
@@ -8,6 +10,9 @@ from nbpar.runtime.common.state import process_key
 from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.sync.staleness import Stamp
 from nbpar.watch.stats import HostStats
+
+#: The kernel waits this many seconds for workers to end. The launcher sees to any that need longer.
+_EXIT_WAIT = 1.0
 
 
 class Host:
@@ -69,3 +74,14 @@ class Worker:
 
     def receive(self) -> protocol.Message:
         return protocol.receive(self.child.channel)
+
+
+def close_when_ended(workers: Sequence[Worker]) -> None:
+    """Wait a moment for local workers that were told to end, and close the links to them."""
+    # A worker that the template has yet to fork has run nothing, so there is no need to wait.
+    living = [worker.child for worker in workers if worker.greeted and worker.launcher.alive()]
+    deadline = time.monotonic() + _EXIT_WAIT
+    while any(child.running() for child in living) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    for worker in workers:
+        worker.child.close()

@@ -15,6 +15,8 @@ from nbpar.errors import (
     add_note,
 )
 from nbpar.runtime.common.status_page import Stage
+from nbpar.runtime.pool.local import POOL
+from nbpar.runtime.pool.start_progress import STUCK_SECONDS, StartProgress
 from nbpar.runtime.worker.line_tracker import best_line
 from nbpar.system import cgroups
 from nbpar.watch.budget import MAX_RESTARTS
@@ -66,6 +68,19 @@ class CrashTracker:
         #: By rank, the deaths of workers that had no chunk.
         self.before_work: defaultdict[int, list[NbparError]] = defaultdict(list)
         self._oom_kills = _oom_kills_at(int(time.monotonic()))
+        self._starts: dict[WorkerHandle, StartProgress] = {}
+
+    def check_start(self, handle: WorkerHandle) -> None:
+        """Raise if a worker that is starting on this machine makes no progress."""
+        if handle.phase is not Phase.STARTING or handle.worker.host:
+            return
+        if handle not in self._starts:
+            self._starts[handle] = StartProgress(handle.worker)
+        if self._starts[handle].is_stuck(handle.clock):
+            POOL.note_stuck_start()
+            said = handle.stderr_tail.decode(errors="replace").strip().splitlines()[-3:]
+            problem = f"{handle.title} made no progress for {STUCK_SECONDS:g} s while starting."
+            raise TaskTimeout("\n  ".join([problem, *said, _STUCK]))
 
     def timed_out(self, handle: WorkerHandle, item: str, limit: float) -> TaskTimeout:
         return TaskTimeout(
@@ -130,5 +145,9 @@ class CrashTracker:
         return WorkerDied("\n  ".join(lines))
 
 
+_STUCK = (
+    "Something holds up new Python processes, such as a debugger, a sitecustomize.py or a network "
+    "disk. Try again, or run with --workers 0 (or workers=0)."
+)
 _KILLED = "The system does this when memory runs out. Try fewer workers or smaller items."
 _CRASHED = "The crash was in compiled code that this line called, often on a damaged input."

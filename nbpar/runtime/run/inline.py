@@ -14,7 +14,7 @@ from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.common.tasks import Cell, Task
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.sync import seeds
-from nbpar.runtime.sync.process_state import limited_threads
+from nbpar.runtime.sync.thread_limits import limited_threads
 from nbpar.transfer.reducers import rng
 from nbpar.transfer.sender import Sender
 from . import reporter

@@ -1,16 +1,16 @@
 """This module captures the state of the kernel's process, and applies it in a worker."""
 
-import contextlib
 import logging
 import os
 import pickle
 import sys
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from nbpar.runtime import handles
-from . import environment
+from nbpar.system.folders import WorkingFolder
+from . import environment, thread_limits
 from .libraries import known
 from .libraries.tracker import LibraryState
 
@@ -20,6 +20,7 @@ _PLAIN_LOGGERS = logging.Logger, logging.RootLogger
 class ProcessState(NamedTuple):
     """This is what the user's code may depend on, apart from its variables."""
 
+    #: The working folder, or None if it was deleted.
     cwd: str | None
     path: list[str]
     argv: list[str]
@@ -39,19 +40,8 @@ class ProcessState(NamedTuple):
     #: What else the user has set up in libraries, and the keys of the set-ups.
     library_state: LibraryState
     setups: list[str]
-
-
-@contextlib.contextmanager
-def limited_threads(threads: int) -> Iterator[None]:
-    """Have BLAS and torch use this many threads inside the block."""
-    from threadpoolctl import threadpool_limits
-
-    with contextlib.ExitStack() as stack:
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(threads)
-        stack.enter_context(threadpool_limits(threads))
-        yield
+    #: By module name, the numbers of threads that the user has set.
+    thread_counts: dict[str, int]
 
 
 def capture(locations: dict[str, str], library_state: LibraryState, setups: list[str]) -> bytes:
@@ -65,7 +55,7 @@ def capture(locations: dict[str, str], library_state: LibraryState, setups: list
         cwd,
         [entry for entry in sys.path if isinstance(entry, str)],
         list(map(str, sys.argv)),
-        environment.current().variables,
+        thread_limits.without_supplied(environment.current().variables),
         sys.getrecursionlimit(),
         [
             (a, m, (c.__module__, c.__qualname__), w, n)
@@ -84,6 +74,7 @@ def capture(locations: dict[str, str], library_state: LibraryState, setups: list
         handles.tokens_in_use(),
         library_state,
         setups,
+        thread_limits.chosen_counts(),
     )
     return pickle.dumps(state, 5)
 
@@ -100,15 +91,15 @@ class ProcessStateApplier:
     """This gives a worker the kernel's state, which also undoes what the last run changed of it."""
 
     def __init__(self) -> None:
-        self.threads = 1
+        self.folder = WorkingFolder()
+        self.threads = thread_limits.ThreadLimits()
         self._libraries: dict[str, bytes] = {}
         self._initial: dict[str, bytes] = {}
         self._categories: dict[tuple[str, str], type] = {}
         self.levels: dict[str, tuple[int, bool]] = {}
 
     def apply(self, state: ProcessState, threads: int) -> None:
-        if state.cwd and os.path.isdir(state.cwd):
-            os.chdir(state.cwd)
+        self.folder.enter(state.cwd)
         sys.path[:], sys.argv[:] = state.path, state.argv
         sys.setrecursionlimit(state.recursion_limit)
         environment.adopt(environment.for_worker(state.environ, threads))
@@ -120,11 +111,7 @@ class ProcessStateApplier:
         if logging.root.manager.disable != state.log_disabled:
             logging.disable(state.log_disabled)
         self._libraries = state.libraries
-        if threads != self.threads:
-            from threadpoolctl import threadpool_limits
-
-            threadpool_limits(threads)
-            self.threads = threads
+        self.threads.begin_run(state.environ, threads, state.thread_counts)
         for library in known.LIBRARIES:
             if library in sys.modules:
                 self.set_up(library)
@@ -138,8 +125,6 @@ class ProcessStateApplier:
         if library not in self._initial:
             self._initial[library] = known.read(library)
         known.write(library, self._libraries.get(library, self._initial[library]))
-        if library == "torch" and sys.modules["torch"].get_num_threads() != self.threads:
-            sys.modules["torch"].set_num_threads(self.threads)
 
     def set_log_levels(self, only: Container[str] | None = None) -> None:
         """Give the loggers the kernel's levels. Importing a library may make or change its logger."""

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from nbpar import system
 from nbpar.errors import warn
@@ -20,17 +20,20 @@ from nbpar.runtime.common.import_hook import ImportHook
 from nbpar.runtime.common.protocol import Begin, Kind, Message
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import Stage, StatusPage
-from nbpar.runtime.sync import staleness, upgrades
+from nbpar.runtime.sync import staleness, thread_limits, upgrades
 from nbpar.runtime.sync.libraries import known
 from nbpar.runtime.sync.process_state import ProcessState
+from nbpar.system.ending import WAITING_AT
 from nbpar.transfer.memory.mappings import live_mappings
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.reducers import rng
 from nbpar.watch import budget
 from . import forwarding
+from .exiting import ExitHandlers
 from .line_tracker import LineTracker
 from .main_module import MainModule
 from .preparation import Preparation
+from .shrinking import Shrinker
 from .worker_run import WorkerRun, mark_forked
 
 #: By module name, what a worker does to that module as soon as it is imported.
@@ -41,7 +44,7 @@ _DISPLAY_WAIT = 0.25
 
 class _Worker:
     def __init__(self, channel: system.Channel, page: memoryview) -> None:
-        self.channel = channel
+        self.channel, self.page = channel, page
         self.send_lock = threading.RLock()
         #: Only the thread that holds this may wait for a message.
         self.receive_lock = threading.RLock()
@@ -49,9 +52,11 @@ class _Worker:
         self.run: WorkerRun | None = None
         self.main = sys.modules["__main__"] = MainModule()
         self.preparation = Preparation()
+        self.exit_handlers = ExitHandlers(vars(self.main))
+        self.shrinker = Shrinker()
         self.line_tracker = LineTracker(self.status)
         self.modules_seen = 0
-        watched = {*known.LIBRARIES, *rng.LIBRARIES, *PATCHES}
+        watched = {*known.LIBRARIES, *rng.LIBRARIES, *thread_limits.LIBRARIES, *PATCHES}
         self.import_hook = ImportHook(watched, self.on_import, self.preparation.importing)
         STATE.send_output, STATE.ask_kernel = self.send_output, self.ask_kernel
         faulthandler.enable(2)
@@ -65,6 +70,8 @@ class _Worker:
         while True:
             forwarding.flush()
             self.status.stage = Stage.IDLE
+            # A worker that has run nothing has nothing to save, and is quicker to kill.
+            self.page[WAITING_AT] = reply.kind != Kind.HELLO
             with self.receive_lock:
                 with self.send_lock:
                     protocol.send(self.channel, reply)
@@ -74,9 +81,11 @@ class _Worker:
                 del reply
                 if ended:
                     self.preparation.tidy_up()
-                if ended and live_mappings():
-                    gc.collect()  # A cycle is holding a segment that the kernel may want to free.
+                    if live_mappings():
+                        gc.collect()  # A cycle holds a segment that the kernel may want to free.
+                    self.shrinker.while_idle(self.channel)
                 message = protocol.receive(self.channel)
+            self.page[WAITING_AT] = False
             del held
             reply = self.handle(message)
             del message
@@ -122,6 +131,7 @@ class _Worker:
         except Exception as error:
             warn(f"A per_worker handle could not be flushed: {error!r}")
         report = report._replace(is_clean=self.preparation.end_run())
+        self.exit_handlers.end_run()
         self.run.close()
         self.run = None
         if (end_own_workers := STATE.end_own_workers) and not STATE.kept.values:
@@ -131,14 +141,25 @@ class _Worker:
         if len(sys.modules) != self.modules_seen:
             report = report._replace(stamps=staleness.users_stamps(), versions=upgrades.versions())
         self.modules_seen = len(sys.modules)
-        system.leave_folder()
+        self.preparation.process.folder.leave()
+        self.status.fixed_threads = self.preparation.process.threads.fixed
+        self.shrinker.end_run()
         return Message(Kind.ENDED, report)
+
+    def exit(self) -> NoReturn:
+        """Exit as Python does, now that the channel has closed. A run may still be open."""
+        self.run = None
+        self.line_tracker.active.clear()
+        self.preparation.process.folder.return_to_last()
+        self.exit_handlers.exit(self.preparation.set_up_variables())
 
     def on_import(self, name: str) -> None:
         if name in PATCHES:
             PATCHES[name](sys.modules[name])
         if name in known.LIBRARIES:
             self.preparation.process.set_up(name)
+        if name in thread_limits.LIBRARIES:
+            self.preparation.process.threads.limit(name)
         if name in rng.LIBRARIES and self.run:
             self.run.seeder.seed_library(name)
 
@@ -172,6 +193,8 @@ def prepare() -> None:
         ON_IMPORT[name](sys.modules[name])
 
 
-def main(channel: system.Channel, page: memoryview) -> None:
+def main(channel: system.Channel, page: memoryview) -> NoReturn:
+    worker = _Worker(channel, page)
     with contextlib.suppress(EOFError):
-        _Worker(channel, page).serve()
+        worker.serve()
+    worker.exit()

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.sync.libraries.applier import LibraryApplier
@@ -64,6 +65,9 @@ class Preparation:
         distributed = sys.modules.get("torch.distributed")
         is_in_group = distributed and distributed.is_available() and distributed.is_initialized()
         return is_clean and not is_in_group and not STATE.run.has_changed_worker
+
+    def set_up_variables(self) -> dict[str, Any]:
+        return self._setups.variables
 
     def tidy_up(self) -> None:
         """Do the part of the cleaning that the kernel need not wait for."""

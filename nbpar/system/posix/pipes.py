@@ -33,6 +33,13 @@ def collect_handles(fd: int, count: int) -> list[Handle]:
         return receive_handles(end, count)
 
 
+def widen_pipe(fd: int) -> None:
+    """Let one end of a two-way pipe hold more. On macOS it starts with room for only 8 KiB."""
+    with _borrowed(fd) as end, contextlib.suppress(OSError):  # The system may allow less.
+        for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            end.setsockopt(socket.SOL_SOCKET, buffer, 1 << 20)
+
+
 class WakeupPipe:
     """This is a pipe through which another thread wakes a `wait` on ``output``."""
 

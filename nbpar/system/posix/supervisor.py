@@ -3,23 +3,20 @@
 A kernel can be killed or interrupted at any line, so it cannot be trusted to clean up. The
 supervisor runs no user code and never blocks on a worker, so it acts even when workers are stuck.
 On Linux it is a subreaper, which means that it adopts the workers' orphans and can kill them too.
-When the kernel is gone, it kills every descendant, removes the named resources, and exits.
+When the kernel is gone, it ends every descendant, removes the named resources, and exits.
 
 The kernel only sends requests, and the `on_*` methods handle them. The supervisor reports a child's
 end by writing to the child's page and shutting its channel down. If the supervisor is killed, its
-workers die too (`child.die_with`), but their own children may survive.
+workers die too (`child.die_with`), and the kernel kills what they had started (`survivors`).
 """
 
 import contextlib
 import os
 import pickle
 import signal
-import socket
-import struct
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -28,42 +25,15 @@ from nbpar.system.descriptors import raise_limit
 from nbpar.system.handle import Handle
 from nbpar.system.launch import command
 from nbpar.system.named_resources import NamedResource, list_existing, remove
-from nbpar.system.tree import children_of, is_live, kill_trees
+from nbpar.system.tree import Tree, children_of, is_live, kill_trees
 from . import child, template
 from .channel import Channel, Output, wait
+from .child_record import STATUS, ChildRecord
 
 assert sys.platform != "win32"
 
-#: A child's page, and the template's, starts with its pid, whether it has ended, and its exit code.
-STATUS = struct.Struct("iii")
-
 _CHILD = f"{child.__name__}:main"
 _TEMPLATE = f"{template.__name__}:main"
-
-
-@dataclass
-class _ChildRecord:
-    """This is a requested child that is not yet reaped. Its pid is None until it has started."""
-
-    handles: list[Handle]
-    pid: int | None = None
-    kill_requested: bool = False
-
-    def started(self, pid: int) -> None:
-        self.pid = pid
-        del self.handles[2:]
-        os.pwrite(self.handles[1].value, STATUS.pack(pid, 0, 0), 0)
-
-    def signal_group(self, number: int) -> None:
-        if self.pid:
-            with contextlib.suppress(OSError):
-                os.killpg(self.pid, number)
-
-    def ended(self, code: int) -> None:
-        os.pwrite(self.handles[1].value, STATUS.pack(self.pid or 0, 1, code), 0)
-        # A shutdown reaches the kernel even if an orphaned grandchild holds a copy of the socket.
-        with socket.socket(fileno=self.handles[0].detach()) as end, contextlib.suppress(OSError):
-            end.shutdown(socket.SHUT_RDWR)
 
 
 class _Supervisor:
@@ -71,7 +41,7 @@ class _Supervisor:
         self.page = page
         self.entry = entry
         self.control = control
-        self.children: dict[int, _ChildRecord] = {}
+        self.children: dict[int, ChildRecord] = {}
         self.env: dict[str, str] = {}
         self.path: list[str] = []
         self.forking = False
@@ -107,6 +77,7 @@ class _Supervisor:
                 del handles
             signals.read()
             self.reap()
+            self.kill_overdue()
 
     def on_renew(self, _: list[Handle], env: dict[str, str], path: list[str], fork: bool) -> None:
         self.drop_template()
@@ -123,7 +94,7 @@ class _Supervisor:
         self.path = path
         for at, token in enumerate(tokens):
             first = at * child.FDS_PER_CHILD
-            self.children[token] = _ChildRecord(handles[first : first + child.FDS_PER_CHILD])
+            self.children[token] = ChildRecord(handles[first : first + child.FDS_PER_CHILD])
         if self.forking:
             self.tell_template(("fork", tokens), handles)
         else:
@@ -140,6 +111,19 @@ class _Supervisor:
             if not (left := list(filter(is_live, self.orphans()))):
                 break
             kill_trees(left)
+
+    def on_end(self, handles: list[Handle], tokens: list[int], orphans: bool) -> None:
+        records = {token: self.children[token] for token in tokens if token in self.children}
+        healthy = {token: record for token, record in records.items() if record.is_waiting()}
+        if healthy:
+            tree = Tree(os.getpid())
+            for record in healthy.values():
+                record.ask_to_exit(tree)
+        self.on_kill(handles, list(records.keys() - healthy.keys()), orphans)
+
+    def kill_overdue(self) -> None:
+        if overdue := [token for token, record in self.children.items() if record.is_overdue()]:
+            self.on_kill([], overdue, False)
 
     def popen(self, entry: str, fds: list[int], **streams: Any) -> int:
         process = subprocess.Popen(
@@ -227,8 +211,17 @@ class _Supervisor:
                 del self.children[token]
                 record.signal_group(signal.SIGKILL)
                 pid = record.pid
-                kill_trees([p for p in self.orphans() if not self.children or _session(p) == pid])
+                left = [p for p in self.orphans() if not self.children or _session(p) == pid]
+                kill_trees([*left, *record.descendants_left()])
                 record.ended(codes[record.pid])
+
+    def let_children_exit(self) -> None:
+        self.on_end([], list(self.children), True)
+        while any(r.deadline and not r.kill_requested for r in self.children.values()):
+            wait([self.wakeup[0]], 0.05)
+            self.wakeup[0].read()
+            self.reap()
+            self.kill_overdue()
 
     def end_everything(self) -> None:
         deadline = time.monotonic() + 5
@@ -267,6 +260,7 @@ def main(entry: str, kernel: int, control_fd: int, page_fd: int) -> None:
     supervisor = _Supervisor(entry, Channel(Handle(control_fd)), Handle(page_fd))
     try:
         supervisor.serve(kernel)
+        supervisor.let_children_exit()
     finally:
         supervisor.end_everything()
     os._exit(0)

@@ -16,7 +16,6 @@ import os
 import pickle
 import sys
 import time
-import traceback
 import warnings
 from typing import NoReturn
 
@@ -42,8 +41,8 @@ def main(entry: str, supervisor: int, channel_fd: int) -> NoReturn:
         if kind == "preload":
             _preload(*args)
             resolve(f"{entry.partition(':')[0]}:prepare")()
-        else:
-            _fork_all(entry, supervisor, channel, args[0], handles)
+        elif forked := _fork_all(channel, args[0], handles):
+            _become_worker(entry, supervisor, *forked)
         del handles
 
 
@@ -64,33 +63,31 @@ def _fork() -> int:
 
 
 def _fork_all(
-    entry: str, supervisor: int, channel: Channel, tokens: list[int], handles: list[Handle]
-) -> None:
+    channel: Channel, tokens: list[int], handles: list[Handle]
+) -> tuple[int, list[Handle]] | None:
     """Fork the workers from an intermediate process that exits, so the supervisor adopts them.
 
     The supervisor then learns how each one ends, and the template's death harms none of them.
+    In a worker, return that process's pid and the worker's handles. In the template, return None.
     """
     gc.freeze()  # A collection in a worker would write to, and so copy, every object's page.
     if parent := _fork():
         if os.waitpid(parent, 0)[1]:
             os._exit(1)  # The supervisor spawns the workers that are missing.
-        return
-    status = 1
+        return None
+    parent, pids = os.getpid(), {}
     try:
-        parent, pids = os.getpid(), {}
         for token in tokens:
             own = [handles.pop(0) for _ in range(child.FDS_PER_CHILD)]
             pids[token] = _fork()
             if not pids[token]:
                 channel.close()
                 handles.clear()
-                _become_worker(entry, supervisor, parent, own)
+                return parent, own
         channel.send(pickle.dumps(pids))
-        status = 0
     except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
+        os._exit(1)
+    os._exit(0)
 
 
 def _become_worker(entry: str, supervisor: int, parent: int, own: list[Handle]) -> NoReturn:

@@ -16,6 +16,7 @@ from nbpar.system.handle import Handle
 assert sys.platform == "win32"
 
 _POLL = 0.005  # Anonymous pipes cannot be waited on.
+_END = b"."  # Every other message is longer.
 
 
 def copy_between(handle: int, source: int, target: int, *, move: bool = False) -> int:
@@ -44,7 +45,8 @@ class Channel:
 
     def receive(self) -> tuple[bytearray, list[Handle]]:
         try:
-            data = self.pipe.recv_bytes()
+            if (data := self.pipe.recv_bytes()) == _END:
+                raise EOFError
             end = 8 + 8 * array.array("q", data[:8])[0]
             values = list(array.array("q", data[8:end]))
             if self.peer:
@@ -53,6 +55,11 @@ class Channel:
         except (ConnectionError, PermissionError):
             raise EOFError from None
         return bytearray(memoryview(data)[end:]), [Handle(value) for value in values]
+
+    def send_end(self) -> None:
+        """Make the other side raise ``EOFError``. Unlike `close`, any thread may call this."""
+        with contextlib.suppress(OSError):
+            self.pipe.send_bytes(_END)
 
     def close(self) -> None:
         self.pipe.close()

@@ -6,14 +6,19 @@ import msvcrt
 import os
 import subprocess
 import sys
+import threading
+import time
+import weakref
 from collections.abc import Sequence
 from multiprocessing import connection
 
 import psutil
 
+from nbpar.adapters.pydevd_internals import without_debugger
+from nbpar.system.ending import GRACE_SECONDS, WAITING_AT
 from nbpar.system.handle import Handle
 from nbpar.system.launch import IDLE_FOLDER, PAGE_SIZE, command, resolve, search_path
-from . import processes
+from . import interrupts, processes
 from .channel import Channel, Output
 from .jobs import Job
 from .memory import create_segment, map_segment
@@ -39,9 +44,13 @@ class Child:
         self.stdout, stdout = Output.pair()
         self.stderr, stderr = Output.pair()
         self._job = Job()
+        self._interrupt = interrupts.new_event()
+        #: Once it has been asked to exit, this is when it will be killed.
+        self._deadline: float | None = None
         ours, theirs = connection.Pipe()
-        with theirs:
-            self._process = _spawn(entry, env, [theirs.fileno(), segment.value], stdout, stderr)
+        with theirs, without_debugger():
+            handles = [theirs.fileno(), segment.value, self._interrupt.value]
+            self._process = _spawn(entry, env, handles, stdout, stderr)
         self.pid = self._process.pid
         try:
             peer = Handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, self.pid))
@@ -51,7 +60,7 @@ class Child:
         except BaseException:
             self._process.kill()  # Outside the job, it would stay suspended for ever.
             raise
-        processes.jobs[self.pid] = self._job
+        processes.jobs[self.pid], interrupts.events[self.pid] = self._job, self._interrupt
         self.channel = Channel(ours, peer)
 
     def running(self) -> bool:
@@ -65,10 +74,32 @@ class Child:
     def kill(self) -> None:
         self._job.kill()
 
-    def close(self) -> None:
-        for end in (self.channel, self.stdout, self.stderr, self._job):
-            end.close()
+    def end(self) -> None:
+        if not self.page[WAITING_AT]:
+            self.kill()
+        elif self._deadline is None:
+            self._deadline = time.monotonic() + GRACE_SECONDS
+            self.channel.send_end()
+
+    def finish(self) -> None:
+        """Wait for a child that was asked to exit, and then kill what is left of its job."""
+        while self._is_exiting():
+            time.sleep(0.005)
+        self._job.close()
         self.exit_code()
+
+    def _is_exiting(self) -> bool:
+        has_time = self._deadline is not None and time.monotonic() < self._deadline
+        return has_time and bool(self.page[WAITING_AT]) and self.running()
+
+    def close(self) -> None:
+        for end in (self.channel, self.stdout, self.stderr):
+            end.close()
+        self._interrupt = Handle(-1)  # The event closes once no other thread is using it.
+        if self._is_exiting():
+            with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
+                return threading.Thread(target=self.finish, name="nbpar-exit", daemon=True).start()
+        self.finish()
 
 
 def _spawn(
@@ -102,8 +133,10 @@ def _spawn(
         os.close(err)
 
 
-def main(entry: str, pipe: int, page: int) -> None:
-    os.set_handle_inheritable(pipe, False)
+def main(entry: str, pipe: int, page: int, interrupt: int) -> None:
+    for handle in (pipe, interrupt):
+        os.set_handle_inheritable(handle, False)
+    interrupts.listen(interrupt)
     channel = Channel(connection.PipeConnection(pipe))
     resolve(entry)(channel, map_segment(Handle(page), PAGE_SIZE, "shared"))
     os._exit(0)
@@ -115,6 +148,7 @@ class Launcher:
     def __init__(self, entry: str) -> None:
         self._entry = entry
         self._env = dict(os.environ)
+        self._ending: weakref.WeakSet[Child] = weakref.WeakSet()
 
     def alive(self) -> bool:
         return True
@@ -141,10 +175,17 @@ class Launcher:
         for child in children:
             child.kill()
 
-    def close(self) -> None:
-        """Do nothing: there is no helper process to end."""
+    def end(self, children: Sequence[Child], *, orphans: bool = False) -> None:
+        self._ending.update(children)
+        for child in children:
+            child.end()
 
-    disown = close
+    def close(self, *, is_stuck: bool = False) -> None:
+        for child in list(self._ending):
+            child.finish()
+
+    def disown(self) -> None:
+        """Do nothing: Windows cannot fork."""
 
 
 def describe_exit(code: int) -> str:

@@ -19,6 +19,10 @@ def collect_handles(fd: int, count: int) -> list[Handle]:
     raise OSError("Windows pipes cannot carry handles")
 
 
+def widen_pipe(fd: int) -> None:
+    """Do nothing: a Windows pipe keeps the size that it was made with."""
+
+
 class WakeupPipe:
     """This is a pipe through which another thread wakes a `wait` on ``output``."""
 

@@ -1,0 +1,63 @@
+"""This module brings a worker back to about its starting size after a run.
+
+Python starts a collection by counting objects, not bytes, and an idle worker makes none. So a few
+cycles that hold large arrays would stay for ever, and count against the next run's limit.
+
+Collecting after every run would slow warm calls: with torch imported it takes a tenth of a second.
+Reading the process's size takes microseconds, so the size decides. Much growth is dealt with before
+the run ends. A little waits until the worker has been idle for a moment.
+"""
+
+import contextlib
+import gc
+import sys
+
+import psutil
+
+from nbpar import system
+from nbpar.system import heap
+
+#: After this much growth, cycles are collected before the run ends.
+_COLLECT_BYTES = 32 << 20
+#: After this much, free pages are given back too. glibc keeps up to this much for a run's temporary
+#: arrays, and the next run would have to fetch those pages again.
+_TRIM_BYTES = 64 << 20
+#: After this much, both are done once no message has come for this many seconds.
+_IDLE_BYTES, _IDLE_SECONDS = 4 << 20, 0.25
+
+
+class Shrinker:
+    """This frees the memory that earlier runs have left in a worker."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._size = 0
+        #: The worker's size after the last collection, and after it last gave pages back.
+        self._collected = self._trimmed = self._measure()
+
+    def end_run(self) -> None:
+        if self._measure() - self._collected > _COLLECT_BYTES:
+            gc.collect()
+            self._collected = self._measure()
+        if self._size - self._trimmed > _TRIM_BYTES:
+            self._trim()
+        # The worker may have shrunk by itself, and garbage must not hide in the difference.
+        self._trimmed = min(self._trimmed, self._size)
+        self._collected = min(self._collected, self._size + _COLLECT_BYTES)
+
+    def while_idle(self, channel: system.Channel) -> None:
+        """Free the rest, unless a message comes soon."""
+        if self._size - self._trimmed > _IDLE_BYTES and not system.wait([channel], _IDLE_SECONDS):
+            gc.collect()
+            self._trim()
+
+    def _trim(self) -> None:
+        if arrow_pool := getattr(sys.modules.get("pyarrow"), "default_memory_pool", None):
+            arrow_pool().release_unused()  # pandas keeps its strings there.
+        heap.trim()
+        self._collected = self._trimmed = self._measure()
+
+    def _measure(self) -> int:
+        with contextlib.suppress(OSError, psutil.Error):  # No descriptor may be left.
+            self._size = self._process.memory_info().rss
+        return self._size

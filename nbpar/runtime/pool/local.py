@@ -30,6 +30,8 @@ from .backend import Backend
 from .worker import Host, Worker, close_when_ended
 
 _ENTRY = "nbpar.runtime.worker.main:main"
+#: Between runs, a killed supervisor is noticed within this many seconds.
+_LOOK_SECONDS = 0.5
 
 
 def start_method() -> str:
@@ -282,11 +284,12 @@ class LocalPool(Backend):
     def _release_when_idle(self, launcher: system.Launcher) -> None:
         with self._lock:
             while self._launcher is launcher:
+                launcher.clean_up_if_dead()
                 left = self.seconds_to_release()
                 if left == 0:
                     self.shutdown()
                 else:
-                    self._lock.wait(min(left or DEFAULTS.options.idle_timeout, 3600))
+                    self._lock.wait(min(left or DEFAULTS.options.idle_timeout, _LOOK_SECONDS))
 
     def reset_after_fork(self) -> None:
         """Start empty in a forked copy of the kernel. The processes belong to the original."""

@@ -20,7 +20,7 @@ from nbpar.system.handle import Handle
 from nbpar.system.launch import LAUNCHER_VARIABLE, PAGE_SIZE, command, search_path
 from nbpar.system.named_resources import NamedResource
 from . import supervisor
-from .channel import Channel, Output, wait
+from .channel import Channel, Output
 from .child_record import STATUS
 from .memory import create_segment, map_segment
 from .survivors import kill_survivors
@@ -68,7 +68,7 @@ class Launcher:
     def __init__(self, entry: str) -> None:
         self._control, theirs = Channel.pair()
         self._errors, stderr = Output.pair()
-        self._said = b""
+        self._has_cleaned_up = False
         self._id = secrets.token_hex(8)
         self._children: weakref.WeakSet[Child] = weakref.WeakSet()
         self._lock = threading.RLock()
@@ -85,22 +85,6 @@ class Launcher:
                 pass_fds=[theirs.value, segment.value],
                 start_new_session=True,  # Jupyter's interrupt signals the kernel's whole group.
             )
-        self._watcher = threading.Thread(target=self._watch, name="nbpar-supervisor", daemon=True)
-        self._watcher.start()
-
-    def _watch(self) -> None:
-        """Wait for the supervisor to end. If it could not clean up, do that in its place."""
-        while self._errors.fileno() >= 0 and self.alive():
-            wait([self._errors], 5)
-            self._said += self._errors.read()
-        code = self._process.wait()
-        self._said += self._errors.read()
-        self._errors.close()
-        if code:
-            with self._lock:
-                sessions = {child.pid for child in self._children if child.pid and child.running()}
-            with contextlib.suppress(OSError):  # No descriptor may be left.
-                kill_survivors(sessions, self._id)
 
     def alive(self) -> bool:
         return self._process.poll() is None
@@ -111,11 +95,19 @@ class Launcher:
 
     def failure_text(self) -> str:
         """Explain why children ended with no exit code: say how the supervisor itself ended."""
-        self._watcher.join(1)
-        if (code := self._process.poll()) is None:
-            return ""
-        said = self._said.decode(errors="replace").strip()
-        return f"nbpar's supervisor process {describe_exit(code)}. {said}".strip()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            code = self._process.wait(1)
+            self.clean_up_if_dead()
+            said = self._errors.read().decode(errors="replace").strip()
+            return f"nbpar's supervisor process {describe_exit(code)}. {said}".strip()
+        return ""
+
+    def clean_up_if_dead(self) -> None:
+        """If the supervisor was killed, kill what its children had started, as it would have."""
+        with self._lock, contextlib.suppress(OSError):  # No descriptor may be left.
+            if self._process.poll() and not self._has_cleaned_up:
+                kill_survivors({c.pid for c in self._children if c.pid and c.running()}, self._id)
+                self._has_cleaned_up = True
 
     def renew(self, env: dict[str, str], *, fork: bool) -> None:
         """Start later children afresh with ``env``; with ``fork``, from a new template."""
@@ -157,11 +149,13 @@ class Launcher:
     def close(self, *, is_stuck: bool = False) -> None:
         """End every child and then the supervisor, and wait for that."""
         self._send(("exit",))
-        self._control.close()
-        self._watcher.join(1 if is_stuck else GRACE_SECONDS + 6)
-        self._process.kill()  # This does nothing if it has exited.
-        self._process.wait()
-        self._watcher.join(GRACE_SECONDS)
+        self.disown()
+        try:
+            self._process.wait(1 if is_stuck else GRACE_SECONDS + 6)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self.clean_up_if_dead()
 
     def disown(self) -> None:
         """Close the links without ending anything, as a forked copy of the kernel must."""

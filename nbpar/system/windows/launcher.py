@@ -159,6 +159,9 @@ class Launcher:
     def failure_text(self) -> str:
         return ""
 
+    def clean_up_if_dead(self) -> None:
+        """Do nothing: there is no supervisor that could die."""
+
     def renew(self, env: dict[str, str], *, fork: bool) -> None:
         self._env = env
 

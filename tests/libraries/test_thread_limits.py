@@ -56,6 +56,10 @@ REAL = {
         "cv2.getNumThreads()",
         ["os.environ['OPENCV_FOR_THREADS_NUM'] = '1'", "import cv2; cv2.setNumThreads(1)"],
     ),
+    "tokenizers": (
+        "tokenizers.get_max_threads()",
+        ["import tokenizers; tokenizers.set_max_threads(1)"],
+    ),
     "numba": (
         "numba.get_num_threads()",
         ["os.environ['NUMBA_NUM_THREADS'] = '1'", "import numba; numba.set_num_threads(1)"],
@@ -67,6 +71,8 @@ REAL = {
 @pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two CPUs")
 @pytest.mark.parametrize("library", [pytest.param(name, marks=marks.needs(name)) for name in REAL])
 def test_real_libraries_follow_the_share_unless_the_user_has_chosen(new_kernel, library):
+    if library == "tokenizers":
+        pytest.importorskip(library, minversion="1")
     count, choices = REAL[library]
     nb = new_kernel()
     nb.run(f"{COUNT}\n    import os\n    def count(_): import {library}; return {count}")

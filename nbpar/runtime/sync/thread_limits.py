@@ -1,9 +1,9 @@
 """This module keeps the libraries in a worker to its share of the CPUs.
 
-BLAS, OpenMP, torch, OpenCV and numba can be told a new number of threads for each run. polars, the
-Rust tokenizers and Apple's Accelerate read a variable once, and keep that number for the life of
-the process. So a worker that has one of these reports its number, and the pool gives it only to
-runs with the same share.
+BLAS, OpenMP, torch, OpenCV, numba and tokenizers 1 can be told a new number of threads for each run.
+polars, earlier tokenizers and Apple's Accelerate read a variable once, and keep that number for the
+life of the process. So a worker that has one of these reports its number, and the pool gives it only
+to runs with the same share.
 
 A number that the user has chosen for a library wins over the share. For BLAS, OpenMP and torch the
 user chooses with the ``threads`` option.
@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from nbpar import system
 from nbpar.adapters import numba_threads
 
 ALWAYS_SET = (
@@ -58,6 +59,9 @@ def chosen_counts() -> dict[str, int]:
         cv2 = sys.modules["cv2"]
         if cv2.getNumThreads() != cv2.getNumberOfCPUs():
             chosen["cv2"] = cv2.getNumThreads()
+    with contextlib.suppress(KeyError, AttributeError):  # It has this function from version 1.
+        if (most := sys.modules["tokenizers"].get_max_threads()) < system.granted_cpus():
+            chosen["tokenizers"] = most
     if numba := numba_threads.chosen_count():
         chosen[numba_threads.MODULE] = numba
     # In a worker these are its share, which its own workers must divide.
@@ -116,6 +120,9 @@ class ThreadLimits:
             if name not in self._chosen and os.environ.get("NUMBA_NUM_THREADS"):
                 threads = sys.maxsize
             numba_threads.limit(module, threads)
+        elif name == "tokenizers" and hasattr(module, "set_max_threads"):
+            # Its default may be one less than nbpar's count of CPUs, so a choice only lowers the share.
+            module.set_max_threads(min(threads, self._threads))
         elif name not in self._checked:
             self._checked.add(name)
             if _READ_ONCE[name] in _supplied and (name != "numpy" or _uses_accelerate(module)):

@@ -45,7 +45,7 @@ def test_shutdown_returns_once_the_workers_have_saved(nb, is_saved):
 WAYS = {
     "idle": MAP + "nbpar.configure(idle_timeout=0.1)",
     "stale": MAP + "os.environ['OMP_SCHEDULE'] = 'static'; nbpar.map(abs, [1, 2], workers=2)",
-    "replaced": "nbpar.map(lambda i: (mylog.log(i), os.dup2(1, 0)), range(20), workers=2)",
+    "replaced": "import atexit\nnbpar.map(lambda i: (mylog.log(i), atexit.register(int)), range(20))",
     "shutdown": MAP + "nbpar.shutdown()",
     "executor": "e = nbpar.Executor(2); list(e.map(mylog.log, range(20))); nbpar.shutdown()",
     "pool": "p = nbpar.get_context().Pool(1, maxtasksperchild=1); p.map(mylog.log, range(20), 10)\n"
@@ -127,11 +127,11 @@ def test_an_exit_that_never_ends_is_cut_short(script, tmp_path):
 @pytest.mark.once
 @pytest.mark.local("It looks at the kernel's own children.")
 def test_a_replaced_workers_subprocess_ends_with_it(nb):
-    nb.run("import subprocess\nnbpar.map(abs, [1, 2])")
+    nb.run("import atexit, subprocess\nnbpar.map(abs, [1, 2])")
     [pid] = nb.eval(
         """
         %%nbpar -n 1
-        os.dup2(1, 0)
+        atexit.register(int)  # This gets the worker replaced.
         subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"], start_new_session=True).pid
         """
     )

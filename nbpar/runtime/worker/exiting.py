@@ -46,7 +46,7 @@ class ExitHandlers:
         self._namespace = namespace
         self._variables: dict[str, Any] = {}
         atexit.register(_flush_files)  # Handlers run in reverse, so this follows the user's.
-        register = atexit.register
+        register: Any = atexit.register
 
         @functools.wraps(register)
         def noting_register(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +56,7 @@ class ExitHandlers:
                 STATE.run.has_changed_worker = True
             return register(function, *args, **kwargs)
 
-        atexit.register = noting_register  # type: ignore[assignment]
+        atexit.register = noting_register
 
     def end_run(self) -> None:
         """If this run is the worker's last, keep its variables for the exit handlers."""

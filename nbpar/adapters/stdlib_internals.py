@@ -1,5 +1,6 @@
 """This adapter reaches private parts of the standard library."""
 
+import atexit
 import copy
 import subprocess
 import types
@@ -7,6 +8,8 @@ from operator import attrgetter
 
 #: This returns the options, such as -O and -W, with which this Python was started.
 interpreter_flags = vars(subprocess)["_args_from_interpreter_flags"]
+#: This calls the `atexit` handlers, and forgets them.
+run_exit_handlers = vars(atexit)["_run_exitfuncs"]
 #: This returns the flags that an `ArgumentParser` knows.
 flags_of = attrgetter("_option_string_actions")
 

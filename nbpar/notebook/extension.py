@@ -5,7 +5,8 @@ from typing import Any
 
 from IPython import get_ipython
 
-from nbpar import api
+from nbpar import api, system
+from nbpar.adapters.ipykernel_internals import before_shutdown
 from nbpar.errors import NbparError
 from nbpar.runtime.pool.local import POOL
 from . import magics
@@ -27,6 +28,8 @@ def load(shell: Any) -> None:
     shell.register_magic_function(magics.misplaced_cell_magic, "line", "%nbpar")
     shell.input_transformers_cleanup.append(magics.allow_help_alone)
     shell.events.register("post_run_cell", _after_cell)
+    if system.KERNEL_KILLS_WORKERS and hasattr(shell, "kernel"):
+        before_shutdown(shell.kernel, POOL.shutdown)
     POOL.warm()
 
 

@@ -1,6 +1,7 @@
 """This module parses a cell into a syntax tree whose line numbers are those that the user sees."""
 
 import ast
+import os
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -80,6 +81,19 @@ def _refuse_cell_magic(body: str) -> None:
     raise UsageError(f"{magic} cannot run in workers. {advice}")
 
 
+def _debugged_text(shell: Any, body: str) -> str | None:
+    """Return the running cell's whole text, if Jupyter's debugger has written it to a file.
+
+    Breakpoints are set in that file, and its name comes from the text.
+    """
+    running = shell.displayhook.exec_result
+    text: str = running.info.raw_cell if running else ""
+    is_this_cell = text.startswith("%%") and body.strip() in text
+    return (
+        text if is_this_cell and os.path.exists(shell.compile.get_code_name(text, "", 0)) else None
+    )
+
+
 def parse_cell(shell: Any, line: str, body: str) -> Source:
     """Parse the cell ``%%nbpar line`` as IPython would, and register its text for tracebacks."""
     _refuse_cell_magic(body)
@@ -90,7 +104,7 @@ def parse_cell(shell: Any, line: str, body: str) -> Source:
     number = shell.execution_count
     if len(getattr(shell.history_manager, "input_hist_raw", ())) == number:
         number -= 1  # IPython 9 has already counted this cell.
-    filename = shell.compile.cache(code, number, raw_code=code)
+    filename = shell.compile.cache(code, number, raw_code=_debugged_text(shell, body) or code)
     tree = shell.transform_ast(shell.compile.ast_parse(code, filename))
     flags = shell.compile.flags & ~ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     source = Source(lines, code, filename, tree, flags)

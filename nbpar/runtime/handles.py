@@ -44,7 +44,7 @@ def close_all_but(tokens: list[str]) -> None:
 
 
 def flush_all() -> None:
-    """Flush the open handles after a run. An idle worker is killed, so a buffer would be lost."""
+    """Flush the open handles after a run. The notebook may read the files next."""
     for _, _, handle in list(STATE.open_handles.values()):
         if hasattr(type(handle), "flush"):
             with contextlib.suppress(ValueError):  # It is closed.

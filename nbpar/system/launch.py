@@ -13,6 +13,8 @@ PAGE_SIZE = 4096
 PAGE_RESERVED = 16
 #: Windows workers wait in this folder between runs.
 IDLE_FOLDER = sys.base_prefix
+#: On POSIX, a launcher's id is in this environment variable of every process that descends from it.
+LAUNCHER_VARIABLE = "STARTED_BY_NBPAR"
 
 
 def search_path() -> list[str]:
@@ -39,9 +41,3 @@ def after_fork(reset: Callable[[], object]) -> None:
     """Call ``reset`` in each forked copy of this process. Windows has no fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
-
-
-def leave_folder() -> None:
-    """Move an idle worker out of the user's folder, which Windows could not delete or rename."""
-    if sys.platform == "win32":
-        os.chdir(IDLE_FOLDER)

@@ -164,8 +164,11 @@ def test_a_pool_whose_initializer_never_returns_can_be_terminated(nb):
     assert nb.eval(cell) is False
 
 
-@marks.linux
-@pytest.mark.parametrize(("item", "count"), [("i", 3000), marks.full("Point(i)", 1000)])
+@marks.posix
+@pytest.mark.parametrize(
+    ("item", "count"),
+    [("i", 3000), pytest.param("Point(i)", 1000, marks=[pytest.mark.full, marks.linux])],
+)
 def test_a_process_can_be_joined_before_its_queue_is_read(nb, item, count):
     cell = f"""
         def fill(queue):

@@ -122,7 +122,7 @@ class _Agent:
         POOL.notebook_modules = lease.imported
         workers: list[Worker] = []
         try:
-            POOL.lease(len(lease.tokens), lease.limits, workers)
+            POOL.lease(len(lease.tokens), lease.limits, workers, threads=_threads_for(lease))
         except NbparError as error:
             self._kernel.send("updates", [WorkerUpdate(t, error=error) for t in lease.tokens])
             return
@@ -148,9 +148,7 @@ class _Agent:
             self._missing_folders.add(missing)
             text = f"has no folder {missing}, so relative paths there start from {os.getcwd()}."
             self._kernel.send("hint", token, text)
-        cpus = max(1, min(lease.slots, system.granted_cpus()) // lease.taken)
-        threads = lease.limits.threads or (cpus if lease.limits.seed is None else 1)
-        budget = POOL.budget_for(lease.limits)
+        threads, budget = _threads_for(lease), POOL.budget_for(lease.limits)
         begin = begin._replace(process_state=state, threads=threads, budget=budget, kernel_pid=0)
         return message._replace(body=begin)
 
@@ -200,8 +198,8 @@ class _Agent:
 
     def answer_kill(self, tokens: list[int], orphans: bool) -> None:
         relays = self._remove(tokens)
-        for relay in relays:  # Kill first, because a relay's thread may be waiting for its worker.
-            relay.worker.launcher.kill([relay.worker.child])
+        for relay in relays:  # End first, because a relay's thread may be waiting for its worker.
+            relay.worker.launcher.end([relay.worker.child])
         for relay in relays:
             relay.release()
         POOL.kill([relay.worker for relay in relays], orphans=orphans)
@@ -226,6 +224,11 @@ class _Agent:
         if not sharing:
             reserved.close()
         return port
+
+
+def _threads_for(lease: LeaseRequest) -> int:
+    cpus = max(1, min(lease.slots, system.granted_cpus()) // lease.taken)
+    return lease.limits.threads or (cpus if lease.limits.seed is None else 1)
 
 
 def main(channel: system.Channel, page: memoryview) -> None:

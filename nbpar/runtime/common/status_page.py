@@ -66,6 +66,8 @@ class StatusPage(ctypes.Structure):
     alarm: int
     #: The worker writes the bytes that torch holds on GPUs.
     gpu_memory: int
+    #: The worker writes the number of threads that one of its libraries is fixed at, or 0.
+    fixed_threads: int
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
@@ -76,6 +78,7 @@ class StatusPage(ctypes.Structure):
             "displays_shown",
             "alarm",
             "gpu_memory",
+            "fixed_threads",
         )
     )
 

@@ -249,6 +249,8 @@ class WorkerGroup:
         return None
 
     def _check_time(self, handle: WorkerHandle) -> WorkerLost | None:
+        if not self.ending:
+            self._crashes.check_start(handle)
         limit = _TIME_LIMITS.get(handle.phase, self.options.timeout)
         if limit is None or handle.clock <= limit:
             return None

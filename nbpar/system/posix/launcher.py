@@ -4,18 +4,26 @@ import contextlib
 import itertools
 import os
 import pickle
+import secrets
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 
+import psutil
+
+from nbpar.adapters.pydevd_internals import without_debugger
+from nbpar.system.ending import GRACE_SECONDS
 from nbpar.system.handle import Handle
-from nbpar.system.launch import PAGE_SIZE, command, search_path
+from nbpar.system.launch import LAUNCHER_VARIABLE, PAGE_SIZE, command, search_path
 from nbpar.system.named_resources import NamedResource
 from . import supervisor
 from .channel import Channel, Output
+from .child_record import STATUS
 from .memory import create_segment, map_segment
+from .survivors import kill_survivors
 
 assert sys.platform != "win32"
 
@@ -37,13 +45,13 @@ class Child:
     @property
     def pid(self) -> int:
         """The process's pid, which is 0 until it has started."""
-        return int(supervisor.STATUS.unpack_from(self.page)[0])
+        return int(STATUS.unpack_from(self.page)[0])
 
     def running(self) -> bool:
         return self.exit_code() is None
 
     def exit_code(self) -> int | None:
-        _, ended, code = supervisor.STATUS.unpack_from(self.page)
+        _, ended, code = STATUS.unpack_from(self.page)
         return code if ended else None
 
     def close(self) -> None:
@@ -60,38 +68,50 @@ class Launcher:
     def __init__(self, entry: str) -> None:
         self._control, theirs = Channel.pair()
         self._errors, stderr = Output.pair()
+        self._has_cleaned_up = False
+        self._id = secrets.token_hex(8)
+        self._children: weakref.WeakSet[Child] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._tokens = itertools.count()
         segment = create_segment(PAGE_SIZE)
         self._page = map_segment(segment, PAGE_SIZE, "shared")
         main = f"{supervisor.__name__}:main"
-        self._process = subprocess.Popen(
-            command(main, search_path(), entry, os.getpid(), theirs.value, segment.value),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=stderr.value,
-            pass_fds=[theirs.value, segment.value],
-            start_new_session=True,  # Jupyter's interrupt signals the kernel's whole group.
-        )
+        with without_debugger():
+            self._process = subprocess.Popen(
+                command(main, search_path(), entry, os.getpid(), theirs.value, segment.value),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=stderr.value,
+                pass_fds=[theirs.value, segment.value],
+                start_new_session=True,  # Jupyter's interrupt signals the kernel's whole group.
+            )
 
     def alive(self) -> bool:
         return self._process.poll() is None
 
     def helpers(self) -> tuple[int, int]:
         """Return the pids of the supervisor and of the template, or 0 for one that is absent."""
-        return self._process.pid, supervisor.STATUS.unpack_from(self._page)[0]
+        return self._process.pid, STATUS.unpack_from(self._page)[0]
 
     def failure_text(self) -> str:
         """Explain why children ended with no exit code: say how the supervisor itself ended."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             code = self._process.wait(1)
+            self.clean_up_if_dead()
             said = self._errors.read().decode(errors="replace").strip()
             return f"nbpar's supervisor process {describe_exit(code)}. {said}".strip()
         return ""
 
+    def clean_up_if_dead(self) -> None:
+        """If the supervisor was killed, kill what its children had started, as it would have."""
+        with self._lock, contextlib.suppress(OSError):  # No descriptor may be left.
+            if self._process.poll() and not self._has_cleaned_up:
+                kill_survivors({c.pid for c in self._children if c.pid and c.running()}, self._id)
+                self._has_cleaned_up = True
+
     def renew(self, env: dict[str, str], *, fork: bool) -> None:
         """Start later children afresh with ``env``; with ``fork``, from a new template."""
-        self._send(("renew", env, search_path(), fork))
+        self._send(("renew", {**env, LAUNCHER_VARIABLE: self._id}, search_path(), fork))
 
     def preload(self, modules: list[str]) -> None:
         """Have the template import ``modules`` in the background."""
@@ -114,20 +134,28 @@ class Launcher:
             for child in children:
                 child.close()
             raise
+        with self._lock:
+            self._children.update(children)
         return children
 
     def kill(self, children: Sequence[Child], *, orphans: bool = False) -> None:
         """Kill children and their descendants; with ``orphans``, every orphan as well."""
         self._send(("kill", [child.token for child in children], orphans))
 
-    def close(self) -> None:
+    def end(self, children: Sequence[Child], *, orphans: bool = False) -> None:
+        """Do as `kill` does, but let healthy children exit by themselves first (see `ending`)."""
+        self._send(("end", [child.token for child in children], orphans))
+
+    def close(self, *, is_stuck: bool = False) -> None:
+        """End every child and then the supervisor, and wait for that."""
         self._send(("exit",))
         self.disown()
         try:
-            self._process.wait(6)
+            self._process.wait(1 if is_stuck else GRACE_SECONDS + 6)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+        self.clean_up_if_dead()
 
     def disown(self) -> None:
         """Close the links without ending anything, as a forked copy of the kernel must."""
@@ -139,6 +167,11 @@ class Launcher:
         with self._lock, contextlib.suppress(EOFError):
             if self._control.fileno() >= 0:
                 self._control.send(pickle.dumps(message), handles)
+
+
+def interrupt(pid: int) -> None:
+    """Raise KeyboardInterrupt in a child. This may raise `psutil.Error`."""
+    psutil.Process(pid).send_signal(signal.SIGINT)
 
 
 def describe_exit(code: int) -> str:

@@ -11,7 +11,6 @@ import importlib.util
 import inspect
 import itertools
 import os
-import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from nbpar import system
 from nbpar.errors import NbparError
 from nbpar.runtime.common.hooks import RankWrapper, Rendezvous
 from nbpar.runtime.common.state import STATE
+from nbpar.system import ports
 from .stalls import StallDetector
 
 _LOOPBACK = "127.0.0.1"
@@ -37,16 +37,11 @@ class TorchGroup(RankWrapper):
     rendezvous: Rendezvous | None = None
 
     def prepared(self, rendezvous: Callable[[], Rendezvous]) -> TorchGroup:
-        place = rendezvous()
-        if place.listener:
-            _require_torch()
-            importlib.import_module("multiprocessing.reduction")  # It knows how to send a socket.
-        return TorchGroup(self.lasting, place)
+        return TorchGroup(self.lasting, rendezvous())
 
     def call(self, function: Callable[[int], Any], cleanup: contextlib.ExitStack, rank: int) -> Any:
         assert self.rendezvous
-        with self.rendezvous.listener or contextlib.nullcontext():
-            member = STATE.process_group = STATE.process_group or _join(self.rendezvous, rank)
+        member = STATE.process_group = STATE.process_group or _Membership(self.rendezvous, rank)
         STATE.run.has_changed_worker = True  # Libraries remember the group that they first saw.
         if not self.lasting:
             cleanup.callback(member.leave)
@@ -55,26 +50,27 @@ class TorchGroup(RankWrapper):
             return function(rank)
 
 
-def _join(place: Rendezvous, rank: int) -> _Membership:
-    """Join the group. On a cluster there is no socket from the kernel, so rank 0 makes one."""
-    _require_torch()
-    if place.listener or rank:
-        return _Membership(place, place.listener, rank)
-    address = place.addresses[0], place.port
-    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    reuse = hasattr(socket, "SO_REUSEPORT")  # The host's agent has reserved the port.
-    with socket.create_server(address, family=family, backlog=1024, reuse_port=reuse) as listener:
-        return _Membership(place, listener, rank)
-
-
-def _require_torch() -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise NbparError("DDP needs PyTorch. Install it with: pip install torch")
+def _open_store(dist: Any, place: Rendezvous, rank: int) -> Any:
+    """Start the group's store in rank 0, or connect to it from another rank."""
+    where = place.addresses[0], place.port
+    # The libuv server cannot take our socket before torch 2.8, and Windows builds do not have it.
+    options: dict[str, Any] = {"wait_for_workers": False, "use_libuv": False}
+    if rank == 0:
+        try:
+            options["master_listen_fd"] = ports.listen(*where).detach()
+        except OSError as error:
+            raise NbparError(
+                f"Rank 0 cannot listen on port {place.port} of {where[0]}: {error.strerror}.\n"
+                "  Run this again, and nbpar will choose another port."
+            ) from None
+    else:  # Torch would wait for rank 0 too, but it pauses for up to a second between attempts.
+        ports.wait_for_listener(*where, seconds=10)
+    return dist.TCPStore(*where, len(place.hosts), rank == 0, **options)
 
 
 def _interface(address: str) -> str:
     """Return the name of the network interface that has this address, where that can be told."""
-    if address == _LOOPBACK or not system.LOOPBACK:
+    if address == _LOOPBACK and system.LOOPBACK:
         return system.LOOPBACK
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, nets in interfaces for net in nets if net.address == address), "")
@@ -83,15 +79,15 @@ def _interface(address: str) -> str:
 class _Membership:
     """This is one rank's part in the group. With `--keep` it lasts from one run to the next."""
 
-    def __init__(self, place: Rendezvous, listener: socket.socket | None, rank: int) -> None:
+    def __init__(self, place: Rendezvous, rank: int) -> None:
+        if importlib.util.find_spec("torch") is None:
+            raise NbparError("DDP needs PyTorch. Install it with: pip install torch")
         import torch
         import torch.distributed as dist
 
         self.dist, self.place, self.rank, self.size = dist, place, rank, len(place.hosts)
         self.local_ranks = [r for r, host in enumerate(place.hosts) if host == place.hosts[rank]]
-        hosting = {"master_listen_fd": listener.detach()} if listener and rank == 0 else {}
-        where = place.addresses[0], place.port
-        self.store = dist.TCPStore(*where, self.size, rank == 0, wait_for_workers=False, **hosting)
+        self.store = _open_store(dist, place, rank)
         self.gpus = dist.is_nccl_available() and torch.cuda.device_count() >= len(self.local_ranks)
         if len(self.local_ranks) < self.size:  # Hosts may differ, and all must use one backend.
             self.store.set(f"gpus{rank}", str(int(self.gpus)))

@@ -1,4 +1,4 @@
-"""This script runs the tests that need no torch on another Python or system, from Linux.
+"""This script runs the tests on another Python, other versions or another system, from Linux.
 
     python tools/elsewhere.py PLACE [pytest arguments]
 
@@ -6,6 +6,7 @@ It needs `micromamba`, and `wine` for Windows. Each place is set up once, in $NB
 (default: ~/.cache/nbpar/elsewhere), and tests a copy of the project as it is when the run starts.
 """
 
+import json
 import os
 import re
 import resource
@@ -22,6 +23,17 @@ HOME = Path(os.environ.get("NBPAR_ELSEWHERE") or Path.home() / ".cache/nbpar/els
 
 TOOLS = ["hypothesis", "nbclient", "pytest", "pytest-timeout", "pytest-xdist"]
 LIBRARIES = ["matplotlib", "multiprocess", "numpy", "pandas", "pyarrow", "tqdm"]
+#: Wine uses Microsoft's builds of these, from conda. With its own, numpy 2 fails and gloo hangs.
+MICROSOFT_RUNTIME = "concrt140,msvcp140,msvcp140_atomic_wait,ucrtbase,vcruntime140,vcruntime140_1"
+#: These are Colab's versions in August 2026, from pip-freeze.txt in googlecolab/backend-info.
+COLAB_PINS = """
+    anywidget==0.9.21 cloudpickle==3.1.2 debugpy==1.8.15 dill==0.3.8 ipykernel==6.17.1
+    ipython==7.34.0 ipywidgets==7.7.1 jupyter_client==7.4.9 jupyter_core==5.9.1
+    jupyterlab_widgets==3.0.16 matplotlib==3.10.0 matplotlib-inline==0.2.2 multiprocess==0.70.16
+    nest-asyncio==1.6.0 notebook==6.5.7 numpy==2.1.3 pandas==2.2.3 psutil==5.9.5 psygnal==0.15.1
+    pyarrow==18.1.0 pyzmq==26.2.1 setuptools==75.2.0 threadpoolctl==3.6.0 tornado==6.5.7
+    tqdm==4.67.3 traitlets==5.7.1 typing_extensions==4.16.0 widgetsnbextension==3.6.10
+"""
 
 
 def dependencies():
@@ -42,6 +54,8 @@ class Linux:
     about: str
     version: str
     pins: tuple[str, ...] = ()
+    #: These come from conda-forge, with Python.
+    conda_packages: tuple[str, ...] = ()
 
     programs = ("micromamba",)
 
@@ -64,8 +78,12 @@ class Linux:
     def requirements(self):
         return [*dependencies(), *TOOLS, *LIBRARIES, *self.pins]
 
+    def recipe(self):
+        """Return a text that changes when the place has to be set up again."""
+        return repr((self.version, self.conda_packages, self.requirements()))
+
     def set_up(self):
-        stamp, recipe = self.prefix / "recipe", repr((self.version, self.requirements()))
+        stamp, recipe = self.prefix / "recipe", self.recipe()
         if not stamp.exists() or stamp.read_text() != recipe:
             print(f"Setting up {self.folder}. This takes a minute or two, once.", flush=True)
             shutil.rmtree(self.prefix, ignore_errors=True)
@@ -77,8 +95,10 @@ class Linux:
         call(*create, "-p", self.prefix, f"python={self.version}", *args)
 
     def install(self):
-        self.conda("pip")
-        call(self.prefix / "bin/python", "-m", "pip", "install", "-q", *self.requirements())
+        self.conda("pip", *self.conda_packages)
+        # Compiling every module takes longer than compiling the few that the tests import.
+        install = ["-m", "pip", "install", "-q", "--no-compile"]
+        call(self.prefix / "bin/python", *install, *self.requirements())
 
     def copy_project(self):
         shutil.rmtree(self.project, ignore_errors=True)
@@ -103,6 +123,21 @@ class Oldest(Linux):
     def requirements(self):
         lowest = [line.replace(">=", "==", 1) for line in dependencies()]
         return [*lowest, *super().requirements()]
+
+
+class Colab(Linux):
+    """The packages are installed with no regard to nbpar, which must then fit in with them."""
+
+    def requirements(self):
+        return [*COLAB_PINS.split(), *TOOLS, *LIBRARIES]
+
+    def test(self, args):
+        report = self.folder / "pip-report.json"
+        self.python("-m", "pip", "install", "-q", "--dry-run", "--report", report, ".")
+        added = [entry["metadata"] for entry in json.loads(report.read_bytes())["install"]]
+        if others := [f"{m['name']} {m['version']}" for m in added if m["name"] != "nbpar"]:
+            sys.exit(f"On Colab, installing nbpar would also install {', '.join(others)}.")
+        super().test(args)
 
 
 class MacOS(Linux):
@@ -134,12 +169,14 @@ class Windows(Linux):
     def install(self):
         self.conda("--platform", "win-64")
         # pip judges environment markers by the system that it runs on, so it misses these.
-        needed = [*self.requirements(), "colorama", "tzdata"]
-        target = ["--platform", "win_amd64", "--python-version", self.version]
-        target += ["--target", self.site, "--only-binary", ":all:", "--no-compile"]
-        call(sys.executable, "-m", "pip", "install", "-q", *target, *needed)
+        self.pip_install(*self.requirements(), "colorama", "tzdata")
         for data in ("etc", "share"):  # The doctor looks for the widget's front end there.
             shutil.copytree(self.site / data, self.prefix / data, dirs_exist_ok=True)
+
+    def pip_install(self, *args):
+        target = ["--platform", "win_amd64", "--python-version", self.version]
+        target += ["--target", self.site, "--only-binary", ":all:", "--no-compile"]
+        call(sys.executable, "-m", "pip", "install", "-q", *target, *args)
 
     def environment(self):
         return super().environment() | {
@@ -147,8 +184,7 @@ class Windows(Linux):
             "WINEPATH": f"Z:{self.prefix};Z:{self.prefix}/Library/bin".replace("/", "\\"),
             "WINEDEBUG": "-all",
             # Wine must not offer to download .NET or a browser, or open a debugger after a crash.
-            # It uses Microsoft's C runtime, from conda, since numpy 2 needs more than Wine's has.
-            "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=d;ucrtbase=n,b",
+            "WINEDLLOVERRIDES": f"mscoree,mshtml,winedbg.exe=d;{MICROSOFT_RUNTIME}=n,b",
         }
 
     def python(self, *args):
@@ -175,16 +211,51 @@ class Windows(Linux):
             subprocess.run(["wineserver", "-k"], env=self.environment())
 
 
+class WindowsTorch(Windows):
+    """Each worker takes seconds to import torch, so by default only a few tests run here."""
+
+    tests = "tests/ddp tests/mp/test_torch_processes.py"
+    torch = "torch==2.13.0"
+
+    def requirements(self):
+        needed_by_torch = ["filelock", "fsspec", "jinja2", "networkx", "setuptools", "sympy"]
+        return [*super().requirements(), *needed_by_torch]
+
+    def recipe(self):
+        return super().recipe() + self.torch
+
+    def install(self):
+        super().install()
+        # On Linux, pip would also look for torch's CUDA libraries.
+        self.pip_install("--no-deps", self.torch)
+
+    def environment(self):
+        # With the first one unset, OpenMP asks about the CPUs with a call that Wine lacks.
+        return super().environment() | {"KMP_AFFINITY": "disabled", "NBPAR_TEST_PATIENCE": "300"}
+
+    def test(self, args):
+        super().test(["-o", f"testpaths={self.tests}", "--timeout", "1200", *args])
+
+
 def relay(fd):
     while data := os.read(fd, 1 << 16):
         os.write(1, data)
 
 
+#: Later builds of rpds-py, which nbformat needs, link to a library that Wine 8 lacks.
+WINE_PINS = ("rpds-py==0.18.0",)
 PLACES = [
-    # Later builds of rpds-py, which nbformat needs, link to a library that Wine 8 lacks.
-    Windows("windows", "Windows Python 3.11 under Wine", "3.11", ("rpds-py==0.18.0",)),
+    Windows("windows", "Windows Python 3.11 under Wine", "3.11", WINE_PINS),
+    WindowsTorch("windows-torch", "The same with torch, for DataLoader and DDP", "3.11", WINE_PINS),
     MacOS("macos", "nbpar's macOS code under macOS's limits, Python 3.12", "3.12"),
-    Oldest("oldest", "Python 3.10, the oldest dependencies allowed (ipykernel 6)", "3.10"),
+    Oldest(
+        "oldest",
+        "Python 3.10, the oldest dependencies allowed, torch 2.4, numpy 1.26 and pandas 2.0",
+        "3.10",
+        pins=("numpy==1.26.*", "pandas==2.0.*"),
+        conda_packages=("pytorch=2.4.*=cpu_generic*", "numpy=1.26"),
+    ),
+    Colab("colab", "Python 3.13 and Colab's versions, none of which pip may replace", "3.13"),
     Linux("3.13", "Python 3.13, the last ipykernel 6", "3.13", ("ipykernel<7",)),
     Linux("3.14", "Python 3.14, the newest dependencies (ipykernel 7)", "3.14"),
 ]
@@ -194,7 +265,7 @@ def main():
     name, *args = sys.argv[1:] or [""]
     place = next((place for place in PLACES if place.name == name), None)
     if place is None:
-        sys.exit("\n".join([__doc__, *(f"    {p.name:9}{p.about}" for p in PLACES)]))
+        sys.exit("\n".join([__doc__, *(f"    {p.name:15}{p.about}" for p in PLACES)]))
     if missing := [program for program in place.programs if not shutil.which(program)]:
         sys.exit(f"{name} needs these programs on PATH: {', '.join(missing)}")
     place.set_up()

@@ -47,7 +47,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        place: [oldest, "3.13"]
+        place: [oldest, colab, "3.13"]
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:

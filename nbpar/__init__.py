@@ -125,3 +125,7 @@ _at_import.REPORTER_FACTORIES.append(_notebook_reporter)
 _at_import.CELL_HISTORIES.append(_notebook_cells)
 _at_import.ON_IMPORT.update(multiprocessing=_install_in_worker, multiprocess=_install_in_worker)
 _at_import.PRELOADED.append("nbpar.mp")
+if "IPython" in _sys.modules and not hasattr(_sys.modules.get("__main__"), "started_by_nbpar"):
+    from .notebook import error_notes as _error_notes
+
+    _error_notes.show_in_tracebacks()

@@ -13,7 +13,6 @@ whose name is computed at run time (`code.late_names`).
 
 import functools
 import io
-import linecache
 import weakref
 from collections import ChainMap, Counter
 from collections.abc import Iterable
@@ -21,6 +20,7 @@ from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 from nbpar import units
+from nbpar.adapters.ipython_internals import cell_lines
 from nbpar.errors import MemoryLimitError, TransferError, add_note
 from . import gc_pause
 from .code import late_names, own_variables
@@ -236,8 +236,7 @@ class Sender(Endpoint):
     def sources(self) -> dict[str, list[str]]:
         """Return the text of the cells whose code travels, for the workers' tracebacks."""
         new = self.files - self._sources_sent
-        cached: Any = {file: linecache.cache.get(file, ()) for file in new}
-        return {file: e[2] for file, e in cached.items() if len(e) == 4 and e[1] is None}
+        return {file: lines for file in new if (lines := cell_lines(file))}
 
     @property
     def shared_bytes(self) -> int:

@@ -114,11 +114,18 @@ def _patch_multiprocessing(module: Any) -> None:
     module.BaseProcess.start = _checked(module.BaseProcess.start)
 
 
+def _patch_threadpoolctl(module: Any) -> None:
+    # Before 3.7 it starts a process to find the C library, which the budget could refuse.
+    # Given None, it uses the library that is already loaded.
+    module.find_library = lambda name: None
+
+
 #: This maps a module's name to the patch that puts its process starts under the budget.
 PATCHES: dict[str, Callable[[Any], object]] = {
     "subprocess": _patch_subprocess,
     "multiprocessing.process": _patch_multiprocessing,
     "multiprocess.process": _patch_multiprocessing,
+    "threadpoolctl": _patch_threadpoolctl,
 }
 
 

@@ -64,7 +64,7 @@ def test_two_notebooks_at_a_time_listen_on_loopback_only(nb, new_kernel, tmp_pat
         open(f"at{os.getpid()}", "w").close()
         while sum(name.startswith("at") for name in os.listdir()) < 4: time.sleep(0.01)
         dist.barrier()
-        sorted({c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"})
+        sorted({c.laddr.ip for c in psutil.net_connections() if c.pid == os.getpid() and c.status == "LISTEN"})
         """
     nb.start(cell)
     assert other.eval(cell) == nb.listen().result == [["127.0.0.1"]] * 2

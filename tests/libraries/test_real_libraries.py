@@ -2,6 +2,11 @@
 
 import pytest
 from support import marks
+from support.adapter_table import has_version
+
+TF32_NAME, TF32_VALUE = (
+    ("fp32_precision", "tf32") if has_version("torch", 2, 9) else ("allow_tf32", True)
+)
 
 
 def case(name, library, cell, *, slow=True):
@@ -58,13 +63,13 @@ CASES = [
     case(
         "torch",
         "torch",
-        """
+        f"""
         import torch
         torch.manual_seed(0); torch.cuda.empty_cache(); torch.nn.init.zeros_(torch.ones(1))
         torch.set_printoptions(precision=2)
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        torch.backends.cuda.matmul.{TF32_NAME} = {TF32_VALUE!r}
         torch.autocast("cpu").__enter__()
-        def work(n): return str(torch.ones(1, 1) / 3 @ torch.ones(1, n)), torch.backends.cuda.matmul.fp32_precision
+        def work(n): return str(torch.ones(1, 1) / 3 @ torch.ones(1, n)), torch.backends.cuda.matmul.{TF32_NAME}
         """,
         slow=False,
     ),

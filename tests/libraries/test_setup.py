@@ -115,7 +115,7 @@ def test_a_failure_in_the_workers_is_shown_once_with_its_line(nb):
     nb.run("%%nbpar --setup\nfine = 1\nassert os.getpid() == kernel, 'elsewhere'")
     reply = nb.fail("nbpar.spawn(abs)", "AssertionError")
     assert reply.traceback.count("AssertionError: elsewhere") == 1
-    assert "line 3" in reply.traceback
+    assert "--> 3 assert os.getpid()" in reply.traceback
     assert "%nbpar clear-setup" in reply.traceback
     assert "elsewhere" not in reply.stderr
     nb.run("%nbpar clear-setup")

@@ -1,5 +1,7 @@
 """These tests run the processes that torch and its users start: DataLoader, Hogwild and others."""
 
+import sys
+
 import pytest
 from support import first_cells, marks, meters
 
@@ -79,8 +81,11 @@ def test_a_loaders_errors_and_crashes_surface(nb):
         "load = lambda f: list(DataLoader(range(4), collate_fn=f, num_workers=1, multiprocessing_context=ctx))"
     )
     nb.fail("load(lambda b: 1 / 0)", "ZeroDivisionError")
-    reply = nb.fail("load(lambda b: os.kill(os.getpid(), 9))", "RuntimeError")
-    assert "loader 0 was killed by SIGKILL" in reply.stderr
+    crash, cause = "os.kill(os.getpid(), 9)", "SIGKILL"
+    if sys.platform == "win32":  # There, a killed process looks like one that has exited.
+        crash, cause = "ctypes.cast(8, ctypes.py_object).value", "an access violation"
+    reply = nb.fail(f"import ctypes\nload(lambda b: {crash})", "RuntimeError")
+    assert f"loader 0 was killed by {cause}" in reply.stderr
 
 
 @pytest.mark.local("Pools, processes and loaders stay on the kernel's machine.")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import marks
+from support.adapter_table import has_version
 
 import nbpar
 
@@ -41,6 +42,8 @@ OPTION_FLAGS = (
 def test_stored_results_open_and_resume(script, tmp_path):
     stores = shutil.copytree(HERE / "stores", tmp_path / "stores")
     assert len(list(stores.iterdir())) == 7
+    if not has_version("pandas", 3):  # An older pandas cannot read a frame that pandas 3 pickled.
+        shutil.rmtree(stores / "own_classes")
     done = script((HERE / "stored_jobs.py").read_text("utf-8"), PYTHONUTF8="1")
     assert done.returncode == 0, done.stderr
     assert sorted(done.stdout.split()) == sorted(folder.name for folder in stores.iterdir())

@@ -56,19 +56,24 @@ FOR_MULTIPROCESS = [
 ]
 
 
-def has_version(library, major):
-    installed = importlib.util.find_spec(library)
-    return bool(installed) and int(importlib.metadata.version(library).split(".")[0]) >= major
+def has_version(library, *least):
+    if not importlib.util.find_spec(library):
+        return False
+    return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(library)))) >= least
 
 
 #: These names, or the last parts of owners, exist only where the condition holds.
 ONLY_IF = {
     "_after_fork": sys.version_info >= (3, 10, 6),
     "_atomic_types": sys.version_info >= (3, 14),
+    "_ipython_cache": False,  # IPython 7 adds it when a shell starts.
     "_is_fork_ctx": sys.version_info >= (3, 11, 6),
     "_normal_accessor": sys.version_info < (3, 11),
     "_stride_tricks_impl": has_version("numpy", 2),
+    "_torchdynamo_orig_backend": has_version("torch", 2, 9),
     "ArrowExtensionArray": has_version("pyarrow", 0),
+    "display_functions": has_version("IPython", 8),
+    "find_library": not has_version("threadpoolctl", 3, 7),
     **dict.fromkeys(["ForkProcess", "fork", "forkpty"], os.name == "posix"),
     **dict.fromkeys(["posix_spawn", "posix_spawnp", "_recv", "_send"], os.name == "posix"),
 }

@@ -6,7 +6,8 @@ RESET = """
     nbpar.uninstall()
     nbpar.setup(clear=True)
     for _name in [n for n in globals() if n not in get_ipython().user_ns_hidden]:
-        if _name not in ("nbpar", "os", "sys", "time"):
+        # torch.compile deletes the globals that it has added, such as __compiled_fn_1.
+        if _name not in ("nbpar", "os", "sys", "time") and not (_name[:2] == "__" != _name[-2:]):
             del globals()[_name]
     Out.clear()
 """

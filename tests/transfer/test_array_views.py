@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from support import marks
+from support.adapter_table import has_version
 
 import nbpar
 
@@ -93,6 +94,7 @@ def test_numpy_views(count):
 def test_torch_views(shape, dtype, data):
     import torch
 
+    assume("float8" not in dtype or has_version("torch", 2, 5))  # Torch 2.4 cannot fill these.
     base = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 90 + 1).to(
         getattr(torch, dtype)
     )

@@ -6,7 +6,6 @@ It runs no user code. The guards act here, without waiting for the network.
 import contextlib
 import os
 import pickle
-import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from nbpar.runtime.pool.guarded import Breach, GuardedRun
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.pool.worker import Worker
 from nbpar.runtime.sync import environment
+from nbpar.system import ports
 from .worker_relay import KernelChannel, WorkerRelay
 
 #: These are the seconds between reports of the status pages, and of the dashboard's figures.
@@ -73,7 +73,7 @@ class _Agent:
         self._generation = 0
         self._stats_due = 0.0
         self._missing_folders: set[str] = set()
-        self._reserved: socket.socket | None = None
+        self._reservation = contextlib.ExitStack()
         #: These came with the current packet: its segments, or why there was no room for them.
         self._handles: list[system.Handle] = []
         self._error: NbparError | None = None
@@ -208,22 +208,13 @@ class _Agent:
         return system.memory()
 
     def answer_port(self, address: str) -> int | NbparError:
-        """Reserve a port by binding it, so that no other program gets it before rank 0 listens."""
-        if self._reserved:
-            self._reserved.close()
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        reserved = self._reserved = socket.socket(family)
-        if sharing := getattr(socket, "SO_REUSEPORT", 0):
-            reserved.setsockopt(socket.SOL_SOCKET, sharing, 1)
+        """Reserve a port for rank 0, in place of the last run's."""
+        self._reservation.close()
         try:
-            reserved.bind((address, 0))
+            return ports.reserve(address, self._reservation)
         except OSError as error:
             text = f"Rank 0 cannot listen on {address}, its Dask worker's address"
             return NbparError(f"{text}: {error.strerror}.")
-        port: int = reserved.getsockname()[1]
-        if not sharing:
-            reserved.close()
-        return port
 
 
 def _threads_for(lease: LeaseRequest) -> int:

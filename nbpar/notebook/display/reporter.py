@@ -13,6 +13,7 @@ from IPython import get_ipython
 from IPython.display import display
 
 from nbpar import units
+from nbpar.notebook.history import cell_label
 from nbpar.runtime.common import background
 from nbpar.runtime.common.protocol import Display
 from nbpar.runtime.run.reporter import Reporter
@@ -33,8 +34,7 @@ class ShellReporter(Reporter):
         self.shell = shell
 
     def file_label(self, filename: str) -> str:
-        label = getattr(self.shell.compile, "format_code_name", lambda _: None)(filename)
-        return " ".join(label) if label else super().file_label(filename)
+        return cell_label(self.shell, filename) or super().file_label(filename)
 
 
 class TextReporter(ShellReporter):

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from nbpar.adapters.dynamo_internals import allow_cleared_globals
+
 ENVIRONMENT_AT_IMPORT = dict(os.environ)
 #: By module name, what a worker does as soon as that module is imported.
-ON_IMPORT: dict[str, Callable[[Any], object]] = {}
+ON_IMPORT: dict[str, Callable[[Any], object]] = {"torch._dynamo.utils": allow_cleared_globals}
 #: Each may return a `Reporter` that suits the surroundings better than the terminal's. Its two
 #: arguments say whether the run is quiet, and whether it has a thread of its own.
 REPORTER_FACTORIES: list[Callable[[bool, bool], Any]] = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,8 +62,6 @@ class Rendezvous(NamedTuple):
     #: By rank, the address of its host, and that host's number.
     addresses: list[str]
     hosts: list[int]
-    #: On the kernel's machine, a socket that already listens on the port.
-    listener: socket.socket | None = None
 
 
 class RankWrapper(abc.ABC):

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import os
 import secrets
-import socket
 import sys
 import threading
 import time
@@ -24,7 +23,7 @@ from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.sync import environment, staleness
 from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.upgrades import UpgradeWatch
-from nbpar.system import descriptors, named_resources
+from nbpar.system import descriptors, named_resources, ports
 from nbpar.watch import budget
 from .backend import Backend
 from .worker import Host, Worker, close_when_ended
@@ -131,10 +130,8 @@ class LocalPool(Backend):
         return system.memory()
 
     def rendezvous(self, workers: Sequence[Worker], cleanup: contextlib.ExitStack) -> Rendezvous:
-        listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
-        address, port = listener.getsockname()
         size = max(1, len(workers))  # With no workers, the kernel is the only rank.
-        return Rendezvous(port, [address] * size, [0] * size, listener)
+        return Rendezvous(ports.reserve("127.0.0.1", cleanup), ["127.0.0.1"] * size, [0] * size)
 
     def warm(self, *, only_if_running: bool = False) -> None:
         """Let the template catch up with the notebook's imports, in the background."""

@@ -109,7 +109,6 @@ class WorkerDriver(Driver):
         self._limit_gpu_workers()
         members = [handle.worker for handle in workers.handles]
         for wrapper in task.wrappers:
-            sender.sockets = True  # A process group's wrapper carries the socket that it meets on.
             sender.define(wrapper.prepared(lambda: backend.rendezvous(members, self._cleanup)))
         costs = sender.sent()
         self._limit_to_memory(costs)

@@ -6,6 +6,8 @@ import linecache
 import re
 from typing import Any, NamedTuple
 
+from nbpar.adapters.ipython_internals import cell_lines
+
 _CELL_MAGIC = "get_ipython().run_cell_magic("
 
 
@@ -32,10 +34,8 @@ def _texts(
 ) -> list[SourceText]:
     found = [SourceText(script, "".join(linecache.getlines(script)))] if script else []
     for name in files:
-        # IPython puts each cell in this cache, and marks it with no time of modification.
-        entry: Any = linecache.cache.get(name, ())
-        if len(entry) == 4 and entry[1] is None:
-            found.append(SourceText(name, "".join(entry[2])))
+        if lines := cell_lines(name):
+            found.append(SourceText(name, "".join(lines)))
     by_text = {source.text.strip(): source for source in found}
     for text in history:
         text = _body_of_magic(text) if text.startswith(_CELL_MAGIC) else text

@@ -23,6 +23,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from nbpar.adapters.ipython_internals import cell_lines
 from nbpar.errors import TransferError
 from nbpar.transfer.code import sources
 from nbpar.transfer.code.code_names import is_users_module, nested, users_file
@@ -216,8 +217,8 @@ def prepare(pickler: BasePickler, recipe: Recipe) -> tuple[Prepared, list[Any]]:
     # As variables, the inputs are named in an error if one of them cannot be sent.
     named = {n: v if n == WRAPPED else Variable(n, v, watched=False) for n, v in inputs.items()}
     codes = steps.code, *(v.__code__ for v in inputs.values() if type(v) is FunctionType)
-    entries: Any = {code.co_filename: linecache.cache.get(code.co_filename, ()) for code in codes}
-    cells = {name: entry for name, entry in entries.items() if len(entry) == 4 and entry[1] is None}
+    files = [code.co_filename for code in codes]
+    cells = {f: (sum(map(len, lines)), None, lines, f) for f in files if (lines := cell_lines(f))}
     return Prepared(steps, home, named, tuple(recipe.given), cells), variables
 
 

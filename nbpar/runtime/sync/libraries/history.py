@@ -14,6 +14,8 @@ from types import FrameType
 from nbpar.runtime.common.at_import import CELL_HISTORIES
 
 _ARGUMENT = re.compile(r"""'[^']+'|"[^"]+"|\S+""")
+#: These begin the name of the code outside any function. IPython 7.34 uses the second.
+_TOP_LEVEL = "<module>", "<cell line: "
 
 
 def cells() -> tuple[list[str], Callable[[str], str]]:
@@ -54,7 +56,7 @@ def running_line() -> float:
     frame: FrameType | None = sys._getframe()
     namespace, line = vars(sys.modules["__main__"]), float("inf")
     while frame:
-        if frame.f_globals is namespace and frame.f_code.co_name == "<module>":
+        if frame.f_globals is namespace and frame.f_code.co_name.startswith(_TOP_LEVEL):
             line = frame.f_lineno or line
         frame = frame.f_back
     return line

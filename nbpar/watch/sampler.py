@@ -39,6 +39,9 @@ class ProcessStats:
     #: These are the bytes that torch holds on GPUs in a worker, without its CUDA context.
     gpu_memory: int = 0
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, gpu_memory=state.get("gpu_memory", 0))  # Old stores lack it.
+
 
 @dataclass(frozen=True)
 class Sample:

@@ -58,6 +58,16 @@ def test_a_map_starts_only_the_workers_that_have_room_for_their_copies(nb):
     assert nb.eval("sizes") == [100 << 20] * 2
 
 
+@pytest.mark.full
+def test_what_a_loop_has_dropped_does_not_count_against_its_limit(nb):
+    nb.run(
+        "import numpy as np\ntotal = np.zeros(1 << 20)\n"
+        "def part(): time.sleep(0.03); return np.ones(1 << 20)"
+    )
+    nb.run("%%nbpar --loop -n 1 --max-memory 500MB\nfor _ in range(80):\n    total += part()")
+    assert nb.eval("int(total[0])") == 80
+
+
 @marks.posix
 @pytest.mark.full
 def test_time_that_is_suspended_does_not_count_against_the_timeout(nb, tmp_path):

@@ -77,6 +77,18 @@ def test_other_inputs_stay_in_the_callers_thread(nb):
     assert nb.eval("db.close(); list(nbpar.imap(str, threads()))") == ["MainThread"]
 
 
+def test_an_input_that_shares_a_file_with_the_reader_is_not_disturbed(nb):
+    nb.run(
+        """
+        with open("data", "wb") as file: file.write(bytes(range(200)))
+        def read(at): file.seek(at); time.sleep(0.01); return file.read(1)[0]
+        with open("data", "rb") as file:
+            seen = [(n, read(100))[0] for n in nbpar.imap(int, map(read, range(12)))]
+        """
+    )
+    assert nb.eval("seen") == list(range(12))
+
+
 def test_a_range_may_be_too_long_for_len(nb):
     assert nb.eval("next(nbpar.imap(abs, range(-5, 10**20)))") == 5
     assert nb.eval("nbpar.map(max, range(10**20), [1, 0, 0])") == [1, 1, 2]

@@ -4,6 +4,7 @@ import contextlib
 import itertools  # noqa: F401  # The tables name it.
 import os
 import queue
+import random
 import socket
 import sqlite3
 import threading
@@ -41,6 +42,12 @@ def repeatedly(count):
 def begun(generator):
     next(generator)
     return generator
+
+
+def imports_a_library():
+    import sklearn
+
+    yield TODO.get(), sklearn
 
 
 class Inbox:
@@ -92,6 +99,13 @@ def test_only_plain_iterators_run_no_code(source, expected):
         ("map(double, file)", False),
         ("db.execute('select 1')", False),
         ("slowly(db.execute('select 1'))", False),
+        ("slowly(file)", False),
+        ("(random.random() for i in slowly(DATA))", False),
+        ("(rng.uniform(0, 1) for i in iter(TODO.get, None))", False),
+        ("(lock for i in slowly(DATA))", False),
+        ("(pytest.approx(i) for i in slowly(DATA))", False),
+        ("(pytest.approx(i) for i in iter(TODO.get, None))", True),
+        ("imports_a_library()", False),
         ("(LOCAL.x for i in slowly(DATA))", False),
     ],
 )
@@ -104,8 +118,15 @@ def test_an_input_gets_a_thread_if_it_may_wait_and_can_move(source, expected):
         socket.socket() as sock,
         contextlib.closing(sqlite3.connect(":memory:")) as db,
     ):
-        names = globals() | {"pipe": pipe, "file": file, "sock": sock, "db": db}
+        names = globals() | {"rng": random.Random(), "lock": threading.RLock()}
+        names |= {"pipe": pipe, "file": file, "sock": sock, "db": db}
         assert (
             input_survey.needs_own_thread(eval(compile(source, __file__, "eval"), names))
             is expected
         )
+
+
+def test_a_progress_bar_runs_no_code_but_that_of_its_source():
+    tqdm = pytest.importorskip("tqdm").tqdm
+    assert input_survey.runs_no_code(iter(tqdm(DATA, disable=True)))
+    assert not input_survey.runs_no_code(iter(tqdm(slowly(DATA), disable=True)))

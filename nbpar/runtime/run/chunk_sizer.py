@@ -13,9 +13,9 @@ The hole is a run of items that each hold the same object, but come from a gener
 other code. Each of those is pickled alone, because that code may change the object.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+from nbpar import system
 from nbpar.runtime.common.protocol import ChunkOutcome
 from .feed import CHUNK_BYTES
 
@@ -29,6 +29,8 @@ _OVERHEADS, _FEWEST_OVERHEADS = 20, 4
 _REPEATED_BYTES = 64 << 10
 #: A longer chunk is tried if sending took this share of the work's time, and up to this length.
 _SLOW_SENDING, _LONGEST_TRIAL = 0.25, 8
+#: Two very large items are tried together only if each worker has room for this many of one.
+_ROOM_FOR_TRIAL = 32
 
 
 class ChunkCost(NamedTuple):
@@ -42,10 +44,9 @@ class ChunkCost(NamedTuple):
 
 
 class ChunkSizer:
-    """This learns from one run's chunks. ``spare_memory`` returns the bytes that are free."""
+    """This learns from one run's chunks."""
 
-    def __init__(self, spare_memory: Callable[[], int]) -> None:
-        self._spare_memory = spare_memory
+    def __init__(self) -> None:
         #: This only grows, so it is never less than what a busy worker was told.
         self.time_limit = _TIME_LIMIT
         self._size = self._smallest = 1
@@ -83,7 +84,7 @@ class ChunkSizer:
         self._item_bytes = max(self._item_bytes / 2, (cost.nbytes - repeated) / outcome.done)
         if repeated:  # The earlier estimate took the repeated bytes for an item's own.
             self._item_bytes = (cost.nbytes - repeated) / outcome.done
-        self._trial_size = 2 * cost.items if self._is_worth_trial(cost, outcome) else 1
+        self._trial_size = 2 * cost.items if self._is_worth_trial(cost, outcome, workers) else 1
 
     def _repeated_bytes(self, cost: ChunkCost) -> int:
         """Estimate the bytes that a chunk of any length has, from the nearest other length."""
@@ -97,16 +98,15 @@ class ChunkSizer:
                 repeated = max(repeated, int(cost.nbytes - each * cost.items))
         return repeated if repeated >= max(_REPEATED_BYTES, cost.nbytes // 8) else 0
 
-    def _is_worth_trial(self, cost: ChunkCost, outcome: ChunkOutcome) -> bool:
+    def _is_worth_trial(self, cost: ChunkCost, outcome: ChunkOutcome, workers: int) -> bool:
         copied = cost.nbytes - cost.reused_bytes
         work = outcome.seconds - outcome.transfer_seconds
-        return (
-            cost.items < _LONGEST_TRIAL
-            and cost.items.bit_length() == max(self._costs)
-            and copied >= _REPEATED_BYTES
-            and cost.seconds + outcome.transfer_seconds > _SLOW_SENDING * work
-            and (
-                2 * copied <= CHUNK_BYTES
-                or (cost.items == 1 and 32 * copied < self._spare_memory())
-            )
-        )
+        is_slow = cost.seconds + outcome.transfer_seconds > _SLOW_SENDING * work
+        is_longest = cost.items.bit_length() == max(self._costs)
+        if not (
+            is_slow and is_longest and cost.items < _LONGEST_TRIAL and copied >= _REPEATED_BYTES
+        ):
+            return False
+        if 2 * copied <= CHUNK_BYTES:
+            return True
+        return cost.items == 1 and _ROOM_FOR_TRIAL * copied * workers < system.memory().spare

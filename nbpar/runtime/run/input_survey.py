@@ -5,6 +5,7 @@ import dis
 import gc
 import io
 import itertools
+import mmap
 import os
 import queue
 import socket
@@ -14,8 +15,9 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-from nbpar.transfer.code.code_names import is_users_file, is_users_module, names_in
+from nbpar.transfer.code.code_names import is_users_file, is_users_module, names_in, nested
 from nbpar.transfer.objects.type_checks import ATOMS, loaded_classes
+from nbpar.transfer.reducers.rng import is_generator
 
 _CONTAINERS: tuple[Any, ...] = (
     [],
@@ -30,6 +32,7 @@ _CONTAINERS: tuple[Any, ...] = (
     {}.values(),
     {}.items(),
 )
+_CONTAINER_TYPES = set(map(type, _CONTAINERS))
 #: These iterators hand out what is already in memory.
 _SOURCES = {type(iter(container)) for container in _CONTAINERS} | {
     type(reversed(list[int]())),
@@ -53,19 +56,16 @@ _PASSIVE_INSTRUCTIONS = (
 
 #: Code that has one of these names may wait for something outside itself.
 _WAITING_NAMES = {"sleep", "wait", "acquire", "recv", "accept", "select", "poll", "input"}
-#: These packages have objects or modes that belong to one thread. Our own runs draw in the cell's.
+#: These packages have objects or settings that belong to one thread. Our own runs draw in the cell's.
 _THREAD_BOUND = {
-    "sqlite3",
-    "sqlalchemy",
-    "django",
-    "torch",
-    "asyncio",
-    "greenlet",
-    "tkinter",
-    "nbpar",
+    *("sqlite3", "sqlalchemy", "django", "asyncio", "greenlet", "tkinter", "signal"),
+    *("torch", "sklearn", "jax", "tensorflow", "nbpar"),
 }
+#: Code with one of these names uses a stream or a position that the caller's code may use too.
+_SHARED_STATE_NAMES = {"random", "seed", "seek"}
 #: These packages only show output, so what their objects hold says nothing about an input.
 _OUTPUT = {"logging", "ipykernel", "IPython", "ipywidgets"}
+_REENTRANT_LOCK = type(threading.RLock())
 #: A survey looks at this many objects, and at this many of the parts of each.
 _MOST_OBJECTS, _MOST_PARTS = 2000, 60
 
@@ -73,6 +73,9 @@ _MOST_OBJECTS, _MOST_PARTS = 2000, 60
 def runs_no_code(iterator: Any) -> bool:
     """Return whether advancing an iterator surely changes nothing but the iterator itself."""
     kind = type(iterator)
+    if kind is GeneratorType and _package_of(iterator) == "tqdm":
+        source = getattr(iterator.gi_frame.f_locals.get("self"), "iterable", None)
+        return type(source) in _CONTAINER_TYPES or runs_no_code(source)
     if kind is GeneratorType:
         if not _is_passive_loop(iterator):
             return False
@@ -100,7 +103,7 @@ def _is_passive_loop(generator: Any) -> bool:
     if frame.f_lasti < loops[0]:
         # Only a generator expression shows what it will loop over before it has begun.
         source = frame.f_locals.get(".0")
-        if not (type(source) in (list, tuple, range) or issubclass(type(source), Iterator)):
+        if not (type(source) in _CONTAINER_TYPES or issubclass(type(source), Iterator)):
             return False
     else:
         steps = [step for step in steps if step.offset >= loops[0]]
@@ -120,22 +123,51 @@ def _held_by(generator: Any) -> list[Any]:
 
 
 def needs_own_thread(iterator: Any) -> bool:
-    """Return whether an iterator can reach something that waits, and nothing tied to this thread."""
-    seen, may_wait = {id(iterator): iterator}, False
-    found = [iterator]
+    """Return whether an iterator may wait, and may safely run beside the caller's own code.
+
+    A queue or a pipe is made for use by two threads, and without a second one it may never get an
+    item. Code that only sleeps will go on in any case, so it moves only if it uses no library.
+    """
+    seen = {id(iterator): iterator}
+    found, packages = [iterator], set[str]()
+    has_channel = has_waiting_code = False
     for obj in itertools.islice(found, _MOST_OBJECTS):
-        if _waits(obj):
-            may_wait = True
+        if _is_channel(obj):
+            has_channel = True
             continue
-        package = _package_of(obj)
-        if package in _THREAD_BOUND or issubclass(type(obj), threading.local):
+        if _must_stay(obj):
             return False
-        if package in _OUTPUT:
+        if (package := _package_of(obj)) in _OUTPUT:
             continue
+        packages.add(package)
+        if type(obj) is CodeType:
+            packages |= _imported_by(obj)
+            has_waiting_code |= not _WAITING_NAMES.isdisjoint(names_in(obj).mentioned)
         for part in _parts(obj):
             if type(part) not in ATOMS and id(part) not in seen:
                 found.append(seen.setdefault(id(part), part))
-    return may_wait
+    if packages & _THREAD_BOUND:
+        return False
+    is_plain = len(found) <= _MOST_OBJECTS and all(
+        package in sys.stdlib_module_names or is_users_module(package) for package in packages
+    )
+    return has_channel or (has_waiting_code and is_plain)
+
+
+def _imported_by(code: CodeType) -> set[str]:
+    steps = (step for part in nested(code) for step in dis.get_instructions(part))
+    return {step.argval.partition(".")[0] for step in steps if step.opname == "IMPORT_NAME"}
+
+
+def _must_stay(obj: Any) -> bool:
+    """Return whether an object belongs to one thread, or has a position that two would spoil."""
+    kind = type(obj)
+    if kind is CodeType:
+        return not _SHARED_STATE_NAMES.isdisjoint(names_in(obj).mentioned)
+    if kind is io.FileIO:
+        return not obj.closed and obj.readable()
+    in_memory = io.BytesIO, io.StringIO, mmap.mmap
+    return issubclass(kind, (threading.local, _REENTRANT_LOCK, *in_memory)) or is_generator(kind)
 
 
 def _package_of(obj: Any) -> str:
@@ -146,13 +178,12 @@ def _package_of(obj: Any) -> str:
         home = obj.gi_frame.f_globals.get("__name__")
     else:
         home = (obj if kind is FunctionType or issubclass(kind, type) else kind).__module__
-    return str(home).partition(".")[0]
+    return str(home or "builtins").partition(".")[0]
 
 
-def _waits(obj: Any) -> bool:
+def _is_channel(obj: Any) -> bool:
+    """Return whether an object is one through which other threads or processes send."""
     kind = type(obj)
-    if kind is CodeType:
-        return not _WAITING_NAMES.isdisjoint(names_in(obj).mentioned)
     if kind is io.FileIO:
         return not obj.closed and obj.readable() and not obj.seekable()
     queues = loaded_classes("multiprocessing.queues", "Queue", "SimpleQueue")
@@ -182,6 +213,5 @@ def _named_by(code: CodeType, scope: dict[str, Any]) -> list[Any]:
         return []
     names = names_in(code)
     values = [scope[name] for name in names.reads if name in scope]
-    values += [sys.modules[name] for name in names.mentioned & _THREAD_BOUND & sys.modules.keys()]
     modules = [vars(value) for value in values if type(value) is ModuleType]
     return [code, *values, *(m[name] for m in modules for name in names.mentioned & m.keys())]

@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from nbpar import system, units
+from nbpar import units
 from nbpar.errors import ForkBombError, TransferError, add_note
 from nbpar.runtime.common.protocol import ChunkOutcome, RankInfo
 from nbpar.runtime.common.status_page import Stage
@@ -46,7 +46,7 @@ class ItemScheduler(Scheduler):
         self._hosts_lost: Counter[int] = Counter()
         #: The lowest index that has failed. No item from there on is sent.
         self._stop = math.inf
-        self._sizer = ChunkSizer(lambda: system.memory().spare // self._workers.size)
+        self._sizer = ChunkSizer()
         #: By rank, what it took to send the chunk that the worker has.
         self._sent: dict[int, ChunkCost] = {}
 

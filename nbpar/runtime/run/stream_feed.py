@@ -3,10 +3,10 @@
 The driver, the input and the code that takes the results all run in the caller's thread. While the
 input waits, as on a queue, no result can be yielded. If the queue is fed from the results, that is
 a deadlock. Reading every input in a second thread would break those that belong to the caller's,
-such as a sqlite cursor, or a model that runs under `torch.no_grad`.
+such as a sqlite cursor, and those that share a file or a random stream with the caller's code.
 
-So an input gets a thread only if it is seen to reach something that waits, and nothing that
-belongs to a thread (`input_survey`). That thread reads one item at a time, when it is asked to.
+So an input gets a thread only if it is seen to reach something that waits, and none of those things
+(`input_survey`). That thread reads one item at a time, when it is asked to.
 
 The hole is an input that is slow for another reason. A result that finishes during one of its reads
 is yielded when that read ends.

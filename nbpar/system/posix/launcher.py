@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 
 import psutil
@@ -72,6 +73,8 @@ class Launcher:
         self._id = secrets.token_hex(8)
         self._children: weakref.WeakSet[Child] = weakref.WeakSet()
         self._lock = threading.RLock()
+        self._outbox: deque[tuple[bytes, Sequence[Handle]]] = deque()
+        self._is_sending = False
         self._tokens = itertools.count()
         segment = create_segment(PAGE_SIZE)
         self._page = map_segment(segment, PAGE_SIZE, "shared")
@@ -163,10 +166,20 @@ class Launcher:
         self._errors.close()
 
     def _send(self, message: object, handles: Sequence[Handle] = ()) -> None:
-        # If the supervisor is gone, each child's channel closes, and that reports it.
-        with self._lock, contextlib.suppress(EOFError):
-            if self._control.fileno() >= 0:
-                self._control.send(pickle.dumps(message), handles)
+        with self._lock:
+            self._outbox.append((pickle.dumps(message), handles))
+            if self._is_sending:
+                return  # This is a finalizer, whose request must not land inside another.
+            try:
+                self._is_sending = True
+                # If the supervisor is gone, each child's channel closes, and that reports it.
+                while self._outbox:
+                    request = self._outbox.popleft()
+                    with contextlib.suppress(EOFError):
+                        if self._control.fileno() >= 0:
+                            self._control.send(*request)
+            finally:
+                self._is_sending = False
 
 
 def interrupt(pid: int) -> None:

@@ -53,7 +53,9 @@ class LoopRunner:
         arguments = [] if items.dataset is None else [(items.dataset, "dataset")]
         task = Task(LoopTask(items.program, items.members, items.dataset), namespace, arguments)
         lazy = plan.outline.breaks or not (items.in_memory or items.feed.sliceable)
-        self.driver = WorkerDriver(task, ItemScheduler(items.feed, lazy=lazy), options, lease)
+        scheduler = ItemScheduler(items.feed, lazy=lazy)
+        scheduler.holds_results = False  # An iteration's log is dropped once it has been replayed.
+        self.driver = WorkerDriver(task, scheduler, options, lease)
         self.fetcher = LastValueFetcher(plan, items, self.replay, self.driver)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))
         self._pending: deque[ChunkResult] = deque()

@@ -162,6 +162,11 @@ class Digester(RememberingDigester):
         self.imported.update(imported)
         return used if self._split else [*used, *origins.file_digests(imported).values()]
 
+    def add_variable(self, scope: dict[str, Any], name: str) -> None:
+        """Give a notebook's variable a digest in `parts`, though no code reads it by name."""
+        if not _is_special(name):
+            self._global(scope, name)
+
     def _global(self, scope: dict[str, Any], name: str) -> bytes:
         # Only a module's globals have a label that no other variable can have.
         if origins.module_with(scope):

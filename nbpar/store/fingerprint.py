@@ -1,10 +1,16 @@
 """A fingerprint has a digest of each thing that decides a call's results, apart from its items."""
 
+import contextlib
+import itertools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
+from nbpar.errors import TransferError
 from nbpar.runtime.common.tasks import MappedFunction
+from nbpar.runtime.run.jobs import MapJob
 from nbpar.runtime.sync.libraries.paths import package_of
+from nbpar.transfer.sender import Sender
 from . import origins, settings
 from .digests import Digester
 from .first_digests import FirstDigester, joined
@@ -12,16 +18,30 @@ from .folder import Manifest
 
 #: This is the way in which digests are now made. `first_digests` has scheme 1.
 SCHEME = 2
+#: The strings in this many items are searched for the names of variables.
+_READ_ITEMS = 100_000
 
 
 def _as_text(parts: dict[str, bytes]) -> dict[str, str]:
     return {name: digest[:16].hex() for name, digest in parts.items()}
 
 
+def named_in_strings(job: MapJob) -> list[str]:
+    """Return the variables that the workers would get because a query or a formula names them."""
+    sender = Sender(job.task.namespace, None)
+    with contextlib.suppress(TransferError):  # The run itself will report it.
+        job.task.define(sender)
+        if job.feed.sliceable:
+            sender.extras.note_items(list(itertools.islice(job.feed.sliced_items(), _READ_ITEMS)))
+            sender.pending()
+    return sorted(variable for variable in sender.named_in_strings if variable in sender.namespace)
+
+
 class CallFingerprint:
     """This describes a call of `map`, to compare it with the call that wrote a folder."""
 
-    def __init__(self, function: Any, seed: int | None) -> None:
+    def __init__(self, function: Any, seed: int | None, named: Iterable[str] = ()) -> None:
+        """``named`` are the notebook's variables that the function reaches only through strings."""
         is_wrapped = isinstance(function, MappedFunction)
         self._mapped = function if is_wrapped else MappedFunction(function, {}, star=False)
         self._seed = seed
@@ -30,6 +50,8 @@ class CallFingerprint:
         parts["the function"] = joined(parts["the function"], *digester.attributes_in_reach())
         arguments = self._mapped.star, list(self._mapped.datasets)
         parts["the arguments"] = digester.digest(arguments)
+        for name in named:
+            digester.add_variable(vars(sys.modules["__main__"]), name)
         parts["the set-ups"] = digester.digest(settings.set_ups())
         for module, digest in origins.file_digests(digester.imported).items():
             parts[f"the module `{module}`"] = digest

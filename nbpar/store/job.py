@@ -13,7 +13,7 @@ from nbpar.runtime.run.driver import Driver
 from nbpar.runtime.run.feed import Chunk, Feed
 from nbpar.runtime.run.jobs import COLLECT_REMEDY, MapJob
 from nbpar.transfer.sender import Sender
-from .fingerprint import CallFingerprint
+from .fingerprint import CallFingerprint, named_in_strings
 from .folder import Folder
 from .results import Finished, Results, open_results
 from .resume import ResumeState
@@ -132,7 +132,7 @@ def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
     state = ResumeState(folder, if_changed, console)
     with contextlib.closing(state):
         try:
-            call = CallFingerprint(job.task.function, options.seed)
+            call = CallFingerprint(job.task.function, options.seed, named_in_strings(job))
             state.open(call, feed.sliced_items() if feed.sliceable else None)
         except OSError as error:
             raise folder.unwritable(error) from None

@@ -92,6 +92,7 @@ class Sender(Endpoint):
         self.captured: CapturedObjects = CapturedObjects()
         self.tables: list[ObjectTable] = []
         self.read_by_functions: set[str] = set()
+        self.named_in_strings: set[str] = set()
         self._bound: dict[tuple[int, str], Variable] = {}
         self._skipped: set[tuple[int, str]] = set()
         self._shared: Counter[str] = Counter()
@@ -122,6 +123,7 @@ class Sender(Endpoint):
         if not (self.extras.may_need_more or self.modules.hashing):
             return list(self.modules.pending())
         names = self.extras.quoted_names(self.modules)
+        self.named_in_strings.update(names)
         hashes = self.extras.hash_variables(self.modules, self.provided)
         unsent = [v for v in hashes if v.key not in self._bound]
         return [*self.variables((), names), *unsent, *self.modules.pending()]

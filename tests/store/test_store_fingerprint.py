@@ -63,6 +63,17 @@ def test_another_call_is_refused(nb, first, second, named):
     assert nb.eval(call(first)) == expected
 
 
+def test_a_variable_that_only_an_item_names_counts(nb):
+    nb.run(
+        "def run(text): return eval(text)\nlimit, other = 1, 1\nnbpar.map(run, ['limit + 1'], to='s');"
+    )
+    assert nb.eval("other = 2; list(nbpar.map(run, ['limit + 1'], to='s'))") == [2]
+    assert (
+        "`limit`"
+        in nb.fail("limit = 2; nbpar.map(run, ['limit + 1'], to='s')", "NbparError").message
+    )
+
+
 def test_a_module_counts_however_the_function_gets_it(script, tmp_path):
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts" / "steps.py").write_text("import gains\ndef step(x): return x * gains.K\n")

@@ -136,6 +136,16 @@ def test_a_real_container(confined, tmp_path):
     assert nb.eval("%%nbpar -n 1\nprecious") == [7]
 
 
+@pytest.mark.local("It looks at the kernel's own container.")
+@marks.linux
+@pytest.mark.once
+@pytest.mark.full
+def test_a_failure_after_millions_of_results_needs_no_more_memory(confined):
+    confined.fail("nbpar.map(lambda i: 1 / (5_999_999 - i), range(6_000_000))", "ZeroDivisionError")
+    finished = "import sys; finished = sys.last_value.partial; len(finished) > 5e6, finished[0]"
+    assert confined.eval(finished) == (True, 1 / 5_999_999)
+
+
 @marks.linux
 @pytest.mark.parametrize(
     ("leak", "kind"), [("open(__file__)", "files in"), ("socket.socket()", "sockets")]

@@ -13,8 +13,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from nbpar.runtime.common.quiet import quietly
 from nbpar.runtime.sync.libraries.paths import members
-from nbpar.runtime.sync.libraries.tracker import quietly
 from nbpar.transfer.code.code_names import is_users_file, is_users_module, nested
 
 _DEFINITIONS = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef

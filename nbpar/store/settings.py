@@ -10,12 +10,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from nbpar.runtime.common.quiet import quietly
 from nbpar.runtime.sync.libraries.description import label
 from nbpar.runtime.sync.libraries.effects import Form
 from nbpar.runtime.sync.libraries.paths import MISSING, Access, Path, package_of
 from nbpar.runtime.sync.libraries.places import Assigned
 from nbpar.runtime.sync.libraries.snapshot import TargetSnapshot
-from nbpar.runtime.sync.libraries.tracker import TRACKER, quietly
+from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.libraries.verbs import EXTENDS, Verb, words_in
 from nbpar.runtime.sync.setups import SETUPS
 from nbpar.transfer.code.code_names import is_users_module

@@ -15,6 +15,23 @@ def test_an_interrupt_at_any_point(nb, entry, twice):
 
 
 @pytest.mark.once
+def test_no_interrupt_leaves_the_notebooks_warnings_hidden(nb):
+    nb.run(faults.INTERRUPTS_CELL)
+    nb.run(
+        """
+        from nbpar.runtime.common.quiet import quietly
+        def look():
+            with quietly(): len("")
+        before, spoilt = list(warnings.filters), []
+        for point in points_of(look):
+            interrupt(look, point)
+            spoilt += [point] * (warnings.filters != before)
+        """
+    )
+    assert nb.eval("spoilt") == []
+
+
+@pytest.mark.once
 def test_an_interrupt_while_data_is_freed_is_not_lost_and_costs_nothing(script):
     done = script(
         """

@@ -8,6 +8,7 @@ import inspect
 import random
 import signal
 import sys
+import warnings
 from multiprocessing.context import get_spawning_popen
 from traceback import walk_stack
 
@@ -97,6 +98,7 @@ def sweep(call, targets, twice):
         try:
             assert interrupt(call, target, again), "the interrupt was lost"
             assert get_spawning_popen() is None, "multiprocessing's own queues would fail"
+            assert ("ignore", None, Warning, None, 0) not in warnings.filters, "warnings are hidden"
             call()
             # Another thread would wait for a lock that this one had been left holding.
             assert in_threads(lambda: nbpar.map(abs, [-1])) == [[1]]  # noqa: F821

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from support import meters
 
 FIRST_CELL = meters.SOURCE + Path(__file__).with_name("fault_cell.py").read_text()
+INTERRUPTS_CELL = Path(__file__).with_name("fault_interrupts_cell.py").read_text()
 ENTRIES = ("magic", "map", "executor", "pool")
 _WINDOWS = sys.platform == "win32"
 
@@ -227,7 +228,7 @@ SCENARIOS = [
 
 def sweep_interrupts(kernel, entry, most, twice):
     """Interrupt one call at up to ``most`` of its points in turn, and return how many it tried."""
-    kernel.run(Path(__file__).with_name("fault_interrupts_cell.py").read_text())
+    kernel.run(INTERRUPTS_CELL)
     kernel.run(
         f"""
         data = big(1)

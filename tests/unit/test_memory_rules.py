@@ -1,6 +1,7 @@
 """These tests imitate each system's rules for memory, with laid-out files and mocks."""
 
 import functools
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -23,7 +24,7 @@ def imitate(monkeypatch):
     """Return a function that makes this a machine of some system, with 10 of 16 GiB available."""
 
     def become(platform):
-        if capacity.sys.platform != "linux" or capacity.disk_for_segments() is not None:
+        if sys.platform != "linux" or capacity.disk_for_segments() is not None:
             pytest.skip("the other systems are imitated on Linux")
         whole = SimpleNamespace(total=16 * GIB, available=10 * GIB, wired=2 * GIB)
         monkeypatch.setattr(psutil, "virtual_memory", lambda: whole)

@@ -36,10 +36,17 @@ class ItemScheduler(Scheduler):
     many_per_worker = splits_generators = may_shrink = True
 
     def __init__(
-        self, feed: Feed, *, lazy: bool = False, collect: bool = False, retries: int = 0
+        self,
+        feed: Feed,
+        *,
+        lazy: bool = False,
+        collect: bool = False,
+        retries: int = 0,
+        holds_results: bool = True,
     ) -> None:
         super().__init__(feed)
         self.lazy, self.collect, self.retries = lazy, collect, retries
+        self.holds_results = holds_results and not lazy
         #: A heap of the chunks to send again, as (start, id, most items to send at once, chunk).
         self._to_resend: list[tuple[int, int, float, Chunk]] = []
         self._tries: Counter[int] = Counter()

@@ -38,7 +38,7 @@ class Scheduler(abc.ABC):
     shows_progress = True
     #: Whether the caller takes results one at a time, and runs code of its own in between.
     lazy = False
-    #: Whether the caller keeps the results until the end, unless the run is lazy.
+    #: Whether the caller keeps the results until the end.
     holds_results = True
     #: Whether the run can go on with fewer workers than it began with.
     may_shrink = False
@@ -117,7 +117,7 @@ class Scheduler(abc.ABC):
             errors[start] = rebuild_error("The result could not be rebuilt in the notebook", error)
         for failure in reply.message.body.failures:
             errors[failure.item] = failures.exception_of(failure, payloads, sender)
-        if results and self.holds_results and not self.lazy:
+        if results and self.holds_results:
             self.result_bytes += reply.message.payloads[0].nbytes
         return results, errors
 

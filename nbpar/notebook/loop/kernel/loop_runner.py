@@ -53,8 +53,8 @@ class LoopRunner:
         arguments = [] if items.dataset is None else [(items.dataset, "dataset")]
         task = Task(LoopTask(items.program, items.members, items.dataset), namespace, arguments)
         lazy = plan.outline.breaks or not (items.in_memory or items.feed.sliceable)
-        scheduler = ItemScheduler(items.feed, lazy=lazy)
-        scheduler.holds_results = False  # An iteration's log is dropped once it has been replayed.
+        # An iteration's log is dropped once it has been replayed.
+        scheduler = ItemScheduler(items.feed, lazy=lazy, holds_results=False)
         self.driver = WorkerDriver(task, scheduler, options, lease)
         self.fetcher = LastValueFetcher(plan, items, self.replay, self.driver)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))

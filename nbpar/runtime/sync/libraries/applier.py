@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 
 from nbpar.errors import TransferError
 from nbpar.runtime.common.protocol import Need
+from nbpar.runtime.common.quiet import quietly
 from nbpar.runtime.sync import requests
 from .description import label
 from .edits import EditPlan, Values
 from .places import Undo
 from .snapshot import Description
-from .tracker import LibraryState, quietly
+from .tracker import LibraryState
 
 #: This is a snapshot's key, and one of its packages.
 _Part = tuple[str, str]

@@ -6,10 +6,10 @@ It looks only at syntax. `targets` later asks whether a statement's first name i
 import ast
 import enum
 import re
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+from nbpar.runtime.common.quiet import quietly
 from . import history
 from .paths import Access, Steps
 from .verbs import verb_of
@@ -76,8 +76,7 @@ class Findings(ast.NodeVisitor):
 
     def _read(self, source: str) -> None:
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Running the cell has shown them already.
+            with quietly():  # Running the cell has shown them already.
                 tree = ast.parse(source)
             self.visit(tree)
         except (SyntaxError, ValueError, RecursionError):

@@ -4,11 +4,11 @@ import contextlib
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nbpar.runtime.common.quiet import quietly
 from nbpar.transfer.code import library_objects
 from . import history
 from .effects import Effect, Findings, Form
@@ -192,14 +192,6 @@ class Tracker:
             setting.cell == self._cells_read - 1 and statement.line > history.running_line()
         )
         return "" if is_to_come else statement.quote
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Hide warnings, which reading a deprecated setting would give."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
 
 
 TRACKER = Tracker()

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Container
 from typing import Any
 
+from nbpar.runtime.common.quiet import quietly
 from .effects import Effect, Form
 from .paths import Path
 from .places import Assigned
 from .snapshot import TargetSnapshot
 from .targets import target_of
-from .tracker import quietly
 
 
 class WorkerChanges:

@@ -83,10 +83,8 @@ def runs_no_code(iterator: Any) -> bool:
     elif kind in _WRAPPERS:
         groups = (part if type(part) is tuple else (part,) for part in gc.get_referents(iterator))
         held = list(itertools.chain.from_iterable(groups))
-    elif (kind.__module__, kind.__name__) == (
-        "builtins",
-        "iterator",
-    ):  # It indexes the one object that it holds.
+    elif kind.__module__ == "builtins" and kind.__name__ == "iterator":
+        # This kind indexes the one object that it holds.
         arrays = loaded_classes("numpy", "ndarray")
         return all(type(part) in arrays for part in gc.get_referents(iterator))
     else:

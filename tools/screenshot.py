@@ -18,7 +18,7 @@ def measure(path):
     time.sleep(0.15)
     cache.append(np.fft.fft2(scans[labels[path]]))
     return scans.max()"""
-CELL = "features = nbpar.map(measure, list(labels), workers=4)"
+CELL = 'features = nbpar.map(measure, list(labels), workers=4, max_memory="1500MB")'
 
 with tempfile.TemporaryDirectory() as folder, chromium() as browser:
     server = Server(Path(folder))

@@ -22,6 +22,7 @@ from .runtime.common import at_import as _at_import
 # `system.launch.command` marks the processes that nbpar starts.
 if _TYPE_CHECKING or not hasattr(_sys.modules.get("__main__"), "started_by_nbpar"):
     from .api import (
+        apply,
         configure,
         get_context,
         imap,
@@ -67,6 +68,7 @@ __all__ = [
     "TaskTimeout",
     "TransferError",
     "WorkerDied",
+    "apply",
     "configure",
     "get_context",
     "imap",

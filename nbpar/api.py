@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar, cast, overload
 
-from . import cluster
+from . import arguments, cluster
+from .arguments import namespace, require_callable
 from .ddp.group import TorchGroup
-from .runtime.common.options import DEFAULTS, NAMES, Options, unknown_keyword, whole_number
-from .runtime.common.tasks import MappedFunction, SpawnedFunction, Task
+from .runtime.common.options import DEFAULTS, switch
+from .runtime.common.tasks import SpawnedFunction, Task
 from .runtime.common.user_frames import hidden_frames
 from .runtime.handles import PerWorker
 from .runtime.monitor.monitor import MONITOR
 from .runtime.pool.local import POOL
 from .runtime.run import jobs
-from .runtime.run.feed import Feed
-from .runtime.run.lease import Lease
 from .runtime.run.stream_feed import StreamFeed
 from .runtime.sync.setups import SETUPS
-from .transfer.objects.type_checks import is_dataset
 from .watch.stats import Stats
 
 if TYPE_CHECKING:
@@ -34,49 +31,6 @@ T = TypeVar("T")
 class _Dataset(Protocol):
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
-
-
-def _namespace() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
-
-
-def _require_callable(fn: object, usage: str) -> None:
-    if not callable(fn):
-        got = type(fn).__name__
-        raise TypeError(f"The first argument must be a function, as in {usage}; got a {got}.")
-
-
-def _options_and_lease(arguments: dict[str, Any]) -> tuple[Options, Lease]:
-    """Return the options among a public function's arguments, and where its workers come from."""
-    if unknown := arguments["unknown"]:
-        raise unknown_keyword(next(iter(unknown)), arguments.keys() - {"unknown"})
-    given = {name: arguments[name] for name in arguments.keys() & NAMES}
-    options, backend = cluster.choose_backend(DEFAULTS.options.with_(**given))
-    return options, Lease(backend)
-
-
-def _map_job(arguments: dict[str, Any], feed_type: type[Feed] = Feed) -> jobs.MapJob:
-    """Check the arguments of `map` or `imap`, and return the job that they describe."""
-    options, lease = _options_and_lease(arguments)
-    fn, inputs, errors = arguments["fn"], arguments["iterables"], arguments["errors"]
-    _require_callable(fn, "nbpar.map(process, items)")
-    if not inputs:
-        raise TypeError("Give the items after the function, as in nbpar.map(process, items).")
-    for source in inputs:
-        is_iterable = isinstance(source, Iterable)
-        if not (is_iterable or is_dataset(source) or hasattr(source, "__getitem__")):
-            raise TypeError(
-                f"The items must be an iterable or a dataset; got {type(source).__name__}. "
-                "Options go by name, as in nbpar.map(process, items, workers=4)."
-            )
-    if errors not in ("raise", "collect"):
-        raise ValueError(f'errors must be "raise" or "collect"; got {errors!r}')
-    retries = whole_number("retries", arguments["retries"], 0, "2")
-    feed = feed_type(inputs)
-    function = MappedFunction(fn, feed.datasets, feed.star) if feed.datasets or feed.star else fn
-    named = [*((dataset, "dataset") for dataset in feed.datasets.values()), (fn, "function")]
-    task = Task(function, _namespace(), named)
-    return jobs.MapJob(task, feed, options, lease, errors == "collect", retries)
 
 
 @overload
@@ -93,6 +47,8 @@ def map(
 def map(
     fn: Callable[..., T],
     *iterables: Iterable[Any] | _Dataset,
+    kwargs: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
     to: str | os.PathLike[str] | None = None,
     if_changed: Literal["raise", "resume", "restart"] = "raise",
     workers: int | None = None,
@@ -112,12 +68,15 @@ def map(
     Several iterables give several arguments, as with the built-in ``map``. For a map-style
     dataset, an array or a tensor, ``dataset[i]`` itself runs in the workers.
 
+    kwargs: keywords for every call of ``fn``, which may be an ``async def`` function too.
+    batch_size: ``fn`` gets this many items at once, as a list or as a slice of an array or a
+        frame, and returns one result for each.
     to: a folder. The results are written there, and come back as a lazy sequence in place of a
         list. The same call again computes only what is missing. See also `load`.
     if_changed: what to do when the folder's results came from another function, other values or
         other items: "raise", "resume" (keep them) or "restart" (discard them).
-    workers: how many processes; by default the CPUs granted, or fewer if memory runs short.
-        0 runs in this process.
+    workers: how many processes; by default or with -1, the CPUs granted, or fewer if memory runs
+        short. 0 runs in this process.
     errors: "collect" puts a failed item's exception in its place, and goes on.
     retries: how many more tries an item gets after it raises, crashes or times out.
     timeout: seconds for each item.
@@ -129,17 +88,15 @@ def map(
     on: a Dask client or a scheduler's address, to run on that cluster; "local" for this machine.
     """
     with hidden_frames():
-        job = _map_job(locals())
-        if to is None and if_changed == "raise":
-            return jobs.map_items(job)
-        from .store.job import map_to
-
-        return map_to(to, if_changed, job)
+        return arguments.run_map(arguments.map_job(map, locals()), to, if_changed)
 
 
 def imap(
     fn: Callable[..., T],
     *iterables: Iterable[Any] | _Dataset,
+    ordered: bool = True,
+    kwargs: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
     workers: int | None = None,
     errors: Literal["raise", "collect"] = "raise",
     retries: int = 0,
@@ -154,11 +111,50 @@ def imap(
 ) -> Generator[T, None, None]:
     """Do as `map` does, but yield the results in order as they come, reading only a little ahead.
 
+    With ``ordered=False``, each result is yielded as it finishes, whatever its place.
+
     Work starts, and the notebook's variables are read, when the first result is asked for.
     Closing or dropping the iterator stops the work.
     """
     with hidden_frames():
-        return jobs.iterate_items(_map_job(locals(), StreamFeed))
+        job = arguments.map_job(imap, locals(), StreamFeed)
+        return jobs.iterate_items(job, ordered=switch("ordered", ordered))
+
+
+def apply(
+    data: Any,
+    fn: Callable[..., Any],
+    axis: int | str | None = None,
+    args: tuple[Any, ...] | list[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    batch_size: int | None = None,
+    to: str | os.PathLike[str] | None = None,
+    if_changed: Literal["raise", "resume", "restart"] = "raise",
+    workers: int | None = None,
+    errors: Literal["raise", "collect"] = "raise",
+    retries: int = 0,
+    timeout: float | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    max_memory: int | str | None = None,
+    max_procs: int | None = None,
+    quiet: bool | None = None,
+    on: Any = None,
+    **unknown: Any,
+) -> Any:
+    """Return ``data.apply(fn)`` for a DataFrame, Series or GroupBy, computed in worker processes.
+
+    For polars, that is `map_rows`, `map_elements` or `map_groups`.
+
+    axis: for a pandas DataFrame, 0 (the default) gives ``fn`` each column, and 1 each row.
+    args, kwargs: further arguments for ``fn``.
+
+    The library's own ``result_type``, ``raw``, ``include_groups``, ``return_dtype``,
+    ``skip_nulls`` and ``inference_size`` are passed on. The other keywords are those of `map`.
+    """
+    with hidden_frames():
+        return arguments.run_apply(apply, locals())
 
 
 def spawn(
@@ -181,14 +177,13 @@ def spawn(
     With ``ddp``, the ranks are a `torch.distributed` group. The other keywords are those of `map`.
     """
     with hidden_frames():
-        _require_callable(fn, "nbpar.spawn(train, args=(model,))")
-        if not isinstance(args, (tuple, list)):
-            got = type(args).__name__
-            raise TypeError(f"args must be a tuple, as in args=(data,); got a {got}.")
-        options, lease = _options_and_lease(locals())
-        named = [*((arg, f"args[{at}]") for at, arg in enumerate(args)), (fn, "function")]
+        require_callable(fn, "nbpar.spawn(train, args=(model,))")
+        given = dict(locals())
+        named = [*arguments.named_args(args), (fn, "function")]
+        options, lease = arguments.options_and_lease(given)
+        arguments.hint_at_shared_names(spawn, given, fn, 1 + len(args), options)
         task = Task(
-            SpawnedFunction(fn, tuple(args)), _namespace(), named, [TorchGroup()] if ddp else []
+            SpawnedFunction(fn, tuple(args)), namespace(), named, [TorchGroup()] if ddp else []
         )
         return jobs.on_every_rank(task, options, lease)[0]
 
@@ -198,7 +193,7 @@ def per_worker(factory: Callable[[], T]) -> T:
 
     ``factory()`` runs once in each process that uses the stand-in, on first use.
     """
-    _require_callable(factory, "nbpar.per_worker(lambda: sqlite3.connect(path))")
+    require_callable(factory, "nbpar.per_worker(lambda: sqlite3.connect(path))")
     return cast(T, PerWorker(factory))
 
 
@@ -215,11 +210,11 @@ def setup(fn: Any = None, *, clear: bool = False) -> Any:
     """
     with hidden_frames():
         if fn is not None or not clear:
-            _require_callable(fn, "nbpar.setup(prepare), with no parentheses after its name")
+            require_callable(fn, "nbpar.setup(prepare), with no parentheses after its name")
         if clear and SETUPS.entries:
             SETUPS.clear()
             POOL.replace_workers()
-        if fn is not None and SETUPS.add_function(fn, _namespace()):
+        if fn is not None and SETUPS.add_function(fn, namespace()):
             POOL.replace_workers()
         return fn
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbpar.errors import TransferError
+from nbpar.runtime.common.batches import BatchFunction
 from nbpar.runtime.common.tasks import MappedFunction
 from nbpar.runtime.run.jobs import MapJob
 from nbpar.runtime.sync.libraries.paths import package_of
@@ -48,7 +49,9 @@ class CallFingerprint:
         digester = Digester(split=True)
         parts = {"the dataset": b""} | self._parts(digester)
         parts["the function"] = joined(parts["the function"], *digester.attributes_in_reach())
-        arguments = self._mapped.star, list(self._mapped.datasets)
+        arguments: tuple[Any, ...] = self._mapped.star, list(self._mapped.datasets)
+        if isinstance(function, BatchFunction):  # The size of a batch is free to change.
+            arguments += ("batches",)
         parts["the arguments"] = digester.digest(arguments)
         for name in named:
             digester.add_variable(vars(sys.modules["__main__"]), name)

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nbpar.errors import TransferError
+from nbpar.runtime.common.batches import BatchFunction
+from nbpar.runtime.common.coroutines import completed
 from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.state import STATE
 from nbpar.system.locks import ByteLock, try_lock
@@ -123,11 +125,15 @@ class ResultWriter(TaskHooks):
     def __reduce__(self) -> Any:
         return ResultWriter, (self._function, self._folder, self._store, self._run)
 
-    def __call__(self, item: Any) -> None:
-        number, pid = self.status.item, os.getpid()
-        result = self._function(item)
-        if os.getpid() != pid:
-            return  # The function forked, and this is the child.
+    def __call__(self, item: Any) -> list[None] | None:
+        start, pid = self.status.item, os.getpid()
+        result, is_batch = completed(self._function(item)), type(self._function) is BatchFunction
+        if os.getpid() == pid:  # If not, the function forked, and this is the child.
+            for number, each in enumerate(result if is_batch else [result], start):
+                self._store_result(number, each)
+        return [None] * len(result) if is_batch else None
+
+    def _store_result(self, number: int, result: Any) -> None:
         try:
             try:
                 pieces = self._encoder.encode(result)

@@ -229,7 +229,7 @@ def test_a_map_inside_a_worker(nb):
         ("nbpar.map([1], abs)", "TypeError", "must be a function"),
         ("nbpar.map(abs)", "TypeError", "Give the items"),
         ("nbpar.map(abs, [1], 4)", "TypeError", "workers=4"),
-        ("nbpar.imap(abs, [1], workers=-1)", "OptionError", "workers=4"),
+        ("nbpar.imap(abs, [1], workers=-2)", "OptionError", "workers=4"),
         ("nbpar.map(abs, [1], errors='ignore')", "ValueError", '"collect"'),
         ("nbpar.map(abs, [1], retries=-1)", "OptionError", "retries=2"),
         ("nbpar.spawn(abs, 4)", "TypeError", "args=(data,)"),
@@ -290,7 +290,9 @@ def test_a_stop_iteration_does_not_end_a_pools_imap_early(nb):
         ("nbpar.spawn(abs, nprocs=2)", "'nprocs'. Use workers="),
         ("nbpar.imap(abs, [1], chunksize=2)", "'chunksize'. Leave it out"),
         ("nbpar.map(abs, [1], worker=2)", "Did you mean workers?"),
-        ("nbpar.map(round, [1], ndigits=2)", "functools.partial(function, ndigits=...)"),
+        ("nbpar.map(round, [1], ndigits=2)", 'kwargs={"ndigits": ...}'),
+        ("nbpar.spawn(round, ndigits=2)", "functools.partial(function, ndigits=...)"),
+        ("nbpar.map(abs, [1], ordered=False)", "Only nbpar.imap"),
     ],
 )
 def test_a_keyword_that_is_not_an_option(nb, call, advice):

@@ -8,7 +8,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,9 +36,9 @@ def whole_number(name: str, value: Any, least: int, example: str) -> int:
     return int(value)
 
 
-def _workers(name: str, value: Any) -> int:
-    if isinstance(value, int) and value == -1:  # This is how joblib asks for every CPU.
-        raise OptionError(name, "left out to use every CPU, or else a count", "4", value)
+def _workers(name: str, value: Any) -> int | None:
+    if isinstance(value, numbers.Integral) and value == -1:
+        return None  # This is how joblib asks for every CPU, which is what nbpar chooses.
     return whole_number(name, value, 0, "4")
 
 
@@ -58,7 +58,7 @@ def _bytes(name: str, value: Any) -> int:
     return int(float(amount))
 
 
-def _switch(name: str, value: Any) -> bool:
+def switch(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise OptionError(name, "True or False", "True", value)
     return value
@@ -92,7 +92,7 @@ _CHECKS: dict[str, Any] = {
     "idle_timeout": lambda name, value: _seconds(name, value, "600"),
     "max_memory": _bytes,
     "max_procs": lambda name, value: whole_number(name, value, 1, "200"),
-    "quiet": _switch,
+    "quiet": switch,
     "on": _cluster,
 }
 NAMES = _CHECKS.keys()
@@ -102,12 +102,20 @@ WORKERS_ELSEWHERE = "n_jobs nprocs processes max_workers num_workers n_workers"
 #: The keywords of other tools and of nbpar's other functions, and what to write in their place.
 _OTHER_TOOLS = {
     WORKERS_ELSEWHERE: "Use workers=, as in workers=4.",
-    "chunksize chunk_size batch_size": "Leave it out: nbpar sizes the chunks as it goes.",
+    "chunksize chunk_size": "Leave it out: nbpar sizes the chunks as it goes.",
     "verbose progress progress_bar": "Progress shows by itself, and quiet=True hides it.",
-    "to if_changed": "Only nbpar.map writes results to a folder.",
-    "errors retries": "Only nbpar.map and nbpar.imap have it, since it is about single items.",
+    "to if_changed": "Only nbpar.map and nbpar.apply write results to a folder.",
+    "errors retries batch_size": "Only nbpar.map, imap and apply have it, since it is about items.",
+    "ordered": "Only nbpar.imap has it, since a list of results is always in order.",
     "ddp": "Only nbpar.spawn has it, since a process group needs every worker at once.",
 }
+
+
+def how_to_pass(name: str, known: Container[str]) -> str:
+    """Say how to get a keyword past a call with these ``known`` parameters, to the user's function."""
+    if "kwargs" in known:
+        return f'pass kwargs={{"{name}": ...}}'
+    return f"pass functools.partial(function, {name}=...)"
 
 
 def unknown_keyword(name: str, known: Iterable[str]) -> TypeError:
@@ -115,7 +123,7 @@ def unknown_keyword(name: str, known: Iterable[str]) -> TypeError:
     known = set(known) - {name, "iterables"}  # Those cannot be given by name.
     advice = [text for keywords, text in _OTHER_TOOLS.items() if name in keywords.split()]
     advice += [f"Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1, 0.8)]
-    advice += [f"If it is your function's, pass functools.partial(function, {name}=...)."]
+    advice += [f"If it is your function's, {how_to_pass(name, known)}."]
     return TypeError(f"This call has no option called {name!r}. {advice[0]}")
 
 

@@ -122,6 +122,8 @@ class ChunkHeader(NamedTuple):
     keep_going: bool
     #: After this many seconds, the worker starts no further item.
     time_limit: float
+    #: How many items each call takes as a list, or None if a call takes one item.
+    batch_size: int | None
 
 
 class Failure(NamedTuple):

@@ -28,6 +28,8 @@ class RunState:
     process_state: Any = None
     #: Whether the run has changed the worker in a way that cannot be undone.
     has_changed_worker: bool = False
+    #: The index after the current chunk's last item. A dataset may prepare its items up to there.
+    chunk_end: int = 0
     #: These are called, once each, before the current item counts as finished.
     after_item: list[Callable[[], object]] = field(default_factory=list)
     #: This is offered each display, log and warning, and returns True to keep it from the kernel.

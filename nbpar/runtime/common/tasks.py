@@ -14,6 +14,7 @@ from nbpar.transfer.objects.type_checks import is_instance
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers.base import Discard
 from nbpar.transfer.sender import Sender
+from .coroutines import completed
 from .hooks import RankWrapper, TaskHooks, hooks_of
 from .state import STATE
 
@@ -68,7 +69,7 @@ class SpawnedFunction:
     args: tuple[Any, ...]
 
     def __call__(self, rank: int) -> Any:
-        return self.function(rank, *self.args)
+        return completed(self.function(rank, *self.args))
 
 
 @dataclass

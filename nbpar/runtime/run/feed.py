@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import math
 import reprlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbpar import system
 from nbpar.errors import TransferError
+from nbpar.runtime.common import batches
 from nbpar.transfer.objects.type_checks import ATOMS, is_dataset
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
@@ -86,8 +88,16 @@ class Feed:
     #: What messages call a process that works on these items.
     process_noun = "worker"
 
-    def __init__(self, inputs: Sequence[Any]) -> None:
-        self.datasets = {at: source for at, source in enumerate(inputs) if is_dataset(source)}
+    def __init__(self, inputs: Sequence[Any], batch_size: int | None = None) -> None:
+        #: With a batch size, each call takes a list of that many items.
+        self.batch_size, self.items_per_call = batch_size, batch_size or 1
+        #: If the items have names of their own, as rows do, this returns one from its index.
+        self.name_of_index: Callable[[int], str] | None = None
+        self.datasets = {
+            at: source
+            for at, source in enumerate(inputs)
+            if is_dataset(source) or (batch_size and batches.is_sliced(source))
+        }
         #: Whether each item is a tuple of arguments.
         self.star = len(inputs) > 1
         columns = [range(len(s)) if at in self.datasets else s for at, s in enumerate(inputs)]
@@ -108,6 +118,8 @@ class Feed:
         self.error: Exception | None = None
         #: The ranges of items that were passed over, as their ends by their starts.
         self.skipped: dict[int, int] = {}
+        #: The items of a batch that is waiting for the input to give the rest.
+        self._begun_batch: Chunk | None = None
 
     def sliced_items(self) -> Iterator[Any]:
         """Return a new iterator over the items of a sliceable feed."""
@@ -151,12 +163,13 @@ class Feed:
 
     def _read_and_pack(self, most: int, sender: Sender) -> Chunk:
         """Read from an iterator. It may reuse one object, so each item is pickled as it comes."""
-        items: list[Any] = []
-        chunk = Chunk(self.taken, items)
+        begun, self._begun_batch = self._begun_batch or Chunk(self.taken, []), None
+        items = list(begun.items)
+        chunk = Chunk(self.taken, items, begun.snapshots)
         clock = time.perf_counter
         deadline, nbytes, handles = clock() + _READ_SECONDS, 0, 0
         try:
-            for item in itertools.islice(self.items, most):
+            for item in itertools.islice(self.items, most - len(items)):
                 kind = type(item)
                 if kind is bytes or kind is str:
                     nbytes += len(item)
@@ -171,10 +184,13 @@ class Feed:
                     except TransferError as error:
                         chunk.snapshots[index] = error
                 items.append(item)
-                if nbytes > CHUNK_BYTES or handles >= _CHUNK_HANDLES or clock() > deadline:
+                is_full = nbytes > CHUNK_BYTES or handles >= _CHUNK_HANDLES or clock() > deadline
+                if is_full and len(items) % self.items_per_call == 0:
                     return chunk
         except NoItemYet:
-            return chunk
+            cut = chunk.end - len(items) % self.items_per_call
+            self._begun_batch = chunk.part(cut, chunk.end)
+            return chunk.part(chunk.start, cut)
         except Exception as error:
             self.error = error
         self.exhausted = len(items) < most
@@ -187,8 +203,27 @@ class Feed:
             # A generator that has begun may have nothing left to run but a plain loop.
             self.packs_together = self.runs_no_code or input_survey.runs_no_code(self.items)
 
+    def whole_calls(self, count: float) -> int:
+        """Round a number of items up to a whole number of calls."""
+        return math.ceil(count / self.items_per_call) * self.items_per_call
+
+    def call_range(self, chunk: Chunk, index: int) -> range:
+        """Return the indices of the chunk's items that go to one call with the one at ``index``."""
+        start = index - (index - chunk.start) % self.items_per_call
+        return range(start, min(chunk.end, start + self.items_per_call))
+
+    def name_call(self, chunk: Chunk, index: int) -> str:
+        """Return what messages call the item at ``index``, or the batch that has it."""
+        call = self.call_range(chunk, index)
+        first = self.name(call[0], chunk.item(call[0]))
+        if len(call) == 1:
+            return first
+        return f"the batch from {first} to {self.name(call[-1], chunk.item(call[-1]))}"
+
     def name(self, index: int, item: Any) -> str:
         """Return what messages call an item, such as ``item 7 ('scans/007.tif')``."""
+        if self.name_of_index:
+            return self.name_of_index(index)
         arguments = item if self.star else [item]
         values = [value for at, value in enumerate(arguments) if at not in self.datasets]
         if not values or (len(values) == 1 and type(values[0]) is int and values[0] == index):

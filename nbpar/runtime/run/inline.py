@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbpar.errors import add_note
+from nbpar.runtime.common import batches
+from nbpar.runtime.common.coroutines import completed
 from nbpar.runtime.common.hooks import hooks_of
 from nbpar.runtime.common.import_hook import ImportHook
 from nbpar.runtime.common.options import Options
@@ -19,6 +21,7 @@ from nbpar.transfer.reducers import rng
 from nbpar.transfer.sender import Sender
 from . import reporter
 from .driver import Driver
+from .feed import Chunk
 from .scheduler import Scheduler
 
 
@@ -67,19 +70,22 @@ class InlineDriver(Driver):
         for wrapper in self._task.wrappers:
             wrapper = wrapper.prepared(lambda: POOL.rendezvous([], self._cleanup))
             call = functools.partial(wrapper.call, call, self._cleanup)
-        for index, item in self.scheduler.feed.enumerated():
+        calls = self.scheduler.feed.enumerated()
+        if batch_size := self.scheduler.feed.batch_size:
+            calls = batches.group(calls, batch_size)
+        for index, item in calls:
             self._status.item = index
             try:
                 if self.scheduler.lazy:  # The reader's own code runs between the items.
                     with contextlib.ExitStack() as cleanup:
                         self._act_as_worker(cleanup)
-                        result = self._attempt(call, index, item)
+                        results = self._attempt(call, index, item)
                 else:
-                    result = self._attempt(call, index, item)
+                    results = self._attempt(call, index, item)
             except StopIteration as error:  # A generator cannot raise this one.
                 self._error = error
                 return
-            yield index, [result]
+            yield index, results
 
     def raise_failure(self) -> None:
         try:
@@ -94,18 +100,22 @@ class InlineDriver(Driver):
             return _run_cell(function, self._task.namespace)
         return function(item)
 
-    def _attempt(self, call: Callable[[Any], Any], index: int, item: Any) -> Any:
+    def _attempt(self, call: Callable[[Any], Any], index: int, item: Any) -> list[Any]:
+        """Call the function on an item or a batch, and return a result for each item."""
         scheduler, retries = self.scheduler, self.scheduler.retries
+        is_batch = scheduler.feed.batch_size is not None
         while True:
             try:
-                return call(item)
+                result = completed(call(item))
+                return result if is_batch else [result]
             except Exception as error:
                 if (retries := retries - 1) >= 0:
                     continue
+                chunk = Chunk(index, item if is_batch else [item])
                 if scheduler.many_per_worker:
-                    add_note(error, f"Raised on {scheduler.feed.name(index, item)}.")
+                    add_note(error, f"Raised on {scheduler.feed.name_call(chunk, index)}.")
                 if scheduler.collect:
-                    return error
+                    return [error] * len(chunk.items)
                 raise
 
 

@@ -13,6 +13,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from nbpar import units
 from nbpar.errors import ForkBombError, TransferError, add_note
@@ -58,7 +59,8 @@ class ItemScheduler(Scheduler):
         self._sent: dict[int, ChunkCost] = {}
 
     def workers_wanted(self, count: int) -> tuple[int, int]:
-        return min(count, self.feed.length or count), 1
+        calls = math.ceil((self.feed.length or 0) / self.feed.items_per_call)
+        return min(count, calls or count), 1
 
     def rank_info(self, number: int, size: int) -> RankInfo:
         return RankInfo(siblings=size, gpu_shift=number)
@@ -67,10 +69,20 @@ class ItemScheduler(Scheduler):
         busy = self._workers.having(Phase.BUSY)
         if not self.errors:
             return self.feed.exhausted and not self._to_resend and not busy
-        reached = self._next_index >= self._stop
+        reached = self._has_reached_failure()
         # An imap owes its reader every result before the failed one, however long that takes.
         late = time.monotonic() > self._deadline
         return (reached and not busy) or (late and (reached or not self.lazy))
+
+    def _has_reached_failure(self) -> bool:
+        """Return whether the results that are owed before the error have been handed over."""
+        return self._next_index >= self._stop
+
+    def _has_next_block(self) -> bool:
+        return self._next_index in self._blocks
+
+    def _is_one_call(self, chunk: Chunk) -> bool:
+        return len(chunk.items) <= self.feed.items_per_call
 
     def raise_failure(self) -> None:
         if self.errors:
@@ -100,10 +112,10 @@ class ItemScheduler(Scheduler):
             try:
                 cost = send(handle, chunk, self._sizer.time_limit, keep_going=keep_going)
             except TransferError as error:
-                if len(chunk.items) > 1:
-                    self._put_back(chunk, len(chunk.items) // 2)
-                else:
+                if self._is_one_call(chunk):
                     self._fail(chunk, chunk.start, error, handle.rank)
+                else:
+                    self._put_back(chunk, len(chunk.items) // 2)
             else:
                 self._sent[handle.rank] = cost
                 return
@@ -115,16 +127,19 @@ class ItemScheduler(Scheduler):
         )
         if self._can_resend():
             _, _, largest, chunk = heapq.heappop(self._to_resend)
-            cut = chunk.start + int(min(size, largest))
+            cut = chunk.start + feed.whole_calls(min(size, largest))
             self._put_back(chunk.part(cut, chunk.end), largest)
             return chunk.part(chunk.start, cut)
-        if feed.is_slow and self._next_index in self._blocks:
+        if feed.is_slow and self._has_next_block():
             return None
         if self.lazy:
             # The read-ahead starts small, and grows only with what the reader has taken.
-            window = max(4 * workers, min(self._next_index, 4 * workers * size))
+            least = 4 * workers * feed.items_per_call
+            window = max(least, min(self._next_index, 4 * workers * size))
             size = min(size, window // workers, self._next_index + window - feed.taken)
-        return feed.take(size, self._workers.sender) if size > 0 and not self.errors else None
+        if size <= 0 or self.errors:
+            return None
+        return feed.take(feed.whole_calls(size), self._workers.sender)
 
     def _put_back(self, chunk: Chunk, largest: float = math.inf) -> None:
         """Queue a chunk to be sent again, in parts of at most ``largest`` items."""
@@ -144,11 +159,11 @@ class ItemScheduler(Scheduler):
         """Queue again the items behind a slow one. Their worker will not start them."""
         for handle in self._workers.having(Phase.BUSY):
             chunk, status, now = handle.chunk, handle.status, handle.status.now()
-            if chunk is None or len(chunk.items) == 1 or status.stage != Stage.RUNNING:
+            if chunk is None or self._is_one_call(chunk) or status.stage != Stage.RUNNING:
                 continue
             handle.running_at = handle.running_at or status.now()
             overdue = now - handle.running_at > 1.5 * self._sizer.time_limit
-            if overdue and (cut := status.item + 1) < chunk.end:
+            if overdue and (cut := status.item + self.feed.items_per_call) < chunk.end:
                 handle.chunk = chunk.part(chunk.start, cut)
                 self._put_back(chunk.part(cut, chunk.end))
                 self._sizer.note_slow_item()
@@ -158,10 +173,11 @@ class ItemScheduler(Scheduler):
         self._hosts_lost[index] += host_lost
         if lost.excused or (host_lost and self._hosts_lost[index] < _HOSTS_LOST):
             self._put_back(chunk)
-        elif lost.stage == Stage.RUNNING or len(chunk.items) == 1:
+        elif lost.stage == Stage.RUNNING or self._is_one_call(chunk):
             # The results that the worker had not yet sent were lost with it.
-            self._put_back(chunk.part(chunk.start, index))
-            self._put_back(chunk.part(index + 1, chunk.end))
+            call = self.feed.call_range(chunk, index)
+            self._put_back(chunk.part(chunk.start, call.start))
+            self._put_back(chunk.part(call.stop, chunk.end))
             self._fail(chunk, index, lost.error, None)
         else:
             self._put_back(chunk, 1)  # Sending one at a time will show which item it was.
@@ -173,46 +189,65 @@ class ItemScheduler(Scheduler):
         unpack_seconds = time.perf_counter() - began
         if outcome.gpu_failed:
             self._workers.dismiss(reply.handle)
-            if outcome.done > 1:  # The other items' results may have been lost with the GPU.
-                results = []
+            if outcome.done > self.feed.items_per_call:
+                results = []  # The other items' results may have been lost with the GPU.
         if not results:
-            if len(chunk.items) > 1:
-                self._put_back(chunk, 1)
-            else:
+            if self._is_one_call(chunk):
                 self._fail(chunk, chunk.start, errors[chunk.start], reply.handle.rank)
+            else:
+                self._put_back(chunk, 1)
             return
         start, end = chunk.start, chunk.start + outcome.done
         self._put_back(chunk.part(end, chunk.end))
-        for index in [*sorted(errors), end]:
-            if index > start:
-                self._finish(start, results[start - chunk.start : index - chunk.start])
-            if index in errors:
+        for index in sorted(errors):
+            if (call := self.feed.call_range(chunk, index)).start > start:
+                self._finish(start, results[start - chunk.start : call.start - chunk.start])
+            if call.start >= start:  # If not, another result of its batch has failed too.
                 self._fail(chunk, index, errors[index], reply.handle.rank)
-            start = index + 1
+            start = call.stop
+        if end > start:
+            self._finish(start, results[start - chunk.start :])
         if sent := self._sent.pop(reply.handle.rank, None):
             nbytes = sent.nbytes + reply.message.payloads[0].nbytes
             cost = sent._replace(nbytes=nbytes, seconds=sent.seconds + unpack_seconds)
             self._sizer.note(cost, outcome, self._workers.size, warm=reply.handle.chunks_done > 1)
 
     def _fail(self, chunk: Chunk, index: int, error: BaseException, rank: int | None) -> None:
-        """Retry an item, collect its error or end the run. A crash's error needs no ``rank``."""
+        """Retry a call, collect its error or end the run. A crash's error needs no ``rank``."""
         if isinstance(error, ForkBombError):
             raise error  # It comes from a run inside the worker, and must stop all.
-        self._tries[index] += 1
+        call = self.feed.call_range(chunk, index)
+        self._tries[index := call.start] += 1
         if self._tries[index] <= self.retries and not isinstance(error, TransferError):
-            self._put_back(chunk.part(index, index + 1))
+            self._put_back(chunk.part(index, call.stop))
             return
         if rank is not None:
-            name = self.feed.name(index, chunk.item(index))
-            add_note(error, f"Raised on {name}, in worker {rank}.")
+            add_note(error, f"Raised on {self.feed.name_call(chunk, index)}, in worker {rank}.")
         if (tries := self._tries.pop(index)) > 1:
             add_note(error, f"The item was tried {tries} times.")
         if self.collect:
-            self.failed += 1
-            self._finish(index, [error])
+            self.failed += len(call)
+            self._finish(index, [error] * len(call))
             return
         self._end_with(index, error)
         self._stop = min(self._stop, index)
         for busy in self._workers.having(Phase.BUSY):
             if busy.chunk and busy.chunk.start > index:
                 busy.status.cancelled = 1
+
+
+class UnorderedScheduler(ItemScheduler):
+    """This hands over results as they finish. Its `_next_index` counts those handed over."""
+
+    def next_block(self) -> tuple[int, list[Any]] | None:
+        if not self._blocks:
+            return None
+        block = self._blocks.pop(start := next(iter(self._blocks)))
+        self._next_index += len(block)
+        return start, block
+
+    def _has_reached_failure(self) -> bool:
+        return True
+
+    def _has_next_block(self) -> bool:
+        return bool(self._blocks)

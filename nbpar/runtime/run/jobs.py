@@ -12,7 +12,7 @@ from nbpar.runtime.common.user_frames import hidden_frames
 from .driver import Driver
 from .feed import Feed
 from .inline import InlineDriver
-from .item_scheduler import ItemScheduler
+from .item_scheduler import ItemScheduler, UnorderedScheduler
 from .lease import Lease
 from .scheduler import RankScheduler, Scheduler
 from .worker_driver import WorkerDriver
@@ -36,8 +36,9 @@ class MapJob(NamedTuple):
     collect: bool
     retries: int
 
-    def driver(self, *, lazy: bool = False) -> Driver:
-        scheduler = ItemScheduler(self.feed, lazy=lazy, collect=self.collect, retries=self.retries)
+    def driver(self, *, lazy: bool = False, ordered: bool = True) -> Driver:
+        policy = ItemScheduler if ordered else UnorderedScheduler
+        scheduler = policy(self.feed, lazy=lazy, collect=self.collect, retries=self.retries)
         return _driver_for(self.task, scheduler, self.options, self.lease)
 
 
@@ -45,15 +46,15 @@ def map_items(job: MapJob) -> list[Any]:
     return [] if job.feed.exhausted else job.driver().collect(COLLECT_REMEDY)
 
 
-def iterate_items(job: MapJob) -> Generator[Any, None, None]:
-    _iterators.add(iterator := _iterate(job))
+def iterate_items(job: MapJob, *, ordered: bool) -> Generator[Any, None, None]:
+    _iterators.add(iterator := _iterate(job, ordered))
     return iterator
 
 
-def _iterate(job: MapJob) -> Generator[Any, None, None]:
+def _iterate(job: MapJob, ordered: bool) -> Generator[Any, None, None]:
     with hidden_frames(), contextlib.closing(job.feed):
         if not job.feed.exhausted:
-            yield from job.driver(lazy=True).iterate()
+            yield from job.driver(lazy=True, ordered=ordered).iterate()
 
 
 _iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()

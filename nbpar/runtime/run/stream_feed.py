@@ -75,8 +75,8 @@ class _ReaderThread(Iterator[Any]):
 class StreamFeed(Feed):
     """This feed returns no chunk, instead of blocking, while its input waits."""
 
-    def __init__(self, inputs: Sequence[Any]) -> None:
-        super().__init__(inputs)
+    def __init__(self, inputs: Sequence[Any], batch_size: int | None = None) -> None:
+        super().__init__(inputs, batch_size)
         self._reader: _ReaderThread | None = None
         self._needs_survey = not self.runs_no_code
         self._resume_at = 0.0

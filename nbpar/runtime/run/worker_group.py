@@ -94,8 +94,7 @@ class WorkerGroup:
         """Return the name of the item that a worker is on, or "". Any thread may call this."""
         if (chunk := handle.chunk) is None:
             return ""
-        index = handle.current_index(chunk)
-        return self._feed.name(index, chunk.item(index))
+        return self._feed.name_call(chunk, handle.current_index(chunk))
 
     def stop(self, error: NbparError) -> None:
         """Have the run fail with a guard's error. Any thread may call this."""
@@ -136,7 +135,9 @@ class WorkerGroup:
         definitions = self._new_definitions(handle)
         self.gpu_limit.note(handle.rank, payloads, self.sender.definitions)
         snapshots = [index - chunk.start for index in chunk.snapshots]
-        header = ChunkHeader(chunk.start, len(definitions), snapshots, keep_going, time_limit)
+        header = ChunkHeader(
+            chunk.start, len(definitions), snapshots, keep_going, time_limit, self._feed.batch_size
+        )
         handle.chunk, handle.sent_at, handle.keep_alive = chunk, time.monotonic(), payloads[0].keep
         handle.status.item = chunk.start
         self.first_sent = self.first_sent or handle.sent_at

@@ -6,11 +6,13 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import CoroutineType
 from typing import Any, TypeVar
 
 from nbpar.errors import add_note
-from nbpar.runtime.common import protocol
+from nbpar.runtime.common import batches, protocol
+from nbpar.runtime.common.coroutines import completed
 from nbpar.runtime.common.hooks import RankWrapper, TaskHooks, hooks_of
 from nbpar.runtime.common.protocol import Begin, ChunkHeader, Failure, Kind, Message
 from nbpar.runtime.common.state import STATE, RunState
@@ -114,8 +116,13 @@ class WorkerRun:
         function = self._hooks.start_chunk(header.start) or self._function
         seed = self.seeder.start if self._seeds_each_item else None
         deadline = clock() + header.time_limit
+        STATE.run.chunk_end = header.start + len(items)
+        calls: Iterator[tuple[int, Any]] = enumerate(items, header.start)
+        add: Callable[[Any], None] = results.append
+        if header.batch_size:
+            calls, add = batches.group(calls, header.batch_size), results.extend
         status.stage = Stage.RUNNING
-        for index, item in enumerate(items, header.start):
+        for index, item in calls:
             # Note the item before looking at the clock. A kernel that still sees this item after
             # the time limit then knows that no later one will start, and can give those to others.
             status.item = index
@@ -124,17 +131,18 @@ class WorkerRun:
             try:
                 if seed:
                     seed(index)
-                result = function(item)
+                if type(result := function(item)) is CoroutineType:
+                    result = completed(result)
                 while after_item:
                     after_item.pop()()
             except BaseException as error:
                 _exit_if_forked(error)
                 errors.append((index, Stage.RUNNING, error))
-                results.append(None)
+                add([None] * len(item) if header.batch_size else None)
                 if not header.keep_going or gpu_context.has_failed():
                     break
             else:
-                results.append(result)
+                add(result)
         return results, errors
 
     def _pack_results(self, results: list[Any], start: int, errors: _Errors) -> Payload | None:

@@ -1,0 +1,53 @@
+"""`nbpar.apply` is a map over a frame's rows, groups or values.
+
+Its result must be exactly the library's own, whose rules for combining results are many and change
+between versions. So nbpar repeats none of them. The library's own `apply` still runs in the kernel,
+and only its calls of the function are moved to the workers.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nbpar.transfer.objects.type_checks import is_instance
+from . import pandas_apply, polars_apply
+from .items import ApplyCall
+
+
+class Kind(NamedTuple):
+    """This says how to apply a function to one type of data."""
+
+    module: str
+    classes: tuple[str, ...]
+    apply: Callable[[Any, ApplyCall], Any]
+    #: These keywords of the library's own method are passed on to it.
+    keywords: tuple[str, ...] = ()
+
+
+_KINDS = [
+    Kind("pandas", ("DataFrame",), pandas_apply.to_frame, ("raw", "result_type")),
+    Kind("pandas", ("Series",), pandas_apply.to_series),
+    Kind(
+        "pandas.core.groupby",
+        ("DataFrameGroupBy", "SeriesGroupBy"),
+        pandas_apply.to_groups,
+        ("include_groups",),
+    ),
+    Kind("polars", ("DataFrame",), polars_apply.to_rows, ("return_dtype", "inference_size")),
+    Kind("polars", ("Series",), polars_apply.to_series, ("return_dtype", "skip_nulls")),
+    Kind("polars.dataframe.group_by", ("GroupBy",), polars_apply.to_groups),
+]
+
+
+def kind_of(data: object) -> Kind:
+    for kind in _KINDS:
+        if is_instance(data, kind.module, *kind.classes):
+            return kind
+    remedy = "For other items, use nbpar.map(function, items)."
+    if callable(data):
+        remedy = "The data comes first, as in nbpar.apply(df, function, axis=1)."
+    elif is_instance(data, "polars", "LazyFrame"):
+        remedy = "Call its .collect() first."
+    raise TypeError(
+        "nbpar.apply takes a DataFrame, a Series or a GroupBy, of pandas or polars; "
+        f"got a {type(data).__name__}.\n  {remedy}"
+    )

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from nbpar.runtime.common.batches import SlicedDataset
 from nbpar.runtime.common.coroutines import completed
-from nbpar.runtime.common.options import OptionError
 from nbpar.runtime.common.state import STATE
 from nbpar.transfer.objects.type_checks import is_instance
 
@@ -40,7 +39,7 @@ class ApplyCall(NamedTuple):
 
     def require_axis(self, data: str, *allowed: object) -> None:
         if self.axis is not None and self.axis not in allowed:
-            raise OptionError("axis", f"left out for {data}", "None", self.axis)
+            raise ValueError(f"axis={self.axis!r} has no meaning for {data}. Leave it out.")
 
     def call_here(self, value: Any) -> Any:
         """Call the function in this process, as a library does to learn an empty result's type."""

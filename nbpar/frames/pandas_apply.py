@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbpar.adapters import pandas_apply_internals as internals
+from nbpar.errors import add_note
 from nbpar.runtime.common.options import OptionError
 from nbpar.transfer.objects.type_checks import is_instance
 from .items import ApplyCall, Items, record_and_replay, shown
@@ -40,13 +41,27 @@ def to_frame(frame: Any, call: ApplyCall) -> Any:
     name = functools.partial(_name, noun, labels)
     if not axis or keywords.get("raw") or keywords.get("result_type") == "broadcast":
         apply = functools.partial(frame.apply, axis=axis)
-        return record_and_replay(call, apply, lambda _, index: name(index), keywords)
+        try:
+            return record_and_replay(call, apply, lambda _, index: name(index), keywords)
+        except (KeyError, AttributeError) as error:
+            if not axis:
+                _note_missing_axis(error, frame)
+            raise
 
     def map_rows() -> list[Any]:
         rows = PandasRows(frame)
         return call.map(RowFunction(call.function), Items(rows, name, rows.slices.shared))
 
     return internals.apply_to_rows(frame, map_rows, keywords.get("result_type"))
+
+
+def _note_missing_axis(error: KeyError | AttributeError, frame: Any) -> None:
+    missed = error.name if isinstance(error, AttributeError) else next(iter(error.args), None)
+    if isinstance(missed, str) and missed in frame.columns:
+        note = (
+            f"{missed!r} is a column, and the function got the columns. For the rows, add axis=1."
+        )
+        add_note(error, note)
 
 
 def to_series(series: Any, call: ApplyCall) -> Any:

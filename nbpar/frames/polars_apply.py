@@ -52,7 +52,8 @@ def to_series(series: Any, call: ApplyCall) -> Any:
     def name(_: Sequence[Any], index: int) -> str:
         return f"row {series.is_not_null().arg_true()[index] if skips_nulls else index}"
 
-    return record_and_replay(call, series.map_elements, name, {"skip_nulls": skips_nulls})
+    first_keywords = {"skip_nulls": skips_nulls, "return_dtype": sys.modules["polars"].Int64}
+    return record_and_replay(call, series.map_elements, name, first_keywords)
 
 
 def to_groups(grouped: Any, call: ApplyCall) -> Any:
@@ -74,6 +75,6 @@ def to_groups(grouped: Any, call: ApplyCall) -> Any:
         if not isinstance(result, polars.DataFrame):
             raise TypeError(
                 "The function of a polars GroupBy must return a polars DataFrame; "
-                f"for {name(index)} it returned a {type(result).__name__}."
+                f"the result for {name(index)} is of type {type(result).__name__}."
             )
     return polars.concat(results)

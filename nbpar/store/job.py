@@ -153,8 +153,9 @@ def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
             raise
     if storing.failures:
         console.hint(
-            f"{units.count(len(storing.failures), 'item')} failed: see this result's `.missing`. The "
-            "errors are in their places but not in the folder, so the same call tries them again."
+            f"{units.count(len(storing.failures), 'item')} failed. The errors are in their places "
+            "but not in the folder, so the same call tries them again. To list those items, use "
+            f"nbpar.load({folder}).missing."
         )
     return results
 

@@ -12,12 +12,14 @@ from .pickler import Pickler, dump_plain
 from .reducers import gpu_tensors
 
 
-def payload_of(pickler: Pickler, placer: Placer | None, what: str) -> tuple[Payload, list[Region]]:
+def payload_of(
+    pickler: Pickler, placer: Placer | None, what: str, inline: float = INLINE
+) -> tuple[Payload, list[Region]]:
     assert isinstance(pickler.sink, io.BytesIO)
     gpu_bytes = gpu_tensors.copy_to_host(pickler)
     parts = pickler.sink.getbuffer(), pickler.views, pickler.buffers, pickler.handles
     try:
-        payload, regions = make_payload(*parts, placer)
+        payload, regions = make_payload(*parts, placer, inline)
     except OSError as error:
         raise _no_room(what, error) from None
     payload.keep, payload.gpu_bytes = pickler.keep, gpu_bytes

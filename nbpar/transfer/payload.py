@@ -84,8 +84,12 @@ def make_payload(
     buffers: list[int],
     handles: list[system.Handle],
     placer: Placer | None,
+    inline: float = INLINE,
 ) -> tuple[Payload, list[Region]]:
-    """Return the payload for a pickle and its views, and the regions that it holds."""
+    """Return the payload for a pickle and its views, and the regions that it holds.
+
+    Up to ``inline`` bytes of what the placer leaves go through the channel, with no segment.
+    """
     regions, positions = _plan(views)
     copied = [region for region in regions if not region.kinds & IN_HEAP]
     in_heap = [(region.address, region.size) for region in regions[len(copied) :]]
@@ -93,7 +97,7 @@ def make_payload(
     large = [region for region in copied if region.size > SMALL]
     places = placer(large) if placer and large else {}
     loose = [region for region in large if region not in places]
-    if sum(region.size for region in loose) > INLINE:
+    if sum(region.size for region in loose) > inline:
         places.update(zip(loose, fill([(r.address, r.size) for r in loose]), strict=True))
     numbers: dict[Segment, int] = {}
 
@@ -101,7 +105,7 @@ def make_payload(
         return numbers.setdefault(place.segment, len(numbers)), place.offset, size
 
     def carried(data: memoryview | bytes) -> _Data:
-        if len(data) <= INLINE:
+        if len(data) <= inline:
             return bytes(data)
         return located(fill([(address_of(data), len(data))])[0], len(data))
 

@@ -13,6 +13,7 @@ whose name is computed at run time (`code.late_names`).
 
 import functools
 import io
+import math
 import weakref
 from collections import ChainMap, Counter
 from collections.abc import Iterable
@@ -201,11 +202,16 @@ class Sender(Endpoint):
         self._sources_sent |= self.files
 
     @gc_pause.paused
-    def pack(self, obj: object, what: str, items: range = range(1)) -> Payload:
-        """Pickle the items with these indices. This may add definitions."""
+    def pack(
+        self, obj: object, what: str, items: range = range(1), *, inline: bool = False
+    ) -> Payload:
+        """Pickle the items with these indices. This may add definitions.
+
+        With ``inline``, the payload takes no segment, and so no descriptor, at any size.
+        """
         if self.extras.note_items(obj):
             self._define_pending()
-        if payload := pack_plain(obj, what):
+        if not inline and (payload := pack_plain(obj, what)):
             return payload
         while True:
             pickler, tables = ItemPickler(self, io.BytesIO()), len(self.captured.tables)
@@ -217,7 +223,10 @@ class Sender(Endpoint):
         warn_of(pickler, "the items", self._warned)
         self._repeats.note(pickler.generators, items)
         self._reused_bytes = 0
-        payload = payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
+        if inline:
+            payload = payload_of(pickler, None, what, math.inf)[0]
+        else:
+            payload = payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
         payload.reused_bytes = self._reused_bytes
         table = ObjectTable.register(pickler.numbering.objects)
         payload.serial, payload.keep = table.serial, (payload.keep, table)

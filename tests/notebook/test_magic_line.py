@@ -102,10 +102,10 @@ def test_the_swapped_lines_work(nb):
     ("function", "keyword", "advice"),
     [
         (nbpar.spawn, "cleanup", "functools.partial"),
-        (nbpar.map, "iterables", "functools.partial"),
-        (nbpar.map, "iterable", "functools.partial"),
-        (nbpar.imap, "to", "Only nbpar.map writes"),
-        (nbpar.spawn, "retries", "Only nbpar.map and nbpar.imap"),
+        (nbpar.map, "iterables", "kwargs="),
+        (nbpar.map, "iterable", "kwargs="),
+        (nbpar.imap, "to", "Only nbpar.map and nbpar.apply write"),
+        (nbpar.spawn, "retries", "Only nbpar.map, imap and apply"),
     ],
 )
 def test_a_wrong_keyword_never_suggests_itself(function, keyword, advice):

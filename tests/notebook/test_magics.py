@@ -67,7 +67,7 @@ def test_flags_take_variables(nb):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("--workers -1", "left out to use every CPU, or else a count, as in --workers 4"),
+        ("--workers -2", "as in --workers 4"),
         ("--workers 2.5", "as in --workers 4"),
         ("--workers four", "--workers $four"),
         ("--workers $missing", "Is that variable defined?"),

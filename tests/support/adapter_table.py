@@ -66,6 +66,8 @@ def has_version(library, *least):
 ONLY_IF = {
     "_after_fork": sys.version_info >= (3, 10, 6),
     "_atomic_types": sys.version_info >= (3, 14),
+    "_grouper": has_version("pandas", 2, 2),
+    "apply_groupwise": has_version("pandas", 2, 1),
     "_ipython_cache": False,  # IPython 7 adds it when a shell starts.
     "_is_fork_ctx": sys.version_info >= (3, 11, 6),
     "_normal_accessor": sys.version_info < (3, 11),
@@ -138,6 +140,7 @@ MAKERS = {
     "Block": lambda _: sys.modules["pandas"].DataFrame({"a": [1]})._mgr.blocks[0],
     "Connection": lambda _: spawn_context().Pipe()[0],
     "DefaultContext": lambda kind: kind(None),
+    "GroupBy": lambda _: sys.modules["pandas"].Series([1]).groupby([1]),
     "IMapIterator": lambda kind: in_pool(kind, lambda pool: pool.imap(abs, [])),
     "Finalize": lambda kind: kind(kind, int),
     "Index": lambda kind: kind([1]),

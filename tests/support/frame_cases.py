@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import nbpar
@@ -66,6 +67,8 @@ _COUNTS = st.sampled_from([5, 12, 3, 9, 1, 0])
 @st.composite
 def series(draw):
     values = draw(arrays(count := draw(_COUNTS)))
+    # pandas 2.0 first tries the function on all of these dates at once, and nbpar does not.
+    assume(not (pd.__version__.startswith("2.0.") and values.dtype == "datetime64[ns, UTC]"))
     values.index, values.name = draw(indexes(count)), draw(st.sampled_from([None, "s", (1, 2)]))
     return values
 
@@ -106,7 +109,8 @@ def describe(value):
         columns = [describe(value.iloc[:, at]) for at in range(value.shape[1])]
         return repr((getattr(value, "name", "no name"), columns, value.attrs))
     if isinstance(value, pd.Series):
-        cells = [*map(describe, value.array)]
+        # pandas' own `apply` leaves a row's `.array` stale, so the cells are not read from that.
+        cells = [describe(value.iloc[at]) for at in range(len(value))]
         return repr((value.name, value.dtype, value.index.tolist(), value.index.names, cells))
     return f"{type(value).__name__} {value!r}"
 

@@ -19,10 +19,22 @@ def completed(result: Any) -> Any:
         return result
     # The runner is taken out while it works, so a run inside the coroutine gets another one.
     runner = vars(_thread).pop("runner", None) or _Runner()
+    errors: list[Exception] = []
     try:
-        return runner.run(result)
+        value = runner.run(_catching(result, errors))
     finally:
         _thread.runner = runner
+    if errors:
+        raise errors.pop()
+    return value
+
+
+async def _catching(coroutine: Any, errors: list[Exception]) -> Any:
+    """Keep an error from passing through the loop, whose frames would fill its traceback."""
+    try:
+        return await coroutine
+    except Exception as error:
+        errors.append(error)
 
 
 class _Runner:

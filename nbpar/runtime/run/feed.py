@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbpar import system
+from nbpar import system, units
 from nbpar.errors import TransferError
 from nbpar.runtime.common import batches
 from nbpar.transfer.objects.type_checks import ATOMS, is_dataset
@@ -23,6 +23,8 @@ _SLICEABLE = (list, tuple, range)
 _READ_SECONDS = 0.02
 CHUNK_BYTES = 16 << 20
 _CHUNK_HANDLES = 4
+#: A batch cannot end early, so its later items go without segments, to spare descriptors.
+_BATCH_HANDLES = 16
 #: From this size on, items may hold a large object in common, which is worth sending once.
 _LARGE_ITEM = 64 << 10
 #: This shortens the reprs of items in messages.
@@ -176,7 +178,8 @@ class Feed:
                 elif kind not in ATOMS and not _is_flat_tuple(item):
                     index = self.taken + len(items)
                     try:
-                        payload = sender.pack(item, "the item", range(index, index + 1))
+                        only, inline = range(index, index + 1), handles >= _BATCH_HANDLES
+                        payload = sender.pack(item, "the item", only, inline=inline)
                         chunk.snapshots[index] = payload
                         nbytes, handles = nbytes + payload.nbytes, handles + len(payload.handles)
                         if payload.nbytes > _LARGE_ITEM:
@@ -219,6 +222,13 @@ class Feed:
         if len(call) == 1:
             return first
         return f"the batch from {first} to {self.name(call[-1], chunk.item(call[-1]))}"
+
+    def name_several(self, noun: str, indices: list[int]) -> str:
+        """Return what messages call the items at these indices, such as ``items 2-4, 9``."""
+        if not self.name_of_index:
+            return units.numbered(noun, indices)
+        more = f" and {len(indices) - 3:,} more" if len(indices) > 3 else ""
+        return ", ".join(map(self.name_of_index, indices[:3])) + more
 
     def name(self, index: int, item: Any) -> str:
         """Return what messages call an item, such as ``item 7 ('scans/007.tif')``."""

@@ -15,7 +15,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from nbpar import units
 from nbpar.errors import ForkBombError, TransferError, add_note
 from nbpar.runtime.common.protocol import ChunkOutcome, RankInfo
 from nbpar.runtime.common.status_page import Stage
@@ -89,7 +88,7 @@ class ItemScheduler(Scheduler):
             error = self.errors[first := min(self.errors)]
             alike, *others = failures.group_alike(self.errors, first)
             if len(alike) > 1:
-                add_note(error, f"Also raised on {units.numbered('item', alike[1:])}.")
+                add_note(error, f"Also raised on {self.feed.name_several(self.noun, alike[1:])}.")
             self._note_other_errors(error, others)
             raise error
         if self.feed.error:

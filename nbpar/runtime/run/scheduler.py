@@ -127,7 +127,7 @@ class Scheduler(abc.ABC):
 
     def _note_other_errors(self, error: BaseException, groups: list[list[int]]) -> None:
         for group in groups[:3]:
-            other, where = self.errors[group[0]], units.numbered(self.noun, group)
+            other, where = self.errors[group[0]], self.feed.name_several(self.noun, group)
             first_line = text_of(other).partition("\n")[0]
             add_note(error, f"On {where}: {type(other).__name__}: {first_line[:200]}")
 

@@ -1,5 +1,7 @@
 """This module makes nbpar's context the default of `multiprocessing` and its fork `multiprocess`.
 
+It also makes nbpar's backend the default of joblib, in place of loky.
+
 A package is patched now if it is loaded, and otherwise when it is imported. Each patch records how
 to undo it. A function that was stored anywhere but under its own name in a module stays as it was.
 """
@@ -11,6 +13,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from nbpar.adapters import joblib_internals
 from nbpar.runtime.common.import_hook import ImportHook
 from nbpar.runtime.common.options import DEFAULTS
 from . import identity, queues
@@ -141,6 +144,12 @@ def _patch_package(package: ModuleType) -> None:
         _undo.callback(_rebind, attribute, new, old)
 
 
+def _patch_joblib(joblib: ModuleType) -> None:
+    if joblib_internals.is_supported(joblib):
+        joblib_internals.replace_default(joblib, "loky", "nbpar")
+        _undo.callback(joblib_internals.replace_default, joblib, "nbpar", "loky")
+
+
 def _budgeted(package: ModuleType, start: Any) -> Callable[..., Any]:
     """Put an explicit fork under the process budget. nbpar cannot kill one, but can refuse it."""
 
@@ -181,4 +190,5 @@ _PATCHES: dict[str, tuple[Callable[[ModuleType], None], str]] = {
     **{f"{name}.pool": (_patch_pool, "ThreadPool") for name in PACKAGES},
     "multiprocessing.queues": (_patch_queues, "SimpleQueue"),
     "multiprocessing.managers": (_patch_managers, "SyncManager"),
+    "joblib": (_patch_joblib, "parallel_config"),
 }

@@ -1,11 +1,8 @@
-"""This module has the three things that nbpar needs from joblib beyond its backend interface."""
+"""This module has what nbpar needs from joblib beyond its backend interface."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
-
-#: A task is a function, its arguments and its keywords, as `joblib.delayed` returns them.
-JoblibTask = tuple[Callable[..., Any], Any, dict[str, Any]]
 
 
 def is_supported(joblib: ModuleType | None) -> bool:
@@ -20,8 +17,15 @@ def replace_default(joblib: ModuleType, old: str, new: str) -> None:
             setattr(joblib.parallel, name, new)
 
 
-def tasks_in(batch: Any) -> list[JoblibTask]:
-    return list(batch.items)
+def tasks_in(batch: Any) -> list[Any]:
+    """Return each task's function, arguments and keywords."""
+    return [(function, args, kwargs) for function, args, kwargs in batch.items]
+
+
+def unread_input(parallel: Any) -> Iterator[Any] | None:
+    """Return the iterator from which a call reads more tasks, or None if it reads them all first."""
+    unread: Iterator[Any] | None = parallel._original_iterator
+    return unread
 
 
 def leave_order_to_backend(parallel: Any) -> None:

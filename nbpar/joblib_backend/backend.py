@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import joblib
 from joblib.parallel import FallbackToBackend, ParallelBackendBase
 
-from nbpar.adapters import joblib_internals
 from nbpar.runtime.common.options import DEFAULTS, NAMES, Options
 from nbpar.runtime.common.user_frames import hidden_frames
 from .runner import InitializingRunner, TaskRunner
@@ -103,13 +102,8 @@ class NbparBackend(ParallelBackendBase):  # type: ignore[misc]
         if initializer := self._keywords.get("initializer"):
             initargs = tuple(self._keywords.get("initargs", ()))
             runner = InitializingRunner(initializer, initargs, run_task=runner)
-        length = getattr(parallel, "n_tasks", None)  # joblib has this from 1.5 on.
-        if parallel.return_as == "list":
-            self._call = ListCall(runner, options, length)
-        else:
-            ordered = parallel.return_as == "generator"
-            self._call = GeneratorCall(runner, options, length, ordered=ordered)
-            joblib_internals.leave_order_to_backend(parallel)
+        kind = ListCall if parallel.return_as == "list" else GeneratorCall
+        self._call = kind(parallel, runner, options)
 
     def compute_batch_size(self) -> int:
         return self._call.feed.batch_size if self._call else 1
@@ -117,7 +111,7 @@ class NbparBackend(ParallelBackendBase):  # type: ignore[misc]
     def submit(self, func: Any, callback: Any = None) -> _Job:
         assert self._call
         with hidden_frames():
-            batch = self._call.submit(joblib_internals.tasks_in(func), callback)
+            batch = self._call.submit(func, callback)
         return _Job(functools.partial(self._call.results, batch))
 
     apply_async = submit  # This is its name before joblib 1.5.

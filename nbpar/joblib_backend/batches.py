@@ -6,10 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbpar.adapters.joblib_internals import JoblibTask
 from nbpar.runtime.run.feed import Chunk, Feed
 from nbpar.runtime.run.item_scheduler import ItemScheduler
+from nbpar.transfer.code.code_names import is_users_module
+from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
+from .arguments import RepeatedArguments
+from .runner import JoblibTask, as_first
 
 #: A batch is small enough for joblib to read its tasks in this many seconds.
 _READ_SECONDS = 0.02
@@ -34,6 +37,24 @@ class Batch:
         return [result for start in sorted(self.blocks) for result in self.blocks[start]]
 
 
+@dataclass(eq=False)
+class _TaskChunk(Chunk):
+    """This is a chunk of tasks, which may have the same arguments as other chunks."""
+
+    repeated: RepeatedArguments = field(kw_only=True)
+
+    def part(self, start: int, end: int) -> Chunk:
+        return _TaskChunk(start, super().part(start, end).items, repeated=self.repeated)
+
+    def pack(self, sender: Sender) -> list[Payload]:
+        tasks = self.repeated.replaced(self.items, sender) if sender.frozen else self.items
+        # The sender warns if tasks with different indices have the same random generator. A library
+        # knows what it passes: scikit-learn gives every task an estimator that none of them uses.
+        is_users = is_users_module(getattr(tasks[0][0], "__module__", None))
+        indices = range(self.start, self.end) if is_users else range(1)
+        return [sender.pack([as_first(tasks[0]), *tasks[1:]], "the item", indices)]
+
+
 class BatchFeed(Feed):
     """This is a feed of the tasks that joblib has submitted.
 
@@ -49,6 +70,7 @@ class BatchFeed(Feed):
         #: The batches whose callback has not returned.
         self.unfinished: list[Batch] = []
         self._waiting: deque[Chunk] = deque()
+        self._repeated = RepeatedArguments()
         self._submitted = 0
         self._chunk_size, self._read_seconds = 1, 1e-6
 
@@ -61,7 +83,7 @@ class BatchFeed(Feed):
     def add(self, tasks: list[JoblibTask], callback: Callable[[Any], object]) -> Batch:
         """Queue a batch. joblib holds a lock meanwhile, so two threads never do this at once."""
         self.unfinished.append(batch := Batch(self._submitted, len(tasks), callback))
-        self._waiting.append(Chunk(batch.start, tasks))
+        self._waiting.append(_TaskChunk(batch.start, tasks, repeated=self._repeated))
         self._submitted += batch.size
         return batch
 
@@ -97,7 +119,7 @@ class BatchFeed(Feed):
     def name(self, index: int, item: Any) -> str:
         function, args, kwargs = item
         name = getattr(function, "__name__", type(function).__name__)
-        return f"{super().name(index, [*(args or kwargs.values())][:4])} of {name}"
+        return f"{super().name(index, ([*args] or [*kwargs.values()])[:4])} of {name}"
 
 
 class BatchScheduler(ItemScheduler):
@@ -116,10 +138,7 @@ class BatchScheduler(ItemScheduler):
     def _finish(self, start: int, results: list[Any]) -> None:
         batch = self._batches.batch_of(start)
         batch.blocks[start] = results
-        if self._on_done:
-            self.done += len(results)
-        else:
-            super()._finish(start, results)
+        super()._finish(start, results if self.holds_results else [None] * len(results))
         if batch.is_done:
             if self._on_done:
                 self._on_done(batch)

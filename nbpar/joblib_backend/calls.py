@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import inspect
 import multiprocessing
-import pickle
 import sys
 import threading
 import weakref
@@ -16,13 +15,14 @@ from typing import Any
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 from nbpar import cluster, errors
-from nbpar.adapters.joblib_internals import JoblibTask
+from nbpar.adapters import joblib_internals
 from nbpar.runtime.common import background
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.futures.calls import INTERRUPTED
 from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.run.worker_driver import POLL_SECONDS, RunThread, WorkerDriver
+from .arguments import may_change_arguments
 from .batches import Batch, BatchFeed, BatchScheduler
 
 #: A call that is stopped waits this many seconds for its thread, which may be in the user's input.
@@ -37,11 +37,7 @@ class WorkerDied(errors.WorkerDied, TerminatedWorkerError):  # type: ignore[misc
     """A worker ended while it had a task. Code that was written for loky catches this too."""
 
 
-class TransferError(errors.TransferError, pickle.PicklingError):
-    """Something could not be sent. Code that was written for loky catches this too."""
-
-
-_AS_WITH_LOKY = {kind.__bases__[0]: kind for kind in (TaskTimeout, WorkerDied, TransferError)}
+_AS_WITH_LOKY: dict[type, Any] = {errors.TaskTimeout: TaskTimeout, errors.WorkerDied: WorkerDied}
 
 
 @contextlib.contextmanager
@@ -56,22 +52,22 @@ def _errors_as_with_loky() -> Iterator[None]:
 class ListCall:
     """This is a call that returns a list. It runs in the caller's thread, as a map does."""
 
-    def __init__(self, runner: Any, options: Options, length: int | None) -> None:
-        self.feed = BatchFeed(length)
-        self._runner, self._options = runner, options
+    def __init__(self, parallel: Any, runner: Any, options: Options) -> None:
+        self.feed = BatchFeed(getattr(parallel, "n_tasks", None))  # joblib has this from 1.5 on.
+        self._parallel, self._runner, self._options = parallel, runner, options
         self._function: Any = None
 
-    def submit(self, tasks: list[JoblibTask], callback: Callable[[Any], object]) -> Batch:
+    def submit(self, batch: Any, callback: Callable[[Any], object]) -> Batch:
+        tasks = joblib_internals.tasks_in(batch)
         if self._function is None:
             self._function = tasks[0][0]
+            unread = joblib_internals.unread_input(self._parallel)
+            self.feed.runs_no_code = not may_change_arguments(unread)
         return self.feed.add(tasks, callback)
 
     def begin_retrieval(self) -> None:
         """Note that joblib has submitted its first batches, and is about to ask for results."""
         self.feed.has_first_batches = True
-        # joblib reads several tasks before it submits one, so an input that changes their
-        # arguments in place cannot work with any backend. Each array is thus compared only once.
-        self.feed.runs_no_code = True
         if self.feed.unfinished:
             with _errors_as_with_loky():
                 self._driver(BatchScheduler(self.feed), in_background=False).collect()
@@ -95,9 +91,10 @@ class ListCall:
 class GeneratorCall(ListCall):
     """This is a call that returns a generator. It has a thread, and goes on while nobody reads."""
 
-    def __init__(self, runner: Any, options: Options, length: int | None, *, ordered: bool) -> None:
-        super().__init__(runner, options, length)
-        self._is_ordered = ordered
+    def __init__(self, parallel: Any, runner: Any, options: Options) -> None:
+        super().__init__(parallel, runner, options)
+        self._is_ordered = parallel.return_as == "generator"
+        joblib_internals.leave_order_to_backend(parallel)
         self._changed = background.TickingCondition(threading.RLock())
         #: If the results are unordered, these batches have finished and have not been read.
         self._unread: deque[Batch] = deque()
@@ -106,16 +103,16 @@ class GeneratorCall(ListCall):
         self._is_stopped = False
         self._error: BaseException | None = None
 
-    def submit(self, tasks: list[JoblibTask], callback: Callable[[Any], object]) -> Batch:
-        batch = super().submit(tasks, callback)
-        if batch.start == 0:
+    def submit(self, batch: Any, callback: Callable[[Any], object]) -> Batch:
+        queued = super().submit(batch, callback)
+        if queued.start == 0:
             with _errors_as_with_loky():
                 driver = self._driver(BatchScheduler(self.feed, self._on_done), in_background=True)
                 driver.start_thread(self, "nbpar-joblib", wakeable=True)
             if background.follow_cell():
                 background.on_interrupt(self.stop)
         self._wake()
-        return batch
+        return queued
 
     def begin_retrieval(self) -> None:
         self.feed.has_first_batches = True
@@ -159,7 +156,9 @@ class GeneratorCall(ListCall):
             if self._is_stopped and feed.unfinished:
                 raise errors.NbparError(INTERRUPTED)
             scheduler.dispatch()
-            driver.step(POLL_SECONDS)
+            # The blocks hold no results. Taking them shows when all before a failure have come.
+            if not (scheduler.next_block() or scheduler.is_over()):
+                driver.step(POLL_SECONDS)
         driver.raise_failure()
 
     def on_end(self, driver: WorkerDriver, error: BaseException | None) -> None:

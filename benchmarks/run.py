@@ -7,6 +7,7 @@ import argparse
 import chart
 import cluster
 import datasets_and_store
+import grid_search
 import loader
 import loop
 import overheads
@@ -29,6 +30,7 @@ OTHERS = {
     "loop": loop.main,
     "cluster": cluster.main,
     "data": datasets_and_store.main,
+    "grid": grid_search.main,
 }
 
 

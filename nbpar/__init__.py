@@ -15,6 +15,7 @@ from .errors import (
     WorkerDied,
 )
 from .runtime.common import at_import as _at_import
+from .runtime.common.import_hook import ImportHook as _ImportHook
 
 # A user's process imports all the public functions at once. A later import could find the user's
 # files in place of standard modules, and would register nbpar's exit handlers after the user's.
@@ -121,9 +122,22 @@ def _install_in_worker(_: _Any) -> None:
     install()
 
 
+def _register_with_joblib(name: str) -> None:
+    from .adapters.joblib_internals import is_supported
+
+    if is_supported(joblib := _sys.modules.get(name)):
+        from .joblib_backend.backend import NbparBackend
+
+        joblib.register_parallel_backend("nbpar", NbparBackend)  # type: ignore[union-attr]
+
+
+_ImportHook(["joblib"], _register_with_joblib)
+_register_with_joblib("joblib")
 _at_import.REPORTER_FACTORIES.append(_notebook_reporter)
 _at_import.CELL_HISTORIES.append(_notebook_cells)
-_at_import.ON_IMPORT.update(multiprocessing=_install_in_worker, multiprocess=_install_in_worker)
+_at_import.ON_IMPORT.update(
+    dict.fromkeys(("multiprocessing", "multiprocess", "joblib"), _install_in_worker)
+)
 _at_import.PRELOADED.append("nbpar.mp")
 if "IPython" in _sys.modules and not hasattr(_sys.modules.get("__main__"), "started_by_nbpar"):
     from .notebook import error_notes as _error_notes

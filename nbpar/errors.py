@@ -7,7 +7,7 @@ import warnings
 from types import FrameType
 from typing import Any
 
-_NOT_USER_CODE = {"nbpar", "IPython", "contextlib", "cloudpickle", "threading"}
+_NOT_USER_CODE = {"nbpar", "IPython", "contextlib", "cloudpickle", "threading", "joblib"}
 
 
 class NbparError(Exception):

@@ -8,6 +8,7 @@ functions and their globals are sent once, an error names one task, and the widg
     calls     runs one call, in the caller's thread for a list and in the background for a generator
     batches   the feed and the scheduler
     arguments spares the work for an argument that every task has
+    inputs    finds how many tasks there are, and whether reading them may change their arguments
     runner    calls a task in a worker
 
 A worker loads `backend` along with joblib, and seldom needs the kernel's side of the runtime. The

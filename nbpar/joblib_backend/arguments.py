@@ -2,16 +2,10 @@
 
 Each chunk of tasks is pickled by itself, so that a task cannot spoil the arguments of later ones.
 An array in it only has to be compared with its segment, but a list of texts has to be pickled
-again. The kernel can skip both if the argument has not changed since the last chunk.
-
-Between chunks, joblib reads more of its input. That is nearly always a generator expression, which
-only picks the arguments, or a library's generator, which was written for loky. loky too takes each
-large array only once. If the input runs any other code of the user's, nothing is skipped.
-
-The hole is a generator expression that calls a function which changes an earlier task's argument.
+again. The kernel can skip both if the argument has not changed since the last chunk. `inputs`
+says when that is so.
 """
 
-import gc
 from collections.abc import Iterable, Iterator, Sequence
 from types import GeneratorType
 from typing import Any
@@ -26,22 +20,6 @@ from .runner import JoblibTask
 
 #: From this length on, a list or a frame is worth a pickle of its own.
 _LONG = 10_000
-
-
-def may_change_arguments(tasks: Iterator[Any] | None, depth: int = 8) -> bool:
-    """Return whether reading an input runs a generator function or an iterator of the user's."""
-    if not depth or is_users_module(type(tasks).__module__):
-        return True
-    held = gc.get_referents(tasks)
-    if isinstance(tasks, GeneratorType):
-        code = tasks.gi_code
-        if code.co_name != "<genexpr>" and is_users_file(code.co_filename):
-            return True
-        held += gc.get_referents(tasks.gi_frame)  # Python 3.10 keeps the variables there.
-    elif isinstance(tasks, zip | map):
-        held += gc.get_referents(*held)  # These keep their iterators in a tuple.
-    inner = (part for part in held if issubclass(type(part), Iterator))
-    return any(may_change_arguments(part, depth - 1) for part in inner)
 
 
 class _Pickled:

@@ -106,7 +106,7 @@ class NbparBackend(ParallelBackendBase):  # type: ignore[misc]
         self._call = kind(parallel, runner, options)
 
     def compute_batch_size(self) -> int:
-        return self._call.feed.batch_size if self._call else 1
+        return self._call.next_batch_size() if self._call else 1
 
     def submit(self, func: Any, callback: Any = None) -> _Job:
         assert self._call

@@ -22,7 +22,7 @@ from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.futures.calls import INTERRUPTED
 from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.run.worker_driver import POLL_SECONDS, RunThread, WorkerDriver
-from .arguments import may_change_arguments
+from . import inputs
 from .batches import Batch, BatchFeed, BatchScheduler
 
 #: A call that is stopped waits this many seconds for its thread, which may be in the user's input.
@@ -57,12 +57,17 @@ class ListCall:
         self._parallel, self._runner, self._options = parallel, runner, options
         self._function: Any = None
 
+    def next_batch_size(self) -> int:
+        if self._function is None and self.feed.length is None:  # Nothing has been read yet.
+            self.feed.length = inputs.count(joblib_internals.unread_input(self._parallel))
+        return self.feed.batch_size
+
     def submit(self, batch: Any, callback: Callable[[Any], object]) -> Batch:
         tasks = joblib_internals.tasks_in(batch)
         if self._function is None:
             self._function = tasks[0][0]
             unread = joblib_internals.unread_input(self._parallel)
-            self.feed.runs_no_code = not may_change_arguments(unread)
+            self.feed.runs_no_code = not inputs.may_change_arguments(unread)
         return self.feed.add(tasks, callback)
 
     def begin_retrieval(self) -> None:
@@ -133,7 +138,7 @@ class GeneratorCall(ListCall):
         return (batch if self._is_ordered else self._unread.popleft()).results()
 
     def stop(self) -> None:
-        self._is_stopped = True
+        self._is_stopped = self.feed.has_first_batches = True
         self._wake()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(_STOP_SECONDS)

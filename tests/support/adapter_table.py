@@ -72,8 +72,10 @@ ONLY_IF = {
     "_stride_tricks_impl": has_version("numpy", 2),
     "_torchdynamo_orig_backend": has_version("torch", 2, 9),
     "ArrowExtensionArray": has_version("pyarrow", 0),
+    "DEFAULT_PROCESS_BACKEND": has_version("joblib", 1, 5),
     "display_functions": has_version("IPython", 8),
     "find_library": not has_version("threadpoolctl", 3, 7),
+    "return_ordered": has_version("joblib", 1, 4),
     **dict.fromkeys(["ForkProcess", "fork", "forkpty"], os.name == "posix"),
     **dict.fromkeys(["posix_spawn", "posix_spawnp", "_recv", "_send"], os.name == "posix"),
 }
@@ -132,9 +134,15 @@ def jitclass(_):
     return make(type("Empty", (), {"__init__": lambda self: None}))
 
 
+def called_parallel(kind):
+    (parallel := kind(n_jobs=1))([])
+    return parallel
+
+
 #: These make an instance of the classes that cannot simply be called.
 MAKERS = {
     "ArrowExtensionArray": arrow_column,
+    "BatchedCalls": lambda kind: kind([], None),
     "Block": lambda _: sys.modules["pandas"].DataFrame({"a": [1]})._mgr.blocks[0],
     "Connection": lambda _: spawn_context().Pipe()[0],
     "DefaultContext": lambda kind: kind(None),
@@ -143,6 +151,7 @@ MAKERS = {
     "Index": lambda kind: kind([1]),
     "MapResult": lambda kind: in_pool(kind, lambda pool: finished(pool.map_async(abs, [1]))),
     "MaskedArray": lambda kind: kind([1]),
+    "Parallel": called_parallel,
     "Pool": lambda kind: in_pool(kind, lambda pool: pool),
     "Process": process_with_a_sentinel,
     "RawArray": lambda make: make("i", 1),

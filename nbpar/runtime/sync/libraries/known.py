@@ -22,9 +22,9 @@ _LEFT_ALONE_NAMES = """
     abc asyncio atexit builtins concurrent dataclasses enum faulthandler gc importlib linecache
     logging multiprocessing nt operator os pdb posix random resource signal site subprocess sys
     threading tracemalloc typing unittest warnings
-    IPython anywidget comm distributed google.colab ipykernel ipywidgets matplotlib._pylab_helpers
-    matplotlib.backends matplotlib.pyplot matplotlib_inline multiprocess nbpar nest_asyncio
-    numpy.random pylab threadpoolctl torch.distributed torch.multiprocessing
+    IPython anywidget comm distributed google.colab ipykernel ipywidgets joblib.parallel
+    matplotlib._pylab_helpers matplotlib.backends matplotlib.pyplot matplotlib_inline multiprocess
+    nbpar nest_asyncio numpy.random pylab threadpoolctl torch.distributed torch.multiprocessing
 """
 _LEFT_ALONE = tuple(f"{name}." for name in _LEFT_ALONE_NAMES.split())
 #: Of those, these may still have a function replaced, as in ``warnings.warn = ignore``.
@@ -34,6 +34,7 @@ _CARRIED = {
     "csv": "field_size_limit",
     "decimal": "getcontext localcontext setcontext",
     "jax": "update",
+    "joblib": "Parallel parallel_backend parallel_config",
     "locale": "setlocale",
     "matplotlib": "interactive rc rc_context rcdefaults set_loglevel use",
     "numpy": "errstate seterr",

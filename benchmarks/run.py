@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+import arrow_data
 import chart
 import cluster
 import datasets_and_store
@@ -29,6 +30,7 @@ OTHERS = {
     "loop": loop.main,
     "cluster": cluster.main,
     "data": datasets_and_store.main,
+    "arrow": arrow_data.main,
 }
 
 

@@ -29,10 +29,14 @@ def overwrite(frame: Any, values: Any) -> None:
     frame._update_inplace(values)
 
 
-def reduce_in_chunks(column: Any) -> Any:
-    state = {**vars(column), "_cache": {}}
-    return object.__new__, (type(column),), state, None, None, _fill_column
+def reduce_with_data(column: Any, chunked: Any) -> Any:
+    """Reduce an Arrow column, with ``chunked`` in the place of its own chunked array."""
+    own = column.__arrow_array__()
+    state = {name: chunked if value is own else value for name, value in vars(column).items()}
+    return _rebuild_column, (type(column), {**state, "_cache": {}})
 
 
-def _fill_column(column: Any, state: dict[str, Any]) -> None:
+def _rebuild_column(kind: type, state: dict[str, Any]) -> Any:
+    column: Any = object.__new__(kind)
     vars(column).update(state)
+    return column

@@ -11,6 +11,7 @@ from nbpar.errors import TransferError, warn
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.transfer.code.code_names import name_in
 from nbpar.transfer.objects.lazy import LazyList
+from nbpar.transfer.objects.type_checks import is_instance
 from . import numeric, objects
 from .dicts import SharedDict, pack_dict
 from .lists import pack_list
@@ -27,7 +28,8 @@ def share(obj: Any) -> Any:
 
     An array, tensor or torch module: writes are seen by every process.
     A list, tuple, dict or generator: a read-only sequence or mapping, whose items are copies.
-    A DataFrame, Series or Index: the same, with strings held by Arrow.
+    A pandas DataFrame, Series or Index: the same, with strings held by Arrow.
+    A polars, pyarrow or xarray object, or a Hugging Face dataset: a new one of the same type.
     A dataset or other object: its arrays, tensors, frames, and lists and dicts of 1,000 items or
     more are shared in place, and the same object is returned.
     """
@@ -55,6 +57,9 @@ def _share(obj: Any, label: str) -> Any:
         if numeric.needs_no_move(obj):
             return obj
         return numeric.replacement(obj, *numeric.shared_copies([obj], [label]))
+    if is_instance(obj, "polars", "LazyFrame"):
+        remedy = "Share its .collect(), and call .lazy() on that in the workers."
+        raise TypeError(f"A LazyFrame is a query, which cannot be shared. {remedy}")
     if type(obj) in objects.DICTS:
         return pack_dict(obj, label)
     is_stream = isinstance(obj, Iterator) and not hasattr(obj, "__getitem__")

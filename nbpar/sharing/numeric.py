@@ -12,13 +12,17 @@ from nbpar.transfer.memory import shared_heap
 from nbpar.transfer.objects.type_checks import (
     has_plain_dtype,
     is_array,
+    is_arrow,
     is_dense,
     is_frame,
+    is_instance,
+    is_polars,
     is_tensor,
+    is_xarray,
 )
 from nbpar.transfer.payload import Endpoint, Unpacker, make_heap_payload
 from nbpar.transfer.pickler import Pickler
-from nbpar.transfer.reducers import gpu_tensors
+from nbpar.transfer.reducers import gpu_tensors, polars_frames
 from nbpar.transfer.reducers.arrays import array_address
 
 _OTHER_DTYPE = "Share its .tolist(), or convert it with .astype()"
@@ -26,7 +30,8 @@ _DENSE_PARTS = "Share the dense tensors that it is made of"
 
 
 def is_numeric(value: object) -> bool:
-    return is_array(value) or is_tensor(value) or is_frame(value)
+    checks = is_array, is_tensor, is_frame, is_polars, is_arrow, is_xarray
+    return any(check(value) for check in checks) or is_instance(value, "datasets", "Dataset")
 
 
 def is_gpu_tensor(value: object) -> bool:
@@ -89,7 +94,21 @@ def shared_copies(values: list[Any], labels: list[str]) -> list[Any]:
 def _movable(value: Any, label: str) -> Any:
     if is_tensor(value):
         return value.detach().as_subclass(sys.modules["torch"].Tensor)
+    if is_polars(value) and polars_frames.is_large(value):
+        _warn_of_private_columns(value, label)
     return _with_arrow_text(value, label) if is_frame(value) else value
+
+
+def _warn_of_private_columns(data: Any, label: str) -> None:
+    columns = polars_frames.columns_of(data)
+    left = [f"{c.name!r} ({c.dtype})" for c in columns if not polars_frames.travels_as_arrow(c.dtype)]
+    if not importlib.util.find_spec("pyarrow"):
+        warn(f"`{label}` is not shared. Sharing polars data needs pyarrow: pip install pyarrow.")
+    elif left:
+        warn(
+            f"In `{label}`, these columns are not shared, and will be copied into every worker: "
+            f"{', '.join(left)}. Cast them to another dtype, or drop them."
+        )
 
 
 def replacement(original: Any, copy: Any) -> Any:

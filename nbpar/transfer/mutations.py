@@ -23,13 +23,13 @@ from nbpar.system.pages import written_pages
 from . import gc_pause
 from .code.caches import CacheRules
 from .memory import shared_heap
-from .memory.views import SMALL, View
+from .memory.views import FOREIGN, SMALL, View
 from .objects import pickle_diff
 from .objects.type_checks import ATOMS, is_code
 from .payload import MappedSegment
 from .pickler import Pickler
 from .receiver import Receiver
-from .reducers import dataframes, gpu_tensors, rng, tensors
+from .reducers import dataframes, gpu_tensors, polars_frames, rng, tensors
 from .reducers.base import Discard
 
 #: Each worker may spend this many seconds on the baseline. Comparing takes about as long again.
@@ -97,13 +97,16 @@ class _DataPickler(Pickler):
 
 
 def _digest(pickler: Pickler, value: object) -> bytes | None:
-    """Return a digest of a value's pickle, in which large arrays count by address alone."""
+    """Return a digest of a value's pickle, with large arrays' addresses but not their bytes."""
     assert isinstance(pickler.sink, _Hasher)
     digest = pickler.sink.hash
     if not pickler.survey(value):
         return None
     for view in pickler.views:
-        digest.update(b"%d" % view.low if _by_address(view) else borrow(view.low, view.span))
+        if not _by_address(view):
+            digest.update(borrow(view.low, view.span))
+        elif view.kind != FOREIGN:  # polars makes some of its buffers anew for each pickle.
+            digest.update(b"%d" % view.low)
     return digest.digest()
 
 
@@ -127,9 +130,9 @@ def full_digest(value: object, mapped: Sequence[MappedSegment] = ()) -> object:
     found = _digest(pickler, value)
     segments = [(start := address_of(m.private), start + len(m.private)) for m in mapped]
     sums = [
-        zlib.crc32(borrow(view.low, view.span))
-        for view in pickler.views
-        if view.span > SMALL and not any(a <= view.low < b for a, b in segments)
+        v.low if any(a <= v.low < b for a, b in segments) else zlib.crc32(borrow(v.low, v.span))
+        for v in pickler.views
+        if _by_address(v)
     ]
     return found and (found, sums)
 
@@ -167,6 +170,20 @@ class _RecordPickler(_DataPickler):
     def __init__(self, sink: _Chunks) -> None:
         super().__init__(sink)
         self.by_id: dict[int, Any] = {}
+        #: By id, these are clones of the large polars frames, which a write leaves as they were.
+        self.clones: dict[int, Any] = {}
+
+    def choose(self, kind: type) -> Any:
+        reducer = super().choose(kind)
+        if reducer not in (polars_frames.reduce_frame, polars_frames.reduce_series):
+            return reducer
+        return lambda pickler, data: pickler.by_clone(data) or reducer(pickler, data)
+
+    def by_clone(self, data: Any) -> Any:
+        if not polars_frames.is_large(data):
+            return None
+        self.clones[id(data)] = data.clone()
+        return self.by_identity(data)
 
     def by_identity(self, obj: object) -> Any:
         self.by_id[id(obj)] = obj
@@ -190,6 +207,7 @@ class Record:
         self._chunks = sink.chunks if pickler.survey(value) else []
         self._buffers = pickler.buffers[::2] if self._chunks else []
         self._by_id, self.size = pickler.by_id, sink.size if self._chunks else 0
+        self._clones = pickler.clones
         #: Whether `differs` found that something in the value has put its arrays in order.
         self.reordered = False
         #: Whether `differs` had to compare the pickles part by part.
@@ -200,6 +218,9 @@ class Record:
         """Return whether the value is known to have been written to since."""
         if not self._chunks or not (now := Record(value, deadline))._chunks:
             return False
+        kept = self._clones.keys() & now._clones.keys()
+        if any(polars_frames.differ(self._clones[at], now._clones[at]) for at in kept):
+            return True
         if (self._chunks, self._buffers) == (now._chunks, now._buffers):
             return False
         self.was_compared = True

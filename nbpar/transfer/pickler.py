@@ -17,12 +17,14 @@ from .objects.type_checks import HEAP_TYPE, loaded_classes
 from .reducers import (
     archives,
     arrays,
+    arrow,
     built_classes,
     dataframes,
     definitions,
     exceptions,
     made_classes,
     numba_objects,
+    polars_frames,
     recipes,
     remote,
     rng,
@@ -183,7 +185,7 @@ class Pickler(BasePickler):
     def _switch_label(self, label: str) -> None:
         written = self.sink.tell()
         self.sizes[self.label] += written - self._counted
-        self.label, self._counted, self.buffer_owner = label, written, None
+        self.label, self._counted = label, written
 
 
 class _CopyTrial(Pickler):
@@ -215,6 +217,13 @@ _LIBRARY_REDUCERS: tuple[tuple[str, str, Reducer], ...] = (
     ("pandas.core.generic", "NDFrame", dataframes.reduce_frame),
     ("pandas", "Index", dataframes.reduce_frame),
     ("pandas.arrays", "ArrowExtensionArray", dataframes.reduce_arrow_column),
+    ("pyarrow", "Array", arrow.reduce_array),
+    ("pyarrow", "ChunkedArray", arrow.reduce_column),
+    ("pyarrow", "RecordBatch", arrow.reduce_table),
+    ("pyarrow", "Table", arrow.reduce_table),
+    ("datasets.table", "InMemoryTable", arrow.reduce_dataset_table),
+    ("polars", "DataFrame", polars_frames.reduce_frame),
+    ("polars", "Series", polars_frames.reduce_series),
 )
 
 

@@ -33,7 +33,7 @@ from .extras import Extras
 from .identity.outgoing import CapturedObjects
 from .identity.returning import unchanged_objects
 from .memory.segment_cache import Place, Segment, SegmentCache
-from .memory.views import SMALL, Region
+from .memory.views import FOREIGN, SMALL, Region
 from .objects.numbering import ObjectTable
 from .objects.type_checks import is_code
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
@@ -262,9 +262,15 @@ class Sender(Endpoint):
         return sorted(rows, key=lambda row: -row.shared - row.copied)
 
     def _place(self, least: int, regions: list[Region]) -> dict[Region, Place]:
-        """Put the regions of ``least`` bytes or more in cached segments."""
+        """Put the regions of ``least`` bytes or more in cached segments.
+
+        An Arrow table's buffers count together, since a large table may have only small ones.
+        """
         assert self._segment_cache
-        if not (worth := [region for region in regions if region.size >= least]):
+        foreign: Counter[int] = Counter()
+        for region in regions:
+            foreign[id(region.view.owner)] += region.size if region.kinds & FOREIGN else 0
+        if not (worth := [r for r in regions if max(r.size, foreign[id(r.view.owner)]) >= least]):
             return {}
         try:
             if self._limit and (size := sum(region.size for region in worth)) > self._limit:

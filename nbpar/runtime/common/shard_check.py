@@ -3,25 +3,24 @@
 It is a common mistake for each rank to shuffle the items for itself. The parts then overlap.
 """
 
+import datetime
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from nbpar.errors import warn
-from nbpar.transfer.objects.type_checks import is_instance
+from nbpar.transfer.objects.rows import Rows
 from .protocol import ShardChecksums
 from .state import STATE
 
 _SAMPLED_ITEMS = 64
 _CHECKED_CALLS = 32
-_PLAIN = (int, str, bytes, float)
+_PLAIN = (int, str, bytes, float, datetime.date)
 
 
 def _sample(seq: Any) -> list[Any]:
     """Return some of the items, if looking at them is cheap and runs none of the user's code."""
-    if is_instance(seq, "pandas", "DataFrame", "Series"):
-        seq = seq.index
-    elif isinstance(getattr(seq, "__dict__", {}).get("indices"), (list, range)):
+    if isinstance(getattr(seq, "__dict__", {}).get("indices"), (list, range)):
         seq = seq.indices  # This is what torch's random_split returns.
     step = max(1, len(seq) // _SAMPLED_ITEMS)
     if type(seq) in (list, tuple, range):
@@ -31,10 +30,18 @@ def _sample(seq: Any) -> list[Any]:
     return []
 
 
-def record(seq: Any, place: tuple[str, int]) -> None:
-    """In a worker, note what `shard` was given at this file and line."""
+def _sample_rows(rows: Rows) -> list[Any]:
+    """Return some values of a table's first plain column. Later ones may be a rank's own."""
+    columns = rows.columns(range(0, rows.length, max(1, rows.length // _SAMPLED_ITEMS)))
+    plain = ([value for value in column if isinstance(value, _PLAIN)] for column in columns)
+    return next(filter(None, plain), [])
+
+
+def record(seq: Any, rows: Rows | None, place: tuple[str, int]) -> None:
+    """In a worker, note what `shard` was given at this file and line. A table has ``rows``."""
     if len(sums := STATE.run.shard_checksums.setdefault(place, [])) < _CHECKED_CALLS:
-        sums.append(zlib.crc32(ascii((len(seq), _sample(seq))).encode()))
+        seen = (rows.length, _sample_rows(rows)) if rows else (len(seq), _sample(seq))
+        sums.append(zlib.crc32(ascii(seen).encode()))
 
 
 def compare(by_rank: Sequence[ShardChecksums]) -> None:

@@ -18,14 +18,18 @@ from typing import Any
 import cloudpickle
 
 from nbpar.system.address import borrow
+from nbpar.transfer.memory.arrow_slices import trimmed
 from nbpar.transfer.objects.members import closure_of
 from nbpar.transfer.objects.type_checks import (
     ATOMS,
     has_plain_dtype,
     is_dense,
+    is_instance,
+    is_polars,
     is_tensor,
     loaded_classes,
 )
+from nbpar.transfer.reducers import polars_frames
 
 MARSHALLED = ATOMS - {range}
 #: Reading one member of a container takes about as long as reading this many bytes of an array.
@@ -97,6 +101,13 @@ class StateDigester:
             self._spend(value.nbytes)
             data = value.ravel().view("u1")
             return "array", str(value.dtype), value.shape, zlib.crc32(data)
+        if is_polars(value):
+            self._spend(polars_frames.size_of(value))
+            columns = list(map(polars_frames.summary, polars_frames.columns_of(value)))
+            return kind.__name__, self._members(columns, value)
+        if is_instance(value, "pyarrow", "Array", "ChunkedArray"):
+            chunks = trimmed(getattr(value, "chunks", [value]))  # A slice is sent in this form.
+            return kind.__name__, self._members([chunk.__reduce__() for chunk in chunks], value)
         return self._tensor(value) if is_tensor(value) else self._reduction(value)
 
     def _tensor(self, tensor: Any) -> Any:

@@ -7,7 +7,8 @@ candidate: the segment is reused after its bytes compare equal. A segment never 
 workers may still have it mapped.
 
 The price is a second copy of the data for as long as the original lives. A storage that allows no
-weak reference is copied on every use.
+weak reference is copied on every use. For Arrow's buffers, the table or frame that holds them takes
+the place of the storage (`reducers.arrow`).
 """
 
 import functools
@@ -23,7 +24,7 @@ from nbpar.errors import MemoryLimitError
 from nbpar.system.address import Piece, address_of, equal
 from nbpar.system.capacity import disk_for_segments
 from nbpar.system.finalizers import run_finalizer
-from .views import ALIGNMENT, Region
+from .views import ALIGNMENT, FOREIGN, Region
 
 #: Each kept segment holds a descriptor, so only the largest are kept.
 _KEPT = 32
@@ -163,12 +164,14 @@ class SegmentCache:
                 continue
             cached = self._owners[ident := id(region.view.owner)]
             same = frozen and cached.epoch is epoch and len(cached.copies) == 1
-            if not same:
+            # A foreign buffer is known only by its number among its owner's, and may be another.
+            if not same or region.kinds & FOREIGN:
                 if (segment := place.segment) not in mapped:
                     view = system.map_segment(segment.handle, segment.size, "read")
                     mapped[segment] = view, address_of(view)
                 same = equal(mapped[segment][1] + place.offset, region.address, region.size)
-            current.setdefault(ident, {})[_key(region)] = same
+            verdicts = current.setdefault(ident, {})
+            verdicts[_key(region)] = same and verdicts.get(_key(region), True)
         touched = set()
         for ident in {id(region.view.owner) for region in regions} & self._owners.keys():
             owner, verdicts = self._owners[ident], current.get(ident, {})

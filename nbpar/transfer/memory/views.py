@@ -112,7 +112,9 @@ def _overlapping(views: list[View]) -> Iterator[tuple[list[View], int, int]]:
     group: list[View] = []
     low = high = 0
     for view in sorted(views, key=attrgetter("low")):
-        if group and (view.low < high or (view.low == high and view.owner is group[-1].owner)):
+        # An owner's foreign buffers are separate allocations, which are neighbours only by chance.
+        follows = group and view.owner is group[-1].owner and view.kind != FOREIGN
+        if group and (view.low < high or (view.low == high and follows)):
             group.append(view)
             high = max(high, view.high)
         else:

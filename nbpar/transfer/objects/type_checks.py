@@ -62,6 +62,18 @@ def is_frame(value: object) -> bool:
     return is_instance(value, "pandas", "DataFrame", "Series", "Index")
 
 
+def is_polars(value: object) -> bool:
+    return is_instance(value, "polars", "DataFrame", "Series")
+
+
+def is_arrow(value: object) -> bool:
+    return is_instance(value, "pyarrow", "Table", "RecordBatch", "ChunkedArray", "Array")
+
+
+def is_xarray(value: object) -> bool:
+    return is_instance(value, "xarray", "Dataset", "DataArray", "Variable")
+
+
 def has_plain_dtype(array: Any) -> bool:
     """Return whether an array's bytes are all of its data, with no pointers among them."""
     return not array.dtype.hasobject and array.dtype.kind in "biufcmMSUV"

@@ -82,6 +82,8 @@ class BasePickler(pickle.Pickler):
     def __init__(self, sink: Sink, tokens: dict[int, int] | None = None) -> None:
         super().__init__(sink, 5, buffer_callback=self._add_buffer)
         self.sink = sink
+        #: This says whether the pickle will be opened. Otherwise no data is worth copying for it.
+        self.sends = not isinstance(sink, Discard)
         self.views: list[View] = []
         #: For each out-of-band buffer, this holds the number of its view and then its size.
         self.buffers: list[int] = []

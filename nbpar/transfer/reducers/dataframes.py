@@ -1,9 +1,12 @@
 """These reducers keep what pandas' own pickles lose. The columns themselves travel as arrays."""
 
+import sys
 from typing import Any
 
-from nbpar.adapters.pandas_internals import link_trackers, reduce_in_chunks, tracker_holders
+from nbpar.adapters.pandas_internals import link_trackers, reduce_with_data, tracker_holders
 from nbpar.transfer.memory import shared_heap
+from nbpar.transfer.memory.arrow_slices import buffers_of
+from . import arrow
 from .base import BasePickler
 
 
@@ -40,10 +43,23 @@ def _fill_frame(obj: Any, parts: tuple[Any, Any, dict[str, Any]]) -> None:
 
 
 def reduce_arrow_column(pickler: BasePickler, column: Any) -> Any:
-    # Arrow hands out new buffer objects each time; the column is what lasts between cells.
-    pickler.buffer_owner = column, len(pickler.views)
-    buffers = (b for chunk in column.__arrow_array__().chunks for b in chunk.buffers())
-    if not any(buffer and shared_heap.holds(buffer.address) for buffer in buffers):
+    """Reduce a column to its chunked array, which pandas' own pickle would copy each time."""
+    if type(column).__getstate__ is not sys.modules["pandas.arrays"].ArrowExtensionArray.__getstate__:
         return NotImplemented
-    # pandas would first copy the column out of shared memory, to join its chunks.
-    return reduce_in_chunks(column)
+    chunked = column.__arrow_array__()  # Copies of the frame have this same object.
+    if (key := ("joined", id(chunked))) not in pickler.notes:
+        pickler.notes[key] = chunked, _joined(chunked) if pickler.sends else chunked
+    return arrow.with_owner(pickler, chunked, *reduce_with_data(column, pickler.notes[key][1]))
+
+
+def _joined(chunked: Any) -> Any:
+    """Return a column in one chunk, or Arrow would join them in each worker that picks rows."""
+    pa = sys.modules["pyarrow"]
+    if chunked.num_chunks < 2 or any(
+        shared_heap.holds(buffer.address) for buffer in buffers_of(chunked.chunks)
+    ):
+        return chunked
+    try:
+        return pa.chunked_array([chunked.combine_chunks()])
+    except pa.ArrowException:  # One chunk of `pa.string()` holds at most 2 GiB.
+        return chunked

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+import arrow_data
 import chart
 import cluster
 import datasets_and_store
@@ -31,6 +32,7 @@ OTHERS = {
     "cluster": cluster.main,
     "data": datasets_and_store.main,
     "grid": grid_search.main,
+    "arrow": arrow_data.main,
 }
 
 

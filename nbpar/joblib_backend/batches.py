@@ -75,7 +75,7 @@ class BatchFeed(Feed):
         self._chunk_size, self._read_seconds = 1, 1e-6
 
     @property
-    def batch_size(self) -> int:
+    def wanted_size(self) -> int:
         """The number of tasks that joblib should put in its next batches."""
         readable = int(_READ_SECONDS * self._submitted / self._read_seconds)
         return max(1, min(self._chunk_size, readable))

@@ -60,7 +60,7 @@ class ListCall:
     def next_batch_size(self) -> int:
         if self._function is None and self.feed.length is None:  # Nothing has been read yet.
             self.feed.length = inputs.count(joblib_internals.unread_input(self._parallel))
-        return self.feed.batch_size
+        return self.feed.wanted_size
 
     def submit(self, batch: Any, callback: Callable[[Any], object]) -> Batch:
         tasks = joblib_internals.tasks_in(batch)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import statistics
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 
 from kernels import Kernel, fresh_kernel
+from rounds import bare_seconds, ratio
 from targets import verdict
 
 WORK = """
@@ -45,33 +43,12 @@ def timed(kernel: Kernel, statement: str, calls: int = 1) -> float:
 
 def bare(processes: int) -> float:
     """Return the seconds taken by plain processes that each do an exact share of the same work."""
-    code = f"{WORK}\nprint(flush=True); input()\nfor n in sizes: work(n // {processes})\nprint()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, "-u", "-c", code]
-    children = [subprocess.Popen(command, **pipes) for _ in range(processes)]
-    for child in children:
-        child.stdout.readline()
-    began = time.perf_counter()
-    for child in children:
-        child.stdin.write(b"\n")
-        child.stdin.flush()
-    for child in children:
-        child.stdout.readline()
-    seconds = time.perf_counter() - began
-    for child in children:
-        child.communicate()
-    return seconds
+    return bare_seconds(processes, WORK, f"for n in sizes: work(n // {processes})")
 
 
 def rounds_of(count: int, **timings: Callable[[], float]) -> dict[str, list[float]]:
     rows = [{name: take() for name, take in timings.items()} for _ in range(count)]
     return {name: [row[name] for row in rows] for name in timings}
-
-
-def ratio(above: list[float], below: list[float]) -> tuple[float, str]:
-    ratios = [a / b for a, b in zip(above, below, strict=True)]
-    median = statistics.median(ratios)
-    return median, f"{median:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def prepare(kernel: Kernel, items: str) -> None:

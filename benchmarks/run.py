@@ -8,6 +8,7 @@ import arrow_data
 import chart
 import cluster
 import datasets_and_store
+import frame_apply
 import grid_search
 import loader
 import loop
@@ -31,6 +32,7 @@ OTHERS = {
     "loop": loop.main,
     "cluster": cluster.main,
     "data": datasets_and_store.main,
+    "apply": frame_apply.main,
     "grid": grid_search.main,
     "arrow": arrow_data.main,
 }

@@ -242,7 +242,7 @@ def get_context() -> SpawnContext:
 
 
 def install() -> None:
-    """Have plain `multiprocessing`, `multiprocess` and DataLoader start processes with nbpar."""
+    """Have `multiprocessing`, `multiprocess`, DataLoader and joblib start processes with nbpar."""
     from . import mp
 
     mp.install()

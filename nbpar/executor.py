@@ -41,8 +41,8 @@ class Executor(concurrent.futures.Executor):
             if None not in (max_workers, workers):
                 raise TypeError("Give max_workers or workers, which mean the same, but not both.")
             count = max_workers if workers is None else workers
-            if count is None:
-                count = DEFAULTS.options.worker_count or 1
+            if count in (None, -1):
+                count = DEFAULTS.options.with_(workers=count).worker_count or 1
             count = whole_number("max_workers", count, 1, "4")
             options = DEFAULTS.options.with_(workers=count, timeout=timeout)
             options = options.with_(seed=seed, threads=threads, max_memory=max_memory)

@@ -60,7 +60,9 @@ class Plugin:
         outcome = "deliberate" if report.failed and reason else report.outcome
         self.counts[outcome] += 1
         if report.failed:
-            print(f"\ndiffers: {name}: {reason}" if reason else f"\nFAILED: {name}\n{report.longrepr}")
+            print(
+                f"\ndiffers: {name}: {reason}" if reason else f"\nFAILED: {name}\n{report.longrepr}"
+            )
 
 
 def main(*arguments):

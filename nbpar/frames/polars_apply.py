@@ -18,7 +18,8 @@ class PolarsRows(WindowedItems):
         self._frame = frame
 
     def read(self, start: int, stop: int) -> Iterator[Any]:
-        return iter(self.batch(start, stop).rows())
+        rows: list[Any] = self.batch(start, stop).rows()
+        return iter(rows)
 
     def batch(self, start: int, stop: int) -> Any:
         return self._frame.slice(start, stop - start)

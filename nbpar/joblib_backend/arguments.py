@@ -6,12 +6,10 @@ again. The kernel can skip both if the argument has not changed since the last c
 says when that is so.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from types import GeneratorType
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nbpar.runtime.common.state import STATE
-from nbpar.transfer.code.code_names import is_users_file, is_users_module
 from nbpar.transfer.objects.type_checks import ATOMS, is_instance
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.reducers.process_objects import CarriedHandle

@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 #: These flags are also keywords of the public functions.
 _OPTION_FLAGS = {
-    "workers": "Processes to use. Default: the CPUs granted. "
+    "workers": "Processes to use. Default, or -1: the CPUs granted. "
     "0 runs in the notebook's own process, where %%debug works.",
     "seed": "Make random draws repeat. Each rank gets streams of its own.",
     "timeout": "Fail if a rank takes longer than this.",

@@ -101,7 +101,9 @@ def _movable(value: Any, label: str) -> Any:
 
 def _warn_of_private_columns(data: Any, label: str) -> None:
     columns = polars_frames.columns_of(data)
-    left = [f"{c.name!r} ({c.dtype})" for c in columns if not polars_frames.travels_as_arrow(c.dtype)]
+    left = [
+        f"{c.name!r} ({c.dtype})" for c in columns if not polars_frames.travels_as_arrow(c.dtype)
+    ]
     if not importlib.util.find_spec("pyarrow"):
         warn(f"`{label}` is not shared. Sharing polars data needs pyarrow: pip install pyarrow.")
     elif left:

@@ -15,7 +15,7 @@ from typing import Any
 from nbpar.adapters import numba_internals, torch_internals
 from nbpar.adapters.cloudpickle_internals import is_importable
 from nbpar.runtime.sync.libraries.paths import is_a, is_standard, members, module_of, package_of
-from nbpar.transfer.code.code_names import is_users_module, names_in, users_file
+from nbpar.transfer.code.code_names import imports_in, is_users_module, names_in, users_file
 from nbpar.transfer.objects import type_checks
 from nbpar.transfer.objects.members import attributes_of, closure_of
 from nbpar.transfer.pickler import recipe_of
@@ -157,7 +157,7 @@ class Digester(RememberingDigester):
         used, seen = [self._global(scope, name) for name in reads], set[int]()
         for value in (*(scope[name] for name in reads), *cells):
             used += self._attributes(value, names.mentioned, seen)
-        imported = origins.imports_in(function.__code__, scope.get("__package__"))
+        imported = imports_in(function.__code__, scope.get("__package__"))
         self.packages.update(map(package_of, imported))
         self.imported.update(imported)
         return used if self._split else [*used, *origins.file_digests(imported).values()]

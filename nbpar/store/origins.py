@@ -2,20 +2,19 @@
 
 import ast
 import contextlib
-import dis
 import hashlib
 import importlib.util
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from nbpar.runtime.common.quiet import quietly
 from nbpar.runtime.sync.libraries.paths import members
-from nbpar.transfer.code.code_names import is_users_file, is_users_module, nested
+from nbpar.transfer.code.code_names import imports_in, is_users_file, is_users_module
 
 _DEFINITIONS = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
 
@@ -58,24 +57,6 @@ def library_with(scope: dict[str, Any]) -> str | None:
     name, file = str(scope.get("__name__")), scope.get("__file__")
     is_librarys = name != "__main__" and isinstance(file, str) and not is_users_file(file)
     return name if is_librarys else None
-
-
-def imports_in(code: CodeType, package: str | None) -> list[str]:
-    """Return the full names of the modules that some code may import."""
-    found: list[str] = []
-    for part in nested(code):
-        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
-        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                found += _imported("." * level.argval + step.argval, names.argval or (), package)
-    return found
-
-
-def _imported(module: str, names: Iterable[str], package: str | None) -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        module = importlib.util.resolve_name(module, package)
-        yield from itertools.accumulate(module.split("."), "{}.{}".format)
-        yield from (f"{module}.{name}" for name in names)
 
 
 def _users_spec(module: str) -> ModuleSpec | None:

@@ -27,16 +27,27 @@ def written_pages(address: int, size: int) -> bytes | None:
     return entries[7 if sys.byteorder == "little" else 0 :: 8].translate(_IS_PRIVATE_COPY)
 
 
-def maps_file(address: int, path: str) -> bool:
-    """Return whether ``path`` still names the file that is mapped at ``address``."""
-    if not os.path.isfile(path):
-        return False
+def _mapping_at(address: int) -> list[bytes] | None:
+    """Return the fields of the system's line for the mapping at an address. None means unknown."""
     if not _HAS_PROC:
-        return True
+        return None
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for line in maps:
             start, _, rest = line.partition(b"-")
             if int(start, 16) <= address < int(rest.partition(b" ")[0], 16):
-                mapped = os.fsdecode(line.rstrip(b"\n").split(None, 5)[-1])
-                return mapped == os.path.realpath(path)
-    return True
+                return line.rstrip(b"\n").split(None, 5)
+    return None
+
+
+def maps_file(address: int, path: str) -> bool:
+    """Return whether ``path`` still names the file that is mapped at ``address``."""
+    if not os.path.isfile(path):
+        return False
+    fields = _mapping_at(address)
+    return fields is None or os.fsdecode(fields[-1]) == os.path.realpath(path)
+
+
+def is_known_to_be_shared(address: int) -> bool:
+    """Return whether writes at an address reach the file that is mapped there. Only Linux tells."""
+    fields = _mapping_at(address)
+    return fields is not None and fields[1].endswith(b"s")

@@ -60,7 +60,9 @@ def test_one_object_serves_several_calls_and_outlives_an_error(nb):
 
 
 def test_a_generator_works_while_nobody_reads_it(nb, tmp_path):
-    nb.run("results = each(lambda x: open(str(x), 'w').close() or x, range(20), return_as='generator')")
+    nb.run(
+        "results = each(lambda x: open(str(x), 'w').close() or x, range(20), return_as='generator')"
+    )
     wait_until((tmp_path / "19").exists)
     assert nb.eval("list(results)") == list(range(20))
 
@@ -99,7 +101,9 @@ def test_dropping_a_generator_stops_its_tasks(nb, reading):
 @pytest.mark.parametrize("mode", MODES)
 def test_an_error_names_its_task_and_shows_the_users_frames(nb, mode):
     nb.run("def invert(x):\n    return 1 / (x - 70)")
-    reply = nb.fail(f"list(each(invert, range(0, 99, 10), return_as={mode!r}))", "ZeroDivisionError")
+    reply = nb.fail(
+        f"list(each(invert, range(0, 99, 10), return_as={mode!r}))", "ZeroDivisionError"
+    )
     assert "return 1 / (x - 70)" in reply.traceback
     assert "Raised on item 7 (70) of invert" in reply.traceback
     assert "joblib_backend" not in reply.traceback
@@ -212,7 +216,9 @@ def test_a_generator_function_may_add_to_an_argument(nb):
 @pytest.mark.full
 @pytest.mark.local("the cached results are on the kernel's machine")
 def test_a_cached_function_shares_its_cache_with_the_notebook(nb):
-    nb.run("@joblib.Memory('cache', verbose=0).cache\ndef slow(x):\n    print('ran')\n    return K * x")
+    nb.run(
+        "@joblib.Memory('cache', verbose=0).cache\ndef slow(x):\n    print('ran')\n    return K * x"
+    )
     assert nb.run("each(slow, range(3))").stdout.count("ran") == 3
     reply = nb.run("each(slow, range(3)), slow(2)")
     assert (reply.result, reply.stdout) == (([0, 3, 6], 6), "")

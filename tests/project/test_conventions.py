@@ -1,6 +1,8 @@
 """These tests check the public names, and rules that all of the source and the manual follow."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 from support import marks
@@ -30,3 +32,12 @@ def test_nothing_says_to_fetch_nbpar_by_name():
     files = [*(ROOT / "nbpar").rglob("*.py"), *(ROOT / "docs").glob("*.md"), ROOT / "README.md"]
     by_name = re.compile(r"""pip install( -\S+)* ["']?nbpar(?!\[\w+\]["'])""")
     assert [path.name for path in files if by_name.search(path.read_text("utf-8"))] == []
+
+
+def test_importing_nbpar_imports_no_optional_library():
+    optional = {"datasets", "distributed", "joblib", "numpy", "pandas", "polars", "pyarrow"}
+    optional |= {"scipy", "sklearn", "torch", "xarray"}
+    command = [sys.executable, "-c", "import nbpar, sys; print(*sys.modules)"]
+    loaded = subprocess.check_output(command, input="", text=True, timeout=60).split()
+    assert "nbpar.frames" in loaded
+    assert optional.isdisjoint(loaded)

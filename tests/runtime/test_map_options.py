@@ -153,6 +153,7 @@ def test_minus_one_means_every_cpu(nb):
     nb.run("nbpar.configure(workers=0); from nbpar.system import granted_cpus")
     assert nb.eval("len(nbpar.spawn(abs, workers=-1)) == granted_cpus()")
     assert nb.eval("%%nbpar --workers -1\nworld_size")[0] == nb.eval("granted_cpus()")
+    assert nb.eval("with nbpar.Executor(-1) as e: size = e._max_workers\nsize == granted_cpus()")
 
 
 def test_unordered_results_do_not_wait_for_a_slow_item(nb):

@@ -164,5 +164,7 @@ def test_a_streamed_datasets_shard_is_a_streamed_dataset(nb):
         first, second = nb.eval(f"nbpar.spawn(lambda _: cut({files}, shuffle={shuffle}))")
         assert sorted(first + second) == list(range(11))
         assert (first != sorted(first)) == shuffle
-        first, second = nb.eval(f"nbpar.spawn(lambda _: cut({files}, shuffle={shuffle}, even=True))")
+        first, second = nb.eval(
+            f"nbpar.spawn(lambda _: cut({files}, shuffle={shuffle}, even=True))"
+        )
         assert (len(first), len(second), len({*first, *second})) == (5, 5, 10)

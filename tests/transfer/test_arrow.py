@@ -227,7 +227,9 @@ def test_categories_keep_their_values_in_a_worker_that_knows_others(nb):
 def test_polars_columns_are_read_in_place_and_sent_once(new_kernel, send):
     nb = new_kernel()
     nb.run(METERS + FRAME + send)
-    nb.run("def shares(_): return {c.name: in_segments([pa.chunked_array(c.to_physical())]) for c in df.drop('money')}")
+    nb.run(
+        "def shares(_): return {c.name: in_segments([pa.chunked_array(c.to_physical())]) for c in df.drop('money')}"
+    )
     shares, first = nb.eval("nbpar.spawn(shares, workers=1)[0], segments()")
     assert {name for name, share in shares.items() if share < 0.95} == set()
     assert nb.eval("nbpar.spawn(shares, workers=1)[0], segments()") == (shares, first)
@@ -253,8 +255,12 @@ def test_changes_to_a_polars_frame_between_calls_are_seen(nb):
 @polars
 @pytest.mark.parametrize("rows", [50, 60_000])
 def test_only_a_write_to_a_polars_frame_is_a_lost_write(nb, rows):
-    nb.run(f"{FRAME}df = pl.concat([df[:{rows}]] * 2, rechunk=False).select('int', 'text', 'category')")
-    reads = "df.group_by('category').len(), df.to_arrow(), df.write_parquet(__import__('io').BytesIO())"
+    nb.run(
+        f"{FRAME}df = pl.concat([df[:{rows}]] * 2, rechunk=False).select('int', 'text', 'category')"
+    )
+    reads = (
+        "df.group_by('category').len(), df.to_arrow(), df.write_parquet(__import__('io').BytesIO())"
+    )
     assert nb.run(f"nbpar.spawn(lambda _: len(({reads})))").stderr == ""
     for write in ("df[3, 'int'] = -1", "df.extend(df.head(1))", "df.columns = ['a', 'b', 'c']"):
         assert "copies of `df`" in nb.run(f"def f(_): {write}\nnbpar.spawn(f)").stderr
@@ -266,7 +272,9 @@ def test_a_loop_reads_a_polars_frame_in_the_workers(nb):
     cell = "%%nbpar --loop\nfor k in range(4):\n  time.sleep(0.01)\n  pids.append((os.getpid(), df['int'][k]))"
     nb.run("pids = []")
     nb.run(cell)
-    assert nb.eval("[(pid != os.getpid(), v) for pid, v in pids] == [(True, v) for v in df['int'][:4]]")
+    assert nb.eval(
+        "[(pid != os.getpid(), v) for pid, v in pids] == [(True, v) for v in df['int'][:4]]"
+    )
 
 
 @polars

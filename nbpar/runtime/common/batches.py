@@ -42,7 +42,8 @@ def _by_position(data: Any) -> Any:
 
 def group(items: Iterable[tuple[int, Any]], size: int) -> Iterator[tuple[int, list[Any]]]:
     """Join items that follow each other into batches, and yield each with its first index."""
-    start, batch = 0, []
+    start = 0
+    batch: list[Any] = []
     for index, item in items:
         if batch and index != start + len(batch):
             yield start, batch

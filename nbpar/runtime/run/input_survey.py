@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-from nbpar.transfer.code.code_names import is_users_file, is_users_module, names_in, nested
+from nbpar.transfer.code.code_names import imports_in, is_users_file, is_users_module, names_in
 from nbpar.transfer.objects.type_checks import ATOMS, loaded_classes
 from nbpar.transfer.reducers.rng import is_generator
 
@@ -139,7 +139,7 @@ def needs_own_thread(iterator: Any) -> bool:
             continue
         packages.add(package)
         if type(obj) is CodeType:
-            packages |= _imported_by(obj)
+            packages.update(name.partition(".")[0] for name in imports_in(obj, None))
             has_waiting_code |= not _WAITING_NAMES.isdisjoint(names_in(obj).mentioned)
         for part in _parts(obj):
             if type(part) not in ATOMS and id(part) not in seen:
@@ -150,11 +150,6 @@ def needs_own_thread(iterator: Any) -> bool:
         package in sys.stdlib_module_names or is_users_module(package) for package in packages
     )
     return has_channel or (has_waiting_code and is_plain)
-
-
-def _imported_by(code: CodeType) -> set[str]:
-    steps = (step for part in nested(code) for step in dis.get_instructions(part))
-    return {step.argval.partition(".")[0] for step in steps if step.opname == "IMPORT_NAME"}
 
 
 def _must_stay(obj: Any) -> bool:

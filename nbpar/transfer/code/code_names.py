@@ -1,13 +1,16 @@
 """This module finds the names that code uses, and tells the user's modules from libraries."""
 
+import contextlib
 import dis
 import functools
+import importlib.util
+import itertools
 import os
 import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -51,6 +54,24 @@ def names_in(code: CodeType) -> Names:
         pattern = r"@(\w+)" if evaluators == {"query"} else r"\b[^\W\d]\w*"
         quoted = [word for text in strings for word in re.findall(pattern, text)]
     return Names(tuple(reads), tuple(quoted), frozenset(mentioned))
+
+
+def imports_in(code: CodeType, package: str | None) -> list[str]:
+    """Return the full names of the modules that some code, which is in ``package``, may import."""
+    found: list[str] = []
+    for part in nested(code):
+        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                found += _imported("." * level.argval + step.argval, names.argval or (), package)
+    return found
+
+
+def _imported(module: str, names: Iterable[str], package: str | None) -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        module = importlib.util.resolve_name(module, package)
+        yield from itertools.accumulate(module.split("."), "{}.{}".format)
+        yield from (f"{module}.{name}" for name in names)
 
 
 def _library_folders() -> tuple[str, ...]:

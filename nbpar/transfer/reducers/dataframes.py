@@ -44,7 +44,10 @@ def _fill_frame(obj: Any, parts: tuple[Any, Any, dict[str, Any]]) -> None:
 
 def reduce_arrow_column(pickler: BasePickler, column: Any) -> Any:
     """Reduce a column to its chunked array, which pandas' own pickle would copy each time."""
-    if type(column).__getstate__ is not sys.modules["pandas.arrays"].ArrowExtensionArray.__getstate__:
+    if (
+        type(column).__getstate__
+        is not sys.modules["pandas.arrays"].ArrowExtensionArray.__getstate__
+    ):
         return NotImplemented
     chunked = column.__arrow_array__()  # Copies of the frame have this same object.
     if (key := ("joined", id(chunked))) not in pickler.notes:

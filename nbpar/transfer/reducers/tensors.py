@@ -8,7 +8,7 @@ from typing import Any
 from nbpar import system
 from nbpar.adapters import torch_internals
 from nbpar.adapters.torch_internals import tensor_on, with_state
-from nbpar.system import file_mappings
+from nbpar.system import pages
 from nbpar.system.address import address_of
 from nbpar.transfer.code.variables import identity
 from nbpar.transfer.memory import shared_heap
@@ -151,7 +151,7 @@ def _shared_by_torch(pickler: BasePickler, storage: Any) -> Any:
         pickler.keep.append(storage)
         shared = torch_internals.describe_shared(storage)
         if shared and shared[0] == "file" and torch_internals.names_private_files():
-            shared = shared if file_mappings.is_known_to_be_shared(storage.data_ptr()) else None
+            shared = shared if pages.is_known_to_be_shared(storage.data_ptr()) else None
         elif shared and shared[0] == "fd":
             handle = _StorageHandle(shared[1])
             handle.storage = storage

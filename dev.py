@@ -67,7 +67,10 @@ def set_up(group: str) -> None:
     print(f"Installing {requirements} in .venv. This takes a few minutes, once.", flush=True)
     if not PYTHON.exists():
         venv.create(VENV, with_pip=True)
-    python("-m", "pip", "install", "--quiet", "-r", requirements)
+    python("-m", "pip", "install", "--quiet", "--no-compile", "-r", requirements)
+    # pip would compile on one core, and the libraries' tests too. A few files are for other
+    # versions of Python and cannot be compiled, so the exit status is of no use.
+    subprocess.run([PYTHON, "-m", "compileall", "-qq", "-j0", "-x", r"[/\\]tests[/\\]", VENV])
     stamp.write_text(digest)
 
 

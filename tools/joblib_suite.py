@@ -7,7 +7,6 @@ the backend in this process. A failure that is not in DELIBERATE, with its reaso
 status 1.
 """
 
-import fnmatch
 import os
 import sys
 import tempfile
@@ -22,8 +21,35 @@ import nbpar
 FILES = ("test_parallel.py", "test_config.py", "test_memmapping.py", "test_memory.py")
 OTHER_BACKENDS = {"threading", "multiprocessing", "sequential", "spawn", "dask"}
 
-#: This gives the reason for each expected failure, by a pattern for the test's name.
-DELIBERATE = {}
+#: This gives the tests that fail for each reason.
+DELIBERATE = {
+    "An array arrives as an array, and there is no memmap or temporary folder.": (
+        "test_auto_memmap_on_arrays_from_generator",
+        "test_managed_backend_reuse_temp_folder",
+        "test_memmap_returned_as_regular_array",
+        "test_memmapping_leaks",
+        "test_memmapping_temp_folder_thread_safety",
+        "test_parallel_config_no_backend",
+        "test_parallel_isolated_temp_folders",
+    ),
+    "A variable such as OMP_NUM_THREADS cannot raise a worker's share of the CPUs.": (
+        "test_threadpool_limitation_in_child_override",
+    ),
+    "It works, where loky raises an error or falls back to serial work.": (
+        "test_multiple_generator_call_separated_gc",
+        "test_nested_parallel_warnings",
+    ),
+    "A new initializer runs in the warm workers.": ("test_initializer_not_reused",),
+    "A library's inner function reads the worker's own copy of that library.": (
+        "test_globals_update_at_each_parallel_call",
+    ),
+    "The error has other words.": ("test_parallel_pickling",),
+    "The test reads loky's private attributes, or the name of its class.": (
+        "test_backend_batch_statistics_reset",
+        "test_error_capture",
+        "test_nested_parallelism_limit",
+    ),
+}
 
 
 class Plugin:
@@ -56,7 +82,8 @@ class Plugin:
         if report.when != "call" or not self.is_used:
             return
         name = report.nodeid.partition("::")[2]
-        reason = next((why for key, why in DELIBERATE.items() if fnmatch.fnmatch(name, key)), None)
+        function = name.partition("[")[0]
+        reason = next((why for why, tests in DELIBERATE.items() if function in tests), None)
         outcome = "deliberate" if report.failed and reason else report.outcome
         self.counts[outcome] += 1
         if report.failed:

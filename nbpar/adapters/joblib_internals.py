@@ -28,6 +28,11 @@ def unread_input(parallel: Any) -> Iterator[Any] | None:
     return unread
 
 
+def waiting_tasks(parallel: Any) -> int:
+    """Return the number of tasks that a call has read, and has not yet taken up to submit."""
+    return sum(map(len, parallel._ready_batches.queue))
+
+
 def leave_order_to_backend(parallel: Any) -> None:
     """Have `Parallel` wait in the backend for each batch, which may answer with any other's results.
 

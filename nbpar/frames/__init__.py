@@ -13,7 +13,7 @@ from . import pandas_apply, polars_apply
 from .items import ApplyCall
 
 
-class Kind(NamedTuple):
+class DataKind(NamedTuple):
     """This says how to apply a function to one type of data."""
 
     module: str
@@ -24,21 +24,21 @@ class Kind(NamedTuple):
 
 
 _KINDS = [
-    Kind("pandas", ("DataFrame",), pandas_apply.to_frame, ("raw", "result_type")),
-    Kind("pandas", ("Series",), pandas_apply.to_series),
-    Kind(
+    DataKind("pandas", ("DataFrame",), pandas_apply.to_frame, ("raw", "result_type")),
+    DataKind("pandas", ("Series",), pandas_apply.to_series),
+    DataKind(
         "pandas.core.groupby",
         ("DataFrameGroupBy", "SeriesGroupBy"),
         pandas_apply.to_groups,
         ("include_groups",),
     ),
-    Kind("polars", ("DataFrame",), polars_apply.to_rows, ("return_dtype", "inference_size")),
-    Kind("polars", ("Series",), polars_apply.to_series, ("return_dtype", "skip_nulls")),
-    Kind("polars.dataframe.group_by", ("GroupBy",), polars_apply.to_groups),
+    DataKind("polars", ("DataFrame",), polars_apply.to_rows, ("return_dtype", "inference_size")),
+    DataKind("polars", ("Series",), polars_apply.to_series, ("return_dtype", "skip_nulls")),
+    DataKind("polars.dataframe.group_by", ("GroupBy",), polars_apply.to_groups),
 ]
 
 
-def kind_of(data: object) -> Kind:
+def kind_of(data: object) -> DataKind:
     for kind in _KINDS:
         if is_instance(data, kind.module, *kind.classes):
             return kind

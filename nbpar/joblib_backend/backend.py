@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import joblib
-from joblib.parallel import FallbackToBackend, ParallelBackendBase
+from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBackend
 
 from nbpar.runtime.common.options import DEFAULTS, NAMES, Options
 from nbpar.runtime.common.user_frames import hidden_frames
@@ -79,14 +79,17 @@ class NbparBackend(ParallelBackendBase):  # type: ignore[misc]
         return max(1, most + 1 + n_jobs)
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **keywords: Any) -> int:
+        with hidden_frames():
+            count = self.effective_n_jobs(n_jobs)
+        if count == 1:  # joblib then warns of the options that need workers, such as a time-out.
+            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         if parallel is not self.parallel:
             # All the `Parallel` objects in a `parallel_config` block are given one backend, and
             # their calls may overlap. So each goes on with a copy of its own.
             own = copy.copy(self)
             own.parallel, own._keywords, own._call = parallel, self._keywords | keywords, None
             raise FallbackToBackend(own)
-        with hidden_frames():
-            return self.effective_n_jobs(n_jobs)
+        return count
 
     def start_call(self) -> None:
         from .calls import GeneratorCall, ListCall

@@ -29,15 +29,18 @@ from .batches import Batch, BatchFeed, BatchScheduler
 _STOP_SECONDS = 2.0
 
 
-class TaskTimeout(errors.TaskTimeout, multiprocessing.TimeoutError):
+class JoblibTaskTimeout(errors.TaskTimeout, multiprocessing.TimeoutError):
     """A task took too long. Code that was written for loky catches this too."""
 
 
-class WorkerDied(errors.WorkerDied, TerminatedWorkerError):  # type: ignore[misc]
+class JoblibWorkerDied(errors.WorkerDied, TerminatedWorkerError):  # type: ignore[misc]
     """A worker ended while it had a task. Code that was written for loky catches this too."""
 
 
-_AS_WITH_LOKY: dict[type, Any] = {errors.TaskTimeout: TaskTimeout, errors.WorkerDied: WorkerDied}
+_AS_WITH_LOKY: dict[type, Any] = {
+    errors.TaskTimeout: JoblibTaskTimeout,
+    errors.WorkerDied: JoblibWorkerDied,
+}
 
 
 @contextlib.contextmanager
@@ -67,6 +70,11 @@ class ListCall:
         if self._function is None:
             self._function = tasks[0][0]
             unread = joblib_internals.unread_input(self._parallel)
+            # With a fixed batch size, joblib has not asked `next_batch_size` before it read.
+            if self.feed.length is None and (left := inputs.count(unread)):
+                self.feed.length = (
+                    len(tasks) + joblib_internals.waiting_tasks(self._parallel) + left
+                )
             self.feed.runs_no_code = not inputs.may_change_arguments(unread)
         return self.feed.add(tasks, callback)
 

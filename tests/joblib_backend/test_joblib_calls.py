@@ -49,6 +49,10 @@ def test_where_the_tasks_run(nb):
     assert nb.eval("nbpar.configure(workers=0)\npids(-1) == here")
 
 
+def test_a_time_out_that_cannot_apply_gets_joblibs_warning(nb):
+    assert "does not support timeout" in nb.run("Parallel(1, timeout=1)([delayed(abs)(1)])").stderr
+
+
 def test_one_object_serves_several_calls_and_outlives_an_error(nb):
     assert nb.eval("""
         with Parallel(2) as parallel:
@@ -118,13 +122,13 @@ def test_an_argument_that_cannot_be_sent_is_named(nb):
 @pytest.mark.full
 @pytest.mark.parametrize("mode", MODES)
 def test_a_crash_or_a_time_out_is_both_nbpars_error_and_lokys(nb, mode):
-    reply = nb.fail(f"list(each(os._exit, [3], return_as={mode!r}))", "WorkerDied")
+    reply = nb.fail(f"list(each(os._exit, [3], return_as={mode!r}))", "JoblibWorkerDied")
     assert "exited with code 3 on item 0 (3) of _exit" in reply.message
     assert nb.eval("""
         from joblib.externals.loky.process_executor import TerminatedWorkerError
         [isinstance(sys.last_value, kind) for kind in (nbpar.WorkerDied, TerminatedWorkerError)]
     """) == [True, True]
-    nb.fail(f"list(each(after, ['never'], timeout=0.5, return_as={mode!r}))", "TaskTimeout")
+    nb.fail(f"list(each(after, ['never'], timeout=0.5, return_as={mode!r}))", "JoblibTaskTimeout")
     kinds = "nbpar.TaskTimeout, multiprocessing.TimeoutError"
     assert nb.eval(f"all(isinstance(sys.last_value, kind) for kind in ({kinds}))")
 
@@ -134,13 +138,13 @@ def test_a_crash_or_a_time_out_is_both_nbpars_error_and_lokys(nb, mode):
 def test_one_widget_counts_the_tasks_and_an_interrupt_stops_them(nb, mode):
     nb.start(f"""
         names = ["."] * 30 + ["never"] * 20
-        list(each(after, names, return_as={mode!r}))
+        list(each(after, names, batch_size=1, return_as={mode!r}))
     """)
     nb.listen(lambda reply: "30 of 50 items" in str(dashboard.views(reply)))
     nb.manager.interrupt_kernel()
     reply = nb.listen()
     assert reply.error == "KeyboardInterrupt"
-    assert len([d for d in reply.displays if "application/vnd.jupyter.widget-view+json" in d]) == 1
+    assert sum("nbpar-anchor" in shown.get("text/html", "") for shown in reply.displays) == 1
     assert nb.eval("from nbpar.runtime.run.run import active_runs\nlen(active_runs())") == 0
     assert nb.eval("each(times, [1, 2])") == [3, 6]
 

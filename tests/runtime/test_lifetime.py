@@ -187,6 +187,19 @@ def test_the_users_exit_handler_runs_before_the_workers_end(script):
     assert done.stdout == "1 2\n", done.stderr
 
 
+def test_a_scripts_objects_can_still_use_their_libraries_at_its_exit(script):
+    done = script(
+        """
+        import json, nbpar
+        class Report:
+            def __del__(self, dumps=json.dumps, print=print): print(dumps([1]))
+        report = Report()
+        nbpar.map(abs, [1], workers=1)
+        """
+    )
+    assert done.stdout == "[1]\n", done.stderr
+
+
 def test_a_folder_added_after_the_import_cannot_shadow_a_standard_module(script, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/secrets.py").touch()

@@ -71,6 +71,7 @@ ONLY_IF = {
     "_ipython_cache": False,  # IPython 7 adds it when a shell starts.
     "_is_fork_ctx": sys.version_info >= (3, 11, 6),
     "_normal_accessor": sys.version_info < (3, 11),
+    "_set_num_threads": False,  # numba adds it when it starts its threads.
     "_stride_tricks_impl": has_version("numpy", 2),
     "_torchdynamo_orig_backend": has_version("torch", 2, 9),
     "ArrowExtensionArray": has_version("pyarrow", 0),
@@ -137,7 +138,7 @@ def jitclass(_):
 
 
 def called_parallel(kind):
-    (parallel := kind(n_jobs=1))([])
+    (parallel := kind(n_jobs=2, backend="threading"))([])
     return parallel
 
 

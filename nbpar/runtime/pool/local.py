@@ -302,5 +302,6 @@ class LocalPool(Backend):
 #: A forked copy keeps the original's launchers alive, so that their finalizers do not run in it.
 _disowned: list[system.Launcher] = []
 POOL = LocalPool()
+atexit.register(POOL.modules.release_modules)
 atexit.register(POOL.shutdown, final=True)
 system.after_fork(POOL.reset_after_fork)

@@ -76,20 +76,25 @@ def runs_no_code(iterator: Any) -> bool:
     if kind is GeneratorType and _package_of(iterator) == "tqdm":
         source = getattr(iterator.gi_frame.f_locals.get("self"), "iterable", None)
         return type(source) in _CONTAINER_TYPES or runs_no_code(source)
-    if kind is GeneratorType:
-        if not _is_passive_loop(iterator):
-            return False
-        held = _held_by(iterator)
-    elif kind in _WRAPPERS:
-        groups = (part if type(part) is tuple else (part,) for part in gc.get_referents(iterator))
-        held = list(itertools.chain.from_iterable(groups))
-    elif kind.__module__ == "builtins" and kind.__name__ == "iterator":
+    if kind in _WRAPPERS or (kind is GeneratorType and _is_passive_loop(iterator)):
+        return all(map(runs_no_code, inner_iterators(iterator)))
+    if kind.__module__ == "builtins" and kind.__name__ == "iterator":
         # This kind indexes the one object that it holds.
         arrays = loaded_classes("numpy", "ndarray")
         return all(type(part) in arrays for part in gc.get_referents(iterator))
+    return kind in _SOURCES
+
+
+def inner_iterators(iterator: Any) -> list[Any]:
+    """Return the iterators that a generator, or a wrapper such as `zip`, may read from."""
+    if type(iterator) is GeneratorType:
+        held = _held_by(iterator)
+    elif type(iterator) in _SOURCES:
+        held = []
     else:
-        return kind in _SOURCES
-    return all(runs_no_code(part) for part in held if issubclass(type(part), Iterator))
+        groups = (part if type(part) is tuple else (part,) for part in gc.get_referents(iterator))
+        held = list(itertools.chain.from_iterable(groups))
+    return [part for part in held if issubclass(type(part), Iterator)]
 
 
 def _is_passive_loop(generator: Any) -> bool:

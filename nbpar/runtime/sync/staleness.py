@@ -71,6 +71,10 @@ class ModuleWatch:
         self.reloads += bool(users) or library
         return bool(users), library
 
+    def release_modules(self) -> None:
+        """Let Python finalize a script's objects at its exit, before it empties their libraries."""
+        self._modules, self._order, self._specs = {}, [], {}
+
     def warn_of_edits(self, names: Iterable[str]) -> None:
         """Warn of each of these modules whose file was edited after the notebook imported it."""
         for name in sorted(names):

@@ -31,7 +31,7 @@ class Numbers:
         ("(x for x in enumerate(zip('abc', range(9))))", 3, False),
         ("(x for x in itertools.product(enumerate('ab'), numbers()))", 6, False),
         ("(x for x in range(5) if x)", None, False),
-        ("(x for x in range(5) for y in range(2))", None, False),
+        ("(x for x in range(5) for y in (0, 1))", None, False),
         ("(x for x in range(1 << 70))", None, False),
         ("(x for x in itertools.count())", None, False),
         ("(delayed(abs)(x, key=x + 1) for x in range(5))", 5, False),
@@ -50,7 +50,8 @@ def test_an_input_is_surveyed_without_being_read(source, count, may_change):
 
 
 @pytest.mark.parametrize(
-    "source", [enumerate(range(6)), zip("abcdef", range(9)), itertools.product("ab", "abc")]
+    "source",
+    [enumerate(range(6)), zip("abcdef", range(6), strict=True), itertools.product("ab", "abc")],
 )
 def test_what_has_been_read_is_not_counted(source):
     next(tasks := (x for x in source))

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def _row_operation(frame: Any, result_type: str | None = None) -> Any:
@@ -21,8 +21,15 @@ def rows_of(frame: Any) -> Iterator[Any]:
 
 def apply_to_rows(frame: Any, map_rows: Callable[[], list[Any]], result_type: str | None) -> Any:
     """Return what ``frame.apply(..., axis=1)`` makes of the results of ``map_rows()``."""
+    from pandas.core.dtypes.common import is_sequence
+
     operation = _row_operation(frame, result_type)  # This checks `result_type` before any work.
-    combined = operation.wrap_results(dict(enumerate(map_rows())), frame.index)
+    results = map_rows()
+    if is_sequence(results[0]):
+        combined = operation.wrap_results(dict(enumerate(results)), frame.index)
+    else:  # pandas does the same through a dict, which takes twice the memory of the numbers in it.
+        combined = frame._constructor_sliced(results)
+        combined.index = frame.index
     return combined.__finalize__(frame, method="apply")
 
 
@@ -33,16 +40,35 @@ def group_of(data: Any, rows: slice, key: Any) -> Any:
     return group
 
 
+class Groups(NamedTuple):
+    """This says which rows are in each group."""
+
+    keys: list[Any]
+    #: These are the positions of the first group's rows, then of the second's, and so on.
+    order: Any
+    #: This has where each group begins in `order`, and then where the last one ends.
+    starts: Any
+
+
+def _groups(own_loop: Callable[..., Any], rows: int) -> Groups:
+    """Find the groups by running pandas' own loop on the rows' positions."""
+    numpy = sys.modules["numpy"]
+    numbers = sys.modules["pandas"].Series(numpy.arange(rows))
+    found, _ = own_loop(lambda group: (group.name, group._values), numbers)
+    keys, positions = zip(*found, strict=True)
+    return Groups(list(keys), numpy.concatenate(positions), numpy.cumsum([0, *map(len, positions)]))
+
+
 def apply_to_groups(
     grouped: Any,
     function: Callable[[Any], Any],
-    map_groups: Callable[[Callable[[Any], Any], Any, list[Any], list[Any]], tuple[list[Any], bool]],
+    map_groups: Callable[[Callable[[Any], Any], Any, Groups], tuple[list[Any], bool]],
     keywords: dict[str, Any],
 ) -> Any:
     """Return ``grouped.apply(function)``, with ``map_groups`` in place of its loop.
 
-    That gets the function, the data, and each group's key and row positions. It returns the
-    results, and whether every one of them has its group's index.
+    That gets the function, the data and its groups. It returns the results, and whether every one
+    of them has its group's index.
     """
     # pandas 2.2 renamed the first of these, and pandas 2.1 the second.
     attribute = "_grouper" if "_grouper" in vars(grouped) else "grouper"
@@ -54,11 +80,7 @@ def apply_to_groups(
         if axis or not grouper.ngroups:  # Only pandas 2 can group columns.
             result: tuple[list[Any], bool] = own_loop(function, data, *[axis] * bool(axis))
             return result
-        numbers = sys.modules["pandas"].Series(sys.modules["numpy"].arange(len(data)))
-        found, _ = own_loop(lambda group: (group.name, group.to_numpy()), numbers)
-        keys, positions = map(list, zip(*found, strict=True))
-        del numbers, found
-        results, keep_their_index = map_groups(function, data, keys, positions)
+        results, keep_their_index = map_groups(function, data, _groups(own_loop, len(data)))
         return results, not keep_their_index
 
     changed = copy.copy(grouped)

@@ -82,9 +82,9 @@ def to_groups(grouped: Any, call: ApplyCall) -> Any:
     call.require_axis("a GroupBy", 0, "index")
 
     def map_groups(
-        function: Callable[[Any], Any], data: Any, keys: list[Any], positions: list[Any]
+        function: Callable[[Any], Any], data: Any, found: internals.Groups
     ) -> tuple[list[Any], bool]:
-        groups = PandasGroups(data, keys, positions)
+        groups, keys = PandasGroups(data, found), found.keys
         items = Items(groups, lambda index: f"group {shown(keys[index])}", groups.slices.shared)
         results = call.map(function, items)
         pandas = sys.modules["pandas"]

@@ -113,13 +113,10 @@ class RowFunction:
 class PandasGroups(WindowedItems):
     """These are the groups that a GroupBy's ``apply`` passes, each with its key as its `name`."""
 
-    def __init__(self, data: Any, keys: list[Any], positions: list[Any]) -> None:
-        numpy = sys.modules["numpy"]
-        super().__init__(len(keys), data.shape[1] if data.ndim == 2 else 1)
-        self.keys = keys
-        #: Where each group begins in the slices' order, and then where the last one ends.
-        self._starts = numpy.cumsum([0, *map(len, positions)])
-        self.slices = FrameSlices(data, numpy.concatenate(positions))
+    def __init__(self, data: Any, groups: pandas_apply_internals.Groups) -> None:
+        super().__init__(len(groups.keys), data.shape[1] if data.ndim == 2 else 1)
+        self.keys, self._starts = groups.keys, groups.starts
+        self.slices = FrameSlices(data, groups.order)
 
     def index_of(self, group: int) -> Any:
         return self.slices.index[self._starts[group] : self._starts[group + 1]]

@@ -42,13 +42,21 @@ def test_each_item_runs_once_whatever_the_order_and_the_cuts(count, size, lazy, 
     assert sorted(workers.called) == list(range(count))
 
 
-def test_chunks_grow_to_twenty_milliseconds_and_shrink_at_the_end():
+def test_chunks_grow_to_twenty_milliseconds_then_to_a_hundred_and_shrink_at_the_end():
     workers = items(range(20_000), 1)
     workers.run(lambda rank: workers.finish(rank, 2**-13))
     sizes = [len(chunk) for chunk in workers.sent]
     assert sizes[:5] == [1, 8, 64, 163, 163]
-    assert sizes[3:] == sorted(sizes[3:], reverse=True)
+    longest = sizes.index(819)
+    assert sizes[: longest + 1] == sorted(sizes[: longest + 1])
+    assert sizes[longest:] == sorted(sizes[longest:], reverse=True)
     assert sizes[-1] == 1
+
+
+def test_one_slow_item_does_not_make_the_chunks_after_it_longer():
+    workers = items(range(20_000), 1)
+    workers.run(lambda rank: workers.finish(rank, 2**-13 if workers.called else 60))
+    assert [len(chunk) for chunk in workers.sent[:6]] == [1, 1, 8, 64, 163, 163]
 
 
 def test_slow_items_travel_alone_unless_each_chunk_has_a_large_overhead():

@@ -3,6 +3,7 @@
 No one size suits all work. Small chunks spend their time on messages, and large ones leave workers
 idle at the end or behind a slow item. So the size is measured. The first chunks hold one item.
 After each, the size moves towards as many items as take 20 ms, and it shrinks again near the end.
+A worker waits for about a millisecond between chunks, so in a long run they grow to 100 ms.
 
 Some costs are paid once for a chunk of any length, and chunks grow until that *overhead* is a small
 part of their time. The usual cause is an object that all the items hold, such as their parent,
@@ -19,8 +20,10 @@ from nbpar import system
 from nbpar.runtime.common.protocol import ChunkOutcome
 from .feed import CHUNK_BYTES
 
-#: The seconds of work to aim for in a chunk, and a chunk's time limit.
-_CHUNK_SECONDS, _TIME_LIMIT = 0.02, 0.1
+#: A chunk aims at this share of a worker's time so far, within these limits in seconds.
+_SHARE_OF_RUN, _FEWEST_SECONDS, _MOST_SECONDS = 0.1, 0.02, 0.1
+#: A chunk is cut short once it has taken this many times as long as was aimed at.
+_LIMIT_FACTOR = 5
 #: A chunk is at most this many times as long as one that has been measured.
 _GROWTH = 8
 #: A chunk's work should be this many times its overhead, and near the end at least this many.
@@ -48,9 +51,9 @@ class ChunkSizer:
 
     def __init__(self) -> None:
         #: This only grows, so it is never less than what a busy worker was told.
-        self.time_limit = _TIME_LIMIT
+        self.time_limit = _LIMIT_FACTOR * _FEWEST_SECONDS
         self._size = self._smallest = 1
-        self._item_bytes = 0.0
+        self._item_bytes = self._worked_seconds = 0.0
         self._trial_size = 1
         #: By the number of binary digits in its length, the latest chunk of about that length.
         self._costs: dict[int, ChunkCost] = {}
@@ -75,12 +78,15 @@ class ChunkSizer:
         # While the kernel pickles, it serves none of the other workers.
         overhead = in_worker + share * cost.seconds * workers
         rate = outcome.done / max(outcome.seconds - in_worker, 1e-6)
-        ideal = int(rate * max(_CHUNK_SECONDS, _OVERHEADS * overhead))
+        # One slow item must not make the chunks longer, so no chunk counts for more than the most.
+        self._worked_seconds += min(outcome.seconds, _MOST_SECONDS) / workers
+        aim = min(max(_FEWEST_SECONDS, _SHARE_OF_RUN * self._worked_seconds), _MOST_SECONDS)
+        ideal = int(rate * max(aim, _OVERHEADS * overhead))
         # Items of very different sizes can look like repeated bytes, so large chunks grow slowly.
         growth = 2 if cost.nbytes - cost.reused_bytes > CHUNK_BYTES else _GROWTH
         self._size = max(1, min(ideal, max(self._size, growth * outcome.done)))
         self._smallest = int(rate * _FEWEST_OVERHEADS * overhead)
-        self.time_limit = max(self.time_limit, 2 * _OVERHEADS * overhead)
+        self.time_limit = max(self.time_limit, _LIMIT_FACTOR * aim, 2 * _OVERHEADS * overhead)
         self._item_bytes = max(self._item_bytes / 2, (cost.nbytes - repeated) / outcome.done)
         if repeated:  # The earlier estimate took the repeated bytes for an item's own.
             self._item_bytes = (cost.nbytes - repeated) / outcome.done

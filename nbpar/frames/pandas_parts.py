@@ -104,10 +104,22 @@ class RowFunction:
     """
 
     function: Callable[[Any], Any]
+    #: This is the index of the last result that was a Series.
+    _labels: Any = None
 
     def __call__(self, row: Any) -> Any:
         result = completed(self.function(row))
-        return result.copy(deep=False) if isinstance(result, type(row)) else result
+        if not isinstance(result, type(row)):
+            return result
+        result = result.copy(deep=False)
+        # Results that have one index object are much faster to send, and for pandas to combine.
+        if result.index.inferred_type == "string" and result.index.identical(self._labels):
+            result.index = self._labels
+        self._labels = result.index
+        return result
+
+    def __reduce__(self) -> Any:
+        return RowFunction, (self.function,)
 
 
 class PandasGroups(WindowedItems):

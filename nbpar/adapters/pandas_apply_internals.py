@@ -53,7 +53,7 @@ class Groups(NamedTuple):
 def _groups(own_loop: Callable[..., Any], rows: int) -> Groups:
     """Find the groups by running pandas' own loop on the rows' positions."""
     numpy = sys.modules["numpy"]
-    numbers = sys.modules["pandas"].Series(numpy.arange(rows))
+    numbers = sys.modules["pandas"].Series(numpy.arange(rows, dtype=numpy.min_scalar_type(-rows)))
     found, _ = own_loop(lambda group: (group.name, group._values), numbers)
     keys, positions = zip(*found, strict=True)
     return Groups(list(keys), numpy.concatenate(positions), numpy.cumsum([0, *map(len, positions)]))

@@ -107,7 +107,10 @@ class _ItemOptions:
     ) -> None:
         self.options, self._lease = options_and_lease(arguments, also_known)
         if (errors := arguments["errors"]) not in ("raise", "collect"):
-            raise ValueError(f'errors must be "raise" or "collect"; got {errors!r}')
+            raise ValueError(
+                f'errors must be "raise" or "collect"; got {errors!r}. '
+                f"If it is your function's, {how_to_pass('errors', arguments)}."
+            )
         self._collect = errors == "collect"
         self._retries = whole_number("retries", arguments["retries"], 0, "2")
         size = arguments["batch_size"]
@@ -145,6 +148,8 @@ def map_job(public: Any, arguments: Arguments, feed_type: type[Feed] = Feed) -> 
 
 
 def _hint_at_frame(source: Any, options: Options) -> None:
+    if is_instance(source, "pyarrow", "Table", "RecordBatch"):
+        _hint(options, "the items of a table are its columns. For its rows, add batch_size=.")
     for library, items in (("pandas", "column names"), ("polars", "columns")):
         if is_instance(source, library, "DataFrame"):
             name = name_in(namespace(), source) or "df"

@@ -47,6 +47,15 @@ def kind_of(data: object) -> DataKind:
         remedy = "The data comes first, as in nbpar.apply(df, function, axis=1)."
     elif is_instance(data, "polars", "LazyFrame"):
         remedy = "Call its .collect() first."
+    elif is_instance(data, "polars", "Expr"):
+        remedy = 'Pass the column itself, as in nbpar.apply(df["x"], function).'
+    elif is_instance(data, "pandas.core.resample", "Resampler"):
+        remedy = 'Group by time instead, as in df.groupby(pd.Grouper(freq="D")).'
+    elif is_instance(data, "pandas.core.window.rolling", "BaseWindow"):
+        remedy = (
+            "nbpar.map(function, windows) gives a list with a result for each window, "
+            "also for the short ones at the start."
+        )
     raise TypeError(
         "nbpar.apply takes a DataFrame, a Series or a GroupBy, of pandas or polars; "
         f"got a {type(data).__name__}.\n  {remedy}"

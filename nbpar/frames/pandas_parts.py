@@ -9,6 +9,7 @@ from typing import Any
 from nbpar.adapters import pandas_apply_internals
 from nbpar.runtime.common.coroutines import completed
 from nbpar.sharing.lists import pack_list
+from nbpar.transfer.objects.numpy_nan import marked
 from .items import WindowedItems
 
 #: Text is pickled in blocks of this many rows.
@@ -48,7 +49,7 @@ class FrameSlices:
             return
         starts = range(0, len(self.index), _BLOCK_ROWS)
         rows = (self._positions(start, start + _BLOCK_ROWS) for start in starts)
-        blocks = ([text[block].tolist() for text in texts.values()] for block in rows)
+        blocks = ([marked(text[block].tolist()) for text in texts.values()] for block in rows)
         self._blocks = pack_list(blocks, "the text")
         self._columns, self._is_series = frame.columns, is_series
         self.shared = frame.copy(deep=False)

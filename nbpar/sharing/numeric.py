@@ -94,6 +94,8 @@ def shared_copies(values: list[Any], labels: list[str]) -> list[Any]:
 def _movable(value: Any, label: str) -> Any:
     if is_tensor(value):
         return value.detach().as_subclass(sys.modules["torch"].Tensor)
+    if is_xarray(value):
+        return value.compute()  # This reads what is still in a file, and leaves the rest as it is.
     if is_polars(value) and polars_frames.is_large(value):
         _warn_of_private_columns(value, label)
     return _with_arrow_text(value, label) if is_frame(value) else value

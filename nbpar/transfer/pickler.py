@@ -13,6 +13,7 @@ import cloudpickle
 from nbpar.adapters.cloudpickle_internals import is_importable, reduce_builtin_class, reduce_module
 from .code import library_objects
 from .code.variables import Variable, bind, identity, nothing
+from .objects import numpy_nan
 from .objects.type_checks import HEAP_TYPE, loaded_classes
 from .reducers import (
     archives,
@@ -175,7 +176,7 @@ class Pickler(BasePickler):
         self.open_variables.append(variable)
         self._switch_label(variable.label)
         where = variable.home, variable.name, variable.label, variable.watched
-        return bind, (*where, variable.value, _EndOfVariable())
+        return bind, (*where, *numpy_nan.marked([variable.value]), _EndOfVariable())
 
     def _end_variable(self, _: _EndOfVariable) -> Any:
         self.open_variables.pop()

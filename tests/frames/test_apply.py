@@ -49,6 +49,10 @@ def test_a_crash_names_the_label(nb):
     [
         ("inverse, df", "TypeError", "The data comes first"),
         ("[1], abs", "TypeError", "nbpar.map(function, items)"),
+        ("df.x.rolling(2), sum", "TypeError", "nbpar.map(function, windows)"),
+        ("df.x.set_axis(pd.to_datetime(df.x)).resample('D'), sum", "TypeError", "pd.Grouper"),
+        ("df, pd.to_numeric, errors='coerce'", "ValueError", 'kwargs={"errors": ...}'),
+        ("df, lambda b: b.x.sort_values(), axis=1, batch_size=3", "ValueError", "another order"),
         ("df, 'sum'", "TypeError", "second argument must be a function"),
         ("df, inverse", "KeyError", "add axis=1"),
         ("df, lambda row: row.x", "AttributeError", "add axis=1"),
@@ -107,6 +111,35 @@ def test_a_map_over_a_frame_gets_a_hint(nb):
     reply = nb.run("nbpar.map(str, df)")
     assert reply.result == ["k", "x", "text"]
     assert "its column names. For its rows, use nbpar.apply(df," in reply.stderr
+
+
+@marks.needs("pyarrow")
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_map_over_an_arrow_table_gives_every_column(nb, rows):
+    nb.run(f"import pyarrow as pa; table = pa.table(dict.fromkeys('abc', range({rows})))")
+    reply = nb.run("nbpar.map(len, table)")
+    assert reply.result == [rows] * 3
+    assert "the items of a table are its columns" in reply.stderr
+    assert nb.eval("nbpar.map(lambda b: b['a'].to_pylist(), table, batch_size=2)") == [*range(rows)]
+
+
+def test_a_batch_may_return_a_new_series_whatever_its_own_labels(nb):
+    cell = "nbpar.map(lambda b: pd.Series(b.values), pd.Series([7, 8, 9], [2, 0, 1]), batch_size=3)"
+    assert nb.eval(f"list(map(int, {cell}))") == [7, 8, 9]
+
+
+def test_numpys_nan_stays_itself_and_no_other_nan_becomes_it(nb):
+    nb.run(
+        """
+        from numpy import nan
+        values = ["a", nan, float("nan")]
+        column, expected = pd.Series(values, dtype=object), [False, True, False]
+        assert nbpar.map(lambda x: x is nan, values) == expected
+        assert nbpar.map(lambda at: column[at] is np.nan, range(3)) == expected
+        assert [x is nan for x in nbpar.map(lambda x: x, values)] == expected
+        assert list(nbpar.apply(column.to_frame(), lambda row: row[0] is nan, axis=1)) == expected
+        """
+    )
 
 
 @pytest.mark.full

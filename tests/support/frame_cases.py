@@ -19,7 +19,7 @@ VALUES = {
     "float32": [0.5, 2.0, np.nan],
     "float64": [0.1, 2.0, np.nan],
     "bool": [True, False],
-    "object": [*_WORDS, None, np.nan],
+    "object": [*_WORDS, None, np.nan, float("nan")],
     "str": _WORDS,
     "string[python]": [*_WORDS, None],
     "string[pyarrow]": [*_WORDS, None],
@@ -32,7 +32,7 @@ VALUES = {
     "timedelta64[ns]": [pd.Timedelta(1, "D"), None],
     "category": [*_WORDS, None],
     pd.CategoricalDtype([2, 1, 9], ordered=True): [1, 2, None],
-    np.dtype(object): [1, "a", (1, 2), None],
+    np.dtype(object): [1, "a", (1, 2), None, np.nan],
 }
 
 
@@ -112,7 +112,7 @@ def describe(value):
         # pandas' own `apply` leaves a row's `.array` stale, so the cells are not read from that.
         cells = [describe(value.iloc[at]) for at in range(len(value))]
         return repr((value.name, value.dtype, value.index.tolist(), value.index.names, cells))
-    return f"{type(value).__name__} {value!r}"
+    return "np.nan itself" if value is np.nan else f"{type(value).__name__} {value!r}"
 
 
 def with_new_entry(part):

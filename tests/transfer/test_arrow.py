@@ -334,3 +334,7 @@ def test_xarray_objects_are_shared(nb):
     )
     assert nb.run("nbpar.spawn(write)").stderr == ""
     assert nb.eval("shared.a[:3, 0].values.tolist(), float(data.a.sum())") == ([1, 2, 0], 0)
+    nb.run("data.to_netcdf('data.nc', engine='scipy')")
+    nb.run("with xr.open_dataset('data.nc') as lazy: shared = nbpar.share(lazy)")
+    assert nb.run("nbpar.spawn(write)").stderr == ""
+    assert nb.eval("shared.a[:3, 0].values.tolist()") == [1, 2, 0]

@@ -63,7 +63,10 @@ class BatchFunction(MappedFunction):
     def __call__(self, items: Sequence[Any]) -> list[Any]:
         columns = zip(*items, strict=True) if self.star else [items]
         arguments = [self._argument(at, column) for at, column in enumerate(columns)]
-        return _one_for_each(completed(self.function(*arguments)), len(items))
+        returned = completed(self.function(*arguments))
+        results = _one_for_each(returned, len(items))
+        _require_same_order(arguments[0], returned)
+        return results
 
     def _argument(self, at: int, column: Sequence[Any]) -> Any:
         if at not in self.datasets:
@@ -71,6 +74,19 @@ class BatchFunction(MappedFunction):
         if is_sliced(data := self.datasets[at]):
             return _by_position(data)[column[0] : column[-1] + 1]
         return [data[index] for index in column]
+
+
+def _require_same_order(batch: Any, returned: Any) -> None:
+    """Refuse a pandas result that has the batch's labels in another order, as after sorting."""
+    if not all(is_instance(part, "pandas", "DataFrame", "Series") for part in (batch, returned)):
+        return
+    given, got = batch.index, returned.index
+    is_new = is_instance(got, "pandas", "RangeIndex") and (got.start, got.step) == (0, 1)
+    if not is_new and not got.equals(given) and set(got) == set(given):
+        raise ValueError(
+            "With batch_size=, results go to the items in order, but the function returned its "
+            "rows in another order.\n  Put them back first, as in result.loc[batch.index]."
+        )
 
 
 def _one_for_each(returned: Any, count: int) -> list[Any]:

@@ -25,6 +25,8 @@ _DATASETS = (
     ("torch.utils.data", "Dataset"),
     ("datasets", "Dataset"),
 )
+#: These only look like datasets. A table's length counts its rows, but an index picks a column.
+_NO_DATASETS = (("torch.utils.data", "IterableDataset"), ("pyarrow", "Table", "RecordBatch"))
 
 
 def loaded_classes(module: str, *names: str) -> tuple[type, ...]:
@@ -90,7 +92,7 @@ def is_dataset(source: Any) -> bool:
     kind = type(source)
     if not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
         return False
-    if isinstance(source, (Mapping, *loaded_classes("torch.utils.data", "IterableDataset"))):
+    if isinstance(source, Mapping) or any(is_instance(source, *where) for where in _NO_DATASETS):
         return False
     known = LazyList, *(k for where in _DATASETS for k in loaded_classes(*where))
     return isinstance(source, known) or getattr(kind, "__iter__", None) in (None, Sequence.__iter__)

@@ -10,6 +10,7 @@ from typing import Any
 from nbpar.adapters.numpy_internals import reduce_masked, root_of
 from nbpar.system.pages import maps_file
 from nbpar.transfer.memory.views import NUMPY, SMALL, View, bounds
+from nbpar.transfer.objects import numpy_nan
 from nbpar.transfer.objects.type_checks import has_plain_dtype
 from nbpar.transfer.payload import current_unpacker
 from .base import BasePickler
@@ -45,6 +46,9 @@ def _gather(view: View) -> View:
 def reduce_array(pickler: BasePickler, array: Any) -> Any:
     np = sys.modules["numpy"]
     kind = type(array)
+    if kind is np.ndarray and array.dtype == object:
+        make, args, (*layout_state, values) = array.__reduce__()
+        return make, args, (*layout_state, numpy_nan.marked(values))
     if not has_plain_dtype(array):
         return NotImplemented
     if not array.nbytes:  # numpy's own pickle would change the byte order.

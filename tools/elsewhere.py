@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 HOME = Path(os.environ.get("NBPAR_ELSEWHERE") or Path.home() / ".cache/nbpar/elsewhere")
 
 TOOLS = ["hypothesis", "nbclient", "pytest", "pytest-timeout", "pytest-xdist"]
-LIBRARIES = ["matplotlib", "multiprocess", "numpy", "pandas", "pyarrow", "tqdm"]
+LIBRARIES = ["joblib", "matplotlib", "multiprocess", "numpy", "pandas", "pyarrow", "tqdm"]
 #: Wine uses Microsoft's builds of these, from conda. With its own, numpy 2 fails and gloo hangs.
 MICROSOFT_RUNTIME = "concrt140,msvcp140,msvcp140_atomic_wait,ucrtbase,vcruntime140,vcruntime140_1"
 #: These are Colab's versions in August 2026, from pip-freeze.txt in googlecolab/backend-info.
@@ -205,7 +205,8 @@ class Windows(Linux):
     def test(self, args):
         try:
             self.wine("winecfg", "-v", "win10")
-            super().test(args)
+            # Wine is several times slower, so the longest tests need more than the usual limit.
+            super().test(["--timeout", "600", *args])
         finally:
             # This ends the processes of this place's own Wine prefix, and no others.
             subprocess.run(["wineserver", "-k"], env=self.environment())
@@ -252,7 +253,7 @@ PLACES = [
         "oldest",
         "Python 3.10, the oldest dependencies allowed, torch 2.4, numpy 1.26 and pandas 2.0",
         "3.10",
-        pins=("numpy==1.26.*", "pandas==2.0.*"),
+        pins=("numpy==1.26.*", "pandas==2.0.*", "joblib==1.3.*"),
         conda_packages=("pytorch=2.4.*=cpu_generic*", "numpy=1.26"),
     ),
     Colab("colab", "Python 3.13 and Colab's versions, none of which pip may replace", "3.13"),

@@ -73,7 +73,9 @@ def test_loading_patches_nothing_and_uninstall_restores_everything(new_kernel):
         before = state()
         """
     )
-    assert nb.eval("%load_ext nbpar\nstate() == before")
+    # Loading adds only the finder that registers the backend's name when joblib is imported.
+    nb.run("%load_ext nbpar\nbefore[2].insert(0, sys.meta_path[0])")
+    assert nb.eval("type(sys.meta_path[0]).__name__, state() == before") == ("ImportHook", True)
     assert nb.eval(
         "%nbpar install\n%nbpar install\nmp.set_start_method('spawn')\nstate() != before"
     )

@@ -183,6 +183,7 @@ class Windows(Linux):
             "WINEPREFIX": str(self.folder / "wine"),
             "WINEPATH": f"Z:{self.prefix};Z:{self.prefix}/Library/bin".replace("/", "\\"),
             "WINEDEBUG": "-all",
+            "NBPAR_TEST_PATIENCE": os.environ.get("NBPAR_TEST_PATIENCE", "300"),
             # Wine must not offer to download .NET or a browser, or open a debugger after a crash.
             "WINEDLLOVERRIDES": f"mscoree,mshtml,winedbg.exe=d;{MICROSOFT_RUNTIME}=n,b",
         }
@@ -206,7 +207,7 @@ class Windows(Linux):
         try:
             self.wine("winecfg", "-v", "win10")
             # Wine is several times slower, so the longest tests need more than the usual limit.
-            super().test(["--timeout", "600", *args])
+            super().test(["--timeout", "1200", *args])
         finally:
             # This ends the processes of this place's own Wine prefix, and no others.
             subprocess.run(["wineserver", "-k"], env=self.environment())
@@ -232,10 +233,10 @@ class WindowsTorch(Windows):
 
     def environment(self):
         # With the first one unset, OpenMP asks about the CPUs with a call that Wine lacks.
-        return super().environment() | {"KMP_AFFINITY": "disabled", "NBPAR_TEST_PATIENCE": "300"}
+        return super().environment() | {"KMP_AFFINITY": "disabled"}
 
     def test(self, args):
-        super().test(["-o", f"testpaths={self.tests}", "--timeout", "1200", *args])
+        super().test(["-o", f"testpaths={self.tests}", *args])
 
 
 def relay(fd):

@@ -4,8 +4,13 @@ import os
 import sys
 
 import pytest
+from support import marks
 
-pytestmark = [pytest.mark.full, pytest.mark.once]
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.once,
+    pytest.mark.skipif(marks.WINE, reason="Wine gives the caller's CPU time for every process."),
+]
 
 SCRIPT = """
     import os, nbpar

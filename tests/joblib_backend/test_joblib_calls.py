@@ -141,6 +141,7 @@ def test_one_widget_counts_the_tasks_and_an_interrupt_stops_them(nb, mode):
         list(each(after, names, batch_size=1, return_as={mode!r}))
     """)
     nb.listen(lambda reply: "30 of 50 items" in str(dashboard.views(reply)))
+    nb.listen(lambda reply: "nbpar-anchor" in str(reply.displays))  # It follows the first view.
     nb.manager.interrupt_kernel()
     reply = nb.listen()
     assert reply.error == "KeyboardInterrupt"

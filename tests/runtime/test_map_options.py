@@ -197,7 +197,7 @@ def test_async_functions(nb, workers):
     )
     traceback = nb.fail("nbpar.map(twice, ['bad'])", "ZeroDivisionError").traceback
     assert "in twice" in traceback
-    assert "asyncio" not in traceback.replace("await asyncio", "")
+    assert "asyncio/" not in traceback.replace("\\", "/")  # No frame is in that package's files.
 
 
 @marks.posix

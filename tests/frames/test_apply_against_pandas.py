@@ -31,6 +31,7 @@ def test_apply_equals_pandas(kind, monkeypatch):
 
 @pytest.mark.needs("pandas")
 @pytest.mark.once
+@pytest.mark.full
 @pytest.mark.local("The hosts do not have the tests' folder.")
 @pytest.mark.parametrize("kind", ["frame", "series", "groups"])
 def test_apply_in_workers_equals_pandas(nb, kind):

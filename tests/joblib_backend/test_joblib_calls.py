@@ -150,6 +150,25 @@ def test_one_widget_counts_the_tasks_and_an_interrupt_stops_them(nb, mode):
     assert nb.eval("each(times, [1, 2])") == [3, 6]
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("mode", MODES)
+def test_an_interrupt_while_the_widget_is_drawn_is_not_lost(nb, mode):
+    nb.fail(
+        f"""
+        import signal
+        def interrupt_once(message):
+            get_ipython().display_pub.unregister_hook(interrupt_once)
+            open("drawn", "w").close()
+            try: signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt: pass  # A finalizer drops it in the same way.
+            return message
+        get_ipython().display_pub.register_hook(interrupt_once)
+        list(each(after, ["drawn"] * 2, return_as={mode!r}))
+        """,
+        "KeyboardInterrupt",
+    )
+
+
 def test_options_come_from_the_defaults_and_from_the_block(nb):
     nb.run("draw = lambda _: np.random.random()\nnbpar.configure(seed=1)")
     assert nb.eval("each(draw, range(4)) == nbpar.map(draw, range(4))")

@@ -25,6 +25,7 @@ from typing import Any
 from IPython import get_ipython
 from IPython.display import display
 
+from nbpar.runtime.common import interrupts
 from .clearing import ClearWatcher, Mark, watcher_of
 from .text import as_text
 from .view import View
@@ -93,8 +94,13 @@ class Dashboard:
         self.is_open = False
         self._opened_at = self._text_due = 0.0
 
+    @interrupts.deferred()
     def show(self, view: View) -> None:
-        """Show or update the view. Only the cell's own thread may call this."""
+        """Show or update the view. Only the cell's own thread may call this.
+
+        An interrupt waits for this. In the kernel's code for output, it could be lost or leave a
+        lock held.
+        """
         if is_opening := not self.is_open:
             self.is_open, self._opened_at, self._text_due = True, time.monotonic(), 0.0
             self._clears.before_waiting.append(self.restore)

@@ -47,7 +47,9 @@ class _TaskChunk(Chunk):
         return _TaskChunk(start, super().part(start, end).items, repeated=self.repeated)
 
     def pack(self, sender: Sender) -> list[Payload]:
-        tasks = self.repeated.replaced(self.items, sender) if sender.frozen else self.items
+        # A pickle inside another brings its own segments, which cannot go to another host.
+        may_reuse = sender.frozen and not sender.remote
+        tasks = self.repeated.replaced(self.items, sender) if may_reuse else self.items
         # The sender warns if tasks with different indices have the same random generator. A library
         # knows what it passes: scikit-learn gives every task an estimator that none of them uses.
         is_users = is_users_module(getattr(tasks[0][0], "__module__", None))

@@ -214,7 +214,7 @@ def test_writes_reach_a_memmap_and_are_reported_lost_elsewhere(nb):
         assert "changed its items, which were copies" in reply.stderr
 
 
-def test_a_repeated_argument_is_pickled_once_and_each_task_has_its_own_copy(nb):
+def test_a_repeated_argument_is_pickled_once_and_each_task_has_its_own_copy(nb, start):
     lengths, pickles = nb.eval("""
         from unittest import mock
         from nbpar.transfer import sender
@@ -224,7 +224,8 @@ def test_a_repeated_argument_is_pickled_once_and_each_task_has_its_own_copy(nb):
             lengths = each(shorten, [texts] * 9, batch_size=1)
         lengths, sum(call.args[0] is texts for call in pack.call_args_list)
     """)
-    assert (lengths, pickles) == ([19_999] * 9, 1)
+    assert lengths == [19_999] * 9
+    assert pickles == (0 if start == "dask" else 1)  # On a cluster, it goes inside each chunk.
 
 
 def test_a_generator_function_may_add_to_an_argument(nb):

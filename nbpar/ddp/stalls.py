@@ -4,12 +4,12 @@ That happens when ranks get different numbers of batches, and torch would wait f
 """
 
 import contextlib
-import sys
 import threading
 import time
 from typing import Any
 
 from nbpar.errors import NbparError
+from nbpar.runtime.common.thread_frames import frames_of
 
 _INTERVAL = 0.5
 #: A rank counts as stuck when this many samples in a row find it idle in the same collective.
@@ -48,7 +48,7 @@ class StallDetector:
         before, samples = (0, 0.0), 0
         while not self._done.wait(_INTERVAL):
             now = _collectives(self._dist), time.process_time()
-            frame = sys._current_frames()[self._main]
+            frame = frames_of(self._main)[0]
             waiting = frame.f_globals.get("__name__", "").startswith(_COLLECTIVE_CODE)
             waiting &= frame.f_code.co_name not in ("send", "recv")
             idle = now[0] == before[0] and now[1] - before[1] < _INTERVAL / 10

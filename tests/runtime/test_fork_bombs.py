@@ -111,6 +111,23 @@ def test_a_process_over_the_budget_never_exists(nb, tmp_path):
     assert ", line 3\n" in reply.message
 
 
+@pytest.mark.cluster_sample
+def test_the_error_names_the_line_that_started_a_bomb_after_the_worker_has_moved_on(nb):
+    nb.run(
+        """
+        wait = "for i in $(seq 400); do [ -e go ] && break; sleep 0.05; done"
+        def leave_a_bomb(_):
+            os.system(f"({wait}; for i in $(seq 60); do sleep 20 & done; wait) &")
+            # A worker notes its line at a call of os.kill. Signal 0 does nothing.
+            os.kill(os.getpid(), 0); open("go", "w").close(); time.sleep(20)
+        """
+    )
+    message = nb.fail("nbpar.map(leave_a_bomb, [0], max_procs=20)", "ForkBombError").message
+    last, started = message.split("It last tried to start a process at")
+    assert "time.sleep(20)" in last
+    assert "os.system(" in started
+
+
 @pytest.mark.once
 def test_the_default_budget_needs_no_flag(nb):
     reply = nb.fail(f"%%nbpar -n 1\n{BOMBS['subprocess'][0]}", "ForkBombError")

@@ -15,3 +15,34 @@ def test_noting_a_line_loads_nothing_that_another_thread_may_be_loading(script):
         print(best_line([(__file__, 7, "work")])[1], set(sys.modules) - before)
         """)
     assert done.stdout.split() == ["7", "set()"], done.stderr
+
+
+@pytest.mark.once
+@pytest.mark.local
+def test_no_collection_starts_while_the_frames_of_another_thread_are_read(script):
+    """On Python 3.11, the other thread could go on meanwhile, and have its stack overwritten."""
+    done = script("""
+        import gc, sys, threading
+        from nbpar.runtime.common.thread_frames import frames_of
+
+        def descend(depth):
+            if depth:
+                return descend(depth - 1)
+            arrived.set()
+            leave.wait(60)
+
+        def note_collection(*_):
+            if sys._getframe(1).f_code is frames_of.__wrapped__.__code__:
+                collections.append(1)
+
+        arrived, leave, collections = threading.Event(), threading.Event(), []
+        (thread := threading.Thread(target=descend, args=(50,))).start()
+        arrived.wait(60)
+        gc.callbacks.append(note_collection)
+        gc.set_threshold(1)
+        names = [frame.f_code.co_name for frame in frames_of(thread.ident)]
+        gc.callbacks.clear()
+        leave.set()
+        print(names.count("descend"), len(collections), gc.isenabled())
+        """)
+    assert done.stdout.split() == ["51", "0", "True"], done.stderr

@@ -82,9 +82,9 @@ class StatusPage(ctypes.Structure):
         )
     )
 
-    #: Where the worker was last seen, and where it was refused a process.
+    #: Where the worker was last seen, and where it last asked to start a process.
     seen: _LineRecord
-    refused: _LineRecord
+    started: _LineRecord
     #: For a copy of a remote worker's page, that worker's clock when the copy was made.
     copied_at: float | None = None
 
@@ -93,7 +93,7 @@ class StatusPage(ctypes.Structure):
         """Return the status that is stored in ``page``."""
         status = cls.from_buffer(page, system.PAGE_RESERVED)
         end, middle = system.PAGE_RESERVED + ctypes.sizeof(cls), len(page) // 2
-        status.seen, status.refused = _LineRecord(page[end:middle]), _LineRecord(page[middle:])
+        status.seen, status.started = _LineRecord(page[end:middle]), _LineRecord(page[middle:])
         return status
 
     def now(self) -> float:
@@ -103,4 +103,4 @@ class StatusPage(ctypes.Structure):
     def line(self) -> Line | None:
         """Return where the current item was refused a process, or else where it was last seen."""
         item = self.item
-        return (self.refused.read(item) if self.alarm else None) or self.seen.read(item)
+        return (self.started.read(item) if self.alarm else None) or self.seen.read(item)

@@ -14,7 +14,7 @@ from nbpar.errors import (
     WorkerDied,
     add_note,
 )
-from nbpar.runtime.common.status_page import Stage
+from nbpar.runtime.common.status_page import Line, Stage
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.pool.start_progress import STUCK_SECONDS, StartProgress
 from nbpar.runtime.worker.line_tracker import best_line
@@ -33,15 +33,23 @@ def _oom_kills_at(_second: int) -> int:
     return cgroups.oom_kills()
 
 
-def last_line(handle: WorkerHandle, console: Console) -> str:
-    """Return the lines of an error that give a worker's last line of code, and its host."""
-    text = ""
-    if line := best_line(handle.lines["stderr"].take_crash_stack()) or handle.status.line():
-        file, number, function = line
-        where = "" if function == "<module>" else f", in {function}"
-        text = f"\n  Last line: {console.file_label(file)}, line {number}{where}"
-        if source := linecache.getline(file, number).strip():
-            text += f"\n    {source}"
+def _quoted(title: str, line: Line, console: Console) -> str:
+    file, number, function = line
+    where = "" if function == "<module>" else f", in {function}"
+    text = f"\n  {title}: {console.file_label(file)}, line {number}{where}"
+    return f"{text}\n    {source}" if (source := linecache.getline(file, number).strip()) else text
+
+
+def last_line(handle: WorkerHandle, console: Console, *, with_start: bool = False) -> str:
+    """Return the lines of an error that give a worker's last line of code, and its host.
+
+    ``with_start`` adds the line that last tried to start a process, if that is another one.
+    """
+    text, status = "", handle.status
+    if line := best_line(handle.lines["stderr"].take_crash_stack()) or status.line():
+        text = _quoted("Last line", line, console)
+    if with_start and (started := status.started.read(status.item)) and started != line:
+        text += _quoted("It last tried to start a process at", started, console)
     return f"{text}\n  Host: {host.name}" if (host := handle.worker.host) else text
 
 

@@ -38,9 +38,10 @@ def too_many_processes(
     if not breach.too_deep:
         remedy = "Look for a loop or recursion that starts processes. If you need them all, raise --max-procs (max_procs=)."
     tree = breach.tree and f"  The processes, a line for each generation:\n{breach.tree}\n"
+    lines = last_line(handle, workers.console, with_start=True)
     return ForkBombError(
         f"{budget.reason(breach.limit, too_deep=breach.too_deep)}, so the run was stopped with all its processes.\n"
-        f"  {_activity(handle, workers, scheduler)}.{last_line(handle, workers.console)}\n{tree}  {remedy}"
+        f"  {_activity(handle, workers, scheduler)}.{lines}\n{tree}  {remedy}"
     )
 
 

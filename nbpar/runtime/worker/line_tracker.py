@@ -1,14 +1,13 @@
 """This module keeps a worker's current line in its status page, for errors to name."""
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any, NoReturn
 
 from nbpar.runtime.common.status_page import Alarm, Line, StatusPage
+from nbpar.runtime.common.thread_frames import frames_of
 from nbpar.runtime.gpus.context import GpuMemory
 from nbpar.transfer.code.code_names import PACKAGE_FOLDER, is_users_file
 
@@ -23,12 +22,8 @@ def best_line(stack: Iterable[Line]) -> Line | None:
     return next((line for line in lines if is_users_file(line[0])), lines[0] if lines else None)
 
 
-def _stack_of(frame: FrameType | None) -> list[Line]:
-    stack = []
-    while frame:
-        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return stack
+def _stack_of(thread: int) -> list[Line]:
+    return [(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames_of(thread)]
 
 
 class LineTracker:
@@ -48,36 +43,42 @@ class LineTracker:
 
         def noting_exit(status: int) -> NoReturn:
             self._exiting = True
-            self.note_start_line()
+            self._note(threading.get_ident())
             exit_now(status)
 
         def noting_kill(pid: int, signal: Any, /) -> None:
-            self.note_start_line()
+            self._note(threading.get_ident())
             kill(pid, signal)
 
         os._exit, os.kill = noting_exit, noting_kill
 
-    def _note(self, frame: FrameType | None) -> None:
+    def _note(self, thread: int) -> None:
         if os.getpid() != self._pid:
             return  # This is a forked child of the worker.
-        item, stack = self._status.item, _stack_of(frame)
+        item, stack = self._status.item, _stack_of(thread)
         self._status.importing = any(line[0].startswith("<frozen importlib") for line in stack)
         self._status.seen.write(item, best_line(stack))
 
     def note_start_line(self) -> None:
-        self._note(sys._getframe())
+        if os.getpid() == self._pid:
+            self._note(threading.get_ident())
+            self._write_start_line()
+
+    def _write_start_line(self) -> None:
+        status = self._status
+        if not status.alarm:  # The line of the first refusal stays.
+            status.started.write(status.item, best_line(_stack_of(threading.get_ident())))
 
     def report_refusal(self, too_deep: bool) -> None:
         """Have the kernel stop the run. Wait for that, so that its report shows the whole tree."""
-        status = self._status
-        if not status.alarm:
-            status.refused.write(status.item, best_line(_stack_of(sys._getframe())))
-            status.alarm = Alarm.TOO_DEEP if too_deep else Alarm.TOO_MANY
+        self._write_start_line()
+        if not self._status.alarm:
+            self._status.alarm = Alarm.TOO_DEEP if too_deep else Alarm.TOO_MANY
         time.sleep(_ALARM_WAIT)
 
     def _sample(self) -> None:
         while self.active.wait():
             time.sleep(_SAMPLE_SECONDS)
             if self.active.is_set() and not self._exiting:
-                self._note(sys._current_frames().get(self._thread))
+                self._note(self._thread)
                 self.gpu_memory.sample()

@@ -103,6 +103,7 @@ class _Worker:
     def begin(self, begin: Begin, definitions: Payload) -> Message:
         self.status.stage = Stage.LOADING
         self.status.seen.write(0, None)
+        self.status.started.write(0, None)
         self.line_tracker.active.set()
         namespace = vars(self.main)
         namespace.update(vars(ModuleType("__main__")), __builtins__=builtins)

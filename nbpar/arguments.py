@@ -17,6 +17,7 @@ from .runtime.common.options import (
     NAMES,
     Options,
     how_to_pass,
+    if_it_is_the_functions,
     unknown_keyword,
     whole_number,
 )
@@ -107,10 +108,8 @@ class _ItemOptions:
     ) -> None:
         self.options, self._lease = options_and_lease(arguments, also_known)
         if (errors := arguments["errors"]) not in ("raise", "collect"):
-            raise ValueError(
-                f'errors must be "raise" or "collect"; got {errors!r}. '
-                f"If it is your function's, {how_to_pass('errors', arguments)}."
-            )
+            advice = if_it_is_the_functions("errors", arguments)
+            raise ValueError(f'errors must be "raise" or "collect"; got {errors!r}. {advice}')
         self._collect = errors == "collect"
         self._retries = whole_number("retries", arguments["retries"], 0, "2")
         size = arguments["batch_size"]

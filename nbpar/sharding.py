@@ -12,7 +12,7 @@ from .runtime.common import shard_check
 from .runtime.common.options import whole_number
 from .runtime.common.state import STATE
 from .transfer.objects.rows import rows_of
-from .transfer.objects.type_checks import is_arrow, is_dataset, is_instance, loaded_classes
+from .transfer.objects.type_checks import is_dataset, is_instance, loaded_classes
 
 
 class Shard:
@@ -74,7 +74,8 @@ def shard(
     if is_instance(seq, "polars", "LazyFrame"):
         remedy = "Collect it in the notebook, and use nbpar.shard(frame).lazy()."
         raise TypeError(f"A LazyFrame's rows are not known until it is collected. {remedy}")
-    if not (isinstance(seq, Iterable) or is_dataset(seq) or is_arrow(seq)):
+    rows = rows_of(seq)
+    if not (rows or isinstance(seq, Iterable) or is_dataset(seq)):
         got = type(seq).__name__
         raise TypeError(f"shard takes a collection, as in nbpar.shard(range(n)); got {got}.")
     order_key = f"{whole_number('seed', seed, 0, '42')}/{whole_number('epoch', epoch, 0, '3')}"
@@ -87,7 +88,6 @@ def shard(
     plain = list, tuple, range, str, bytes
     sliced: tuple[Any, ...] = plain + loaded_classes("numpy", "ndarray")
     sliced += loaded_classes("torch", "Tensor") + loaded_classes("pandas", "Index")
-    rows = rows_of(seq)
     if not (rows or isinstance(seq, (*sliced, Mapping)) or is_dataset(seq)):
         if type(getattr(seq, "sampler", None)).__name__.endswith("RandomSampler"):
             raise TypeError(

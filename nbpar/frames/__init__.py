@@ -1,8 +1,9 @@
 """`nbpar.apply` is a map over a frame's rows, groups or values.
 
 Its result must be exactly the library's own, whose rules for combining results are many and change
-between versions. So nbpar repeats none of them. The library's own `apply` still runs in the kernel,
-and only its calls of the function are moved to the workers.
+between versions. So the library's own `apply` still runs in the kernel, and only its calls of the
+function are moved to the workers. nbpar repeats one rule, to save memory: the scalar results of a
+pandas frame's rows make a Series.
 """
 
 from collections.abc import Callable
@@ -37,25 +38,30 @@ _KINDS = [
     DataKind("polars.dataframe.group_by", ("GroupBy",), polars_apply.to_groups),
 ]
 
+#: By module and class, this says what to do with data that `apply` does not take.
+_REMEDIES = {
+    (
+        "collections.abc",
+        "Callable",
+    ): "The data comes first, as in nbpar.apply(df, function, axis=1).",
+    ("polars", "LazyFrame"): "Call its .collect() first.",
+    ("polars", "Expr"): 'Pass the column itself, as in nbpar.apply(df["x"], function).',
+    ("pandas.core.resample", "Resampler"): (
+        'Group by time instead, as in df.groupby(pd.Grouper(freq="D")).'
+    ),
+    ("pandas.core.window.rolling", "BaseWindow"): (
+        "nbpar.map(function, windows) gives a list with a result for each window, "
+        "also for the short ones at the start."
+    ),
+}
+
 
 def kind_of(data: object) -> DataKind:
     for kind in _KINDS:
         if is_instance(data, kind.module, *kind.classes):
             return kind
-    remedy = "For other items, use nbpar.map(function, items)."
-    if callable(data):
-        remedy = "The data comes first, as in nbpar.apply(df, function, axis=1)."
-    elif is_instance(data, "polars", "LazyFrame"):
-        remedy = "Call its .collect() first."
-    elif is_instance(data, "polars", "Expr"):
-        remedy = 'Pass the column itself, as in nbpar.apply(df["x"], function).'
-    elif is_instance(data, "pandas.core.resample", "Resampler"):
-        remedy = 'Group by time instead, as in df.groupby(pd.Grouper(freq="D")).'
-    elif is_instance(data, "pandas.core.window.rolling", "BaseWindow"):
-        remedy = (
-            "nbpar.map(function, windows) gives a list with a result for each window, "
-            "also for the short ones at the start."
-        )
+    remedies = (text for where, text in _REMEDIES.items() if is_instance(data, *where))
+    remedy = next(remedies, "For other items, use nbpar.map(function, items).")
     raise TypeError(
         "nbpar.apply takes a DataFrame, a Series or a GroupBy, of pandas or polars; "
         f"got a {type(data).__name__}.\n  {remedy}"

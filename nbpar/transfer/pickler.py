@@ -168,7 +168,9 @@ class Pickler(BasePickler):
         if variable.key in self.skipped:
             return nothing, ()
         if variable.key in self.bound:
-            return (identity, (variable.value,)) if variable.home is None else (nothing, ())
+            return (
+                (identity, (self.value_of(variable),)) if variable.home is None else (nothing, ())
+            )
         if variable.home is not None and id(variable.value) in self.unfinished:
             self.unfinished[id(variable.value)].append(variable)
             return nothing, ()
@@ -176,7 +178,11 @@ class Pickler(BasePickler):
         self.open_variables.append(variable)
         self._switch_label(variable.label)
         where = variable.home, variable.name, variable.label, variable.watched
-        return bind, (*where, *numpy_nan.marked([variable.value]), _EndOfVariable())
+        return bind, (*where, *numpy_nan.marked([self.value_of(variable)]), _EndOfVariable())
+
+    def value_of(self, variable: Variable) -> Any:
+        """Return what to pickle as a variable's value."""
+        return variable.value
 
     def _end_variable(self, _: _EndOfVariable) -> Any:
         self.open_variables.pop()

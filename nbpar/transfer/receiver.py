@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from . import gc_pause
 from .code import class_ids
 from .identity.returning import ResultPickler
+from .objects import numpy_nan
 from .objects.numbering import ObjectTable, TableIndex
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
 from .payload import Endpoint, MappedSegment, Payload, Unpacker, place_apart
@@ -87,6 +88,7 @@ class Receiver(Endpoint):
 
     @gc_pause.paused
     def pack(self, obj: object, what: str) -> Payload:
+        obj = numpy_nan.marked(obj)
         if payload := pack_plain(obj, what):
             return payload
         pickler = ResultPickler(self.tokens, (self.in_chunk, self.of_function, self.captured))

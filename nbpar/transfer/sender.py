@@ -35,6 +35,7 @@ from .identity.outgoing import CapturedObjects
 from .identity.returning import unchanged_objects
 from .memory.segment_cache import Place, Segment, SegmentCache
 from .memory.views import FOREIGN, SMALL, Region
+from .objects import numpy_nan
 from .objects.numbering import ObjectTable
 from .objects.type_checks import is_code
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
@@ -211,6 +212,7 @@ class Sender(Endpoint):
         """
         if self.extras.note_items(obj):
             self._define_pending()
+        obj = numpy_nan.marked(obj)
         if not inline and (payload := pack_plain(obj, what)):
             return payload
         while True:

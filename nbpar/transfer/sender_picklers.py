@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from .code import class_ids
 from .code.code_names import names_in
 from .code.modules import ReachedModules
-from .code.variables import NOTEBOOK, Variable, is_small_constant, nothing
+from .code.variables import NOTEBOOK, Variable, is_small_constant
 from .extras import Extras
 from .hashing.string_hash import own_hash
 from .identity.outgoing import CapturedObjects, Numbering
@@ -121,10 +121,10 @@ class DefiningPickler(_SenderPickler):
 
     def _reduce_variable(self, variable: Variable) -> Any:
         self.numbering.note_value(variable.value)
-        make, args = super()._reduce_variable(variable)
-        if make is nothing or (sent := self.sender.extras.prepared(variable)) is variable.value:
-            return make, args
-        return make, tuple(sent if arg is variable.value else arg for arg in args)
+        return super()._reduce_variable(variable)
+
+    def value_of(self, variable: Variable) -> Any:
+        return self.sender.extras.prepared(variable)
 
     def _reduce_tail(self, _: Tail) -> Any:
         sender = self.sender

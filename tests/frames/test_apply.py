@@ -138,6 +138,11 @@ def test_numpys_nan_stays_itself_and_no_other_nan_becomes_it(nb):
         assert nbpar.map(lambda at: column[at] is np.nan, range(3)) == expected
         assert [x is nan for x in nbpar.map(lambda x: x, values)] == expected
         assert list(nbpar.apply(column.to_frame(), lambda row: row[0] is nan, axis=1)) == expected
+        for source in (list, lambda values: (value for value in values)):
+            assert nbpar.map(lambda x, _: x is nan, source(values), [{}] * 3) == expected
+        assert [x is nan for x, _ in nbpar.map(lambda x: (x, 1), values)] == expected
+        missing = (None, nan)
+        assert nbpar.map(lambda x: x in missing, values) == expected
         """
     )
 

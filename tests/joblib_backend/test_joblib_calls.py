@@ -169,6 +169,10 @@ def test_an_interrupt_while_the_widget_is_drawn_is_not_lost(nb, mode):
     )
 
 
+def test_numpys_nan_stays_itself_as_an_argument(nb):
+    assert nb.eval("each(lambda x: x is np.nan, [np.nan, float('nan')] * 3)") == [True, False] * 3
+
+
 def test_options_come_from_the_defaults_and_from_the_block(nb):
     nb.run("draw = lambda _: np.random.random()\nnbpar.configure(seed=1)")
     assert nb.eval("each(draw, range(4)) == nbpar.map(draw, range(4))")

@@ -11,6 +11,9 @@ for a while after the run, and gives such a page the run's last line.
 
 Colab and VS Code are the exceptions. There the anchor is an ordinary widget output, because they
 run a widget's code in the place where it is displayed.
+
+An interrupt waits while any of this is sent. In the kernel's code for output, it could be lost or
+leave a lock held.
 """
 
 import html
@@ -47,6 +50,7 @@ def _muted(text: str, kind: str) -> dict[str, str]:
     return {"text/plain": text, "text/html": markup}
 
 
+@interrupts.deferred()
 def remark(text: str) -> None:
     """Show a grey line. Standard error would be red, which beginners take for a failure."""
     display(_muted(text, "nbpar-remark"), raw=True, metadata={"nbpar": {"remark": True}})
@@ -78,6 +82,7 @@ class _Output:
     def is_missing(self) -> bool:
         return self._mark is None or self._clears.has_erased(self._mark)
 
+    @interrupts.deferred()
     def _display(self) -> None:
         self._handle = display(self._data, raw=True, display_id=True)
         self._mark = self._clears.mark()
@@ -96,11 +101,7 @@ class Dashboard:
 
     @interrupts.deferred()
     def show(self, view: View) -> None:
-        """Show or update the view. Only the cell's own thread may call this.
-
-        An interrupt waits for this. In the kernel's code for output, it could be lost or leave a
-        lock held.
-        """
+        """Show or update the view. Only the cell's own thread may call this."""
         if is_opening := not self.is_open:
             self.is_open, self._opened_at, self._text_due = True, time.monotonic(), 0.0
             self._clears.before_waiting.append(self.restore)
@@ -146,6 +147,7 @@ class Dashboard:
         self._anchor.restore()
         self._text.restore()
 
+    @interrupts.deferred()
     def collapse(self, line: str) -> None:
         """Replace the dashboard with one line, which needs no kernel and no widget."""
         was_open, self.is_open = self.is_open, False

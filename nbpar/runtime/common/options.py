@@ -118,12 +118,17 @@ def how_to_pass(name: str, known: Container[str]) -> str:
     return f"pass functools.partial(function, {name}=...)"
 
 
+def if_it_is_the_functions(name: str, known: Container[str]) -> str:
+    """Return the advice for a keyword that the user may have meant for their own function."""
+    return f"If it is your function's, {how_to_pass(name, known)}."
+
+
 def unknown_keyword(name: str, known: Iterable[str]) -> TypeError:
     """Return the error for a keyword that is not one of a function's ``known`` parameters."""
     known = set(known) - {name, "iterables"}  # Those cannot be given by name.
     advice = [text for keywords, text in _OTHER_TOOLS.items() if name in keywords.split()]
     advice += [f"Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1, 0.8)]
-    advice += [f"If it is your function's, {how_to_pass(name, known)}."]
+    advice += [if_it_is_the_functions(name, known)]
     return TypeError(f"This call has no option called {name!r}. {advice[0]}")
 
 

@@ -13,7 +13,6 @@ from typing import Any
 from nbpar import system, units
 from nbpar.errors import TransferError
 from nbpar.runtime.common import batches
-from nbpar.transfer.objects import numpy_nan
 from nbpar.transfer.objects.type_checks import ATOMS, is_dataset
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
@@ -59,7 +58,7 @@ class Chunk:
 
     def pack(self, sender: Sender) -> list[Payload]:
         """Pickle the items, with None in the place of each snapshot, and append the snapshots."""
-        items, snapshots = numpy_nan.marked(self.items), []
+        items, snapshots = self.items, []
         if self.snapshots:
             items = [None if i in self.snapshots else v for i, v in enumerate(items, self.start)]
             for snapshot in self.snapshots.values():

@@ -21,7 +21,6 @@ from nbpar.runtime.gpus import context as gpu_context
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
 from nbpar.transfer.mutations import Baseline, Record
-from nbpar.transfer.objects import numpy_nan
 from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.receiver import Receiver
@@ -149,7 +148,7 @@ class WorkerRun:
     def _pack_results(self, results: list[Any], start: int, errors: _Errors) -> Payload | None:
         """Pickle the results. Each one that cannot be pickled becomes None, and adds an error."""
         try:
-            return self._receiver.pack(numpy_nan.marked(results), "the result")
+            return self._receiver.pack(results, "the result")
         except BaseException as error:
             together = error
         found = len(errors)

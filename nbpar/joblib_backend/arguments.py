@@ -77,7 +77,7 @@ class RepeatedArguments:
         return [
             (
                 function,
-                [pickles.get(id(value)) or value for value in args],
+                tuple(pickles.get(id(value)) or value for value in args),
                 {name: pickles.get(id(value)) or value for name, value in kwargs.items()},
             )
             for function, args, kwargs in tasks

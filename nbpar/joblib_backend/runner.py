@@ -11,6 +11,7 @@ from nbpar.errors import warn
 from nbpar.runtime.worker.call_runner import CallRunner
 from nbpar.runtime.worker.lost_writes import ITEMS_WARNING
 from nbpar.transfer.mutations import written_labels
+from nbpar.transfer.objects import numpy_nan
 from nbpar.transfer.payload import MappedSegment, current_unpacker
 
 #: A task is a function, its arguments and its keywords, as `joblib.delayed` returns them.
@@ -37,7 +38,7 @@ def as_first(task: JoblibTask) -> SimpleNamespace:
 
     A task that cannot be sent ends up alone in a chunk, so its error uses the names given here.
     """
-    function, args, kwargs = task
+    function, args, kwargs = numpy_nan.marked(task)
     return SimpleNamespace(function=function, args=args, kwargs=kwargs, segments=_Segments())
 
 

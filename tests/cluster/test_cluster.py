@@ -282,6 +282,7 @@ def test_a_lost_host_fails_a_rank_cell_and_is_named(nb, dask_cluster):
     assert nb.eval(f"%%nbpar -n 4\n{HOST}") == ["north", "north", "south", "south"]
 
 
+@pytest.mark.full
 def test_kept_names_say_where_they_are(nb):
     nb.run("nbpar.shutdown()")  # Placement prefers the hosts that earlier tests left connected.
     nb.run("%%nbpar -n 3 --keep mine\nmine = rank")
@@ -293,6 +294,7 @@ def test_kept_names_say_where_they_are(nb):
 
 
 @marks.posix
+@pytest.mark.full
 def test_a_bomb_a_crash_and_an_interrupt_cost_no_dask_worker(nb, dask_cluster):
     def left():
         return [
@@ -317,6 +319,7 @@ def test_a_bomb_a_crash_and_an_interrupt_cost_no_dask_worker(nb, dask_cluster):
     assert nb.eval("%%nbpar -n 4\nrank") == [0, 1, 2, 3]
 
 
+@pytest.mark.full
 def test_a_worker_waits_for_a_reader_that_is_away(nb, tmp_path):
     nb.run(
         """

@@ -12,7 +12,7 @@ def nb(nb):
     return nb
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.once)])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=[pytest.mark.once, pytest.mark.full])])
 def test_ddp_ends_with_the_weights_of_one_process(nb, ranks):
     nb.run(
         f"%%nbpar -n {ranks} --ddp --out trained@0\ntrained = DDP(model); train(trained, nbpar.shard)"

@@ -81,6 +81,7 @@ def test_the_magic_leaves_the_notebook_alone_and_does_not_vouch_for_a_silent_bro
         ((256, 2048), "ok .* of 2,048 allowed", "ok"),  # A Mac has these; nbpar raises it.
     ],
 )
+@pytest.mark.full
 def test_a_low_descriptor_limit(script, limits, descriptors, trip):
     lower = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, {limits})"
     found = examined(script, f"{lower}; import nbpar; nbpar.configure(workers=2)")
@@ -134,6 +135,7 @@ def test_a_container_that_is_short_of_memory(monkeypatch, used, verdict):
 @pytest.mark.parametrize(
     ("flags", "verdict"), [("--workers 4 --max-procs 3", "problem"), ("--workers 0", "warning")]
 )
+@pytest.mark.full
 def test_settings_that_are_in_the_way(nb, flags, verdict):
     nb.run(f"%nbpar config {flags}")
     row = in_notebook(nb)["processes"]
@@ -194,6 +196,7 @@ def test_a_check_that_fails_does_not_stop_the_others(script):
     assert found["round trip"].startswith("ok")
 
 
+@pytest.mark.full
 def test_a_jupyter_in_another_environment_needs_the_extension_too(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_DATA_DIR", os.fspath(tmp_path / "user"))
     data, server = tmp_path / "env/share/jupyter", tmp_path / "env/bin/jupyter-lab"

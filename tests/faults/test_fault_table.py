@@ -12,7 +12,7 @@ def nb(nb):
 
 @pytest.mark.local("It looks for leftovers of the local pool.")
 @pytest.mark.once
-@pytest.mark.parametrize("case", marks.sampled(faults.CASES, 5), ids="-".join)
+@pytest.mark.parametrize("case", marks.sampled(faults.CASES, 7), ids="-".join)
 def test_a_fault_ends_in_its_error(nb, case):
     case.play(nb)
     faults.assert_recovered(nb, case.entry)

@@ -19,6 +19,7 @@ COUNT = """
 """
 
 
+@pytest.mark.full
 def test_a_worker_whose_library_is_fixed_serves_only_the_same_share(nb, tmp_path):
     (tmp_path / "polars.py").write_text(FAKE_POLARS)
     nb.run(

@@ -76,6 +76,7 @@ def test_a_crash_and_a_timeout_leave_the_iterations_before(nb):
         assert nb.eval("out, p") == (["a", "b"], "b")
 
 
+@pytest.mark.full
 def test_a_guard_stops_a_loop_before_any_iteration_has_taken_effect(nb):
     cell = """
         %%nbpar --loop -n 1 --max-memory 300MB

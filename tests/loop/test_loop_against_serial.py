@@ -114,6 +114,7 @@ def test_a_sample_on_each_way_of_starting(nb):
 @marks.needs("matplotlib")
 @marks.pandas
 @pytest.mark.once
+@pytest.mark.full
 def test_loops_over_axes_and_columns_draw_in_the_notebook(nb):
     for verdict, table in ("parallel", cases.PLOTS), ("noted", cases.PLOTS_NOTED):
         for case in table:

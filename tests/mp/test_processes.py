@@ -185,6 +185,7 @@ def test_the_guards_cover_processes(nb):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_background_work_gets_one_dashboard_a_cell(nb):
     reply = nb.run(
         "for _ in range(2): p = ctx.Process(target=time.sleep, args=(0.9,)); p.start(); p.join()"

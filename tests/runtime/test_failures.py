@@ -123,6 +123,7 @@ def test_data_that_fails_on_arrival(nb):
 @pytest.mark.local("It needs more ranks than the cluster has slots.")
 @pytest.mark.alone
 @pytest.mark.once
+@pytest.mark.full
 def test_identical_failures_show_once(new_kernel):
     nb = new_kernel()
     traceback = nb.fail(
@@ -134,6 +135,7 @@ def test_identical_failures_show_once(new_kernel):
 
 @pytest.mark.alone
 @pytest.mark.once
+@pytest.mark.full
 def test_different_failures_are_listed(nb):
     cell = "%%nbpar -n 3\nif rank == 2: 1 / 0\ntime.sleep(0.2); [][rank]"
     traceback = nb.fail(cell, "ZeroDivisionError").traceback

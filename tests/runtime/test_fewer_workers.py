@@ -24,6 +24,7 @@ HOG = """
 """
 
 
+@pytest.mark.full
 def test_a_map_goes_on_with_fewer_workers_unless_their_number_was_given(nb):
     nb.run(HOG)
     reply = nb.run("with two_cpus: results = nbpar.map(hog, range(3))")

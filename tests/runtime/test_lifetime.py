@@ -19,6 +19,7 @@ def test_workers_are_reused_also_after_an_error(nb):
     assert nb.eval(PIDS) == first
 
 
+@pytest.mark.full
 def test_stop_and_idle_release_end_every_process(new_kernel):
     nb = new_kernel()
     nb.run(PIDS)
@@ -39,6 +40,7 @@ def test_a_worker_killed_between_cells_is_replaced(nb):
 
 
 @marks.linux
+@pytest.mark.full
 def test_every_helper_process_can_be_killed_between_cells(new_kernel):
     nb = new_kernel()
     workers = nb.eval(PIDS)
@@ -51,6 +53,7 @@ def test_every_helper_process_can_be_killed_between_cells(new_kernel):
 
 
 @pytest.mark.alone
+@pytest.mark.full
 def test_nothing_survives_a_killed_kernel(new_kernel):
     nb = new_kernel()
     shm = set(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else None
@@ -132,6 +135,7 @@ def test_the_template_shares_libraries_imported_after_loading(new_kernel):
 
 @marks.linux
 @pytest.mark.once
+@pytest.mark.full
 def test_renewing_the_template_spares_a_worker_that_it_has_just_forked(script, tmp_path):
     (tmp_path / "slow").mkdir()
     (tmp_path / "slow/sitecustomize.py").write_text(  # The forking process exits late.

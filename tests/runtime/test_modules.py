@@ -20,6 +20,7 @@ def write(tmp_path):
 
 @pytest.mark.parametrize("autoreload", [False, True])
 @pytest.mark.once
+@pytest.mark.full
 def test_workers_run_a_reloaded_module(new_kernel, write, autoreload):
     nb = new_kernel()
     write("local.py", "def f(x): return x + 1")
@@ -96,6 +97,7 @@ def test_a_module_that_cannot_be_imported_is_explained(nb):
     assert "Modules travel by name" in nb.fail("%%nbpar\nmade", "TransferError").message
 
 
+@pytest.mark.full
 def test_an_import_time_variable_restarts_the_workers(new_kernel):
     nb = new_kernel()
     pids = "nbpar.spawn(lambda _: os.getpid(), workers=1)"
@@ -125,6 +127,7 @@ def test_a_module_written_since_the_last_run_is_found(nb):
 
 @pytest.mark.once
 @pytest.mark.local("It is about the warm workers of the local pool.")
+@pytest.mark.full
 def test_reloading_a_library_replaces_the_workers(new_kernel):
     nb = new_kernel()
     nb.run(

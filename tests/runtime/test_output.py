@@ -125,6 +125,7 @@ def test_a_progress_bar_is_live_and_leaves_one_line(nb, tmp_path):
 
 @pytest.mark.alone
 @pytest.mark.once
+@pytest.mark.full
 def test_progress_appears_for_long_runs_only(nb):
     nb.run("nbpar.spawn(abs)")
     assert nb.run("nbpar.map(abs, range(9))").displays == []

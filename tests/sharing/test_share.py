@@ -143,6 +143,7 @@ del data
 
 @marks.posix
 @pytest.mark.once
+@pytest.mark.full
 def test_where_parts_cannot_be_freed_descriptors_still_level_off(script):
     done = script(
         """

@@ -66,7 +66,7 @@ def test_every_kind_of_input_and_none(nb):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("items", ["range(10, 30)", "iter(range(10, 30))"])
+@pytest.mark.parametrize("items", ["range(10, 30)", marks.full("iter(range(10, 30))")])
 def test_a_resumed_call_computes_what_failed_and_names_true_indices(nb, tmp_path, workers, items):
     nb.run(WORK)
     call = f"nbpar.map(work, {items}, to='out', workers={workers}"
@@ -134,6 +134,7 @@ def test_a_crashed_worker_names_its_item_and_adds_no_files(nb, tmp_path):
     assert len(list((tmp_path / "out").glob("*.data"))) == 1
 
 
+@pytest.mark.full
 def test_an_interrupt_keeps_what_finished_and_a_second_writer_is_refused(nb, tmp_path, script):
     nb.run(
         f"""{WORK}
@@ -163,6 +164,7 @@ def test_a_second_writer_in_the_same_process_is_refused(nb):
 @pytest.mark.local("On a cluster, each worker has new files.")
 @marks.posix
 @pytest.mark.parametrize("errors", ["raise", "collect"])
+@pytest.mark.full
 def test_a_full_disk_stops_the_call_and_loses_nothing(nb, tmp_path, errors):
     nb.run(
         f"""{WORK}
@@ -182,7 +184,7 @@ def limited(x):
     assert nb.eval(f"right({call}, range(20)), calls()") == (True, list(range(10, 20)))
 
 
-@pytest.mark.parametrize("item", [2, 25])
+@pytest.mark.parametrize("item", [2, marks.full(25)])
 def test_a_corrupt_record_is_reported_and_then_recomputed(nb, tmp_path, item):
     nb.run(f"{WORK}\nresults = nbpar.map(work, [2, 25, 3], to='out', workers=1)\ncalls()")
     at = [2, 25].index(item)

@@ -101,6 +101,7 @@ attempt(functools.partial(lambda config, x: config.K, gains), "b")
     assert script(code).stdout.splitlines() == [*["the module `gains`."] * 2, "`gains.K`."]
 
 
+@pytest.mark.full
 def test_settings_and_set_ups_count_where_they_can_matter(new_kernel):
     kernel = new_kernel()
     define = """
@@ -125,6 +126,7 @@ def work(n):
         kernel.run(call("work, [1]"))
 
 
+@pytest.mark.full
 def test_an_edited_set_up_is_a_change(new_kernel):
     kernel = new_kernel()
     set_up = "%%nbpar --setup db\nimport sqlite3\ndb = sqlite3.connect(path)\n"

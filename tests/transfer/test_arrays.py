@@ -275,6 +275,7 @@ def test_frames_that_share_columns_stay_independent(nb):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_a_large_copied_variable_gets_a_hint(nb):
     nb.run(
         "rows = [{'id': i, 'name': str(i)} for i in range(500_000)]\ndef count(_): return len(rows)"

@@ -29,6 +29,7 @@ def watch(nb, tmp_path):
 
 @marks.linux
 @pytest.mark.alone
+@pytest.mark.full
 def test_figures_agree_with_proc(nb):
     nb.run("import subprocess\nother = subprocess.Popen(['sleep', '20'])")
     cell = "%%nbpar -n 1\nsys.held = b'x' * (200 << 20), [open(os.devnull) for _ in range(100)]\nos.getpid()"

@@ -6,10 +6,11 @@ That happens when ranks get different numbers of batches, and torch would wait f
 import contextlib
 import threading
 import time
+from types import FrameType
 from typing import Any
 
 from nbpar.errors import NbparError
-from nbpar.runtime.common.thread_frames import frames_of
+from nbpar.runtime.common.thread_frames import describe_frames
 
 _INTERVAL = 0.5
 #: A rank counts as stuck when this many samples in a row find it idle in the same collective.
@@ -23,6 +24,11 @@ def _collectives(dist: Any) -> int:
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
         return int(dist.group.WORLD._get_sequence_number_for_group())
     return 0
+
+
+def _is_collective(frame: FrameType) -> bool:
+    is_torchs = str(frame.f_globals.get("__name__")).startswith(_COLLECTIVE_CODE)
+    return is_torchs and frame.f_code.co_name not in ("send", "recv")
 
 
 class StallDetector:
@@ -48,12 +54,9 @@ class StallDetector:
         before, samples = (0, 0.0), 0
         while not self._done.wait(_INTERVAL):
             now = _collectives(self._dist), time.process_time()
-            frame = frames_of(self._main)[0]
-            waiting = frame.f_globals.get("__name__", "").startswith(_COLLECTIVE_CODE)
-            waiting &= frame.f_code.co_name not in ("send", "recv")
+            waiting = describe_frames(self._main, _is_collective)[0]
             idle = now[0] == before[0] and now[1] - before[1] < _INTERVAL / 10
             before, samples = now, samples + 1 if waiting and idle else 0
-            del frame
             self._store.set(str(self._rank), str(now[0] if samples >= _SAMPLES else 0))
 
     def _await_others(self, mine: int) -> None:

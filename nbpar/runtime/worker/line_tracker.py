@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from nbpar.runtime.common.status_page import Alarm, Line, StatusPage
-from nbpar.runtime.common.thread_frames import frames_of
+from nbpar.runtime.common.thread_frames import describe_frames
 from nbpar.runtime.gpus.context import GpuMemory
 from nbpar.transfer.code.code_names import PACKAGE_FOLDER, is_users_file
 
@@ -23,7 +23,9 @@ def best_line(stack: Iterable[Line]) -> Line | None:
 
 
 def _stack_of(thread: int) -> list[Line]:
-    return [(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames_of(thread)]
+    return describe_frames(
+        thread, lambda f: (f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name)
+    )
 
 
 class LineTracker:

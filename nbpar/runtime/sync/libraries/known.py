@@ -10,10 +10,10 @@ import io
 import logging
 import pickle
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
+from nbpar.runtime.common.quiet import quietly
 from nbpar.transfer.objects.type_checks import ATOMS
 from .paths import Path, is_a, package_of
 
@@ -145,8 +145,7 @@ def _read_pandas(pd: Any) -> Any:
 def _write_pandas(pd: Any, state: Any) -> None:
     now = _read_pandas(pd)
     for name in (name for name, value in state.items() if now.get(name, value) != value):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The kernel has already shown any warning.
+        with quietly():  # The kernel has already shown any warning.
             pd.set_option(name, state[name])
 
 

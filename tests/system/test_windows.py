@@ -1,10 +1,14 @@
 """These tests check what Windows does its own way. Every bomb here is finite."""
 
+import subprocess
 import sys
+from multiprocessing import Pipe
 
 import psutil
 import pytest
-from support.kernel import running, wait_until
+from support.kernel import PATIENCE, running, wait_until
+
+from nbpar import system
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "win32", reason="needs Windows"),
@@ -26,6 +30,25 @@ NAP = """
 def nappers(folder):
     pids = {int(path.stem) for path in folder.glob("*.pid")}
     return running(p for p in psutil.process_iter() if p.pid in pids)
+
+
+def test_a_channel_ends_with_its_child_though_another_process_holds_the_pipe():
+    import _winapi
+
+    from nbpar.system.handle import Handle
+    from nbpar.system.windows.channel import Channel
+
+    ours, theirs = Pipe()
+    with ours, theirs, subprocess.Popen([sys.executable, "-S", "-c", ""]) as child:
+        peer = Handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, child.pid))
+        channel = Channel(ours, peer)
+        Channel(theirs).send(b"last message")
+        child.wait(PATIENCE)
+        assert system.wait([channel], 0) == [channel]
+        assert channel.receive() == (b"last message", [])
+        assert system.wait([channel], 0) == [channel]
+        with pytest.raises(EOFError):
+            channel.receive()
 
 
 def test_stats_has_each_worker_and_no_console_host(nb):

@@ -27,7 +27,9 @@ def copy_between(handle: int, source: int, target: int, *, move: bool = False) -
 class Channel:
     """This is one end of a two-way link, on which every handle that is sent belongs to the child.
 
-    The kernel, which holds the child's process as ``peer``, copies the handles in and out.
+    The kernel, which holds the child's process as ``peer``, copies the handles in and out. For
+    the kernel, the link ends when the child does. The pipe alone may stay open for longer, because a
+    process that was started while the child was starting can inherit it.
     """
 
     def __init__(self, pipe: Any, peer: Handle | None = None) -> None:
@@ -45,6 +47,8 @@ class Channel:
 
     def receive(self) -> tuple[bytearray, list[Handle]]:
         try:
+            if self._has_peer_ended() and not self.pipe.poll():
+                raise EOFError
             if (data := self.pipe.recv_bytes()) == _END:
                 raise EOFError
             end = 8 + 8 * array.array("q", data[:8])[0]
@@ -55,6 +59,9 @@ class Channel:
         except (ConnectionError, PermissionError):
             raise EOFError from None
         return bytearray(memoryview(data)[end:]), [Handle(value) for value in values]
+
+    def _has_peer_ended(self) -> bool:
+        return bool(self.peer and connection.wait([self.peer.value], 0))
 
     def send_end(self) -> None:
         """Make the other side raise ``EOFError``. Unlike `close`, any thread may call this."""
@@ -95,10 +102,13 @@ Source = TypeVar("Source", bound=Channel | Output)
 
 def wait(sources: Iterable[Source], timeout: float) -> list[Source]:
     sources = list(sources)
-    pipes: dict[Any, Source] = {
-        s.pipe: s for s in sources if isinstance(s, Channel) and not s.pipe.closed
-    }
-    every = list(pipes)
+    channels: dict[Any, Source] = {}  # Each is found by its pipe, and by its peer's process.
+    for source in sources:
+        if isinstance(source, Channel) and not source.pipe.closed:
+            channels[source.pipe] = source
+            if source.peer:
+                channels[source.peer.value] = source
+    every = list(channels)
     deadline = time.monotonic() + timeout
     while True:
         ready: list[Source] = [s for s in sources if isinstance(s, Output) and s.waiting()]
@@ -107,6 +117,6 @@ def wait(sources: Iterable[Source], timeout: float) -> list[Source]:
             time.sleep(pause)
         # Windows waits on at most 63 objects at once.
         for at in range(0, len(every), 60):
-            ready += [pipes[p] for p in connection.wait(every[at : at + 60], 0 if at else pause)]
+            ready += [channels[h] for h in connection.wait(every[at : at + 60], 0 if at else pause)]
         if ready or time.monotonic() >= deadline:
-            return ready
+            return list(dict.fromkeys(ready))

@@ -189,6 +189,9 @@ class Windows(Linux):
         }
 
     def python(self, *args):
+        # psutil finds no parent for the lowest process id, which on Windows is the system's own.
+        # Wine reuses its low ids. So its server ends first, and this command keeps the lowest id.
+        subprocess.run(["wineserver", "-w"], env=self.environment(), timeout=120)
         self.wine(self.prefix / "python.exe", "-u", *args)
 
     def wine(self, *command):

@@ -12,10 +12,10 @@ _OTHER_FLAGS = {
     "chunksize chunk_size batch_size": "Leave it out: nbpar sizes the chunks as it goes.",
     "verbose v progress progress_bar": "Progress shows by itself, and --quiet hides it.",
     "i in input inputs": "Leave it out: the variables that the cell reads are sent by themselves.",
-    "errors retries to if_changed": "That is an option of nbpar.map, and not of the magics.",
+    "to if_changed": "That is an option of nbpar.map, and not of the magics.",
     "idle_timeout": "That is a default: %nbpar config --idle-timeout 600.",
 }
-_SWITCHES = "--loop", "--ddp", "--quiet", "-q"
+_SWITCHES = "--loop", "--resume", "--ddp", "--quiet", "-q"
 _TAKE_NAMES = "--out", "-o", "--keep", "--private"
 
 

@@ -102,7 +102,7 @@ def parse(magic: Any, words: list[str], example: str) -> argparse.Namespace:
     return parsed
 
 
-def _value(text: str | bool) -> Any:
+def value_of(text: str | bool) -> Any:
     """Convert a flag's text to a number or None if it reads as one. `Options` checks the result."""
     if isinstance(text, bool):
         return text
@@ -115,7 +115,7 @@ def _value(text: str | bool) -> Any:
 def options_in(arguments: argparse.Namespace, *extra: str) -> dict[str, Any]:
     """Return the options that the flags set. The name of a client is looked up in the notebook."""
     names = [*_OPTION_FLAGS, "quiet", *extra]
-    values = {n: _value(text) for n in names if (text := getattr(arguments, n)) is not None}
+    values = {n: value_of(text) for n in names if (text := getattr(arguments, n)) is not None}
     if isinstance(on := values.get("on"), str) and on.isidentifier() and on != LOCAL:
         if on not in (namespace := get_ipython().user_global_ns):
             remedy = f"Make it first: {on} = distributed.Client(...)"

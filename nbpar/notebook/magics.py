@@ -21,12 +21,16 @@ from nbpar.runtime.sync.setups import SETUPS
 from . import doctor, flags, ranks, setup_cell
 from .display import top
 from .keeping import KEPT, CellRequest
-from .loop.kernel import cell as loop
+from .loop.kernel import request as loop_request
+from .loop.kernel import resume
+from .loop.kernel.cell import LoopCell
 from .source import parse_cell
 
 _OUT = "Names to bring back: a,b gives lists by rank, and model@0 gives one rank's value."
 _KEEP = "Names that each worker keeps for later cells: a,b."
 _PRIVATE = "With --loop: scratch objects that each worker may change, as in model,buffer."
+_RESUME = "With --loop: reuse the iterations that had finished when the cell last stopped."
+_ERRORS = "With --loop: `collect` leaves out the iterations that fail, and lists them."
 _SETUP = "Run the cell in the notebook now, and in each worker before its first work."
 _COMMAND = "status, top, doctor, config, install, uninstall, clear-setup or stop"
 _TWO_SIGNS = "To run a cell in parallel, start it with two percent signs: %%nbpar"
@@ -35,12 +39,15 @@ _TWO_SIGNS = "To run a cell in parallel, start it with two percent signs: %%nbpa
 @no_var_expand
 @magic_arguments("%nbpar")
 @argument("--out", "-o", action="append", metavar="NAMES", help=_OUT)
-@argument("--loop", action="store_true", help="Split the iterations of the cell's loop.")
+@argument("--loop", action="store_true", help="Split the iterations of the cell's loops.")
 @flags.option_flags
 @argument("--ddp", action="store_true", help="Set up a torch.distributed group for the ranks.")
 @argument("--keep", action="append", metavar="NAMES", help=_KEEP)
 @argument("--setup", nargs="?", const="", metavar="NAME", help=_SETUP)
 @argument("--private", action="append", metavar="NAMES", help=_PRIVATE)
+@argument("--resume", action="store_true", help=_RESUME)
+@argument("--retries", metavar="N", help="With --loop: give a failed iteration N more tries.")
+@argument("--errors", metavar="collect", help=_ERRORS)
 def cell_magic(line: str, cell: str) -> Any:
     """Run the cell on every worker, with the notebook's functions and data.
 
@@ -50,8 +57,8 @@ def cell_magic(line: str, cell: str) -> Any:
         %%nbpar --workers 4 --out total
         total = sum(score(path) for path in nbpar.shard(paths))
 
-    With --loop, the iterations of the cell's `for` loop or comprehension are split instead, and
-    the notebook ends up as the plain cell would have left it.
+    With --loop, the iterations of the cell's `for` loops, comprehensions and `apply` calls are
+    split instead, and the notebook ends up as the plain cell would have left it.
 
     With --setup, the cell runs in the notebook, and once in every worker, for settings that cannot
     be sent. Running it again after an edit replaces it.
@@ -71,9 +78,9 @@ def cell_magic(line: str, cell: str) -> Any:
         namespace, source = shell.user_global_ns, parse_cell(shell, line, cell)
         if arguments.setup is not None:
             return setup_cell.run(shell, source, arguments)
-        if arguments.loop or arguments.private:
-            private = loop.private_names(arguments)
-            return loop.LoopCell(namespace, source, options, Lease(backend), private).run()
+        if loop_request.is_asked_for(arguments):
+            request = loop_request.read(arguments, namespace, source, options, Lease(backend))
+            return LoopCell(request).run()
         source.refuse_magics(source.tree)
         keep, outs = flags.names("--keep", arguments.keep), flags.outs(arguments.out, sys.maxsize)
         asked = CellRequest(
@@ -194,6 +201,7 @@ def _stop() -> str:
     count = len(POOL.idle) + len(POOL.leased)
     count += sum(each.worker_count() for each in list(cluster.connected))
     top.close()
+    resume.forget()
     api.shutdown()
     return f"Stopped {units.count(count, 'worker')}."
 

@@ -16,7 +16,8 @@ from .tracking.object_state import Patch
 class LogEvent:
     """This is an entry of a log that the kernel acts on, instead of passing it to its program."""
 
-    #: This is one of `output.KINDS`, or "raise", "bind" (some variables) or "mark" (a position).
+    #: This is one of `output.KINDS`, or "raise", "bind" (some variables), "mark" (a position) or
+    #: "failed" (the error for which the iteration is left out).
     kind: str
     body: Any
 
@@ -46,6 +47,10 @@ class IterationLog:
     def __reduce__(self) -> Any:
         return IterationLog, (self.entries, self.patches, self.early_reads, self.still_used)
 
+    def held(self) -> list[Any]:
+        """Return the entries, and then the members and attributes that the patches set."""
+        return self.entries + [part for _, patch in self.patches for part in patch[1:3]]
+
     def cut(self, chunk_log: list[Any], start: int) -> IterationLog | list[Any]:
         """Return this iteration's part of the chunk's log, with positions from ``start``."""
         entries = chunk_log[start : self.end]
@@ -54,6 +59,16 @@ class IterationLog:
         patches = [(at - start, patch) for at, patch in self.patches]
         still_used = {at - start: line for at, line in self.still_used.items()}
         return IterationLog(entries, patches, self.early_reads, still_used)
+
+
+class CopyStates(NamedTuple):
+    """These are digests of a worker's copies, as they arrived and at each end of a chunk."""
+
+    initial: bytes
+    start: bytes
+    end: bytes
+    #: This is set if the worker repeated the iteration before the chunk.
+    repeated: bool
 
 
 class ChunkResult(NamedTuple):
@@ -73,6 +88,7 @@ class ChunkResult(NamedTuple):
     small_values: dict[str, Any] | None = None
     #: This gives the path, the use and the iteration for each file that was opened.
     opened: Sequence[tuple[str, int, int]] = ()
+    copy_states: CopyStates | None = None
 
 
 @dataclass

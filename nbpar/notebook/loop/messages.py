@@ -4,11 +4,33 @@ import enum
 import types
 from typing import Any, NamedTuple
 
+#: The variables that nbpar adds to the notebook for the length of a loop start with this.
+OWN_PREFIX = "_nbpar_"
+
+
+def is_own_name(name: str) -> bool:
+    return name.startswith((OWN_PREFIX, f"_{OWN_PREFIX}"))
+
+
+class Copies(NamedTuple):
+    """This is the carried state that each worker keeps a copy of. See `worker.copies`."""
+
+    names: tuple[str, ...]
+    #: This is the body's quick statements that change the copies, and whether they read the item.
+    catch_up: types.CodeType
+    reads_item: bool
+    #: These say whether to remove estimators' earlier fits, and to repeat an iteration.
+    removes_fits: bool
+    repeats: bool
+
 
 class WorkerProgram(NamedTuple):
     """This is the workers' half of a split loop, with what they must know to check it."""
 
     code: types.CodeType
+    #: This does the same, and looks for changes after each statement, to find the one at fault.
+    probing_code: types.CodeType
+    copies: Copies | None
     #: These names are sent, and these must not be, because a worker's copy would be stale.
     sent: tuple[str, ...]
     absent: frozenset[str]
@@ -36,6 +58,13 @@ class WorkerProgram(NamedTuple):
     may_skip: bool
     #: This is set if it is known that no item can change.
     simple_items: bool = False
+    #: A failed iteration gets this many more tries, and with `collects` it is then left out.
+    retries: int = 0
+    collects: bool = False
+
+    @property
+    def copied(self) -> tuple[str, ...]:
+        return self.copies.names if self.copies else ()
 
 
 class NoValue(enum.Enum):

@@ -236,7 +236,7 @@ class WorkerDriver(Driver):
                 handle.status.cancelled = 1
             if not any(handle.worker.key in wait_for for handle in busy):
                 return
-            self._poll(POLL_SECONDS)
+            self.step(POLL_SECONDS)
 
     def ask(self, questions: dict[int, Any]) -> dict[int, Any]:
         """Put questions to idle workers by their keys, and return the answers that come.

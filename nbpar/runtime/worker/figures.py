@@ -1,5 +1,6 @@
 """This module is a worker's matplotlib backend. No window opens, and figures go to the cell."""
 
+import traceback
 from typing import Any
 
 from matplotlib._pylab_helpers import Gcf
@@ -24,6 +25,8 @@ class FigureManager(FigureManagerBase):  # type: ignore[misc]
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        #: This has the code and the line of each call that led to the figure.
+        self.opened_by = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
         STATE.run.after_item.append(show)  # The inline backend also shows figures after a cell.
 
     def show(self) -> None:

@@ -82,6 +82,8 @@ def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, writeable: bool) -
 
     position, row, memory = current_unpacker.get().locate(view)
     strides = None if position.gathered else strides
+    if dtype.kind in "biufc" and dtype.isnative and dtype.metadata is None and not dtype.fields:
+        dtype = np.dtype(dtype.char)  # With a copy of it, `np.asarray(a, float)` would not be `a`.
     array = np.ndarray(shape, dtype, memory, position.offset, strides)
     if row.views == 1 and len(memory) <= SMALL and array.flags.c_contiguous:
         owning = array.copy()

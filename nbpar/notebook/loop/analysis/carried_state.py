@@ -12,13 +12,13 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from nbpar.notebook.loop.tracking import objects
-from nbpar.transfer.code.code_names import users_file
-from . import syntax, values
+from nbpar.notebook.loop.tracking import objects, values
+from nbpar.notebook.loop.tracking.values import MutatedObjects, Reachable, is_kernel_only
+from nbpar.transfer.code.code_names import names_in, users_file
+from . import syntax
 from .outline import Outline
-from .symbols import SymbolTable
+from .symbols import Choices, SymbolTable
 from .syntax import ANY_DEPTH, Write
-from .values import MutatedObjects, Reachable, is_kernel_only
 
 #: These methods of a torch module often leave it as it was. If they do not, the workers notice.
 _IDEMPOTENT = syntax.words("eval train to cpu zero_grad requires_grad_")
@@ -35,17 +35,19 @@ class NameAnalysis:
         self,
         outline: Outline,
         namespace: dict[str, Any],
-        private: frozenset[str] = frozenset(),
+        choices: Choices | None = None,
         *,
         optimistic: bool = False,
         like: NameAnalysis | None = None,
     ) -> None:
-        self.outline, self.namespace, self.private = outline, namespace, private
-        self.bound = outline.bound
+        self.outline, self.namespace, self.choices = outline, namespace, choices or Choices()
+        self.bound, self.private = outline.bound, self.choices.private
         self._reachable: dict[str, Reachable] = like._reachable if like else {}
         self.carried: dict[str, str] = {}
         #: This gives, by name, the objects that the kernel's program changes.
         self.mutated: dict[str, MutatedObjects] = {}
+        #: This gives, by name, the visible changes that reach its objects.
+        self.writes: dict[str, list[Write]] = {}
         self.used = self.expand(outline.reads)
         read_first = outline.read_before_set(self.expand)
         self.maybe_carried = {name for name, surely in read_first.items() if not surely}
@@ -68,7 +70,12 @@ class NameAnalysis:
         return {target for name in names for target in self.reachable(name).sets}
 
     def is_temporary(self, name: str) -> bool:
-        return name in self.bound and name not in self.carried
+        return name in self.bound and name not in self.carried and name not in self.choices.copied
+
+    def users_code(self) -> list[types.CodeType]:
+        """Return the code of the user's functions and methods that the body can reach."""
+        found = self.objects_of(name for name in self.used if not self.is_temporary(name))
+        return [o.__code__ for o in found if type(o) is types.FunctionType and objects.is_users(o)]
 
     def expand(self, names: Iterable[str]) -> set[str]:
         """Return the names, and the globals that their code can use."""
@@ -87,7 +94,7 @@ class NameAnalysis:
         modules = {name for name, value in outer.items() if isinstance(value, types.ModuleType)}
         return SymbolTable(
             self.bound,
-            self.private,
+            self.choices,
             self.maybe_carried,
             self.carried,
             links={name: self.expand([name]) for name in every},
@@ -100,7 +107,7 @@ class NameAnalysis:
         )
 
     def _carry(self, name: str, reason: str) -> None:
-        if name not in self.private:
+        if name not in self.private and name not in self.choices.copied:
             self.carried.setdefault(name, reason)
 
     def _find_rebound(self, read_first: set[str]) -> None:
@@ -117,9 +124,13 @@ class NameAnalysis:
         for write in self.outline.writes:
             for name, depth in self._targets(write):
                 depths[name] = max(depth, depths.get(name, 0))
+                self.writes.setdefault(name, []).append(write)
                 self._carry(name, f"line {write.node.lineno} changes")
-        for name in sorted(self.outline.reads - self.bound):
-            if is_kernel_only(self.namespace.get(name)):
+        for name in sorted(self.choices.changed & self.used - self.bound):
+            depths[name] = ANY_DEPTH
+            self._carry(name, "the loop changes out of sight")
+        for name in sorted(self.used - self.bound):
+            if self._must_stay(name):
                 self._carry(name, "exists only in the notebook")
                 depths.setdefault(name, 0)
         for name in depths.keys() & self.carried.keys() & self.namespace.keys():
@@ -138,6 +149,15 @@ class NameAnalysis:
                 within = objects.walk([value], depths[name], stop=lambda o: o is self.namespace)
                 found = [o for o in within if o is value or objects.is_data(o)]
             self.mutated[name] = MutatedObjects(found)
+
+    def _must_stay(self, name: str) -> bool:
+        """Return whether the name is of no use in a worker. A function may finish a figure there."""
+        value = self.namespace.get(name)
+        if name in self.outline.reads or not is_kernel_only(value):
+            return is_kernel_only(value)
+        if not values.is_plotter(value):
+            return values.is_figure_part(value)
+        return all(names_in(c).mentioned.isdisjoint({"show", "close"}) for c in self.users_code())
 
     def _targets(self, write: Write, hops: int = 0) -> list[tuple[str, float]]:
         """Return the names and depths that a write reaches, also after ``row = table[k]``."""

@@ -48,8 +48,8 @@ _recent: dict[Hashable, Outline] = {}
 
 def outline_of(source: Source, loop: ast.For, *, rewritten: bool) -> Outline:
     """Return the loop's outline, from the cache if the same cell was run recently."""
-    # One text can give several loops, because `normalize` rewrites it to suit the notebook.
-    key = source.filename, source.code, rewritten and ast.dump(loop)
+    # One text can give several loops, because it is rewritten to suit the notebook.
+    key = source.filename, source.code, loop.lineno, loop.col_offset, rewritten and ast.dump(loop)
     found = _recent[key] = _recent.pop(key) if key in _recent else Outline(loop)
     if len(_recent) > CACHED_LOOPS:
         del _recent[next(iter(_recent))]

@@ -1,13 +1,14 @@
 """This module finds reads of an element that no earlier iteration is likely to have written.
 
-That is ``a[i]`` in ``a[i] = f(a[i])``, and any column of a frame that gains columns. A worker can
-make those reads from its own copy, and the kernel confirms each one: see `tracking.early_reads`.
+That is ``a[i]`` in ``a[i] = f(a[i])``, any column of a frame that gains columns, and the test in
+``if key in done: continue``. A worker can make those reads from its own copy, and the kernel
+confirms each one: see `tracking.early_reads`.
 """
 
 import ast
 from typing import NamedTuple
 
-from nbpar.notebook.loop.analysis import syntax
+from nbpar.notebook.loop.analysis import membership, syntax
 from nbpar.notebook.loop.analysis.symbols import SymbolTable
 
 _INDEXERS = syntax.words("loc iloc at iat")
@@ -77,6 +78,10 @@ class ElementReads:
     def rewrite(self, node: ast.AST, at: int) -> set[str]:
         """Make the node's early reads go through the recorder, and return the names read."""
         names = set()
+        for part in list(syntax.own_nodes(node)):
+            if (name := membership.container_of(part)) in self._symbols.choices.asked:
+                membership.send_to_recorder(part, name)
+                names.add(name)
         for name in sorted(syntax.reads(node) & self._names.keys()):
             for part in self._reads(node, name, at):
                 indexer = element.indexer if (element := _element(part)) else ""
@@ -86,6 +91,9 @@ class ElementReads:
 
     def suffice(self, node: ast.AST, name: str, at: int) -> bool:
         """Return whether the node uses the name only in early reads that are worth making."""
+        if name in self._symbols.choices.asked:
+            tests = sum(membership.container_of(part) == name for part in ast.walk(node))
+            return tests == sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
         if name not in self._names or name in self._symbols.expand(syntax.reads(node) - {name}):
             return False
         if any(isinstance(n, syntax.SCOPES) for n in ast.walk(node)):

@@ -102,4 +102,4 @@ class OperandLifter:
             return False
         symbols = self._ownership.symbols
         computes = any(isinstance(n, (ast.Call, ast.NamedExpr, ast.BinOp)) for n in ast.walk(node))
-        return computes or bool(symbols.used_by(node) & (symbols.bound | symbols.private))
+        return computes or bool(symbols.used_by(node) & symbols.local)

@@ -1,7 +1,8 @@
 """This module tracks whether the kernel or the worker has each name, at each statement."""
 
 import ast
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.symbols import SymbolTable
@@ -24,12 +25,22 @@ class Ownership:
         self.at = 0
         #: This gives the index of the statement before which each name is handed over, and why.
         self.handovers: dict[str, tuple[int, str]] = {}
-        #: A function that the kernel defines may read these temporaries at any time.
-        self.captured: set[str] = set()
+        #: The kernel needs these at each of its statements. A function that it defines may read
+        #: a temporary at any time, and the loop may stop with a copied variable as it is then.
+        self.captured = symbols.bound & symbols.choices.copied
         #: The loop binds these names to figures and axes.
         self.figures: set[str] = set()
         calls = (node for node in syntax.own_nodes(*loop.body) if isinstance(node, ast.Call))
         self._paths = {ast.dump(_path(c)) for c in calls if _writes_shared_file(c, symbols.bound)}
+        self._drawing = {_place(call) for call in self._drawing_calls(loop)}
+
+    def _drawing_calls(self, loop: ast.For) -> Iterator[ast.AST]:
+        """Yield the outermost slow call of each statement that was seen to draw."""
+        for node in syntax.own_nodes(*loop.body) if self.symbols.choices.drawing else ():
+            if isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign)):
+                lines = range(node.lineno, (node.end_lineno or 0) + 1)
+                if not self.symbols.choices.drawing.isdisjoint(lines):
+                    yield from itertools.islice(filter(self.is_work, syntax.calls(node)), 1)
 
     def reason(self, name: str) -> str | None:
         """Return why only the kernel has the name at this point, if that is so."""
@@ -45,7 +56,7 @@ class Ownership:
         if kept and not (len(kept) == 1 and self.element_reads.suffice(node, kept[0], self.at)):
             return min(kept, key=lambda name: name not in self.symbols.carried)
         calls = [part for part in syntax.own_nodes(node) if isinstance(part, ast.Call)]
-        if any(map(_plots, calls)):
+        if any(_plots(call) or _place(call) in self._drawing for call in calls):
             return "plt"
         return "open" if any(map(self._uses_shared_file, calls)) else None
 
@@ -56,15 +67,19 @@ class Ownership:
         return bool(named) or _writes_shared_file(call, self.symbols.bound)
 
     def in_worker(self, names: Iterable[str]) -> list[str]:
-        """Return the temporaries that a worker still has, among those that the names lead to."""
-        temporaries = self.symbols.expand(names) & self.symbols.bound - self.symbols.private
-        return sorted(name for name in temporaries if not self.reason(name))
+        """Return the variables that the kernel must get from a worker in order to use the names."""
+        local = self.symbols.expand(names) & self.symbols.local - self.symbols.choices.private
+        return sorted(name for name in local if not self.reason(name))
 
     def is_work(self, node: ast.AST) -> bool:
         return self.symbols.is_work(node, self.figures)
 
     def is_kernel_only(self, name: str) -> bool:
         return name in self.symbols.kernel_only or name in self.figures or name in IMPLICIT
+
+
+def _place(node: ast.AST) -> tuple[int, ...]:
+    return tuple(getattr(node, name) for name in ("lineno", "col_offset", "end_col_offset"))
 
 
 def _is_mode(node: ast.AST) -> bool:

@@ -76,6 +76,17 @@ class _Instrumenter(_StatementTransformer):
         return node
 
 
+class _Prober(_StatementTransformer):
+    """This has the recorder look for changes after each statement that might make one."""
+
+    def visit(self, node: ast.AST) -> Any:
+        if not isinstance(node, (ast.Expr, ast.Assign, ast.AugAssign)):
+            return super().visit(node)
+        calls = (ast.unparse(call.func) for call in syntax.calls(node))
+        may_change = syntax.writes(node) or any(name[:2] != "__" for name in calls)
+        return [node, *template(f"__recorder.probe({node.lineno})", node)] if may_change else node
+
+
 def function_code(
     source: Source, loop: ast.For, parameters: str, names: Iterable[str], body: Block
 ) -> types.CodeType:
@@ -98,7 +109,7 @@ class Programs:
         self.worker_body, self.kernel_body = splitter.body.worker, splitter.body.kernel
         self.used_in_kernel = symbols.used_by(*self.kernel_body)
         starred = (node for node in ast.walk(loop.target) if isinstance(node, ast.Starred))
-        others = syntax.binds(*loop.body, *starred) | {*symbols.carried, *symbols.private}
+        others = syntax.binds(*loop.body, *starred) | {*symbols.carried, *symbols.choices.private}
         #: These loop variables are the item's own parts from start to end, and `unpack` sets them.
         self.item_names = syntax.binds(loop.target) - others - self.ownership.handovers.keys()
         self.unpack = source.compile(template("TARGET = __item", loop, TARGET=loop.target))
@@ -110,9 +121,10 @@ class Programs:
 
     def _worker_program(self, source: Source, loop: ast.For) -> WorkerProgram:
         symbols, split, handovers = self.symbols, self.split, self.ownership.handovers
-        absent = (symbols.bound | symbols.carried.keys()) - symbols.private - split.read_early
-        sent = (symbols.used_by(*split.in_workers) | symbols.private) - absent
-        read_by_both = (self.used_in_kernel & sent & symbols.mutable) - split.read_early
+        private, copied = symbols.choices.private, symbols.choices.copied
+        absent = (symbols.bound | symbols.carried.keys()) - private - copied - split.read_early
+        sent = (symbols.used_by(*split.in_workers) | private | copied) - absent
+        read_by_both = (self.used_in_kernel & sent & symbols.mutable) - split.read_early - copied
         read_later, lines = split.used_later(), [node.lineno for node in split.in_kernel]
         last_line = lines[-1] if lines else loop.lineno
         checked = set(lines) if read_by_both else read_later.keys() | split.break_lines
@@ -122,12 +134,16 @@ class Programs:
         body = template(form, loop, TARGET=loop.target, BODY=syntax.copied(self.worker_body))
         instrumenter = _Instrumenter(0 if last_line in read_later else last_line, checked)
         body = instrumenter.visit(ast.Module(body, [])).body
-        temporaries = symbols.bound - {*symbols.carried, *symbols.private, *handovers}
+        probing = _Prober().visit(ast.Module(syntax.copied(body), [])).body
+        temporaries = symbols.bound - {*symbols.carried, *private, *copied, *handovers}
+        parameters = "__item, __record, __recorder"
         return WorkerProgram(
-            function_code(source, loop, "__item, __record, __recorder", symbols.bound, body),
+            function_code(source, loop, parameters, symbols.bound, body),
+            function_code(source, loop, parameters, symbols.bound, probing),
+            copies=None,
             sent=tuple(sorted(sent)),
             absent=frozenset(absent),
-            private=symbols.private,
+            private=private,
             bound=frozenset(symbols.bound),
             read_by_both=tuple(sorted(read_by_both)),
             temporaries=tuple(sorted(temporaries)),
@@ -154,5 +170,5 @@ def programs_for(source: Source, outline: Outline, symbols: SymbolTable) -> Prog
     cache = _cache_for(outline)
     if not (found := next((each for each in cache if each.symbols == symbols), None)):
         found = Programs(source, outline.loop, symbols)
-        cache[:] = *cache[-3:], found
+        cache[:] = *cache[-7:], found
     return found

@@ -4,9 +4,8 @@ import ast
 from typing import NamedTuple
 
 from nbpar.notebook.loop.analysis import syntax
+from nbpar.notebook.loop.analysis.symbols import HEAVY
 from .ownership import IMPLICIT, Ownership
-
-_HEAVY = (*syntax.LOOPS, *syntax.COMPREHENSIONS, ast.MatMult, ast.Pow)
 
 
 class SerialCall(NamedTuple):
@@ -78,17 +77,21 @@ class SplitResult:
     @property
     def has_work(self) -> bool:
         """Return whether the workers have anything to do that could be slow."""
-        return any(self._is_work(n) or isinstance(n, _HEAVY) for n in syntax.walk(*self.in_workers))
+        return self.has_calls or any(isinstance(n, HEAVY) for n in syntax.walk(*self.in_workers))
+
+    @property
+    def has_calls(self) -> bool:
+        return any(map(self._is_work, syntax.walk(*self.in_workers)))
 
     def add_to_workers(self, node: ast.AST) -> None:
         self.in_workers.append(node)
-        if syntax.reads(node) & self._symbols.bound:
+        if syntax.reads(node) & self._symbols.local:
             self.written_early |= self._written
 
     def _hand_over(self, names: set[str], reason: str) -> None:
         ownership = self._ownership
         at = self._skips_at if self.skipping else ownership.at
-        for name in names & self._symbols.bound:
+        for name in names & self._symbols.bound - self._symbols.choices.copied:
             if not ownership.reason(name):
                 ownership.handovers[name] = at, reason
 

@@ -1,154 +1,213 @@
-"""This module is the entry point of `--loop`. It finds the loop, and runs the cell around it."""
+"""This module is the entry point of `--loop`. It runs the cell, and splits each loop that has work.
 
-import argparse
+`analysis.sites` puts calls of a `LoopCell`'s methods in the place of the cell's loops.
+"""
+
 import ast
-from dataclasses import dataclass
+import functools
+import time
+from collections.abc import Iterable
 from typing import Any
 
 from IPython.core.error import UsageError
 
-from nbpar.notebook import flags
-from nbpar.notebook.loop.analysis import normalize, syntax
-from nbpar.notebook.loop.analysis.outline import outline_of
+from nbpar.errors import LoopError
+from nbpar.notebook.loop.analysis import comprehensions, sites, syntax
+from nbpar.notebook.loop.analysis.outline import Outline
+from nbpar.notebook.loop.analysis.sites import Site
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.compile.programs import DeclarationRemover
-from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.tracking import objects
-from nbpar.notebook.source import Source
-from nbpar.runtime.common.options import Options
-from nbpar.runtime.run.lease import Lease
-from . import refusals, serial, summary
-from .loop_runner import LoopRunner
-from .undo import Undo
+from nbpar.notebook.loop.tracking.undo import Undo
+from . import frames, refusals, resume, serial, summary
+from .attempts import Attempts, NotSplit
+from .request import LoopRequest
 
-#: While the cell runs, a call of this name takes the place of its comprehension.
-_HOOK = "__nbpar_comprehension"
+#: An inner loop is no longer split once this many of its runs have each taken under this long.
+_QUICK_RUNS, _QUICK_SECONDS = 20, 0.02
 
 
-def private_names(arguments: argparse.Namespace) -> frozenset[str]:
-    """Check the flags that go with --loop, and return the names given to --private."""
-    if not arguments.loop:
-        raise UsageError("--private goes with --loop. Without it, every variable is private.")
-    if arguments.out:
-        raise UsageError("--loop leaves its variables in the notebook, so it takes no --out.")
-    if arguments.ddp or arguments.keep:
-        raise UsageError("--ddp and --keep are for a cell that every rank runs, so not for --loop.")
-    return frozenset(flags.names("--private", arguments.private))
-
-
-@dataclass
 class LoopCell:
-    """This is a cell with one top-level loop or comprehension, which is to be split."""
+    """This is one run of a cell."""
 
-    namespace: dict[str, Any]
-    source: Source
-    options: Options
-    lease: Lease
-    private: frozenset[str]
+    def __init__(self, request: LoopRequest) -> None:
+        self._request, self._source, self._namespace = request, request.source, request.namespace
+        tree = request.source.tree
+        finder = sites.SiteFinder(_Defined(self._namespace, syntax.binds(*tree.body)))
+        self._body, self._sites = [finder.visit(node) for node in tree.body], finder.sites
+        outermost = [site for site in self._sites if not site.outer]
+        chosen = [site for site in outermost if site.has_work]
+        chosen = chosen or [site for site in outermost if isinstance(site.node, ast.For)]
+        if not (chosen := chosen or outermost):
+            raise UsageError(self._why_nothing_was_found())
+        #: If the cell has one loop that matters, it is split or refused, whatever work it has.
+        self._only = chosen[0] if len(chosen) == 1 else None
+        #: These run as they are from now on, and these loops were left by a `break`.
+        self._as_is = {s for s in self._sites if not s.has_work and s is not self._only}
+        self._broken: set[Site] = set()
+        self._quick_runs = dict.fromkeys(self._sites, 0)
+        self._summaries = summary.Summaries(request, len(outermost) > 1 or not self._only)
+        self._records = resume.CellRecords(request, self._sites)
+        self._refusal: LoopError | None = None
+
+    def _why_nothing_was_found(self) -> str:
+        for node in syntax.own_nodes(*self._source.tree.body):
+            if isinstance(node, ast.While):
+                cited = self._source.cite(node)
+                return f"--loop cannot split {cited}: a `while` loop has no items to share out."
+        return (
+            "--loop needs a `for` loop, a comprehension, `list(map(...))` or a frame's `apply`, "
+            "outside any function. Inside a function, call nbpar.map."
+        )
 
     def run(self) -> Any:
         """Run the cell, and return the value of its last expression."""
-        body = self.source.tree.body
-        loops = [node for node in body if isinstance(node, ast.For)]
-        found: list[ast.For | normalize.Comprehension] = [*loops]
-        found = found or [part for node in body for part in normalize.comprehensions(node)]
-        if len(found) != 1:
-            raise UsageError(
-                self._why_no_loop_was_found([node.lineno for node in found], bool(loops))
-            )
-        self.source.refuse_magics(loop := found[0])
-        if isinstance(loop, ast.For):
-            at = body.index(loop)
-            exec(self.source.compile(body[:at]), self.namespace)
-            if self._loop(loop, frozenset()):
-                exec(self.source.compile(loop.orelse), self.namespace)
-            return self._finish(body[at + 1 :])
-        _Replace(loop).visit(self.source.tree)
-        self.namespace[_HOOK] = lambda: self._comprehension(loop)
+        namespace = self._namespace
+        body, last = self._source.compile_with_value(self._body)
+        outer, namespace[sites.HOOK] = namespace.get(sites.HOOK), self
         try:
-            return self._finish(body)
+            with self._records:
+                exec(body, namespace)
+                value = eval(last, namespace) if last else None
+                if self._refusal:  # The cell's own `except` has swallowed it.
+                    raise self._refusal
+            self._summaries.finish()
+            return value
         finally:
-            self.namespace.pop(_HOOK, None)
+            namespace[sites.HOOK], self._refusal = outer, None
+            if outer is None:
+                del namespace[sites.HOOK]
 
-    def _why_no_loop_was_found(self, lines: list[int], loops: bool) -> str:
-        if lines:
-            kind = "loops" if loops else "comprehensions"
-            return (
-                f"--loop splits one loop, and this cell has {kind} on lines "
-                f"{', '.join(map(str, lines))}. Give the slow one a cell of its own."
-            )
-        for node in syntax.own_nodes(*self.source.tree.body):
-            if isinstance(node, syntax.LOOPS):
-                why = "it is inside another statement"
-                if isinstance(node, ast.While):
-                    why = "a `while` loop has no items to share out"
-                return (
-                    f"--loop cannot split {self.source.cite(node)}: {why}. "
-                    "Write a `for` loop with no indentation; a `with` or `if` can go inside it."
-                )
-        return "--loop needs a `for` loop or a comprehension at the top level of the cell."
+    # The cell's code calls the next four methods.
 
-    def _finish(self, statements: list[ast.stmt]) -> Any:
-        body, last = self.source.compile_with_value(statements)
-        exec(body, self.namespace)
-        return eval(last, self.namespace) if last else None
-
-    def _loop(self, loop: ast.For, hidden: frozenset[str]) -> bool:
-        """Run the loop, and return whether it reached its end, so that its `else` is due."""
-        source, namespace, options = self.source, self.namespace, self.options
-        if unknown := self.private - namespace.keys():
-            raise UsageError(f"--private {min(unknown)}: the notebook has no `{min(unknown)}`.")
-        DeclarationRemover().generic_visit(loop)
-        value = eval(source.compile(loop.iter), namespace)
-        if not hasattr(type(value), "__iter__") and not hasattr(type(value), "__getitem__"):
-            options = options.with_(workers=0)  # Python then raises its own error.
-        if (workers := options.worker_count) == 0:
-            return serial.run(source, loop, value, namespace, options)
-        rewriter = normalize.LoopRewriter(source, loop, value, namespace)
-        lookups = rewriter.index_kernel_only_parts()
-        added = {*lookups, normalize.INDEX} if lookups else set()
-        namespace.update(lookups)
+    def loop(self, number: int, items: Any) -> Iterable[Any]:
+        site = self._sites[number]
+        self._broken.discard(site)
+        if site in self._as_is or not _is_iterable(items):
+            return items  # type: ignore[no-any-return]
+        DeclarationRemover().generic_visit(site.node)
         try:
-            rewriter.flatten(workers)
-            rewritten = bool(hidden) or rewriter.loop is not loop
-            loop, value = rewriter.loop, rewriter.items
-            outline = outline_of(source, loop, rewritten=rewritten)
-            refusals.check_readable(source, outline)
-            plan = Plan(source, outline, namespace, self.private, hidden | added)
-            try:
-                refusals.check(plan)
-            except CannotSplit as found:
-                summary.warn_of_serial(found.line, found.problem, found.remedy)
-            else:
-                return LoopRunner(plan, value, options, self.lease).execute()
-            return serial.run(source, loop, value, namespace, options)
-        finally:
-            for name in added:
+            if not self._split(site, site.node, items, frozenset()):
+                self._broken.add(site)
+        except NotSplit as left:
+            return left.items  # type: ignore[no-any-return]
+        return ()
+
+    def reached_end(self, number: int) -> bool:
+        return self._sites[number] not in self._broken
+
+    def comprehension(self, number: int, items: Any, *function: Any) -> Any:
+        site, namespace = self._sites[number], self._namespace
+        if site.consumer in sites.NEED_A_LIST:
+            self._summaries.hint_once(f"`{site.consumer}` needs a list, so it was given one.")
+        if site not in self._as_is and _is_iterable(items):
+            loop, result, own = comprehensions.as_loop(site.node, namespace)
+            hidden = frozenset({*own, comprehensions.RESULT, comprehensions.FUNCTION})
+            # A lambda may go on reading its variable, under the name that it was given.
+            local = hidden - syntax.reads(*(n for n in ast.walk(loop) if isinstance(n, ast.Lambda)))
+            undo = Undo(namespace, local)
+            for name in local:
                 namespace.pop(name, None)
-            objects.forget_types()
+            namespace[comprehensions.RESULT] = result
+            if function:
+                namespace[comprehensions.FUNCTION] = function[0]
+            try:
+                self._split(site, loop, items, hidden)
+                return namespace[comprehensions.RESULT]
+            except NotSplit as left:
+                items = left.items
+            finally:
+                undo.restore()
+        found = comprehensions.evaluate(self._source, site.node, namespace, items, *function)
+        return list(found) if site.consumer in sites.NEED_A_LIST else found
 
-    def _comprehension(self, node: normalize.Comprehension) -> Any:
-        namespace = self.namespace
-        loop, result, own = normalize.as_loop(node, namespace)
-        hidden = frozenset({*own, normalize.RESULT})
-        # A lambda may go on reading its variable, under the name that it was given.
-        local = hidden - syntax.reads(*(n for n in ast.walk(loop) if isinstance(n, ast.Lambda)))
-        undo = Undo(namespace, local)
-        for name in local:
-            namespace.pop(name, None)
-        namespace[normalize.RESULT] = result
-        try:
-            self._loop(loop, hidden)
-        finally:
-            undo.restore()
+    def method(self, number: int, owner: Any) -> Any:
+        site = self._sites[number]
+        plain = getattr(owner, site.node.func.attr)
+        if site in self._as_is or not frames.can_apply(owner, site.node.func.attr):
+            if site is self._only:
+                self._summaries.hint_once(f"line {site.node.lineno} has nothing that can be split.")
+            return plain
+        return functools.partial(self._apply, site, owner, plain)
+
+    def _apply(self, site: Site, owner: Any, plain: Any, /, *args: Any, **keywords: Any) -> Any:
+        began = time.monotonic()
+        is_split, result = frames.apply(self._request, site, owner, plain, args, keywords)
+        if not is_split:
+            self._as_is.add(site)
+        self._note_time(site, began)
         return result
 
+    def _split(self, site: Site, loop: ast.For, items: Any, hidden: frozenset[str]) -> bool:
+        """Run a loop, and return whether it reached its end. Raise `NotSplit` if the cell must."""
+        request, began = self._request, time.monotonic()
+        if site is self._only:
+            self._source.refuse_magics(loop)
+        if unknown := request.private - self._namespace.keys() if site is self._only else ():
+            raise UsageError(f"--private {min(unknown)}: the notebook has no `{min(unknown)}`.")
+        if request.options.worker_count == 0:
+            return serial.run(request, loop, items)
+        try:
+            record = self._records.begin(site, loop, items)
+            outcome = Attempts(request, loop, items, hidden, record, site is self._only).run()
+        except NotSplit as left:
+            self._records.discard(site)
+            return self._without_splitting(site, loop, left)
+        except LoopError as error:
+            self._refusal = error
+            raise
+        self._summaries.add(site, outcome)
+        self._note_time(site, began)
+        return outcome.completed
 
-class _Replace(ast.NodeTransformer):
-    def __init__(self, comprehension: ast.expr) -> None:
-        self._comprehension = comprehension
+    def _without_splitting(self, site: Site, loop: ast.For, left: NotSplit) -> bool:
+        self._as_is.add(site)
+        if not (reason := left.reason):
+            raise left
+        line, inner = reason.line or loop.lineno, self._splittable_inside(site)
+        if reason.refuse and site is self._only and not inner:
+            self._refusal = refusals.refusal(self._source, line, reason.problem, reason.remedy)
+            raise self._refusal from None
+        name = "The loop" if site is self._only and not inner else f"The loop on line {loop.lineno}"
+        instead = inner and f"The one on line {inner.node.lineno} is split instead."
+        summary.warn_of_serial(name, line, reason, instead or reason.remedy, left.has_begun)
+        if inner:
+            raise left
+        return serial.run(self._request, loop, left.items)
 
-    def visit(self, node: ast.AST) -> Any:
-        if node is self._comprehension:
-            return syntax.expression(f"{_HOOK}()", node)
-        return super().visit(node)
+    def _splittable_inside(self, site: Site) -> Site | None:
+        """Return a place inside a loop whose work, as far as can be told yet, is independent."""
+        for inner in site.inner:
+            if isinstance(loop := inner.node, ast.Call):
+                continue
+            if not isinstance(loop, ast.For):
+                loop = comprehensions.as_loop(loop, self._namespace)[0]
+            DeclarationRemover().generic_visit(loop := syntax.copied(loop))
+            plan = Plan(self._source, Outline(loop), self._namespace)
+            if plan.split.has_calls and not refusals.dependent_calls(plan):
+                return inner
+        return next(filter(None, map(self._splittable_inside, site.inner)), None)
+
+    def _note_time(self, site: Site, began: float) -> None:
+        is_quick = time.monotonic() - began < _QUICK_SECONDS
+        self._quick_runs[site] = self._quick_runs[site] + 1 if is_quick else 0
+        if self._quick_runs[site] == _QUICK_RUNS:
+            self._as_is.add(site)
+            text = "is too quick to gain from workers, so it runs in the notebook from here on."
+            self._summaries.hint_once(f"line {site.node.lineno} {text}")
+
+
+class _Defined:
+    """This holds the names that the cell sets, and those of the user's own functions."""
+
+    def __init__(self, namespace: dict[str, Any], in_cell: set[str]) -> None:
+        self._namespace, self._in_cell = namespace, in_cell
+
+    def __contains__(self, name: object) -> bool:
+        value = self._namespace.get(str(name))
+        is_users = callable(value) and (objects.is_users(value) or name in ("map", "filter"))
+        return is_users or name in self._in_cell
+
+
+def _is_iterable(value: Any) -> bool:
+    return hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")

@@ -5,39 +5,33 @@ import contextlib
 import functools
 import io
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from collections import deque
+from collections.abc import Container, Generator, Iterator, Sequence, Sized
 from typing import Any
 
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.iterables import is_repeatable
-from nbpar.notebook.loop.analysis.values import is_progress_bar
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.errors import CannotSplit, Conflict
 from nbpar.notebook.loop.iteration_log import Drained
-from nbpar.notebook.loop.tracking import objects
-from nbpar.notebook.loop.tracking.early_reads import value_digest
+from nbpar.notebook.loop.messages import WorkerProgram
+from nbpar.notebook.loop.tracking import objects, stand_ins
+from nbpar.notebook.loop.tracking.digests import alike
 from nbpar.notebook.loop.tracking.object_refs import MEMBERS, ObjectPaths, with_refs
 from nbpar.notebook.loop.tracking.snapshot import MISSING, Snapshot
-from nbpar.runtime.run.feed import Feed
+from nbpar.notebook.loop.tracking.values import is_progress_bar
 from nbpar.transfer.objects.type_checks import is_dataset
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers.base import Discard
+from .feed import LoopFeed
+from .item_digests import ItemDigests, digest_of
 from .lookahead import Lookahead
 
 #: If these types read only from memory, this many of their items can safely be listed at once.
 _LISTABLE = syntax.words("enumerate zip dict dict_keys dict_values dict_items set str")
 _MOST_LISTED = 1 << 18
-
-
-class _LoopFeed(Feed):
-    def __init__(self, items: Iterable[Any], drawn: dict[int, Any], *, in_memory: bool) -> None:
-        super().__init__([items])
-        self._drawn_items = drawn
-        self.packs_together = in_memory  # Drawing one such item does not refill another.
-
-    def name(self, index: int, item: Any) -> str:
-        """Describe an item by its own value, and not by what travels in its place."""
-        return super().name(index, self._drawn_items.get(index, item))
+#: If every worker needs all the items, they may have this many bytes.
+_MOST_BYTES = 256 << 20
 
 
 def _sendable(members: list[Any]) -> list[Any]:
@@ -51,8 +45,8 @@ def _sendable(members: list[Any]) -> list[Any]:
 class LoopItems:
     """This is the items of one run of a loop, and the workers' program as fitted to them."""
 
-    def __init__(self, plan: Plan, value: Any) -> None:
-        self._plan, program = plan, plan.programs.worker
+    def __init__(self, plan: Plan, value: Any, program: WorkerProgram) -> None:
+        self._plan = plan
         #: A progress bar around the whole iterable counts finished iterations, not drawn items.
         self.bar = value if is_progress_bar(value) else None
         value = self.value = value.iterable if self.bar is not None else value
@@ -78,12 +72,16 @@ class LoopItems:
         self._snapshots: dict[int, Snapshot] = {}
         self._failure: Exception | None = None
         self._count, self._drawing = 0, self._draw()
-        drawing = ahead if simple else self._drawing
-        self.feed = _LoopFeed(drawing, self._drawn, in_memory=self.in_memory)
+        #: These have been drawn and made ready to send, but the feed has not yet taken them.
+        self._ready: deque[Any] = deque()
+        drawing = ahead if simple else self._feeding()
+        self.feed = LoopFeed(drawing, self._drawn, in_memory=self.in_memory)
+        self.digests = ItemDigests(ahead[:] if simple else self._drawn, self.dataset)
         if self.feed.length is None and isinstance(ahead, Sized):
             # A DataLoader has a length only if its dataset does.
             with contextlib.suppress(TypeError, OverflowError):
                 self.feed.length = len(ahead)
+        self.digests.length = self.feed.length
         if not self.in_memory and self.dataset is None:
             lookahead.watch_side_effects(self.program.sent)
         self.are_simple = simple and self.serial_items is None
@@ -107,7 +105,7 @@ class LoopItems:
         """Return the paths to the objects that the workers have too."""
         shared = ObjectPaths()
         for name in self.program.sent:
-            if name not in self.program.private:
+            if name not in self.program.private and name not in self.program.copied:
                 shared.add(name, self._plan.namespace[name])
         return shared.add(MEMBERS, self.members)
 
@@ -128,18 +126,69 @@ class LoopItems:
                 )
             index, self._count = self._count, self._count + 1
             self._drawn[index] = item
+            if not self.in_memory:
+                self.digests.streamed.append(digest_of(item))
             if not objects.is_simple((item,)):
-                if any(objects.is_one_of(part, "matplotlib.artist", "Artist") for part in parts):
-                    raise CannotSplit("its items are parts of a figure")
-                snapshot = self._snapshots[index] = Snapshot(self._shared).add("the item", item)
+                snapshot = Snapshot(self._shared, figures=False).add("the item", item)
+                self._snapshots[index] = snapshot
                 if not snapshot.is_whole:
-                    item = with_refs([item], [self._shared])[0]
+                    item = with_refs([item], [self._shared], stand_ins.for_figure_parts)[0]
             yield item
+
+    def _feeding(self) -> Generator[Any, None, None]:
+        while self._ready:
+            yield self._ready.popleft()
+        if self._failure:
+            raise self._failure
+        yield from self._drawing
+
+    def draw_until(self, end: int, needed: Container[int], reused: dict[int, int]) -> int:
+        """Draw the items before ``end`` now, and return how many there are.
+
+        Of a stream's items in the ``reused`` ranges, only the ``needed`` and the last stay in memory.
+        """
+        if self._sequence is not None:
+            return len(self._sequence[:end])
+        spare = {at for start, stop in reused.items() for at in range(start, min(stop, end - 2))}
+        with contextlib.suppress(Exception):  # The feed raises it again, in its turn.
+            for item in itertools.islice(self._drawing, max(0, end - self._count)):
+                index = self._count - 1
+                self._ready.append(None if index in spare else item)
+                if index in spare and index not in needed and not self.in_memory:
+                    self._drawn[index] = None
+                    self._snapshots.pop(index, None)
+        return self._count
+
+    def all_items(self) -> Sequence[Any] | None:
+        """Return the items, if each worker needs them all in order to predict its copies."""
+        copies = self.program.copies
+        if not copies or not (copies.reads_item or copies.repeats):
+            return None
+        if self._sequence is not None and not (copies.reads_item and self.dataset is not None):
+            return self._sequence
+        room = (
+            0
+            if self._sequence or (self._plan.outline.breaks and not self.in_memory)
+            else _MOST_BYTES
+        )
+        while room > 0 and self._count < _MOST_LISTED:
+            count = self._count
+            if self.draw_until(count + 1, (), {}) == count:
+                items = list(self._drawn.values())
+                if self.in_memory or not any(each.changes() for each in self._snapshots.values()):
+                    return list(with_refs(items, [], stand_ins.for_figure_parts))
+                break
+            room -= objects.rough_size([self._drawn[count]])
+        raise CannotSplit("each worker would need all of its items")
 
     def __getitem__(self, index: int) -> Any:
         return self._drawn[index] if self._sequence is None else self._sequence[index]
 
-    def confirm(self, index: int, *, matters: bool) -> None:
+    def name(self, index: int) -> str:
+        """Return what messages call an item."""
+        return self.feed.name(index, self[index])
+
+    def confirm(self, index: int, *, matters: bool, may_change: bool) -> None:
         """Raise unless the item is what a serial loop would get at this point.
 
         An iterator may refill one object, unless that ``matters`` because the kernel uses the item.
@@ -157,11 +206,25 @@ class LoopItems:
             except Exception as error:
                 self.serial_items = iter(Drained([], error))
                 raise CannotSplit("it changes what it iterates over") from None
-            if not _alike(self[index], item):
+            if not alike(self[index], item):
                 unused, name = [] if item is MISSING else [item], self.lookahead.written[0]
                 self.serial_items = itertools.chain(unused, self.serial_items)
                 raise CannotSplit(f"an earlier iteration changes an item of `{name}`", name=name)
-        self._snapshots.pop(index, None)
+        if self._snapshots.pop(index, None) and may_change:
+            self.digests.note_change(index)
+
+    def again(self) -> Any:
+        """Return the iterable for another try, when no iteration has taken effect."""
+        if not isinstance(self.value, Iterator):
+            again = self.value
+        elif self._sequence is not None and self.serial_items is None:
+            again = self._sequence
+        else:
+            again = self.rest(0)
+        if self.bar is None:
+            return again
+        self.bar.iterable = again
+        return self.bar
 
     def rest(self, start: int) -> Iterator[Any]:
         """Return the items from ``start`` on, for running the loop in the kernel."""
@@ -174,11 +237,15 @@ class LoopItems:
         if not self.in_memory and any(snapshot.changes() for snapshot in waiting):
             raise _refilled()
         drawn = [self._drawn[index] for index in range(start, self._count)]
-        return itertools.chain(Drained(drawn, self._failure), self._source)
+        return itertools.chain(
+            Drained(drawn, self._failure) if self._failure else drawn, self._source
+        )
 
-    def close(self) -> None:
-        self._drawing.close()  # Its frame would keep the items alive until a collection.
-        if self.bar is not None:
+    def close(self, *, keep_bar: bool) -> None:
+        self._drawing.close()  # Their frames would keep the items alive until a collection.
+        if isinstance(self.feed.items, Generator):
+            self.feed.items.close()
+        if self.bar is not None and not keep_bar:
             self.bar.close()
 
     def taken_beyond(self, count: int) -> int:
@@ -198,11 +265,3 @@ def _is_lazy(part: Any) -> bool:
 def _refilled() -> Conflict:
     problem = "an item was changed after it was drawn, as by an iterator that refills one object"
     return Conflict(problem, "Yield a copy of each item.")
-
-
-def _alike(old: Any, new: Any) -> bool:
-    if type(old) is type(new) and isinstance(old, tuple):
-        return len(old) == len(new) and all(map(_alike, old, new))
-    if type(old).__name__ != type(new).__name__:  # `itertuples` makes its class anew each time.
-        return False
-    return old is new or value_digest(old) == value_digest(new)

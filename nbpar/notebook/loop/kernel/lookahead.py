@@ -10,18 +10,17 @@ from typing import Any
 
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.iterables import evaluate_again, is_in_memory, is_repeatable
-from nbpar.notebook.loop.analysis.values import Reachable
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.errors import Conflict
+from nbpar.notebook.loop.errors import CannotSplit, Conflict
 from nbpar.notebook.loop.tracking import early_reads, objects
 from nbpar.notebook.loop.tracking.snapshot import Snapshot, rebound
-from .refusals import refusal
+from nbpar.notebook.loop.tracking.values import Reachable
 
 _LIST_THEM = "If the items do not depend on the loop, put them in a list before it."
 
 
 class Lookahead:
-    """This checks a loop's iterable, and raises `LoopError` if it cannot be drawn from early."""
+    """This checks a loop's iterable, and raises `CannotSplit` if it cannot be drawn from early."""
 
     def __init__(self, plan: Plan, value: Any, *, simple: bool) -> None:
         self._plan, self._value, analysis = plan, value, plan.analysis
@@ -39,12 +38,12 @@ class Lookahead:
         self.items = self._copy_items() if self.written else value
 
     def _refusal(self, problem: str, remedy: str = _LIST_THEM) -> Exception:
-        return refusal(self._plan.source, self._plan.loop.lineno, problem, remedy)
+        return CannotSplit(problem, remedy, self._plan.loop.lineno, refuse=True)
 
     def _check_names(self) -> None:
         plan, analysis = self._plan, self._plan.analysis
         if not self.in_memory:
-            if names := self.names & (analysis.bound | analysis.mutated.keys()):
+            if names := self.names & {*analysis.bound, *analysis.mutated, *plan.program.copied}:
                 raise self._refusal(f"its items depend on `{min(names)}`, which the loop changes")
             if names := self._sets & analysis.used:
                 raise self._refusal(f"drawing an item sets `{min(names)}`, which the loop reads")
@@ -82,10 +81,14 @@ class Lookahead:
                 raise self._refusal(problem, f"Write to `{name}` at the end of the body.")
         return items
 
+    def reached(self) -> list[Any]:
+        """Return the objects that the iterable holds, or that drawing an item may use."""
+        return self._objects + self._plan.analysis.objects_of(self.names)
+
     def watch_side_effects(self, sent: tuple[str, ...]) -> None:
         """Snapshot what a generator could change that workers read, or a `break` should spare."""
         analysis, namespace = self._plan.analysis, self._plan.namespace
-        within = set(map(id, self._objects + analysis.objects_of(self.names)))
+        within = set(map(id, self.reached()))
         for name in sent:
             for obj in analysis.reachable(name).objects:
                 if id(obj) in within and objects.is_data(obj) and name not in analysis.private:

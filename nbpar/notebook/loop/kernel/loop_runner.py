@@ -2,38 +2,39 @@
 
 A chunk takes effect only once its worker has checked that the notebook's objects are as they
 arrived. So whenever `CannotSplit` is raised, the notebook is as a serial loop would have left it
-after some number of iterations. If that is none, the loop can be refused. Otherwise the rest of it
+after some number of iterations. If that is none, the loop can start again or be refused. Otherwise the rest of it
 runs in the kernel.
 """
 
 import ast
 import contextlib
 import itertools
-import re
+import math
 import time
 import types
 from collections import deque
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from typing import Any
 
 from nbpar import units
-from nbpar.errors import LoopError, TransferError, add_note
+from nbpar.errors import LoopError, add_note
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.errors import CannotSplit, Conflict
-from nbpar.notebook.loop.iteration_log import ChunkResult
 from nbpar.notebook.loop.tracking import files, object_refs
 from nbpar.notebook.loop.worker.iterations import LoopTask
-from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.run.item_scheduler import ItemScheduler
-from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.run.worker_driver import WorkerDriver
 from nbpar.transfer import gc_pause
 from nbpar.transfer.reducers.tracebacks import line_of
-from . import serial, summary
+from . import chunks, serial, summary
+from .failures import Failures
 from .items import LoopItems
 from .refusals import refusal
 from .replay import LogReader, Replay
+from .request import LoopRequest
+from .resume import LoopRecord
 from .temporaries import LastValueFetcher
 
 #: Nothing takes effect before this many seconds of work, so that most refusals leave no trace.
@@ -46,59 +47,123 @@ class LoopRunner:
     """This is one run of a split loop. The workers' results reach the `Replay` through it."""
 
     @gc_pause.paused
-    def __init__(self, plan: Plan, value: Any, options: Options, lease: Lease) -> None:
-        self.plan, self.options, namespace = plan, options, plan.namespace
-        self.items = items = LoopItems(plan, value)
-        self.replay = Replay(plan, items)
+    def __init__(
+        self, plan: Plan, value: Any, request: LoopRequest, record: LoopRecord | None
+    ) -> None:
+        self.plan, self._request, self._record, namespace = plan, request, record, plan.namespace
+        retries, collects = request.retries, request.collects
+        program = plan.program._replace(retries=retries, collects=collects)
+        program = program._replace(may_skip=program.may_skip or collects)
+        self.items = items = LoopItems(plan, value, program)
+        self._failures = Failures()
+        self.replay = Replay(plan, items, self._failures)
+        self._task = LoopTask(items.program, items.members, items.dataset)
         arguments = [] if items.dataset is None else [(items.dataset, "dataset")]
-        task = Task(LoopTask(items.program, items.members, items.dataset), namespace, arguments)
         lazy = plan.outline.breaks or not (items.in_memory or items.feed.sliceable)
         # An iteration's log is dropped once it has been replayed.
-        scheduler = ItemScheduler(items.feed, lazy=lazy, holds_results=False)
-        self.driver = WorkerDriver(task, scheduler, options, lease)
+        scheduler = ItemScheduler(
+            items.feed, lazy=lazy, collect=collects, retries=retries, holds_results=False
+        )
+        task = Task(self._task, namespace, arguments)
+        self.driver = WorkerDriver(task, scheduler, request.options, request.lease)
         self.fetcher = LastValueFetcher(plan, items, self.replay, self.driver)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))
-        self._pending: deque[ChunkResult] = deque()
+        self._pending: deque[chunks.Arrival] = deque()
         self._caches: set[str] = set()
         self._check_due = self._kernel_seconds = 0.0
+        self._reused = 0
         #: While this is set, an error comes from the run itself, and not from an iteration.
         self._between_iterations = True
 
-    def execute(self) -> bool:
-        """Run the loop, and return whether it reached its end, so that its `else` is due."""
-        completed, cannot_split = True, None
+    def execute(self) -> summary.Outcome:
+        """Run the loop. Raise `CannotSplit` if that shows before any iteration has taken effect."""
+        completed, cannot_split, replay = True, None, self.replay
         try:
+            self._prepare()
             if not self.items.feed.exhausted:
-                object_refs.finders[self.driver.run.sender] = self.replay.find
+                object_refs.finders[self.driver.run.sender] = replay.find
                 completed, cannot_split = self.driver.execute(self._consume)
+            if cannot_split and not replay.begun:
+                raise cannot_split
+            self._note_end(is_whole=not cannot_split)
             if cannot_split:
-                return self._finish_serially(cannot_split)
+                return summary.Outcome(self._finish_serially(cannot_split))
             if completed and self.items.serial_items is not None:
                 completed = self._serially(self.items.serial_items)  # The loop may have added some.
+        except CannotSplit as found:
+            cannot_split = found
+            raise
         except Conflict as conflict:
             raise self._undo(conflict) from conflict.__cause__
         finally:
             object_refs.finders.pop(self.driver.run.sender, None)
             self._files.close()
-            self.items.close()
-        if self.replay.begun and not self.options.quiet:
-            busy = self._kernel_seconds > max(0.5, self.driver.run.elapsed / 2)
-            counts, lost = (self.replay.begun, len(self.fetcher.workers)), self.fetcher.lost
-            differences = summary.differences(self._caches, self._files.out_of_order, lost)
-            summary.show(self.plan, *counts, self._kernel_seconds * busy, differences)
-        return completed
+            self.items.close(keep_bar=bool(cannot_split) and not replay.begun)
+            cannot_split = None  # Its traceback has this frame.
+        busy = self._kernel_seconds > max(0.5, self.driver.run.elapsed / 2)
+        details = summary.division(self.plan, self._kernel_seconds * busy, replay.copies.repeated)
+        details += summary.differences(self._caches, self._files, self.fetcher.lost)
+        counts = replay.begun - self._reused, len(self.fetcher.workers), self._reused
+        return summary.Outcome(completed, *counts, tuple(details))
+
+    def _prepare(self) -> None:
+        items, record = self.items, self._record
+        self.replay.copies.check_items(
+            items.lookahead.reached() if self.plan.program.copied else ()
+        )
+        self._task.all_items = items.all_items()
+        if record:
+            record.start(self.plan)
+            record.check_items(items)
+            items.feed.reused = record.reused_ranges()
+            self.driver.scheduler.done = record.finished
+            self.fetcher.unknown = record.without_temporaries()
+            self._reused = record.continues_at
+            self.replay.skip_to(record.continues_at)
+
+    def _note_end(self, *, is_whole: bool) -> None:
+        """Note that the workers' part is over. It ``is_whole`` unless the kernel runs the rest."""
+        self._failures.warn()
+        if self._record and is_whole:
+            self._keep_progress(self.replay.begun, is_clean=False)
+            self._record.has_ended, self._record.has_temporaries = not self._failures.lines, True
+        elif self._record:
+            self._record.items = None
+
+    def _keep_progress(self, count: int, *, is_clean: bool) -> None:
+        """Keep what `--resume` needs, once ``count`` iterations have taken full effect."""
+        if record := self._record:
+            record.note_progress(self.replay, self.items.digests, self._files.appended_by_kernel())
+            record.count, record.is_clean = count, is_clean and not self._failures.lines
+
+    def _keep_stopped(self, *, in_kernel: bool, is_interrupt: bool) -> None:
+        """Keep the finished chunks of a loop that has stopped, in the kernel's program or not."""
+        replay, record = self.replay, self._record
+        self._failures.warn()
+        if not record:
+            return
+        for start, result, _ in (*self._pending, *chunks.unclaimed(self.driver)):
+            if not result.cannot_split:
+                record.chunks.keep(start, result, replay.found, always=True)
+        count = max(0, replay.begun - (not self._between_iterations))
+        if in_kernel and not is_interrupt:  # The fault may be in what a worker computed.
+            record.chunks.drop(count, math.inf)
+        is_clean = self._between_iterations or not (in_kernel or replay.has_read_value)
+        self._keep_progress(count, is_clean=is_clean and replay.patched < count)
+        record.has_ended, record.has_temporaries = False, not is_interrupt
 
     def _consume(self) -> tuple[bool, CannotSplit | None]:
         completed, cannot_split = False, None
-        with contextlib.closing(self._chunks()) as chunks:
+        with contextlib.closing(self._chunks()) as readers:
             try:
-                completed = self._replay(itertools.chain.from_iterable(chunks))
+                completed = self._replay(itertools.chain.from_iterable(readers))
             except CannotSplit as found:
                 cannot_split = found
             except Conflict:
                 raise
             except KeyboardInterrupt as error:
                 self._note_progress(error, "The variables that only workers set are as before.")
+                self._keep_stopped(in_kernel=True, is_interrupt=True)
                 raise
             except BaseException as error:
                 self._fail(error)
@@ -111,7 +176,7 @@ class LoopRunner:
         program = types.FunctionType(self.plan.programs.replay, namespace)
         try:
             with files.reporting_opens(namespace, self._note_open):
-                completed = bool(program(iterations, namespace.update, self.replay))
+                completed = self._run_program(program, iterations)
         except RuntimeError as error:
             # A StopIteration becomes this on its way out of a generator.
             stop = self.replay.raised
@@ -121,38 +186,54 @@ class LoopRunner:
         self.replay.after_break()
         return completed
 
+    def _run_program(self, program: types.FunctionType, iterations: Iterator[LogReader]) -> bool:
+        """Run the kernel's program. With `--errors collect`, it goes on after an error of its own."""
+        while True:
+            try:
+                return bool(program(iterations, self.plan.namespace.update, self.replay))
+            except Exception as error:
+                is_own = not self._between_iterations and not isinstance(
+                    error, (CannotSplit, Conflict)
+                )
+                if not (is_own and self._request.collects) or error is self.replay.raised:
+                    raise
+                item = self.items.name(self.replay.begun - 1)
+                self._failures.add_partial(item, error, program.__code__)
+
     def _note_open(self, path: str, use: int) -> None:
         self._files.note(path, use, self.replay.begun - 1)
 
     def _chunks(self) -> Generator[Iterator[LogReader], None, None]:
         """Yield the readers of each chunk, once it is due to take effect."""
-        hold = 0 if self.items.program.break_lines else _HOLD
-        cannot_split = None
-        for _, results in self.driver.blocks():
-            result = ChunkResult(*results[0])
-            self.fetcher.workers.add(result.worker)
+        program, cannot_split = self.items.program, None
+        hold = 0 if program.break_lines else _HOLD
+        for arrival in chunks.in_order(self.driver, self.replay, self._record):
+            start, result, is_reused = arrival
+            self.fetcher.workers |= {result.worker} - {chunks.NO_WORKER}
             self._caches |= result.caches
-            if cannot_split := result.cannot_split:
+            try:
+                if cannot_split := result.cannot_split:
+                    break
+                self.replay.copies.confirm(result)
+            except CannotSplit as found:
+                cannot_split = found
                 break
-            for opening in result.opened:
+            for opening in () if is_reused else result.opened:
                 self._files.note(*opening, result.worker)
-            self._pending.append(result)
+            self._pending.append(arrival)
             if result.ends:
                 break
-            if self.driver.run.workers.busy_seconds >= hold and time.monotonic() >= self._check_due:
+            # Only from the third iteration on does a wrong prediction of the copies always show.
+            is_held = self.driver.run.workers.busy_seconds < hold or (program.copied and start < 2)
+            if not is_held and time.monotonic() >= self._check_due:
                 yield from self._release()
-        if cannot_split and cannot_split.refuse and not self.replay.begun:
+        may_try_again = cannot_split and (cannot_split.teaches or program.copies)
+        if cannot_split and not self.replay.begun and (cannot_split.refuse or may_try_again):
             raise cannot_split
         yield from self._release()
         if cannot_split:
             raise cannot_split
-        try:
-            self.driver.raise_failure()
-        except TransferError as error:
-            what = str(error).partition("\n")[0].rstrip(".")
-            detail = "".join(str(error).splitlines()[1:2]).strip()
-            detail = re.sub(r"^result\S* is", "It holds", detail)  # It is a path into the log.
-            raise CannotSplit(f"{what[0].lower()}{what[1:]}", detail) from None
+        chunks.raise_failure(self.driver)
 
     def _release(self) -> Iterator[Iterator[LogReader]]:
         """Run the kernel's checks, and yield the readers of the pending chunks."""
@@ -162,8 +243,12 @@ class LoopRunner:
         now = time.monotonic()
         self._check_due = now + (now - began) / _CHECK_SHARE if now - began > 1e-3 else 0
         while self._pending:
-            result, before, began = self._pending.popleft(), self.replay.begun, time.monotonic()
-            self.fetcher.note_chunk(before, result)
+            (start, result, is_reused), began = self._pending[0], time.monotonic()
+            if self._record:
+                self._record.chunks.keep(start, result, self.replay.found)
+            self._pending.popleft()
+            self._reused += result.done * is_reused
+            self.fetcher.note_chunk(start, result)
             try:
                 self._between_iterations = False
                 yield self.replay.readers(result)
@@ -171,7 +256,7 @@ class LoopRunner:
             finally:
                 self._kernel_seconds += time.monotonic() - began
                 if self.items.bar is not None:
-                    self.items.bar.update(self.replay.begun - before)
+                    self.items.bar.update(self.replay.begun - start)
 
     def _stop(self, line: int, *, failed: bool) -> None:
         self._files.check()
@@ -193,11 +278,12 @@ class LoopRunner:
         frames, replay, items = self._program_frames(error), self.replay, self.items
         is_own = error is not replay.raised and not self._between_iterations
         self._stop(line := line_of(frames[0]) if frames and is_own else 0, failed=True)
+        self._keep_stopped(in_kernel=is_own, is_interrupt=False)
         index = replay.begun - 1
         if self._between_iterations:
             self._note_progress(error, "")
         else:
-            add_note(error, f"Raised on {items.feed.name(index, items[index])}.")
+            add_note(error, f"Raised on {items.name(index)}.")
         if frames and not is_own:  # Hide the statement that happened to be reading the log.
             error.with_traceback(frames[-1].tb_next)
         if replay.patched == index and self.plan.start_of(line) in items.program.inner_lines:
@@ -213,20 +299,20 @@ class LoopRunner:
         done = f"The loop's first {units.count(count, 'iteration')} took effect. {more}"
         add_note(error, done.strip() if count else "None of the loop's iterations took effect.")
 
+    def located(self, reason: CannotSplit) -> CannotSplit:
+        """Return the reason with its line, and with the state that the line updates."""
+        line = reason.line or self.plan.line_of(reason.name)
+        problem = reason.problem.replace("{carried}", self.plan.carried_on(line))
+        return replace(reason, problem=problem, line=line)
+
     def _finish_serially(self, cannot_split: CannotSplit) -> bool:
-        plan, begun = self.plan, self.replay.begun
-        line = cannot_split.line or plan.line_of(cannot_split.name)
-        problem = cannot_split.problem.replace("{carried}", plan.carried_on(line))
-        if cannot_split.refuse and not begun:
-            raise refusal(plan.source, line, problem, cannot_split.remedy) from None
-        rest = self.items.rest(begun)
-        repeats = ", which repeats what the workers had begun"
-        summary.warn_of_serial(line, problem, cannot_split.remedy, begun, repeats)
+        begun, reason = self.replay.begun, self.located(cannot_split)
+        rest, which = self.items.rest(begun), f"From iteration {begun} on, the loop"
+        summary.warn_of_serial(which, reason.line, reason, reason.remedy, repeats=True)
         return self._serially(rest)
 
     def _serially(self, items: Iterator[Any]) -> bool:
-        plan, start, bar = self.plan, self.replay.begun, self.items.bar
-        return serial.run(plan.source, plan.loop, items, plan.namespace, self.options, start, bar)
+        return serial.run(self._request, self.plan.loop, items, self.replay.begun, self.items.bar)
 
     def _undo(self, conflict: Conflict) -> LoopError:
         line = conflict.line or self.plan.loop.lineno

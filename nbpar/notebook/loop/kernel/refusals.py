@@ -1,17 +1,16 @@
 """This module refuses the loops that cannot be split before they start, each with a remedy."""
 
 import ast
-from collections import Counter
 from collections.abc import Iterable
 
 from nbpar.errors import LoopError
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.outline import Outline
-from nbpar.notebook.loop.analysis.values import notebook_code
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.compile.split_result import SerialCall
 from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.tracking import objects
+from nbpar.notebook.loop.tracking.values import notebook_code
 from nbpar.notebook.source import Source
 from nbpar.transfer.code.code_names import names_in
 
@@ -29,25 +28,29 @@ def refusal(
     )
 
 
-def check_readable(source: Source, outline: Outline) -> None:
-    """Raise `LoopError` if the syntax does not show which variables the loop uses."""
+def _refuse(line: int, problem: str, remedy: str) -> CannotSplit:
+    return CannotSplit(problem, remedy, line, refuse=True)
+
+
+def check_readable(outline: Outline) -> None:
+    """Raise `CannotSplit` if the syntax does not show which variables the loop uses."""
     for node in ast.walk(outline.loop.target):
         if isinstance(node, (ast.Attribute, ast.Subscript)):
             problem = f"the loop assigns each item to `{ast.unparse(node)}`"
-            raise refusal(source, node.lineno, problem, "Loop over a plain name.")
+            raise _refuse(node.lineno, problem, "Loop over a plain name.")
     for node in outline.nodes:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
             name = node.func.id
             if name in _UNREADABLE or (name == "vars" and not node.args):
                 problem = f"`{name}()` hides which variables the loop uses"
-                raise refusal(source, node.lineno, problem, "Keep the values in a dict.")
+                raise _refuse(node.lineno, problem, "Keep the values in a dict.")
         elif isinstance(node, ast.alias) and node.name == "*":
             problem = "`import *` hides which variables the loop sets"
-            raise refusal(source, node.lineno, problem, "Import before the loop.")
+            raise _refuse(node.lineno, problem, "Import before the loop.")
 
 
 def check(plan: Plan) -> None:
-    """Raise `LoopError`, or `CannotSplit` for a loop that had better run in the kernel."""
+    """Raise `CannotSplit` if the plan would gain nothing, or give a wrong result."""
     _check_work(plan)
     if plan.analysis.private:
         _check_private(plan)
@@ -55,18 +58,22 @@ def check(plan: Plan) -> None:
     _check_seeding(plan)
 
 
+def dependent_calls(plan: Plan) -> list[SerialCall]:
+    """Return the calls that stay in the kernel for another reason than a figure or a file."""
+    is_kernel_only = plan.programs.ownership.is_kernel_only
+    return [each for each in plan.split.serial_calls if not is_kernel_only(each.name)]
+
+
 def _check_work(plan: Plan) -> None:
     serial_calls = plan.split.serial_calls
     if not serial_calls or plan.split.has_work:
         return
-    dependent = [
-        each for each in serial_calls if not plan.programs.ownership.is_kernel_only(each.name)
-    ]
+    dependent = dependent_calls(plan)
     call, name, reason = first = (dependent or serial_calls)[0]
     if not dependent:
         raise CannotSplit(f"`{plan.source.brief(call)}` needs `{name}`", line=call.lineno)
     problem = f"`{plan.source.brief(call)}` depends on `{name}`, which {reason}"
-    raise refusal(plan.source, call.lineno, problem, _remedy_for(plan, first))
+    raise _refuse(call.lineno, problem, _remedy_for(plan, first))
 
 
 def _remedy_for(plan: Plan, serial_call: SerialCall) -> str:
@@ -84,28 +91,10 @@ def _remedy_for(plan: Plan, serial_call: SerialCall) -> str:
             f"`{name}` decides whether the call is made: filter the items before the loop, or make "
             "the call before that test."
         )
-    remedy = (
+    return (
         "Nothing is left for the workers: move the slow part to a line that does not "
         "depend on earlier iterations, or drop --loop."
     )
-    if name in analysis.mutated and name not in analysis.bound and _is_overwritten(plan, name):
-        remedy += f" If `{name}` is scratch that each iteration resets, add --private {name}."
-    return remedy
-
-
-def _is_overwritten(plan: Plan, name: str) -> bool:
-    """Return whether each iteration uses the name alike, as opposed to collecting results in it."""
-    stores = Counter(ast.dump(n) for n in plan.outline.nodes if isinstance(n, ast.Subscript))
-    for node in plan.outline.nodes:
-        match node:
-            case ast.Subscript(whole, key, ast.Store()) if name in syntax.reads(whole):
-                # A second store to the same place may put the old value back.
-                if syntax.reads(key) & plan.analysis.bound and stores[ast.dump(node)] == 1:
-                    return False
-            case ast.Call(ast.Attribute(whole, method)) if method in syntax.STORING_METHODS:
-                if name in syntax.reads(whole):
-                    return False
-    return True
 
 
 def _optimizers(plan: Plan, names: Iterable[str]) -> list[str]:
@@ -129,7 +118,7 @@ def _check_training(plan: Plan) -> None:
             "the items, and the notebook's model would learn nothing"
         )
         remedy = "Use %%nbpar --ddp, or make the model and its optimizer inside the loop."
-        raise refusal(plan.source, line, problem, remedy)
+        raise _refuse(line, problem, remedy)
 
 
 def _check_seeding(plan: Plan) -> None:
@@ -140,7 +129,7 @@ def _check_seeding(plan: Plan) -> None:
             seed = f"the seed from line {seeds[0].lineno}"
             problem = f"`{name}` must run in the notebook, where {seed} does not reach"
             remedy = "Draw on a generator of the iteration's own, and into a new variable."
-            raise refusal(plan.source, call.lineno, problem, remedy)
+            raise _refuse(call.lineno, problem, remedy)
 
 
 def _check_private(plan: Plan) -> None:
@@ -149,4 +138,4 @@ def _check_private(plan: Plan) -> None:
         if isinstance(part, ast.Name) and (names := analysis.expand([part.id]) & analysis.private):
             problem = f"it runs in the notebook, and `{min(names)}` is private to each worker"
             remedy = f"Take what you need from `{min(names)}` on a line of its own before it."
-            raise refusal(plan.source, part.lineno, problem, remedy)
+            raise _refuse(part.lineno, problem, remedy)

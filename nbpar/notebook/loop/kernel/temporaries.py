@@ -26,6 +26,8 @@ class LastValueFetcher:
         self._plan, self._items, self._replay, self._driver = plan, items, replay, driver
         #: These workers have sent results, and these names could not be brought back.
         self.workers, self.lost = set[int](), list[str]()
+        #: No worker knows what these iterations set, since they come from a run that had stopped.
+        self.unknown: list[range] = []
         self._small_at, self._small_values = -1, dict[str, Any]()
 
     def note_chunk(self, start: int, result: ChunkResult) -> None:
@@ -85,7 +87,9 @@ class LastValueFetcher:
         for name, limit in query.limits.items():
             found = ((reply.indices[name], worker) for worker, reply in replies.items())
             index, worker = max(found, default=(-1, 0))
-            if index == limit >= 0:
+            if any(index < span[-1] and span[0] <= limit for span in self.unknown):
+                values[name] = NoValue.LOST
+            elif index == limit >= 0:
                 values[name] = replies[worker].values[name]
             elif index >= 0 or (not everyone and limit >= 0):
                 values[name] = NoValue.LOST

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nbpar.notebook.loop.errors import Conflict
-from .snapshot import CACHE_NAME
+from .snapshot import has_cache_word
 
 #: These bits say how a file was opened.
 READ, APPEND, WRITE = 1, 2, 4
@@ -86,8 +86,8 @@ class FileRegister:
         self._written: dict[str, int] = {}
         self._needed: dict[str, int] = {}
         self._conflict: Conflict | None = None
-        #: Several workers appended to these files.
-        self.out_of_order: set[str] = set()
+        #: Several workers appended to these files, and these were let pass as caches.
+        self.out_of_order, self.caches = set[str](), set[str]()
         for file in (each for each in held if isinstance(each, io.IOBase)):
             with contextlib.suppress(ValueError):  # It is detached.
                 if isinstance(name := getattr(file, "name", None), str) and not file.closed:
@@ -109,10 +109,13 @@ class FileRegister:
             return
         is_device = os.path.exists(path) and not os.path.isfile(path)
         name = path.removeprefix(os.path.normcase(os.path.join(os.getcwd(), "")))
-        if is_device or CACHE_NAME.search(name):
+        if is_device:
             return
         if set(uses.values()) == {APPEND}:
             self.out_of_order.add(name)
+            return
+        if has_cache_word(name):
+            self.caches.add(name)
             return
         self._conflict = Conflict(
             f"its iterations share the file `{name}`, and would not use it in turn",
@@ -120,6 +123,9 @@ class FileRegister:
             "the value as an argument and save it after the loop.",
         )
         self.check()
+
+    def appended_by_kernel(self) -> set[str]:
+        return {path for path, uses in self._uses.items() if uses.get(_KERNEL, 0) == APPEND}
 
     def close(self) -> None:
         """Forget all uses, in case an interrupt leaves `reporting_opens` on for later cells."""

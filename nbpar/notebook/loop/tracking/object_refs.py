@@ -28,8 +28,9 @@ ObjectPath = tuple[Any, ...]
 #: A place is an object, the id of its parent, and the step from there.
 _Place = tuple[Any, int | None, Any]
 
-#: These are the keys of the roots that are not variables. `LOG` is paired with an index.
-DATASET, MEMBERS, LOG = "the dataset", "a member of a set", "log"
+#: These are the keys of the roots that are not variables. `LOG` is paired with an index, and
+#: `COPY` with the name of a variable that each worker has a copy of.
+DATASET, MEMBERS, LOG, COPY = "the dataset", "a member of a set", "log", "copy"
 
 #: This gives, by `Sender` or `Receiver`, the function with which that side follows a path.
 finders: weakref.WeakKeyDictionary[Any, Callable[[ObjectPath], Any]] = weakref.WeakKeyDictionary()
@@ -47,9 +48,19 @@ class ObjectPaths:
     def __bool__(self) -> bool:
         return bool(self._places)
 
+    def objects(self) -> list[Any]:
+        return [place[0] for place in self._places.values()]
+
     def add(
-        self, key: Hashable, root: Any, *, depth: float = float("inf"), skip: Container[int] = ()
+        self,
+        key: Hashable,
+        root: Any,
+        *,
+        depth: float = float("inf"),
+        skip: Container[int] = (),
+        follows: Callable[[Any, Any, Any], bool] | None = None,
     ) -> ObjectPaths:
+        """Add what the root holds. ``follows`` chooses among the steps from an object to a part."""
         places = self._places
         level: list[_Place] = [(root, None, key)]
         while level and depth >= 0:
@@ -66,7 +77,10 @@ class ObjectPaths:
                     places[here] = place
                     # A set's order differs between processes.
                     if nature != OPAQUE and not isinstance(obj, (set, frozenset)):
-                        below += _steps_into(obj)
+                        steps = _steps_into(obj)
+                        below += (
+                            [s for s in steps if follows(obj, s[2], s[0])] if follows else steps
+                        )
             level, depth = below, depth - 1
         return self
 
@@ -136,7 +150,8 @@ def base_of(obj: Any) -> Any:
     return None
 
 
-def _as_view(obj: Any, base: Any, ref: _Call) -> _Call:
+def as_view(obj: Any, base: Any, ref: Any) -> _Call:
+    """Return what is unpickled as the same view of the object that ``ref`` is unpickled as."""
     if hasattr(obj, "storage_offset"):
         offset = obj.storage_offset() - base.storage_offset()
         return _Call(_tensor_view, ref, base.stride(), offset, tuple(obj.shape), obj.stride())
@@ -213,7 +228,7 @@ def with_refs(
             if inspect and (other := inspect(obj)) is not obj:
                 swaps[id(obj)] = other
             elif (base := base_of(obj)) is not None and (known := ref_to(base)):
-                swaps[id(obj)] = _as_view(obj, base, known)
+                swaps[id(obj)] = as_view(obj, base, known)
             elif type(obj) is types.FunctionType and obj.__globals__ is home:
                 prepare = functools.partial(with_refs, tables=tables, inspect=inspect, home=home)
                 swaps[id(obj)] = _with_receivers_globals(obj, prepare)

@@ -9,6 +9,8 @@ from typing import Any
 
 from nbpar.adapters import pandas_internals
 from . import objects
+from .digests import alike
+from .snapshot import same
 
 #: A patch is an object, its members, its attributes, and a copy if it is an array, tensor or frame.
 #: It is a plain tuple so that `object_refs.with_refs` looks into it.
@@ -39,6 +41,16 @@ def fits(patch: Patch) -> bool:
     if values is None or is_table(target):
         return True
     return bool((target.shape, target.dtype) == (values.shape, values.dtype))
+
+
+def is_current(patch: Patch) -> bool:
+    """Return whether the object is in the patch's state."""
+    target, members, named, values = patch
+    if values is not None:
+        return alike(values, target.detach() if named else target)
+    now = objects.attributes(target)
+    old, new = (*members, *named, *named.values()), (*objects.contents(target), *now, *now.values())
+    return same(old, new)
 
 
 def is_read_only(patch: Patch) -> bool:

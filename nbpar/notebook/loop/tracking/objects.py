@@ -43,6 +43,7 @@ _FIXED = (
     ("numpy", "number bool_ datetime64 dtype ufunc"),
     ("torch", "dtype device Size"),
 )
+_OPAQUE = ("torch", "Tensor"), ("pandas.core.generic", "NDFrame"), ("matplotlib.artist", "Artist")
 
 
 def loaded(module: str, names: str) -> tuple[type, ...]:
@@ -73,7 +74,7 @@ def _nature(kind: Any) -> int:
         return OPAQUE
     if issubclass(kind, BaseException):
         return PLAIN
-    if issubclass(kind, loaded("torch", "Tensor") + loaded("pandas.core.generic", "NDFrame")):
+    if issubclass(kind, tuple(k for module, names in _OPAQUE for k in loaded(module, names))):
         return OPAQUE
     for base in kind.__mro__[:-1]:
         members = vars(base)
@@ -243,6 +244,14 @@ def dense_bytes(obj: Any) -> int:
     if is_one_of(obj, "torch", "Tensor"):
         return int(obj.itemsize * obj.numel())
     return int(obj.nbytes) if is_one_of(obj, "numpy", "ndarray") else 0
+
+
+def rough_size(values: list[Any]) -> int:
+    """Return about how many bytes the values hold, from the first few thousand objects in them."""
+    found = itertools.chain(values, itertools.islice(walk(values, 6), 2000))
+    return sum(
+        sys.getsizeof(o) if type(o).__module__ == "builtins" else dense_bytes(o) for o in found
+    )
 
 
 def is_data(obj: Any) -> bool:

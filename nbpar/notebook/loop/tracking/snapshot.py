@@ -20,8 +20,10 @@ from nbpar.transfer.objects.type_checks import ATOMS, CachedFunction
 from nbpar.transfer.payload import MappedSegment
 from . import objects
 from .objects import CODE, COMMON, FIXED, OPAQUE
+from .values import is_figure_part
 
-CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
+_CACHE_WORDS = frozenset({"cache", "caches", "cached", "pycache", "memo", "memoized"})
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 MISSING = object()
 #: At most this many cached containers are added, since that keeps them alive.
 _RESULTS = 64
@@ -38,10 +40,18 @@ class Change(NamedTuple):
     obj: Any = None
     #: This is set if it only gained entries or filled blanks, as a cache does.
     grew: bool = False
+    #: This is set if it is a container that has more members than it had.
+    is_longer: bool = False
 
 
+def has_cache_word(text: str) -> bool:
+    """Return whether a name or path says that it is a cache, as `fibCache` does and `memos` not."""
+    return not _CACHE_WORDS.isdisjoint(map(str.lower, _WORD.findall(text)))
+
+
+@functools.lru_cache(maxsize=4096)
 def is_cache(label: str) -> bool:
-    return bool(CACHE_NAME.search(label.rpartition(".")[2]))
+    return has_cache_word(label.rpartition(".")[2])
 
 
 def same(old: Any, new: Any) -> bool:
@@ -92,10 +102,19 @@ class _ContainerBatch:
 
 
 class Snapshot:
-    """This holds objects as they were when added. It skips those whose id is ``exempt``."""
+    """This holds objects as they were when added. It skips those whose id is ``exempt``.
 
-    def __init__(self, exempt: Container[int] = (), mapped: Sequence[MappedSegment] = ()) -> None:
-        self._exempt, self._mapped = exempt, mapped
+    The kernel passes ``figures=False``, since only it has the figures and it may draw on them.
+    """
+
+    def __init__(
+        self,
+        exempt: Container[int] = (),
+        mapped: Sequence[MappedSegment] = (),
+        *,
+        figures: bool = True,
+    ) -> None:
+        self._exempt, self._mapped, self._figures = exempt, mapped, figures
         self.seen: set[int] = set()
         self._plain: list[tuple[str, Any, list[Any], dict[str, Any]]] = []
         self._opaque: list[tuple[str, Any, object]] = []
@@ -133,7 +152,8 @@ class Snapshot:
             if type(obj) is types.FunctionType and objects.is_users(obj):
                 self._calls_len |= "len" in obj.__code__.co_names
             if nature == OPAQUE:
-                self._opaque.append((label, obj, mutations.full_digest(obj, self._mapped)))
+                if self._figures or not is_figure_part(obj):
+                    self._opaque.append((label, obj, mutations.full_digest(obj, self._mapped)))
                 continue
             members, named = objects.contents(obj), objects.attributes(obj)
             if objects.is_users(obj) if nature == CODE else type(obj) not in (tuple, frozenset):
@@ -223,7 +243,8 @@ def _results_of(function: Any) -> list[Any]:
 def _changed_members(label: str, obj: Any, before: list[Any]) -> list[Change]:
     if _all_same(before, now := objects.contents(obj)):
         return []
-    return [Change(label, obj, isinstance(obj, dict) and _gained(before, now))]
+    grew = isinstance(obj, dict) and _gained(before, now)
+    return [Change(label, obj, grew, len(now) > len(before))]
 
 
 def _gained(old: list[Any], new: list[Any]) -> bool:

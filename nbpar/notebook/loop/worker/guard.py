@@ -23,37 +23,48 @@ from nbpar.transfer.receiver import Receiver
 
 #: Quick checks may take this many seconds, and then this share of a worker's time.
 _FREE_SECONDS, _TIME_SHARE = 0.05, 0.2
+_MOST_PROBES = 30
 
 
 class WriteGuard:
     """This raises `CannotSplit` if a worker has changed anything that the kernel sent it."""
 
-    def __init__(self, receiver: Receiver, program: WorkerProgram, dataset: Any) -> None:
+    def __init__(
+        self, receiver: Receiver, program: WorkerProgram, dataset: Any, copied: ObjectPaths
+    ) -> None:
+        self._began, self._quick_seconds = time.perf_counter(), 0.0
         self._receiver, self._program, namespace = receiver, program, receiver.namespace
         self._may_change = program.bound | program.private
         #: The kernel has the `shared` objects too, and the `private` ones are free to change.
         self.shared, self.private = ObjectPaths(), ObjectPaths()
         for name in sorted(program.private & namespace.keys()):
             self.private.add(name, namespace[name])
-        self._snapshot = Snapshot(self.private, receiver.mapped)
+        self.copied, self._free = copied, ObjectPaths.of_all([self.private, copied])
+        self._snapshot = Snapshot(self._free, receiver.mapped)
         self._globals: dict[str, Any] = {}
         self._bindings, self._folder, self._caches = 0, os.getcwd(), set[str]()
         #: This is how long the fastest `check` has taken.
         self.seconds = 0.0
-        self._began, self._quick_seconds = time.perf_counter(), 0.0
         self.add_arrivals(first=True)
+        for obj in copied.objects():  # Their classes and functions are not part of the copies.
+            for part in objects.held(obj):
+                if objects.nature(type(part)) == objects.CODE:
+                    self._snapshot.add(getattr(part, "__name__", "a function"), part, code=True)
         self._modules = Snapshot(self._snapshot.seen, receiver.mapped)
         self._module_globals: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._add_modules()
         self.shared.add(DATASET, dataset)
         self._snapshot.add("dataset", dataset, code=True)
         #: A quick check covers only these, which both programs read.
-        self._both = Snapshot(self.private, receiver.mapped)
+        self._both = Snapshot(self._free, receiver.mapped)
         self._both_names = [name for name in program.read_by_both if name in namespace]
         for name in self._both_names:
             self._both.add(name, namespace[name], code=True)
         both = set(program.read_by_both)
         self._both_mapped = [m for m in receiver.mapped if any(r[0] in both for r in m.regions)]
+        #: These give the line that changed each name, and how many more probes there is time for.
+        self._lines: dict[str, int] = {}
+        self._probes = min(_MOST_PROBES, int(_FREE_SECONDS / (time.perf_counter() - self._began)))
 
     @property
     def caches(self) -> set[str]:
@@ -81,7 +92,7 @@ class WriteGuard:
                 self._globals[name] = value
                 self._snapshot.add(name, value, code=True)
                 if first:
-                    self.shared.add(name, value)
+                    self.shared.add(name, value, skip=self.copied)
         for label, value, home, _ in receiver.watched[self._bindings :]:
             if home is not receiver.namespace and home is not None:
                 self._snapshot.add(label, value, code=True)
@@ -90,7 +101,7 @@ class WriteGuard:
     def check(self) -> None:
         """Raise `CannotSplit` if anything is not as it arrived."""
         began = time.perf_counter()
-        check_figures()
+        self.check_figures()
         if os.getcwd() != self._folder:
             raise CannotSplit(
                 "it changes the working folder", "Use whole paths instead.", name="os"
@@ -103,6 +114,24 @@ class WriteGuard:
         )
         took = time.perf_counter() - began
         self.seconds = min(self.seconds or took, took)
+
+    def check_figures(self) -> None:
+        """Raise `CannotSplit` if a figure outlives its iteration, as the next would draw on it."""
+        if (plt := sys.modules.get("matplotlib.pyplot")) and plt.get_fignums():
+            codes = self._program.code, self._program.probing_code
+            calls = getattr(plt.get_current_fig_manager(), "opened_by", ())
+            lines = frozenset(line for code, line in calls if code in codes)
+            plt.close("all")
+            problem = "it draws on a figure of `plt` out of sight"
+            remedy = "Call `plt` in the loop's own body, or close the figure in the function."
+            raise CannotSplit(problem, remedy, min(lines, default=0), "plt", drawing=lines)
+
+    def probe(self, line: int) -> None:
+        """If time allows, note what has changed by the end of a line. It may yet be changed back."""
+        if self._probes > 0:
+            self._probes -= 1
+            names = map(_name_of, self._rebound() + self._snapshot.changes())
+            self._lines = {name: self._lines.get(name, line) for name in names}
 
     def quick_check(self, *, everything: bool) -> None:
         """If time allows, check what the kernel reads, or ``everything`` at a `break`."""
@@ -122,17 +151,17 @@ class WriteGuard:
     def _raise_for(self, found: list[Change], mapped: list[MappedSegment]) -> None:
         found += map(Change, filter(self._is_shared_data, mutations.written_labels(mapped)))
         if found:
-            raise explain_change(min(found, key=lambda change: (change.grew, change.label)))
+            raise explain_changes(found, self._lines)
 
     def _is_shared_data(self, label: str) -> bool:
-        """Return whether mapped data is not private. Its label names only its first holder."""
+        """Return whether mapped data must stay as it is. Its label names only its first holder."""
         if label in self._program.private:
             return False
         value = self._globals.get(label)
-        if not self.private or value is None:
-            return True
-        inside = objects.walk([value], stop=lambda obj: id(obj) in self.private)
-        shared = (obj for obj in inside if id(obj) not in self.private)
+        if not self._free or value is None:
+            return label not in self._program.copied
+        inside = objects.walk([value], stop=lambda obj: id(obj) in self._free)
+        shared = (obj for obj in inside if id(obj) not in self._free)
         return any(objects.nature(type(obj)) == objects.OPAQUE for obj in shared)
 
     def _rebound(self) -> list[Change]:
@@ -151,12 +180,14 @@ class WriteGuard:
         return found
 
 
-def explain_change(change: Change) -> CannotSplit:
-    """Return the error for a hidden change, with the remedy that suits its likely cause."""
-    name, obj = change.label.partition(".")[0], change.obj
+def explain_changes(changes: list[Change], lines: dict[str, int] | None = None) -> CannotSplit:
+    """Return the error for hidden changes, with the remedy that suits the first one's cause."""
+    change = min(changes, key=lambda change: (change.grew, change.label))
+    name, obj = _name_of(change), change.obj
     problem = f"it changes `{change.label}` out of sight, through a function, a method or an alias"
+    remedy = "Have the function return the value, and store it in the loop's own body."
     if change.grew:
-        remedy = f"If that is only a cache, add --private {name}."
+        remedy += " If it is only a cache, give it a name with the word `cache` in it."
     elif change.label.endswith(".training"):
         problem = f"it switches `{name}` between training and evaluation"
         remedy = f"Call {name}.eval() or {name}.train() before the loop."
@@ -166,17 +197,11 @@ def explain_change(change: Change) -> CannotSplit:
             f"If only the input's gradient is wanted, add --private {name}. "
             "To train a model, use %%nbpar --ddp."
         )
-    else:
-        remedy = (
-            "Return the value and store it in the loop's own body; "
-            f"or, if `{name}` is scratch that each iteration resets, add --private {name}."
-        )
-    return CannotSplit(problem, remedy, name=name, refuse=not change.grew)
+    found = CannotSplit(problem, remedy, (lines or {}).get(name, 0), name, refuse=not change.grew)
+    found.changed = frozenset(map(_name_of, changes))
+    found.collecting = frozenset(_name_of(each) for each in changes if each.is_longer)
+    return found
 
 
-def check_figures() -> None:
-    """Raise `CannotSplit` if a figure outlives its iteration, since the next would draw on it."""
-    if (plt := sys.modules.get("matplotlib.pyplot")) and plt.get_fignums():
-        plt.close("all")
-        remedy = "Call `plt` in the loop's own body, or close the figure in the function."
-        raise CannotSplit("it draws on a figure of `plt` out of sight", remedy, name="plt")
+def _name_of(change: Change) -> str:
+    return change.label.partition(".")[0]

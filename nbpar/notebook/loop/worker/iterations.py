@@ -6,8 +6,7 @@ arrived both before and after the chunk, it has therefore done what the serial l
 
 import functools
 import sys
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,10 +27,12 @@ from nbpar.transfer.objects.type_checks import ATOMS, is_code
 from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.sender import Sender
 from nbpar.transfer.worker_globals import WorkerGlobals
+from .copies import WorkerCopies
 from .guard import WriteGuard
 from .last_values import ChunkValues, RecentValues
 from .recorder import Recorder
 from .sending import ValuePacker
+from .tries import Tries
 
 #: A worker holds this many bytes of temporaries, for the iterations that ran ahead.
 _HISTORY, _HISTORY_WITH_BREAK = 64 << 20, 512 << 20
@@ -48,11 +49,14 @@ class LoopTask(TaskHooks):
     program: WorkerProgram
     members: list[Any]
     dataset: Any = None
+    all_items: Sequence[Any] | None = None
 
     @property
     def chunk_overhead(self) -> float:
         runner = getattr(self, "_runner", None)
-        return runner.guard.seconds if runner else 0.0
+        if not runner:
+            return 0.0
+        return float(runner.guard.seconds + (runner.copies.repeat_seconds if runner.copies else 0))
 
     def variables(self, sender: Sender) -> list[Variable]:
         code = self.program.code
@@ -94,7 +98,13 @@ class LoopTask(TaskHooks):
         return value
 
     def _note_open(self, path: str, use: int) -> None:
-        if self._runner.recorder.running:
+        recorder = self._runner.recorder
+        if recorder.is_repeating and use != files.READ:
+            recorder.stop(
+                reason := CannotSplit("an iteration that writes a file cannot be repeated")
+            )
+            raise reason
+        if recorder.running:
             self._runner.opened[path, use] = self.status.item
 
     def __call__(self, item: Any) -> Any:
@@ -120,12 +130,14 @@ class _ChunkRunner:
     """This is a worker's state for one run of a loop."""
 
     def __init__(self, task: LoopTask, receiver: Receiver) -> None:
-        program, dataset = task.program, task.dataset
-        self._program, self._dataset, self._namespace = program, dataset, receiver.namespace
-        self._body = types.FunctionType(program.code, receiver.namespace)
-        self.guard = WriteGuard(receiver, program, dataset)
+        program, namespace = task.program, receiver.namespace
+        self._program, self._namespace = program, namespace
+        self.copies = WorkerCopies(program, namespace, task.all_items) if program.copies else None
+        copied = self.copies.paths if self.copies else ObjectPaths()
+        self.guard = WriteGuard(receiver, program, task.dataset, copied)
         self.guard.shared.add(MEMBERS, task.members)
-        self.recorder = Recorder(program, receiver.namespace, self.guard)
+        self.recorder = Recorder(program, namespace, self.guard)
+        self._tries = Tries(self.recorder, self.copies, task.dataset)
         self.packer = ValuePacker(program, receiver, self.guard)
         budget = _HISTORY_WITH_BREAK if program.break_lines else _HISTORY
         self.history = RecentValues(program.temporaries, budget)
@@ -138,28 +150,34 @@ class _ChunkRunner:
     def begin(self, start: int) -> Callable[[Any], Any]:
         """Return a function that runs an item, and gives its `IterationLog` or its log's end."""
         self.guard.add_arrivals()
-        self._chunk, recorder, body = ChunkValues(start), self.recorder, self._body
+        self._chunk, recorder, body = ChunkValues(start), self.recorder, self._tries.body
+        if self.copies and start <= self._end and not recorder.cannot_split:
+            self.copies.begin(start, recorder, self._tries.repeat)
         log, self.opened = recorder.begin(), {}
         record, keep, pop = log.append, self._chunk.values.extend, self._namespace.pop
         names, after_item = self._program.temporaries, STATE.run.after_item
         unset, finish = [NoValue.UNSET] * len(names), self._finish
-        prepare = None if self._program.simple_items else self._prepare
-        handed_over = bool(self._program.handed_over)
+        is_plain, handed_over = self._tries.are_plain, bool(self._program.handed_over)
+        binds = handed_over or bool(self._program.copied)
         over = start > self._end or recorder.cannot_split is not None
 
         def iterate(item: Any) -> IterationLog | int | None:
-            nonlocal over
+            nonlocal over, is_plain
             if over:
                 return None
-            try:
-                body(prepare(item) if prepare else item, record, recorder)
-            except BaseException:
-                recorder.raised()
-                recorder.ends()
+            if is_plain:
+                try:
+                    body(item, record, recorder)
+                except BaseException:
+                    recorder.raised()
+                    recorder.ends()
+            else:
+                self._run(item)
+                is_plain = self._tries.are_plain
             if names:
                 keep(map(pop, names, unset))
             # A new figure leaves something in `after_item`.
-            if recorder.current is None and not after_item and not handed_over:
+            if recorder.current is None and not after_item and not binds:
                 return len(log)
             result = finish()
             over = result.last or recorder.cannot_split is not None
@@ -167,17 +185,13 @@ class _ChunkRunner:
 
         return iterate
 
-    def _prepare(self, item: Any) -> Any:
-        """Look up a dataset's item, or start watching an item that could change."""
-        chunk = self._chunk
+    def _run(self, item: Any) -> None:
+        chunk, paths = self._chunk, None
         at, chunk.count = chunk.count, chunk.count + 1
-        if self._dataset is not None:
-            return self._dataset[item]
         if type(item) not in ATOMS and not is_simple((item,)):
-            paths = ObjectPaths().add(("item", chunk.start + at), item, skip=self.guard.shared)
-            chunk.items[at] = paths
-            self.recorder.watch_item(item, paths)
-        return item
+            key = "item", chunk.start + at
+            paths = chunk.items[at] = ObjectPaths().add(key, item, skip=self.guard.shared)
+        self._tries.run(item, chunk.start + at, paths)
 
     def _finish(self) -> IterationLog:
         names, values = self._program.temporaries, self._chunk.values
@@ -195,7 +209,7 @@ class _ChunkRunner:
         last = results[count - 1]
         if ends := type(last) is IterationLog and last.last:
             self._end = min(self._end, chunk.start + count - 1)
-        values, logs = [], None
+        values, logs, copies, states = [], None, self.copies, None
         try:
             if count:
                 self.guard.check()
@@ -204,8 +218,11 @@ class _ChunkRunner:
                 values = recorder.log
             elif not recorder.cannot_split:
                 logs = list(_cut(recorder.log, results[:count]))
-                chunk.logs = [log.entries if type(log) is IterationLog else log for log in logs]
-                self.packer.pack_logs(logs, [*chunk.items.values()], recorder.lines)
+                chunk.logs = [log.held() if type(log) is IterationLog else log for log in logs]
+                old = copies.left_over if copies else ()
+                self.packer.pack_logs(logs, [*chunk.items.values()], recorder.lines, old)
+            if copies and count:
+                states = copies.end(chunk.start + count, self.guard.shared)
         except CannotSplit as cannot_split:
             recorder.stop(cannot_split)
         except Exception as error:
@@ -216,7 +233,7 @@ class _ChunkRunner:
         opened = [(*how, at) for how, at in self.opened.items()]
         latest = zip(program.temporaries, chunk.values[-len(program.temporaries) :], strict=False)
         small = {n: v for n, v in latest if type(v) in ATOMS and sys.getsizeof(v) < _SMALL_BYTES}
-        recorded = count, values, logs, recorder.has_events, ends, small, opened
+        recorded = count, values, logs, recorder.has_events, ends, small, opened, states
         return ChunkResult(STATE.own_key(), self.guard.caches, None, *recorded)
 
 

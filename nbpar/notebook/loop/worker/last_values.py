@@ -1,6 +1,5 @@
 """A worker keeps its recent temporaries, since only those of the loop's last iteration are sent."""
 
-import itertools
 import sys
 from collections import deque
 from dataclasses import dataclass, field
@@ -38,12 +37,6 @@ class LastValue(NamedTuple):
 _NEVER = LastValue(-1, NoValue.UNSET)
 
 
-def _size(values: list[Any]) -> int:
-    found = itertools.chain(values, itertools.islice(objects.walk(values, 6), 2000))
-    size, dense = sys.getsizeof, objects.dense_bytes
-    return sum(size(obj) if type(obj).__module__ == "builtins" else dense(obj) for obj in found)
-
-
 class RecentValues:
     """This holds the last few chunks, because the loop may end before those that ran ahead."""
 
@@ -58,7 +51,7 @@ class RecentValues:
         if not chunk.count or not self._names:
             return
         sample = chunk.values[-len(self._names) :] + chunk.logs[-1:]
-        chunk.nbytes = chunk.count * _size(sample)
+        chunk.nbytes = chunk.count * objects.rough_size(sample)
         held, budget = self._chunks, self._budget
         held.append(chunk)
         while len(held) > 1 and (len(held) > _MOST_CHUNKS or sum(s.nbytes for s in held) > budget):

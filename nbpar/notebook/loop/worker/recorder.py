@@ -1,34 +1,24 @@
 """The recorder writes a worker's iteration logs, and checks each iteration as it runs."""
 
 import contextlib
-import functools
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.iteration_log import Drained, IterationLog, LogEvent
 from nbpar.notebook.loop.messages import WorkerProgram
-from nbpar.notebook.loop.tracking import early_reads, object_state, objects
-from nbpar.notebook.loop.tracking.object_refs import ObjectPaths, base_of
+from nbpar.notebook.loop.tracking import objects
+from nbpar.notebook.loop.tracking.object_refs import base_of
 from nbpar.notebook.loop.tracking.objects import is_simple
 from nbpar.notebook.loop.tracking.snapshot import Change, Snapshot
 from nbpar.transfer.objects.type_checks import ATOMS
-from .guard import WriteGuard, check_figures, explain_change
-
-
-@dataclass
-class _MutableItem:
-    value: Any
-    paths: ObjectPaths
-    snapshot: Snapshot
-    #: These are the ids of what it held at first, and the log's length at the latest snapshot.
-    original: set[int]
-    since: int
+from .early_reader import EarlyReader, EarlyReads
+from .guard import WriteGuard, explain_changes
+from .watched import Watched
 
 
 class Recorder:
@@ -41,10 +31,11 @@ class Recorder:
         self, program: WorkerProgram, namespace: dict[str, Any], guard: WriteGuard
     ) -> None:
         self.program, self.namespace, self._guard = program, namespace, guard
+        self.shared = guard.shared
         self.cannot_split: CannotSplit | None = None
         #: All of a chunk's iterations append to this log.
         self.log: list[Any] = []
-        self.running = self.has_events = False
+        self.running = self.has_events = self.is_repeating = False
         #: An iteration gets this only once it records more than values.
         self.current: IterationLog | None = None
         #: This gives, by id, the line that each of the chunk's operands is for.
@@ -52,7 +43,12 @@ class Recorder:
         self.deleted_names: set[str] = set()
         #: These must not change before the iteration ends. Each has a line, and what it does.
         self._frozen: list[tuple[Snapshot, int, str]] = []
-        self._item: _MutableItem | None = None
+        #: The running iteration has this index, and may change these. Its changes since the log
+        #: had the length `_since` are yet to be recorded.
+        self.index, self.watched, self._since = 0, list[Watched](), 0
+        self._early = EarlyReads(
+            program, namespace, lambda read: self._details().early_reads.append(read), self.stop
+        )
         self._raised: BaseException | None = None
         self._settings: list[Any] = []
 
@@ -74,44 +70,49 @@ class Recorder:
     def _snapshot(self, label: str, value: Any) -> Snapshot:
         return Snapshot(self._guard.shared).add(label, value)
 
-    def watch_item(self, item: Any, paths: ObjectPaths) -> None:
-        snapshot = self._snapshot("the item", item)
-        self._item = _MutableItem(item, paths, snapshot, snapshot.seen, len(self.log))
+    def begin_iteration(self, index: int) -> None:
+        self.index = index
+        self._early.asked.clear()
+
+    def watch(self, watched: list[Watched]) -> None:
+        self.watched, self._since = watched, len(self.log)
         self._details()
+
+    def rewind(self, start: int) -> None:
+        """Forget what the iteration has recorded since the log had this length."""
+        del self.log[start:]
+        self._frozen.clear()
+        self._early.asked.clear()
+        self.deleted_names.clear()
+        self.current, self._raised, self._since = IterationLog(), None, start
 
     def finish(self) -> IterationLog:
         """End an iteration that has recorded more than values."""
         details, namespace, log = self._details(), self.namespace, self.log
-        if left := {n: namespace.pop(n) for n in self.program.handed_over if n in namespace}:
+        left = {n: namespace.pop(n) for n in self.program.handed_over if n in namespace}
+        if left := left | {n: namespace[n] for n in self.program.copied if n in self.program.bound}:
             has_raised = bool(log) and type(log[-1]) is LogEvent and log[-1].kind == "raise"
             log.insert(len(log) - has_raised, LogEvent("bind", left))
         try:
-            check_figures()
+            self._guard.check_figures()
             for snapshot, line, does in self._frozen:
                 if found := snapshot.changes():
                     problem = f"the iteration changes {found[0].label} after this line {does}"
                     raise CannotSplit(problem, "Change a copy of it instead.", line)
-            if self._item:
-                self._record_changes(self._item)
+            self._record_changes(is_last=True)
         except CannotSplit as reason:
             self.stop(reason)
         self._frozen.clear()
         self.deleted_names.clear()
-        self.current = self._raised = self._item = None
+        self.current, self._raised, self.watched = None, None, []
         details.end, self.has_events = len(log), True
         return details
 
-    def _record_changes(self, item: _MutableItem) -> bool:
-        """Record what has been done to the item since its snapshot, and return whether any was."""
-        found = {id(change.obj): change.obj for change in item.snapshot.changes(caches=True)}
-        # What the iteration itself put in the item travels whole.
-        for key in (key for key in found if key in item.original):
-            patch = object_state.capture(found[key])
-            if patch is None or key not in item.paths:
-                problem = f"it changes a {type(found[key]).__name__} inside the loop's item"
-                raise CannotSplit(problem, "Work on a copy of the item.")
-            self._details().patches.append((item.since, patch))
-        return bool(found)
+    def _record_changes(self, *, is_last: bool) -> None:
+        for each in self.watched:
+            patches = each.patches(is_last=is_last)
+            self._details().patches += [(self._since, patch) for patch in patches]
+        self._since = len(self.log)
 
     def emit(self, event: LogEvent) -> bool:
         """Log the event if a chunk is running, and return whether it is."""
@@ -133,18 +134,16 @@ class Recorder:
 
     def reached(self, line: int) -> None:
         """Check the state at a point where the kernel runs a statement, and may go no further."""
-        program, item = self.program, self._item
+        program = self.program
         try:
             self._guard.quick_check(everything=line in program.break_lines)
-            if item and line in program.read_later and line not in program.inner_lines:
-                if self._record_changes(item):
-                    item.snapshot = self._snapshot("the item", item.value)
-                item.since = len(self.log)
+            if self.watched and line in program.read_later and line not in program.inner_lines:
+                self._record_changes(is_last=False)
         except CannotSplit as reason:
             self.stop(reason)
         for name in program.changed_later.get(line, ()) if line in program.break_lines else ():
             value = self.namespace.get(name)
-            if not is_simple((value,)) and not (item and id(value) in item.paths):
+            if not is_simple((value,)) and not any(id(value) in w.paths for w in self.watched):
                 self._freeze(f"`{name}`", value, line, "may have left the loop")
 
     def operand(self, value: Any, line: int, name: str = "") -> Any:
@@ -190,7 +189,7 @@ class Recorder:
             parts = _with_bases(filter(objects.is_data, objects.walk([value], depths[name])))
             ids = set(map(id, parts))
             if known := [obj for obj in parts if id(obj) in shared]:
-                self.stop(explain_change(Change(shared.path_to(known[0])[0])))
+                self.stop(explain_changes([Change(shared.path_to(known[0])[0])]))
             for at in list(still_used):  # From here on, a change to it is expected.
                 if not ids.isdisjoint(map(id, objects.walk([self.log[at]]))):
                     del still_used[at]
@@ -201,21 +200,18 @@ class Recorder:
                     self.stop(CannotSplit(problem, line=line, name=name))
         return values
 
-    def early(self, name: str, indexer: str) -> "_EarlyReader":
-        return _EarlyReader(functools.partial(self._read_early, name, indexer))
+    def early(self, name: str, indexer: str) -> EarlyReader:
+        return EarlyReader(self._early, name, indexer, self.index)
 
-    def _read_early(self, name: str, indexer: str, key: Any) -> Any:
-        problem = f"it reads an element of `{name}` that the loop also sets"
-        try:
-            value = early_reads.element(self.namespace, name, indexer, key)
-        except Exception:
-            self.stop(CannotSplit(problem, name=name))
-            raise
-        if name in self.program.written_early and early_reads.can_go_stale(value):
-            self.stop(CannotSplit(problem, f"Write to `{name}` at the end of the body.", name=name))
-        digest = early_reads.value_digest(value)
-        self._details().early_reads.append(early_reads.EarlyRead(name, indexer, key, digest))
-        return value
+    def probe(self, line: int) -> None:
+        self._guard.probe(line)
+
+    def draws(self, line: int) -> None:
+        """Note that a line has used a part of a figure, which only the notebook has."""
+        lines = {line, *(self.cannot_split.drawing if self.cannot_split else ())}
+        problem = "it uses a part of a figure, which is in its item"
+        self.cannot_split = CannotSplit(problem, line=min(lines), drawing=frozenset(lines))
+        self._details()
 
     def ends(self) -> None:
         self._details().last = True
@@ -226,12 +222,14 @@ class Recorder:
 
     def caught(self, name: str | None) -> None:
         """Look at an exception before the user's code hides it, in case the split is its cause."""
-        error = sys.exc_info()[1]
+        error, copies = sys.exc_info()[1], self.program.copies
         if isinstance(error, NameError) and error.name in self.program.absent:
             self.stop(_needs_earlier_value(str(error.name), 0))
         elif isinstance(error, NameError) and _is_from_eval(error):
             problem = f"`eval` looks for `{error.name}`, which the workers were not sent"
             self.stop(CannotSplit(problem, "Keep the values in a dict.", name="eval"))
+        elif isinstance(error, AttributeError) and copies and copies.removes_fits:
+            self.stop(CannotSplit("it may use an estimator's earlier fit", stale_copies=True))
         if name:  # Python deletes the name of `except ... as name`.
             self.deleted([name])
 
@@ -262,18 +260,6 @@ class Recorder:
 
     def mark(self, text: str) -> None:
         self.emit(LogEvent("mark", text))
-
-
-class _EarlyReader:
-    """This stands for ``a`` in ``f(a[i])`` or ``f(a.column)``, where the kernel writes to ``a``."""
-
-    def __init__(self, read: Callable[[Any], Any]) -> None:
-        self.__read = read
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.__read(key)
-
-    __getattr__ = __getitem__
 
 
 def _with_bases(found: Iterable[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """This module prepares a worker's values for the kernel, or finds why they cannot be sent."""
 
 import types
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,13 +26,25 @@ class ValuePacker:
     _receiver: Receiver
     _guard: WriteGuard
 
-    def pack_logs(self, logs: list[Any], items: list[ObjectPaths], lines: dict[int, int]) -> None:
-        """Replace the logs by those to send. ``lines`` has the line of each operand, by id."""
-        tables, chosen = [self._guard.shared, ObjectPaths.of_all(items)], {}
+    def pack_logs(
+        self, logs: list[Any], items: list[ObjectPaths], lines: dict[int, int], old: Collection[int]
+    ) -> None:
+        """Replace the logs by those to send.
+
+        ``lines`` has the line of each operand, by id. The kernel already has the ``old`` objects
+        from an earlier chunk, so sending them again would make two of each.
+        """
+        tables, chosen = [self._guard.shared, self._guard.copied, ObjectPaths.of_all(items)], {}
         for at, log in enumerate(logs):
             if type(log) is IterationLog or not objects.is_simple(bodies(log)):
                 chosen[at] = log if type(log) is IterationLog else IterationLog(log)
         parts = [(bodies(log.entries), log.patches) for log in chosen.values()]
+        if old:
+            known = ObjectPaths.of_all(tables)
+            inside = objects.walk([parts], stop=lambda obj: id(obj) in known)
+            if any(id(obj) in old or id(base_of(obj)) in old for obj in inside):
+                problem = "it passes on an object that an earlier iteration made"
+                raise CannotSplit(problem, name=self._program.copied[0])
         try:
             # They go in one piece, so that what is one object here is one object there.
             packed = self._packed(parts, tables)
@@ -83,7 +96,7 @@ class ValuePacker:
 
     def pack_last_values(self, lasts: dict[str, LastValue], query: LastValuesQuery) -> Any:
         """Return the values by name, with references into the kernel's items and logs."""
-        tables = [shared := self._guard.shared]
+        tables = [shared := self._guard.shared, self._guard.copied]
         for index, chunk in {last.at: last.chunk for last in lasts.values()}.items():
             if chunk and index >= query.items_from:
                 tables += filter(None, [chunk.items.get(index - chunk.start)])

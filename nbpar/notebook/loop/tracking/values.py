@@ -7,16 +7,19 @@ import types
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from nbpar.notebook.loop.tracking import objects
 from nbpar.transfer import mutations
 from nbpar.transfer.code.code_names import names_in, nested, users_file
 from nbpar.transfer.objects.type_checks import ATOMS
+from . import objects
 
 #: Instances of these classes mean nothing in another process.
 _KERNEL_ONLY = (
     ("io", "IOBase"),
     ("collections.abc", "Iterator"),
     ("matplotlib.artist", "Artist"),
+    ("matplotlib.colors", "Colormap Normalize"),
+    ("matplotlib.colorbar", "Colorbar"),
+    ("matplotlib.gridspec", "GridSpecBase"),
     ("tqdm.std", "tqdm"),
     ("ipywidgets", "Widget"),
     ("sqlite3", "Connection Cursor"),
@@ -24,7 +27,11 @@ _KERNEL_ONLY = (
     ("tempfile", "_TemporaryFileWrapper"),
 )
 _ORDINARY = ATOMS | {list, tuple, dict, set}
-_PLOTTING_MODULES = ("matplotlib.pyplot", "pylab", "seaborn")
+_PLOTTING_MODULES = (
+    *(f"matplotlib.{name}" for name in ("pyplot", "patches", "lines", "collections", "cm")),
+    "pylab",
+    "seaborn",
+)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -101,10 +108,19 @@ def is_progress_bar(value: Any) -> bool:
 
 
 def is_plotter(value: Any) -> bool:
-    """Return whether the value is a module or function that works on the current figure."""
+    """Return whether the value is a module, function or class that draws, or makes what is drawn."""
     if isinstance(value, types.ModuleType):
-        return value.__name__ in _PLOTTING_MODULES
+        return value.__name__ in (*_PLOTTING_MODULES, "matplotlib")
+    if isinstance(value, type):
+        return issubclass(value, objects.loaded("matplotlib.artist", "Artist"))
     return type(value) is types.FunctionType and str(value.__module__).startswith(_PLOTTING_MODULES)
+
+
+def is_figure_part(value: Any) -> bool:
+    """Return whether the value is a figure, something in one, or an array of those."""
+    if objects.is_one_of(value, "numpy", "ndarray") and value.dtype == object and value.size:
+        value = value.flat[0]
+    return objects.is_one_of(value, "matplotlib.artist", "Artist")
 
 
 def is_kernel_only(value: Any) -> bool:

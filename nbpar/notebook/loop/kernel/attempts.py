@@ -1,0 +1,124 @@
+"""This module splits one loop, and tries again in another way while that has had no effect.
+
+The syntax does not show what a call changes or whether it draws, but the first iterations do. So a
+try that fails adds to the `Findings`, from which the next plan is made. An object that the workers
+change is first taken for the iteration's own element, then copied to each worker, and in the end
+kept in the kernel with the statements that use it.
+"""
+
+import ast
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbpar.errors import TransferError
+from nbpar.notebook.loop.analysis.outline import outline_of
+from nbpar.notebook.loop.analysis.rewriter import LoopRewriter
+from nbpar.notebook.loop.compile.plan import Findings, Plan
+from nbpar.notebook.loop.errors import CannotSplit
+from nbpar.notebook.loop.tracking import objects
+from . import refusals, resume
+from .loop_runner import LoopRunner
+from .request import LoopRequest
+from .summary import Outcome
+
+_MOST_TRIES = 6
+
+
+@dataclass
+class NotSplit(Exception):
+    """A loop was not split and has had no effect. With no ``reason``, it had no work for workers."""
+
+    reason: CannotSplit | None
+    items: Any
+    has_begun: bool
+
+
+@dataclass
+class Attempts:
+    """This is one loop with the value of its iterable. The user is not told of ``hidden`` names."""
+
+    request: LoopRequest
+    loop: ast.For
+    items: Any
+    hidden: frozenset[str]
+    record: resume.LoopRecord | None
+    #: Without this, a loop that has no work for the workers is left to run as it is.
+    is_only: bool = True
+
+    def run(self) -> Outcome:
+        """Run the loop, or raise `NotSplit`."""
+        findings = self.record.findings if self.record else Findings()
+        first: CannotSplit | None = None
+        self._runs = 0
+        for _ in range(_MOST_TRIES):
+            self._plan: Plan | None = None
+            try:
+                return self._try(findings)
+            except CannotSplit as caught:
+                found = caught.with_traceback(None)
+            # What was seen in the workers explains more than what followed from it.
+            if first is None or (found.changed and not first.changed):
+                first = found
+            if not self._plan or findings == (findings := _learn(self._plan, found)):
+                if found.refuse and not first.changed and not first.drawing:
+                    first = found
+                break
+        raise NotSplit(first, self.items, self._runs > 0)
+
+    def _try(self, findings: Findings) -> Outcome:
+        request, namespace = self.request, self.request.namespace
+        rewriter = LoopRewriter(request.source, self.loop, self.items, namespace)
+        try:
+            rewriter.flatten(self.record.workers if self.record else request.options.worker_count)
+            rewriter.take_own_elements(findings.changed, findings.not_copied)
+            rewriter.index_parts(findings.not_copied)
+            self.items = rewriter.original_items
+            namespace.update(rewriter.lookups)
+            return self._run(self._planned(rewriter, findings), rewriter)
+        finally:
+            for name in (*rewriter.added, *rewriter.lookups):
+                namespace.pop(name, None)
+            objects.forget_types()
+
+    def _planned(self, rewriter: LoopRewriter, findings: Findings) -> Plan:
+        request, loop = self.request, rewriter.loop
+        outline = outline_of(request.source, loop, rewritten=bool(self.hidden) or loop != self.loop)
+        refusals.check_readable(outline)
+        hidden = self.hidden.union(rewriter.added, rewriter.lookups)
+        plan = Plan(request.source, outline, request.namespace, request.private, hidden, findings)
+        self._plan = plan
+        carried = plan.analysis.carried.keys() - plan.programs.symbols.kernel_only
+        if models := carried & rewriter.lookups.keys():
+            raise CannotSplit("its items share a model", collecting=frozenset(models))
+        if not self.is_only and not plan.split.has_work and not refusals.dependent_calls(plan):
+            raise NotSplit(None, self.items, self._runs > 0)
+        refusals.check(plan)
+        return plan
+
+    def _run(self, plan: Plan, rewriter: LoopRewriter) -> Outcome:
+        runner = LoopRunner(plan, rewriter.items, self.request, self.record)
+        self._runs += 1
+        try:
+            return runner.execute()._replace(restarted=self._runs > 1)
+        except (CannotSplit, TransferError) as error:
+            if runner.replay.begun or not (isinstance(error, CannotSplit) or plan.program.copies):
+                raise
+            self._runs -= not runner.driver.run.done
+            if rewriter.loop is self.loop:
+                self.items = runner.items.again()
+            if isinstance(error, CannotSplit):
+                raise runner.located(error) from None
+            raise CannotSplit(str(error).partition("\n")[0]) from None
+
+
+def _learn(plan: Plan, found: CannotSplit) -> Findings:
+    """Return the findings after a try that failed. They are the same if nothing else can help."""
+    old, copies, choices = plan.findings, plan.program.copies, plan.programs.symbols.choices
+    changed = found.changed & plan.namespace.keys()
+    not_copied = old.not_copied | found.collecting | (changed & old.changed)
+    new = Findings(old.changed | changed, not_copied, old.drawing | found.drawing, old.must_repeat)
+    if new != old or not copies:
+        return new
+    if found.stale_copies and not old.must_repeat and (copies.removes_fits or not copies.repeats):
+        return replace(old, must_repeat=True)
+    return replace(old, not_copied=not_copied | choices.copied | choices.asked)

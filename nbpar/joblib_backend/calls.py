@@ -113,6 +113,7 @@ class GeneratorCall(ListCall):
         self._unread: deque[Batch] = deque()
         self._thread: RunThread | None = None
         self._wake: Callable[[], None] = lambda: None
+        self._advance_seeds: Callable[[], None] = lambda: None
         self._is_stopped = False
         self._error: BaseException | None = None
 
@@ -150,6 +151,7 @@ class GeneratorCall(ListCall):
         self._wake()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(_STOP_SECONDS)
+            self._advance_seeds()
 
     def _on_done(self, batch: Batch) -> None:
         with self._changed:
@@ -161,6 +163,7 @@ class GeneratorCall(ListCall):
 
     def on_start(self, driver: WorkerDriver, thread: RunThread) -> None:
         self._thread, self._wake = thread, driver.wake
+        self._advance_seeds = driver.seeds.advance
         _generator_calls.add(self)
 
     def serve(self, driver: WorkerDriver) -> None:

@@ -77,6 +77,7 @@ class _ProcessScheduler(RankScheduler):
     """This sends the process its one item. The run always ends in an error that says how."""
 
     shows_progress = False
+    follows_seeds = False  # A loader's workers must leave the notebook's generator alone.
 
     def __init__(self, task: Task, item: Any) -> None:
         super().__init__(1)

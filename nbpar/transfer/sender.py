@@ -78,7 +78,7 @@ class Sender(Endpoint):
         self.refused: dict[str, TransferError] = {}
         #: If the items cannot change during the run, they need not be compared again.
         self.frozen = False
-        #: This says whether the workers reseed the generators in the definitions for each item.
+        #: This says whether the workers may reseed the generators in the definitions for each item.
         self.seeds_each_item = False
         #: This says whether the workers are on other hosts.
         self.remote = False

@@ -51,8 +51,8 @@ def test_a_notebooks_generator_in_mapped_items(nb, make, draw):
 
 @pytest.mark.cluster_sample
 @pytest.mark.once
-def test_splitting_a_generator_is_mentioned_only_when_it_was_used(nb):
-    nb.run(f"{IMPORTS}rng = np.random.default_rng(0)")
+def test_splitting_an_unseeded_generator_is_mentioned_only_when_it_was_used(nb):
+    nb.run(f"{IMPORTS}rng = np.random.default_rng()")
     assert (
         "`rng` got a separate random stream"
         in nb.run("nbpar.map(lambda _: rng.random(), 'ab')").stderr

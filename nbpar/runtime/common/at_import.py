@@ -1,12 +1,14 @@
 """This module holds what `import nbpar` records before the rest of nbpar is loaded."""
 
 import os
+import random
 from collections.abc import Callable
 from typing import Any
 
 from nbpar.adapters.dynamo_internals import allow_cleared_globals
 
 ENVIRONMENT_AT_IMPORT = dict(os.environ)
+RANDOM_STATE_AT_IMPORT = random.getstate()[1]
 #: By module name, what a worker does as soon as that module is imported.
 ON_IMPORT: dict[str, Callable[[Any], object]] = {"torch._dynamo.utils": allow_cleared_globals}
 #: Each may return a `Reporter` that suits the surroundings better than the terminal's. Its two

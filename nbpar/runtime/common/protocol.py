@@ -102,6 +102,8 @@ class Begin(NamedTuple):
     rank: RankInfo
     threads: int
     seed: int | None
+    #: With no ``seed``, a seed for each generator that the notebook has seeded, by its name.
+    notebook_seeds: dict[str, int]
     #: Whether the notebook's random generators get a separate stream in each worker or item.
     split_generators: bool
     budget: Budget
@@ -124,6 +126,8 @@ class ChunkHeader(NamedTuple):
     time_limit: float
     #: How many items each call takes as a list, or None if a call takes one item.
     batch_size: int | None
+    #: How often the chunk's first item has failed before.
+    tries: int = 0
 
 
 class Failure(NamedTuple):
@@ -139,6 +143,15 @@ class Failure(NamedTuple):
     sent: bool
 
 
+class Draw(NamedTuple):
+    """This describes the first item that has drawn from a generator which the notebook seeded."""
+
+    item: int
+    #: Whether the numbers are the same in every run, and whether the item set a seed itself.
+    repeats: bool = True
+    has_own_seed: bool = False
+
+
 class ChunkOutcome(NamedTuple):
     """This says how many of a chunk's items were run, how long they took, and which failed."""
 
@@ -151,6 +164,8 @@ class ChunkOutcome(NamedTuple):
     transfer_seconds: float = 0.0
     #: Whether the worker's CUDA context has failed, so that it can run nothing more.
     gpu_failed: bool = False
+    #: By their generators' names, the draws that the kernel may not know of yet.
+    draws: dict[str, Draw] | None = None
 
 
 class FinalReport(NamedTuple):

@@ -15,6 +15,7 @@ from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.run.lease import Lease
+from nbpar.runtime.run.notebook_seeds import NotebookSeeds
 from nbpar.runtime.run.worker_driver import POLL_SECONDS, RunThread, WorkerDriver
 from nbpar.runtime.worker.call_runner import CallRequest, CallRunner, SharedFunction, call_each
 from nbpar.transfer.call_messages import CallMessage
@@ -63,6 +64,7 @@ class Dispatcher:
         wake = weakref.WeakMethod(self._wake)
         self._owner = weakref.ref(owner, lambda _: (method := wake()) and method())
         self._thread: RunThread | None = None
+        self._seeds: list[NotebookSeeds] = []
         _dispatchers.add(self)
 
     @property
@@ -150,6 +152,8 @@ class Dispatcher:
         except KeyboardInterrupt:
             self.close(abort=True)
             raise
+        while self._seeds:
+            self._seeds.pop().advance()
 
     def _wake(self) -> None:
         if driver := self.driver:
@@ -163,6 +167,7 @@ class Dispatcher:
 
     def on_start(self, driver: WorkerDriver, thread: RunThread) -> None:
         self.driver, self._thread = driver, thread
+        self._seeds.append(driver.seeds)
 
     def serve(self, driver: WorkerDriver) -> None:
         scheduler = cast(CallScheduler, driver.scheduler)

@@ -7,7 +7,7 @@ cut that short.
 """
 
 import abc
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from nbpar.transfer.sender import Sender
@@ -85,12 +85,16 @@ class Driver(abc.ABC):
             raise
         return results
 
+    def _hand_over(self, start: int, block: list[Any]) -> Iterable[Any]:
+        """Return a block's results, for a reader who takes them one by one."""
+        return block
+
     def iterate(self) -> Generator[Any, None, None]:
         """Yield the results one by one. Closing the generator ends the run."""
         try:
             with self:
-                for _, block in self.blocks():
-                    yield from block
+                for start, block in self.blocks():
+                    yield from self._hand_over(start, block)
                 self.raise_failure()
         finally:
             self._abandon()

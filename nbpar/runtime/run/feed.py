@@ -44,6 +44,8 @@ class Chunk:
     items: Sequence[Any]
     #: By index, the items that were pickled as they were read, or why they could not be.
     snapshots: dict[int, Payload | TransferError] = field(default_factory=dict)
+    #: How often the first item has failed before.
+    tries: int = 0
 
     @property
     def end(self) -> int:

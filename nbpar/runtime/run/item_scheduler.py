@@ -108,6 +108,7 @@ class ItemScheduler(Scheduler):
     def _give_chunk(self, handle: WorkerHandle) -> None:
         keep_going, send = self.collect or self.retries > 0, self._workers.send_chunk
         while chunk := self._next_chunk():
+            chunk.tries = self._tries[chunk.start]
             try:
                 cost = send(handle, chunk, self._sizer.time_limit, keep_going=keep_going)
             except TransferError as error:

@@ -34,6 +34,8 @@ class Scheduler(abc.ABC):
     many_per_worker: bool
     #: Whether the notebook's random generators get a separate stream in each worker or item.
     splits_generators: bool
+    #: Whether the workers' random streams come from the notebook's seeds, if it has any.
+    follows_seeds = True
     #: Whether the dashboard has a bar for the finished share.
     shows_progress = True
     #: Whether the caller takes results one at a time, and runs code of its own in between.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol
 
 from nbpar import system, units
@@ -31,6 +32,7 @@ from nbpar.transfer.costs import VariableCost
 from . import advice, guard_errors, reporter
 from .driver import Driver
 from .lease import Lease
+from .notebook_seeds import NotebookSeeds
 from .run import Run
 from .scheduler import Scheduler
 from .worker_group import Reply, WorkerGroup, WorkerLost
@@ -85,11 +87,15 @@ class WorkerDriver(Driver):
         size = lease.backend.fit(*scheduler.workers_wanted(options.worker_count), options)
         self._task, self.scheduler, self._lease = task, scheduler, lease
         self.sender = lease.new_sender(task, options)
-        self.sender.seeds_each_item = options.seed is not None and scheduler.splits_generators
+        self.sender.seeds_each_item = scheduler.follows_seeds and scheduler.splits_generators
         self._reporter = out = reporter.choose(quiet=options.quiet, background=background)
         self._workers = WorkerGroup(size, lease, options, self.sender, scheduler.feed, out)
         self._workers.shortage.may_shrink = scheduler.may_shrink and options.workers is None
         self.run = Run(self._workers, scheduler, background=background)
+        self.seeds = NotebookSeeds(out, background=background)
+        #: A caller that may stop within a block sets this, to tell how many items it has used.
+        self.count_used: Callable[[], int] | None = None
+        self._handed_over = 0
         self._cleanup = contextlib.ExitStack()
         self._wakeup: system.WakeupPipe | None = None
         self._is_open = False
@@ -116,12 +122,16 @@ class WorkerDriver(Driver):
         supplier = Supplier(sender, is_open_ended=self.run.background)
         state = process_state.capture(POOL.modules.locations, supplier.libraries, supplier.setups)
         POOL.modules.warn_of_edits(sender.modules.users)
+        self._cleanup.callback(self.seeds.close)
+        if options.seed is None and self.scheduler.follows_seeds:
+            self.seeds.take(sender.generators, split=self.scheduler.splits_generators)
 
         begin = functools.partial(
             Begin,
             process_state=state,
             threads=options.thread_count,
             seed=options.seed,
+            notebook_seeds=dict(self.seeds.seeds),
             split_generators=self.scheduler.splits_generators,
             budget=budget,
             kernel_pid=os.getpid(),
@@ -163,6 +173,8 @@ class WorkerDriver(Driver):
         workers = self._workers
         try:
             workers.ending = True
+            if not self.run.background:
+                self.seeds.advance(self._items_used(error))
             if error is None:
                 self._send_end_and_wait(float("inf"))
             elif not (isinstance(error, (KeyboardInterrupt, ForkBombError)) or workers.guard_error):
@@ -173,6 +185,22 @@ class WorkerDriver(Driver):
             advice.after_run(self.run, self._task)
             if not self._lease.backend.remote:
                 POOL.upgrades.warn_of(report.versions or {} for report in workers.reports)
+
+    def _items_used(self, error: BaseException | None) -> float:
+        """Return how many items serial code would have begun, in a run that is ending."""
+        if self.count_used:
+            return self.count_used()
+        if self.scheduler.errors and not isinstance(error, GeneratorExit):
+            return min(self.scheduler.errors) + 1
+        return self._handed_over if self.scheduler.lazy else math.inf
+
+    def _hand_over(self, start: int, block: list[Any]) -> Iterable[Any]:
+        def one_by_one() -> Iterator[Any]:
+            for self._handed_over, result in enumerate(block, start + 1):
+                self.seeds.advance(self._handed_over)  # The reader may never end the run.
+                yield result
+
+        return one_by_one() if self.seeds.draws else block
 
     def _send_end_and_wait(self, deadline: float) -> None:
         workers = self._workers
@@ -207,6 +235,8 @@ class WorkerDriver(Driver):
         """Wait for the workers for at most ``timeout`` seconds, and tell the scheduler the news."""
         events = self._poll(timeout)
         for event in events:
+            if isinstance(event, Reply) and event.chunk and event.message.body.draws:
+                self.seeds.note(event.message.body.draws)
             if isinstance(event, WorkerLost) and event.chunk is None:
                 worker = event.handle.worker
                 if not (self._lease.replaceable and self.scheduler.can_replace(worker)):
@@ -219,6 +249,7 @@ class WorkerDriver(Driver):
         while True:
             scheduler.dispatch()
             if block := scheduler.next_block():
+                self._handed_over = max(self._handed_over, block[0] + len(block[1]))
                 yield block
                 del block
                 if scheduler.lazy:

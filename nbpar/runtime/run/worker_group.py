@@ -135,9 +135,8 @@ class WorkerGroup:
         definitions = self._new_definitions(handle)
         self.gpu_limit.note(handle.rank, payloads, self.sender.definitions)
         snapshots = [index - chunk.start for index in chunk.snapshots]
-        header = ChunkHeader(
-            chunk.start, len(definitions), snapshots, keep_going, time_limit, self._feed.batch_size
-        )
+        how = keep_going, time_limit, self._feed.batch_size, chunk.tries
+        header = ChunkHeader(chunk.start, len(definitions), snapshots, *how)
         handle.chunk, handle.sent_at, handle.keep_alive = chunk, time.monotonic(), payloads[0].keep
         handle.status.item = chunk.start
         self.first_sent = self.first_sent or handle.sent_at

@@ -10,20 +10,40 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbpar.transfer.reducers import lazy_rng, rng
+from .item_streams import ItemStreams
+
+
+def hashed(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
 
 
 @functools.lru_cache(maxsize=1024)
 def _stream(seed: int, name: str) -> int:
-    return int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:8], "little")
+    return hashed(f"{seed}/{name}".encode())
+
+
+def next_name(label: str, counts: Counter[str]) -> str:
+    """Count one more generator in the variable ``label``, and return a name that only it has."""
+    counts[label] += 1
+    return f"{label}#{counts[label]}"
 
 
 class Seeder:
     """This seeds the libraries' global generators, and with ``split`` the notebook's own as well.
 
     ``captured`` is a growing list of the notebook's generators, each with its variable's name.
+    Those that the notebook has seeded are handed on to ``streams``.
     """
 
-    def __init__(self, seed: int | None, captured: list[tuple[str, Any]], *, split: bool) -> None:
+    def __init__(
+        self,
+        seed: int | None,
+        captured: list[tuple[str, Any]],
+        *,
+        split: bool,
+        streams: ItemStreams | None = None,
+    ) -> None:
+        self._has_seed, self._streams = seed is not None, streams
         self._seed = int.from_bytes(os.urandom(16), "little") if seed is None else seed
         self._captured = captured
         self._split = split
@@ -48,13 +68,15 @@ class Seeder:
         torch = sys.modules[library]
         if library == "torch" and (torch.version.cuda or torch.backends.mps.is_built()):
             torch.manual_seed(torch.default_generator.initial_seed())  # This seeds the GPUs too.
+        if self._streams:
+            self._streams.adopt(library, rng.global_generator(library))
 
     def adopt_new(self) -> None:
         """Take on the generators that have arrived since the last call."""
         for label, generator in self._captured[len(self._states) :]:
-            self._counts[label] += 1
-            stream = _stream(self._seed, f"{label}#{self._counts[label]}")
-            if lazy_rng.follow(generator, stream, self._turn):
+            stream = _stream(self._seed, name := next_name(label, self._counts))
+            is_handed_on = self._streams and self._streams.adopt(name, generator)
+            if is_handed_on or (self._has_seed and lazy_rng.follow(generator, stream, self._turn)):
                 self._states.append(None)
                 continue
             if self._split:
@@ -69,17 +91,28 @@ class Seeder:
         return {
             label
             for (label, g), state in pairs
-            if rng.state_of(g) != state and not rng.is_librarys(g)
+            if state is not None and rng.state_of(g) != state and not rng.is_librarys(g)
         }
 
 
 @contextlib.contextmanager
 def preserved(captured: list[tuple[str, Any]]) -> Iterator[None]:
-    """Put the global and the captured generators back as they were before the block."""
-    loaded = [rng.global_generator(name) for name in rng.LIBRARIES if name in sys.modules]
+    """Put the global and the captured generators back as they were before the block.
+
+    A library that the block imports is left unseeded, as its import would have left it.
+    """
+    absent = set(rng.LIBRARIES) - sys.modules.keys()
+    loaded = [rng.global_generator(name) for name in rng.LIBRARIES if name not in absent]
     states = [(g, rng.state_of(g)) for g in (*loaded, *(g for _, g in captured))]
+    # A bit generator's pickled state also has its seed sequence, which shows whether it was seeded.
+    bits = [rng.bit_generator_of(g) for g, _ in states if rng.is_numpys(g)]
+    bit_states = [each.__getstate__() for each in bits]
     try:
         yield
     finally:
+        for each, state in zip(bits, bit_states, strict=True):
+            each.__setstate__(state)
         for generator, state in states:
             rng.set_state(generator, state)
+        for name in absent & sys.modules.keys():
+            rng.unseed(name)

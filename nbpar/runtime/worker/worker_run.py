@@ -18,6 +18,7 @@ from nbpar.runtime.common.protocol import Begin, ChunkHeader, Failure, Kind, Mes
 from nbpar.runtime.common.state import STATE, RunState
 from nbpar.runtime.common.status_page import Stage, StatusPage
 from nbpar.runtime.gpus import context as gpu_context
+from nbpar.runtime.sync.item_streams import ItemStreams
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
 from nbpar.transfer.mutations import Baseline, Record
@@ -43,7 +44,9 @@ class WorkerRun:
         self._receiver = Receiver(namespace, remote=bool(begin.rank.host), isolated=begin.isolated)
         self._globals = WorkerGlobals(self._receiver, begin.kernel_pid)
         STATE.run = RunState([begin.rank], self._globals)
-        self.seeder = Seeder(begin.seed, self._receiver.generators, split=begin.split_generators)
+        self._streams = ItemStreams(begin.notebook_seeds) if begin.notebook_seeds else None
+        captured, split = self._receiver.generators, begin.split_generators
+        self.seeder = Seeder(begin.seed, captured, split=split, streams=self._streams)
         self._seeds_each_item = begin.seed is not None and begin.split_generators
         self._function: Any = None
         self._hooks = TaskHooks()
@@ -76,6 +79,7 @@ class WorkerRun:
         checking = self._items_changed is None and type(items[0]) not in ATOMS
         before = Record(items[0]) if checking else None
         results, errors = _call_below(self._receiver.namespace, self._call_each, items, header)
+        draws = self._streams.end_chunk(len(results)) if self._streams else None
         if self._items_changed is None:
             suspect = results[0] is None and not errors
             self._items_changed = bool(suspect and before and before.differs(items[0]))
@@ -85,7 +89,8 @@ class WorkerRun:
         finished = time.perf_counter()
         payload = self._pack_results(results, header.start, errors)
         now = time.perf_counter()
-        return self._reply(len(results), now - began, transfer + now - finished, payload, errors)
+        reply = self._reply(len(results), now - began, transfer + now - finished, payload, errors)
+        return reply._replace(body=reply.body._replace(draws=draws)) if draws else reply
 
     def answer(self, payloads: Sequence[Payload]) -> Message:
         """Reply to a question. The reply is empty if the answer cannot be found or sent."""
@@ -114,7 +119,9 @@ class WorkerRun:
         errors: _Errors = []
         status, after_item, clock = self._status, STATE.run.after_item, time.perf_counter
         function = self._hooks.start_chunk(header.start) or self._function
-        seed = self.seeder.start if self._seeds_each_item else None
+        seed: Callable[[int], None] | None = self.seeder.start if self._seeds_each_item else None
+        if self._streams:
+            seed = self._streams.start_chunk(header.start, header.tries)
         deadline = clock() + header.time_limit
         STATE.run.chunk_end = header.start + len(items)
         calls: Iterator[tuple[int, Any]] = enumerate(items, header.start)

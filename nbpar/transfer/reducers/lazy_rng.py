@@ -24,10 +24,14 @@ _SPECIAL = {"__getstate__", "__setstate__", "_bit_generator"}
 class Turn:
     """This says which item is running. Its ``number`` also tells apart two tries of one item."""
 
-    index = number = 0
+    def __init__(self) -> None:
+        self.index = self.number = 0
+        #: These generators have been used in this turn.
+        self.used: list[Any] = []
 
     def begin(self, index: int) -> None:
         self.index, self.number = index, self.number + 1
+        self.used.clear()
 
 
 class _Follower:
@@ -72,6 +76,7 @@ def _catching_up(method: Callable[..., Any]) -> Callable[..., Any]:
         if (turn := generator.turn) and generator.seeded_for != turn.number:
             generator.seeded_for = turn.number
             rng.reseed(generator, generator.stream, turn.index)
+            turn.used.append(generator)
         return method(generator, *args, **kwargs)
 
     return call

@@ -28,6 +28,14 @@ def global_generator(library: str) -> Any:
     return sys.modules["numpy.random"].mtrand._rand
 
 
+def unseed(library: str) -> None:
+    """Start a library's global generator again from the system's entropy."""
+    if library == "torch":
+        sys.modules["torch"].seed()
+    else:
+        global_generator(library).__init__()
+
+
 def reduce_generator(pickler: BasePickler, generator: Any) -> Any:
     # `from random import random` holds the global generator, which a copy would cut off.
     for library in LIBRARIES:
@@ -44,8 +52,25 @@ def is_librarys(generator: Any) -> bool:
     return library_objects.find_anywhere(generator) is not None
 
 
+def is_numpys(generator: Any) -> bool:
+    return isinstance(generator, tuple(loaded_classes("numpy.random", "Generator", "RandomState")))
+
+
 def bit_generator_of(generator: Any) -> Any:
     return getattr(generator, "bit_generator", None) or generator._bit_generator
+
+
+def seed_sequence_of(generator: Any) -> Any:
+    bits = bit_generator_of(generator)
+    return bits.seed_seq if hasattr(bits, "seed_seq") else bits._seed_seq
+
+
+def advance(generator: Any) -> None:
+    """Draw one number."""
+    if hasattr(generator, "manual_seed"):
+        sys.modules["torch"].empty(1, device=generator.device).random_(generator=generator)
+    else:
+        generator.random()
 
 
 def reseed(generator: Any, stream: int, index: int) -> None:
@@ -72,6 +97,18 @@ def state_of(generator: Any) -> Any:
     if hasattr(generator, "bit_generator"):
         return pickle.dumps(generator.bit_generator.state)
     return pickle.dumps(generator.get_state(legacy=False))
+
+
+def digest_of(generator: Any) -> bytes:
+    """Return bytes that are the same in any process for generators that are in the same state."""
+    state = state_of(generator)
+    return state if isinstance(state, bytes) else pickle.dumps(state, 4)
+
+
+def progress_of(generator: Any) -> object:
+    """Return a value that changes when the generator is drawn from, or spawns others."""
+    spawned = is_numpys(generator) and getattr(seed_sequence_of(generator), "n_children_spawned", 0)
+    return state_of(generator), spawned
 
 
 def set_state(generator: Any, state: Any) -> None:

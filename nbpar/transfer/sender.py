@@ -16,7 +16,7 @@ import io
 import math
 import weakref
 from collections import ChainMap, Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
@@ -78,8 +78,8 @@ class Sender(Endpoint):
         self.refused: dict[str, TransferError] = {}
         #: If the items cannot change during the run, they need not be compared again.
         self.frozen = False
-        #: This says whether the workers may reseed the generators in the definitions for each item.
-        self.seeds_each_item = False
+        #: This says of a generator in the definitions whether workers reseed it for each item.
+        self.is_seeded_by_item: Callable[[Any], bool] | None = None
         #: This says whether the workers are on other hosts.
         self.remote = False
         self._segment_cache = segment_cache

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
@@ -32,7 +32,7 @@ class SenderView(Protocol):
     frozen: bool
     keeps_identity: bool
     remote: bool
-    seeds_each_item: bool
+    is_seeded_by_item: Callable[[Any], bool] | None
     sockets: bool
     standalone: bool
 
@@ -111,9 +111,9 @@ class DefiningPickler(_SenderPickler):
         return definitions.reduce_class(kind, fresh=True)
 
     def choose(self, kind: type) -> Any:
-        if self.sender.seeds_each_item and lazy_rng.can_wait(kind):
-            return lazy_rng.reduce_generator
-        if self.sender.seeds_each_item and kind is MethodType:
+        if self.sender.is_seeded_by_item and lazy_rng.can_wait(kind):
+            return functools.partial(lazy_rng.reduce_generator, self.sender.is_seeded_by_item)
+        if self.sender.is_seeded_by_item and kind is MethodType:
             return functools.partial(lazy_rng.reduce_method, super().choose(kind))
         if kind is ObjectTable:
             return lambda pickler, table: pickler.numbering.reduce_table(table)

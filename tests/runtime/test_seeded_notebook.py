@@ -160,7 +160,7 @@ def test_a_retry_draws_new_numbers_that_repeat(nb):
 @pytest.mark.once
 def test_a_first_draw_after_many_quick_items_is_reported(nb):
     nb.run(f"{IMPORTS}np.random.seed(0); f = lambda i: i == 999_999 and np.random.rand()")
-    assert "`np.random` will not repeat" in nb.run("nbpar.map(f, range(10**6));").stderr
+    assert "`np.random` may not repeat" in nb.run("nbpar.map(f, range(10**6));").stderr
 
 
 @pytest.mark.once
@@ -169,3 +169,37 @@ def test_a_seeded_notebook_keeps_its_threads_and_its_explicit_seeds(nb):
     cell = "nbpar.map(f, [0], workers=1)[0][1], nbpar.map(f, range(4), seed=1)"
     assert nb.eval(f"np.random.seed(0); {cell}") == nb.eval(f"np.random.seed(1); {cell}")
     assert nb.eval(cell)[0] == nb.eval(f"np.random.mtrand._rand.__init__(); {cell}")[0]
+
+
+@pytest.mark.once
+def test_an_input_that_draws_gets_the_numbers_of_serial_code(nb):
+    nb.run("import random; f = lambda x: (x, random.random())")
+    cell = "random.seed(0); list(nbpar.imap(f, (random.random() for _ in range(40)), workers={}))"
+    pairs = nb.eval(cell.format(1))
+    assert nb.eval(cell.format(2)) == pairs
+    assert [x for x, _ in pairs] == nb.eval("random.seed(0); [random.random() for _ in range(40)]")
+
+
+@pytest.mark.once
+def test_a_loop_may_draw_in_the_workers_and_in_the_notebook(nb):
+    nb.run(f"{IMPORTS}f = lambda: np.random.rand()")
+    cell = """
+        %%nbpar --loop -n {}
+        out = [0.0]
+        for i in range(6):
+            x = f()
+            out += [x, np.random.normal(out[-1])]
+        out[1:]
+        """
+    check_repeats(nb, "np.random.seed(0)", cell)
+
+
+@pytest.mark.full
+@pytest.mark.once
+def test_a_run_inside_an_item_follows_only_the_notebooks_seed(nb):
+    nb.run(f"{IMPORTS}f = lambda _: np.random.rand()")
+    nb.run("def outer(_): return nbpar.map(f, [0], workers=1)[0], f(0)")
+    check_repeats(nb, "np.random.seed(0)", "nbpar.map(outer, range(2), workers={})")
+    for workers in (0, 1):
+        after = nb.eval(f"nbpar.map(outer, [0], workers={workers}, seed=1)[0][1]")
+        assert [after] == nb.eval("nbpar.map(f, [0], seed=1)")

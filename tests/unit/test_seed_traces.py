@@ -5,18 +5,21 @@ import random
 import numpy as np
 import pytest
 
-from nbpar.adapters import twister_internals
-from nbpar.runtime.sync.seed_traces import is_seeded, may_be_seeded
+from nbpar.runtime.sync import streams
+from nbpar.runtime.sync.seed_traces import is_seeded
 
 
 @pytest.mark.parametrize("draws", [0, 1, 312, 313, 20_000])
 @pytest.mark.parametrize("seed", [0, -7, 2**70, 1.5, "text", None])
-def test_pythons_generator(seed, draws):
-    generator = random.Random(seed)
-    for _ in range(draws):
-        generator.random()
-    assert is_seeded(generator) == (seed is not None)
-    assert may_be_seeded(generator) == (seed is not None or draws > 0)
+def test_pythons_global_generator(seed, draws):
+    state = random.getstate()
+    try:
+        random.seed(seed)
+        for _ in range(draws):
+            random.random()
+        assert bool(is_seeded(random.random.__self__)) == (seed is not None)
+    finally:
+        random.setstate(state)
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
@@ -25,11 +28,23 @@ def test_numpys_generators(make, seed):
     assert is_seeded(make(seed)) == (seed is not None)
 
 
-def test_the_twisters_are_laid_out_as_the_adapter_expects():
-    generator = random.Random(0)
-    assert twister_internals.state_reader(generator) != generator.getstate
-    bits, words = np.random.MT19937(0), np.arange(624, dtype=np.uint32)
-    bits.random_raw(3)
-    twister_internals.NumpyTwister(bits).write(words.tobytes())
-    assert bits.state["state"]["key"].tolist() == words.tolist()
-    assert bits.state["state"]["pos"] == 624
+@pytest.mark.parametrize(
+    ("make", "normal"),
+    [
+        (random.Random, lambda g: g.gauss(0, 1)),
+        (np.random.RandomState, lambda g: g.normal()),
+        (np.random.default_rng, lambda g: g.normal()),
+    ],
+)
+def test_a_stream_depends_only_on_its_index_and_shows_its_use(make, normal):
+    stream = streams.for_generator(generator := make(0), 7)
+    stream.watch(3)
+    assert not stream.was_used()
+    stream.watch(3)
+    first = normal(generator)  # This may hold a second number over, which the next start must drop.
+    assert stream.was_used()
+    assert not stream.has_own_seed()
+    stream.start(4)
+    assert normal(generator) != first
+    stream.start(3)
+    assert normal(generator) == first

@@ -144,12 +144,13 @@ class Failure(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """This describes the first item that has drawn from a generator which the notebook seeded."""
+    """This says that an item has drawn from a generator which the notebook seeded."""
 
     item: int
+    name: str
     #: Whether the numbers are the same in every run, and whether the item set a seed itself.
-    repeats: bool = True
-    has_own_seed: bool = False
+    repeats: bool
+    has_own_seed: bool
 
 
 class ChunkOutcome(NamedTuple):
@@ -164,8 +165,8 @@ class ChunkOutcome(NamedTuple):
     transfer_seconds: float = 0.0
     #: Whether the worker's CUDA context has failed, so that it can run nothing more.
     gpu_failed: bool = False
-    #: By their generators' names, the draws that the kernel may not know of yet.
-    draws: dict[str, Draw] | None = None
+    #: Each is this worker's earliest draw so far from one generator.
+    draws: Sequence[Draw] = ()
 
 
 class FinalReport(NamedTuple):

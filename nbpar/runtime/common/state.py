@@ -7,7 +7,7 @@ reach the next run. The other fields of `STATE` outlive a run on purpose.
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,9 @@ class RunState:
     after_item: list[Callable[[], object]] = field(default_factory=list)
     #: This is offered each display, log and warning, and returns True to keep it from the kernel.
     output_filter: Callable[[Kind, Any], bool] | None = None
+    #: Where nbpar has started the random generators, these are the names of those that follow the
+    #: notebook's seeds. A run inside this one follows the same ones.
+    seeded_generators: Collection[str] | None = None
     shard_checksums: ShardChecksums = field(default_factory=dict)
     #: This unwinds when the run ends.
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)

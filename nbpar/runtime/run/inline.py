@@ -56,6 +56,8 @@ class InlineDriver(Driver):
             cleanup.enter_context(limited_threads(self._options.thread_count))
         if self._seeder:
             cleanup.enter_context(seeds.preserved(self.sender.generators))
+            cleanup.callback(setattr, STATE.run, "seeded_generators", STATE.run.seeded_generators)
+            STATE.run.seeded_generators = ()
             cleanup.callback(ImportHook(rng.LIBRARIES, self._seeder.seed_library).remove)
             self._seeder.adopt_new()
 

@@ -5,16 +5,18 @@ draw. So each seeded generator gives the run a seed, which is a hash of its stat
 item gets a stream of its own (`sync.item_streams`). Reading the state leaves it as it is.
 
 If an item draws, the notebook's generator advances by one number, so the next run gets another seed.
+That is left out if the notebook has itself drawn since the run began, as an `imap`'s input may have.
 Only the items that the caller has used count, since how far the workers ran ahead depends on timing.
 A background run advances it only when the caller waits for its end, as the caller may be drawing too.
 """
 
+import heapq
 import math
 import sys
 import threading
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbpar.errors import warn
 from nbpar.runtime.common.protocol import Draw
@@ -28,14 +30,32 @@ class _Session:
     """This is what the runs of one kernel share."""
 
     def __init__(self) -> None:
-        #: These seeds are taken by runs whose generators have not advanced yet. Runs that overlap
+        #: These seeds belong to runs whose generators have not advanced yet. Runs that overlap
         #: would otherwise draw the same numbers.
-        self.taken: set[int] = set()
-        self.lock = threading.RLock()
+        self._taken: set[int] = set()
+        self._lock = threading.RLock()
         self.has_explained = False
+
+    def take(self, seed: int) -> int:
+        with self._lock:
+            while seed in self._taken:
+                seed = seeds.hashed(str(seed).encode())
+            self._taken.add(seed)
+        return seed
+
+    def give_back(self, seed: int) -> None:
+        self._taken.discard(seed)
 
 
 _SESSION = _Session()
+
+
+class _Source(NamedTuple):
+    """This is a generator that has given a run a seed, with its state at that time."""
+
+    generator: Any
+    digest: bytes
+    seed: int
 
 
 class NotebookSeeds:
@@ -43,78 +63,75 @@ class NotebookSeeds:
 
     def __init__(self, console: Console, *, background: bool) -> None:
         self._console, self._background = console, background
-        #: A worker's generators were all started by nbpar, so its own runs follow them in silence.
-        self._is_nested = STATE.run.globals is not None
-        #: These are by name, for the generators that may have a seed and have not advanced yet.
-        self.seeds: dict[str, int] = {}
-        self._generators: dict[str, Any] = {}
-        self.draws: dict[str, Draw] = {}
+        #: These are by name, for the generators that have not advanced yet.
+        self._sources: dict[str, _Source] = {}
+        #: These generators certainly have a seed of the user's, so a message may name them.
+        self._certain: set[str] = set()
+        #: This is a heap of the draws whose items the caller has not used yet.
+        self.draws: list[Draw] = []
 
-    def take(self, captured: Iterable[tuple[str, Any]], *, split: bool) -> None:
-        """Make seeds from the libraries' generators, and with ``split`` from the ``captured``."""
+    def take(self, captured: Iterable[tuple[str, Any]], *, split: bool) -> dict[str, int]:
+        """Return seeds for the libraries' generators, and with ``split`` for the ``captured``."""
         found = {name: rng.global_generator(name) for name in rng.LIBRARIES if name in sys.modules}
         counts: Counter[str] = Counter()
         for label, generator in captured:
             name = seeds.next_name(label, counts)
             if split or rng.is_librarys(generator):
                 found[name] = generator
+        inherited = STATE.run.seeded_generators
         for name, generator in found.items():
-            if self._is_nested or seed_traces.may_be_seeded(generator):
-                # When a background run ends depends on timing, so it must not affect other runs.
-                seed = seeds.hashed(
-                    f"{name}/{self._background}".encode() + rng.digest_of(generator)
-                )
-                with _SESSION.lock:
-                    while seed in _SESSION.taken:
-                        seed = seeds.hashed(str(seed).encode())
-                    self.seeds[name], self._generators[name] = seed, generator
-                    _SESSION.taken.add(seed)
+            if inherited is None:
+                if (is_seeded := seed_traces.is_seeded(generator)) is False:
+                    continue
+                if is_seeded:
+                    self._certain.add(name)
+            elif name not in inherited:
+                continue
+            digest = rng.digest_of(generator)
+            # When a background run ends depends on timing, so it must not affect other runs.
+            seed = seeds.hashed(f"{name}/{self._background}".encode() + digest)
+            self._sources[name] = _Source(generator, digest, _SESSION.take(seed))
+        return {name: source.seed for name, source in self._sources.items()}
 
-    def note(self, draws: dict[str, Draw]) -> None:
-        """Take in the draws that a worker has reported, and keep each generator's first."""
-        for name, draw in draws.items():
-            if name in self.seeds:
-                first = self.draws.get(name, draw)
-                repeats = first.repeats and (draw.repeats or draw.has_own_seed)
-                self.draws[name] = min(first, draw)._replace(repeats=repeats)
-                if self._background and first is draw:
-                    self._explain(name, draw)
+    def note(self, draws: Iterable[Draw]) -> None:
+        """Take in the draws that a worker has reported."""
+        for draw in draws:
+            heapq.heappush(self.draws, draw)
+            if self._background:  # The caller may never wait for the run's end.
+                self._explain(draw)
 
     def advance(self, used: float = math.inf) -> None:
         """Advance each generator that one of the first ``used`` items has drawn from."""
-        for name, draw in list(self.draws.items()):
-            if draw.item < used and self.draws.pop(name, None):
-                if not self._background:
-                    self._explain(name, draw)
-                rng.advance(self._generators[name])
-                self._release(name)
+        while self.draws and self.draws[0].item < used:
+            draw = heapq.heappop(self.draws)
+            if source := self._sources.pop(draw.name, None):
+                if rng.digest_of(source.generator) == source.digest:
+                    rng.draw(source.generator)
+                _SESSION.give_back(source.seed)
+            if not self._background:
+                self._explain(draw)
 
     def close(self) -> None:
         """Give up the seeds, except those that a background run has drawn on."""
         if not self._background:
             self.draws.clear()
-        for name in self.seeds.keys() - self.draws.keys():
-            self._release(name)
+        for name in self._sources.keys() - {draw.name for draw in self.draws}:
+            _SESSION.give_back(self._sources.pop(name).seed)
 
-    def _release(self, name: str) -> None:
-        _SESSION.taken.discard(self.seeds.pop(name))
-        del self._generators[name]
-
-    def _explain(self, name: str, draw: Draw) -> None:
-        if self._is_nested or (draw.repeats and (_SESSION.has_explained or self._console.quiet)):
+    def _explain(self, draw: Draw) -> None:
+        if draw.has_own_seed or draw.name not in self._certain:
             return
-        if draw.has_own_seed or not seed_traces.is_seeded(self._generators[name]):
-            return
-        label = name.partition("#")[0].replace("numpy.", "np.")
+        label = draw.name.partition("#")[0].replace("numpy.", "np.")
         source = f"`{label}`" if label else "a random generator"
-        if draw.repeats:
+        if not draw.repeats:
+            self._certain.remove(draw.name)
+            warn(
+                f"Some numbers from {source} may not repeat, because a draw came after many quick "
+                "items that drew nothing. Pass --seed (seed=) to make all of them repeat."
+            )
+        elif not (_SESSION.has_explained or self._console.quiet):
             _SESSION.has_explained = True
             self._console.hint(
                 f"the workers drew from {source} in streams of their own, so the numbers are not "
-                "the plain cell's. They repeat whenever the notebook's seed does."
-            )
-        else:
-            warn(
-                f"Some numbers from {source} will not repeat, because the first draw came after "
-                "many quick items that drew nothing. Pass --seed (seed=) to make all of them repeat."
+                "the plain cell's. They repeat whenever the plain cell's would."
             )

@@ -22,7 +22,7 @@ from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.gpus import worker_count as gpu_workers
 from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.local import POOL
-from nbpar.runtime.sync import process_state
+from nbpar.runtime.sync import process_state, seed_traces
 from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.setups import SETUPS
 from nbpar.runtime.sync.supplier import Supplier
@@ -87,7 +87,9 @@ class WorkerDriver(Driver):
         size = lease.backend.fit(*scheduler.workers_wanted(options.worker_count), options)
         self._task, self.scheduler, self._lease = task, scheduler, lease
         self.sender = lease.new_sender(task, options)
-        self.sender.seeds_each_item = scheduler.follows_seeds and scheduler.splits_generators
+        if scheduler.splits_generators:
+            has_seed = options.seed is not None
+            self.sender.is_seeded_by_item = lambda g: has_seed or bool(seed_traces.is_seeded(g))
         self._reporter = out = reporter.choose(quiet=options.quiet, background=background)
         self._workers = WorkerGroup(size, lease, options, self.sender, scheduler.feed, out)
         self._workers.shortage.may_shrink = scheduler.may_shrink and options.workers is None
@@ -123,16 +125,16 @@ class WorkerDriver(Driver):
         state = process_state.capture(POOL.modules.locations, supplier.libraries, supplier.setups)
         POOL.modules.warn_of_edits(sender.modules.users)
         self._cleanup.callback(self.seeds.close)
-        if options.seed is None and self.scheduler.follows_seeds:
-            self.seeds.take(sender.generators, split=self.scheduler.splits_generators)
+        follows = options.seed is None and self.scheduler.follows_seeds
+        split = self.scheduler.splits_generators
 
         begin = functools.partial(
             Begin,
             process_state=state,
             threads=options.thread_count,
             seed=options.seed,
-            notebook_seeds=dict(self.seeds.seeds),
-            split_generators=self.scheduler.splits_generators,
+            notebook_seeds=self.seeds.take(sender.generators, split=split) if follows else {},
+            split_generators=split,
             budget=budget,
             kernel_pid=os.getpid(),
             isolated=hooks_of(task.function).isolated,
@@ -195,12 +197,13 @@ class WorkerDriver(Driver):
         return self._handed_over if self.scheduler.lazy else math.inf
 
     def _hand_over(self, start: int, block: list[Any]) -> Iterable[Any]:
-        def one_by_one() -> Iterator[Any]:
-            for self._handed_over, result in enumerate(block, start + 1):
-                self.seeds.advance(self._handed_over)  # The reader may never end the run.
-                yield result
+        return self._advancing_seeds(start, block) if self.seeds.draws else block
 
-        return one_by_one() if self.seeds.draws else block
+    def _advancing_seeds(self, start: int, block: list[Any]) -> Iterator[Any]:
+        for count, result in enumerate(block, start + 1):
+            self._handed_over = count
+            self.seeds.advance(count)  # The reader may never end the run.
+            yield result
 
     def _send_end_and_wait(self, deadline: float) -> None:
         workers = self._workers
@@ -235,7 +238,7 @@ class WorkerDriver(Driver):
         """Wait for the workers for at most ``timeout`` seconds, and tell the scheduler the news."""
         events = self._poll(timeout)
         for event in events:
-            if isinstance(event, Reply) and event.chunk and event.message.body.draws:
+            if isinstance(event, Reply) and event.chunk:
                 self.seeds.note(event.message.body.draws)
             if isinstance(event, WorkerLost) and event.chunk is None:
                 worker = event.handle.worker

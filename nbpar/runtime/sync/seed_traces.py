@@ -14,42 +14,43 @@ import random
 import struct
 from typing import Any
 
-from nbpar.adapters.twister_internals import WORDS
 from nbpar.runtime.common.at_import import RANDOM_STATE_AT_IMPORT
 from nbpar.transfer.reducers import rng
 
-#: The system gives torch 64 bits and numpy 128. Seeds below these limits come from the user.
-_TORCH_LIMIT, _NUMPY_LIMIT = 1 << 48, 1 << 96
+#: The system gives numpy 128 bits, so a seed below this limit comes from the user.
+_NUMPY_LIMIT = 1 << 96
+#: The system gives torch 64 bits. On Windows torch reads a clock instead, which may give fewer.
+_TORCH_CERTAIN, _TORCH_LIMIT = 1 << 32, 1 << 48
+#: A Mersenne Twister's state is a block of this many words.
+WORDS = 624
 #: Python makes a key of at most this many words from a number or a short string.
 LONGEST_KEY = 32
 #: The search for Python's seed goes back this many blocks, each of which serves 312 floats.
 _MOST_BLOCKS = 400
 _MASK = 0xFFFFFFFF
-_BLOCK = struct.Struct(f"<{WORDS}I")
-_ONES = int.from_bytes(_BLOCK.pack(*[1] * WORDS), "little")
+BLOCK = struct.Struct(f"<{WORDS}I")
+_ONES = int.from_bytes(BLOCK.pack(*[1] * WORDS), "little")
 _TOP_BITS, _LOW_BITS = _ONES << 31, _ONES * 0x7FFFFFFF
 
 
-def is_seeded(generator: Any) -> bool:
-    """Return whether the generator shows the trace of a seed."""
+def is_seeded(generator: Any) -> bool | None:
+    """Return whether the generator shows the trace of a seed, or None if that cannot be told."""
     if generator is rng.global_generator("random"):
-        return _GLOBAL.look() is True
-    if isinstance(generator, random.Random):
-        return _search(random.Random.getstate(generator)[1]) is True
+        return _GLOBAL.look()
+    if isinstance(generator, random.Random):  # There may be thousands, so the search is short.
+        return _search(random.Random.getstate(generator)[1], most=2)
     if hasattr(generator, "manual_seed"):
-        return bool(generator.initial_seed() < _TORCH_LIMIT)
+        seed: int = generator.initial_seed()
+        return None if _TORCH_CERTAIN <= seed < _TORCH_LIMIT else seed < _TORCH_CERTAIN
     # The older way of seeding, which `np.random.seed` uses, leaves no seed sequence.
     entropy = getattr(rng.seed_sequence_of(generator), "entropy", None)
     return not isinstance(entropy, int) or entropy < _NUMPY_LIMIT
 
 
-def may_be_seeded(generator: Any) -> bool:
-    """Return quickly whether the generator has a seed, or has been drawn from too much to tell."""
-    if generator is rng.global_generator("random"):
-        return _GLOBAL.look() is not False
-    if isinstance(generator, random.Random):
-        return _search(random.Random.getstate(generator)[1], most=1) is not False
-    return is_seeded(generator)
+def was_seeded_since(generator: random.Random, earlier: random.Random) -> bool:
+    """Return whether the generator shows a seed from after it was in the state of ``earlier``."""
+    known = _block_of(earlier.getstate()[1]), False
+    return _search(generator.getstate()[1], known=known) is True
 
 
 class _GlobalHistory:
@@ -59,9 +60,8 @@ class _GlobalHistory:
         self._last: tuple[int, bool | None] | None = None
 
     def look(self) -> bool | None:
-        if (
-            self._last is None
-        ):  # Some libraries draw as they are imported, which is no sign of a seed.
+        if self._last is None:
+            # Some libraries draw as they are imported, so earlier draws are no sign of a seed.
             self._last = _block_of(RANDOM_STATE_AT_IMPORT), bool(_search(RANDOM_STATE_AT_IMPORT))
         state = random.getstate()[1]
         self._last = last = _block_of(state), _search(state, known=self._last)
@@ -72,7 +72,7 @@ _GLOBAL = _GlobalHistory()
 
 
 def _block_of(state: tuple[int, ...]) -> int:
-    return int.from_bytes(_BLOCK.pack(*state[:WORDS]), "little")
+    return int.from_bytes(BLOCK.pack(*state[:WORDS]), "little")
 
 
 def _search(

@@ -43,7 +43,7 @@ class Seeder:
         split: bool,
         streams: ItemStreams | None = None,
     ) -> None:
-        self._has_seed, self._streams = seed is not None, streams
+        self._streams = streams
         self._seed = int.from_bytes(os.urandom(16), "little") if seed is None else seed
         self._captured = captured
         self._split = split
@@ -76,7 +76,7 @@ class Seeder:
         for label, generator in self._captured[len(self._states) :]:
             stream = _stream(self._seed, name := next_name(label, self._counts))
             is_handed_on = self._streams and self._streams.adopt(name, generator)
-            if is_handed_on or (self._has_seed and lazy_rng.follow(generator, stream, self._turn)):
+            if is_handed_on or lazy_rng.follow(generator, stream, self._turn):
                 self._states.append(None)
                 continue
             if self._split:

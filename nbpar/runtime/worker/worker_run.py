@@ -43,7 +43,7 @@ class WorkerRun:
         self._number, self._status = begin.number, status
         self._receiver = Receiver(namespace, remote=bool(begin.rank.host), isolated=begin.isolated)
         self._globals = WorkerGlobals(self._receiver, begin.kernel_pid)
-        STATE.run = RunState([begin.rank], self._globals)
+        STATE.run = RunState([begin.rank], self._globals, seeded_generators=begin.notebook_seeds)
         self._streams = ItemStreams(begin.notebook_seeds) if begin.notebook_seeds else None
         captured, split = self._receiver.generators, begin.split_generators
         self.seeder = Seeder(begin.seed, captured, split=split, streams=self._streams)
@@ -79,7 +79,7 @@ class WorkerRun:
         checking = self._items_changed is None and type(items[0]) not in ATOMS
         before = Record(items[0]) if checking else None
         results, errors = _call_below(self._receiver.namespace, self._call_each, items, header)
-        draws = self._streams.end_chunk(len(results)) if self._streams else None
+        draws = self._streams.end_chunk(len(results)) if self._streams else ()
         if self._items_changed is None:
             suspect = results[0] is None and not errors
             self._items_changed = bool(suspect and before and before.differs(items[0]))

@@ -45,9 +45,11 @@ def can_wait(kind: type) -> bool:
     return kind in (random.Random, *loaded_classes("numpy.random", "Generator", "RandomState"))
 
 
-def reduce_generator(pickler: BasePickler, generator: Any) -> Any:
+def reduce_generator(
+    is_reseeded: Callable[[Any], bool], pickler: BasePickler, generator: Any
+) -> Any:
     usual = rng.reduce_generator(pickler, generator)
-    if usual is not NotImplemented or len(pickler.generators) <= _FEW:
+    if usual is not NotImplemented or len(pickler.generators) <= _FEW or not is_reseeded(generator):
         return usual
     bits = () if type(generator) is random.Random else (rng.bit_generator_of(generator),)
     return _rebuild, (type(generator), *bits)

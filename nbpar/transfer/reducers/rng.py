@@ -65,12 +65,12 @@ def seed_sequence_of(generator: Any) -> Any:
     return bits.seed_seq if hasattr(bits, "seed_seq") else bits._seed_seq
 
 
-def advance(generator: Any) -> None:
-    """Draw one number."""
-    if hasattr(generator, "manual_seed"):
-        sys.modules["torch"].empty(1, device=generator.device).random_(generator=generator)
-    else:
-        generator.random()
+def draw(generator: Any) -> float:
+    """Draw one number, and return it."""
+    if not hasattr(generator, "manual_seed"):
+        return float(generator.random())
+    torch, device = sys.modules["torch"], generator.device
+    return float(torch.randint(1 << 53, (), device=device, generator=generator))
 
 
 def reseed(generator: Any, stream: int, index: int) -> None:

@@ -10,7 +10,9 @@ GENERATORS = [
     ("random.seed(0)", "random.random()"),
     ("np.random.seed(0)", "np.random.normal()"),
     ("rng = np.random.default_rng(0)", "rng.random()"),
-    pytest.param("import torch; torch.manual_seed(0)", "torch.rand(1)", marks=marks.torch),
+    pytest.param(
+        "import torch; torch.manual_seed(0)", "torch.rand(1)", marks=[marks.torch, pytest.mark.full]
+    ),
     marks.full("random.seed('text'); random.randbytes(10**6)", "random.gauss(0, 1)"),
     marks.full("rng = np.random.RandomState(0)", "rng.normal()"),
     marks.full("rng = random.Random(0)", "rng.random()"),
@@ -67,6 +69,7 @@ def test_each_rank_has_a_stream_that_repeats(nb):
     assert nb.eval("%%nbpar -n 3\nnp.random.rand()")[:2] == first
 
 
+@pytest.mark.full
 @pytest.mark.once
 def test_a_restart_repeats_a_seed_from_before_the_extension_and_says_so_once(new_kernel):
     runs = []

@@ -1,6 +1,7 @@
 """This module gives each worker, or with a seed each item, random streams of its own."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import os
@@ -104,14 +105,15 @@ def preserved(captured: list[tuple[str, Any]]) -> Iterator[None]:
     absent = set(rng.LIBRARIES) - sys.modules.keys()
     loaded = [rng.global_generator(name) for name in rng.LIBRARIES if name not in absent]
     states = [(g, rng.state_of(g)) for g in (*loaded, *(g for _, g in captured))]
-    # A bit generator's pickled state also has its seed sequence, which shows whether it was seeded.
-    bits = [rng.bit_generator_of(g) for g, _ in states if rng.is_numpys(g)]
-    bit_states = [each.__getstate__() for each in bits]
+    # Seeding leaves a trace in numpy's bit generator that cannot be undone, so a copy stands in.
+    in_numpy = None if "numpy.random" in absent else rng.global_generator("numpy.random")
+    if in_numpy is not None:
+        in_numpy.__init__(copy.copy(bits := rng.bit_generator_of(in_numpy)))
     try:
         yield
     finally:
-        for each, state in zip(bits, bit_states, strict=True):
-            each.__setstate__(state)
+        if in_numpy is not None:
+            in_numpy.__init__(bits)
         for generator, state in states:
             rng.set_state(generator, state)
         for name in absent & sys.modules.keys():

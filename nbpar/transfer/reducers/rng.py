@@ -107,8 +107,8 @@ def digest_of(generator: Any) -> bytes:
 
 def progress_of(generator: Any) -> object:
     """Return a value that changes when the generator is drawn from, or spawns others."""
-    spawned = is_numpys(generator) and getattr(seed_sequence_of(generator), "n_children_spawned", 0)
-    return state_of(generator), spawned
+    sequence = seed_sequence_of(generator) if is_numpys(generator) else None
+    return state_of(generator), getattr(sequence, "n_children_spawned", 0)
 
 
 def set_state(generator: Any, state: Any) -> None:

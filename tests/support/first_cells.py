@@ -5,6 +5,8 @@ RESET = """
     import nbpar, os, sys, time
     nbpar.uninstall()
     nbpar.setup(clear=True)
+    from nbpar.transfer.reducers import rng
+    for _name in sys.modules.keys() & rng.LIBRARIES: rng.unseed(_name)
     for _name in [n for n in globals() if n not in get_ipython().user_ns_hidden]:
         # torch.compile deletes the globals that it has added, such as __compiled_fn_1.
         if _name not in ("nbpar", "os", "sys", "time") and not (_name[:2] == "__" != _name[-2:]):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol
 
 from nbpar import system, units
@@ -21,7 +22,7 @@ from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.gpus import worker_count as gpu_workers
 from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.local import POOL
-from nbpar.runtime.sync import process_state
+from nbpar.runtime.sync import process_state, seed_traces
 from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.setups import SETUPS
 from nbpar.runtime.sync.supplier import Supplier
@@ -31,6 +32,7 @@ from nbpar.transfer.costs import VariableCost
 from . import advice, guard_errors, reporter
 from .driver import Driver
 from .lease import Lease
+from .notebook_seeds import NotebookSeeds
 from .run import Run
 from .scheduler import Scheduler
 from .worker_group import Reply, WorkerGroup, WorkerLost
@@ -85,11 +87,17 @@ class WorkerDriver(Driver):
         size = lease.backend.fit(*scheduler.workers_wanted(options.worker_count), options)
         self._task, self.scheduler, self._lease = task, scheduler, lease
         self.sender = lease.new_sender(task, options)
-        self.sender.seeds_each_item = options.seed is not None and scheduler.splits_generators
+        if scheduler.splits_generators:
+            has_seed = options.seed is not None
+            self.sender.is_seeded_by_item = lambda g: has_seed or bool(seed_traces.is_seeded(g))
         self._reporter = out = reporter.choose(quiet=options.quiet, background=background)
         self._workers = WorkerGroup(size, lease, options, self.sender, scheduler.feed, out)
         self._workers.shortage.may_shrink = scheduler.may_shrink and options.workers is None
         self.run = Run(self._workers, scheduler, background=background)
+        self.seeds = NotebookSeeds(out, background=background)
+        #: A caller that may stop within a block sets this, to tell how many items it has used.
+        self.count_used: Callable[[], int] | None = None
+        self._handed_over = 0
         self._cleanup = contextlib.ExitStack()
         self._wakeup: system.WakeupPipe | None = None
         self._is_open = False
@@ -116,13 +124,17 @@ class WorkerDriver(Driver):
         supplier = Supplier(sender, is_open_ended=self.run.background)
         state = process_state.capture(POOL.modules.locations, supplier.libraries, supplier.setups)
         POOL.modules.warn_of_edits(sender.modules.users)
+        self._cleanup.callback(self.seeds.close)
+        follows = options.seed is None and self.scheduler.follows_seeds
+        split = self.scheduler.splits_generators
 
         begin = functools.partial(
             Begin,
             process_state=state,
             threads=options.thread_count,
             seed=options.seed,
-            split_generators=self.scheduler.splits_generators,
+            notebook_seeds=self.seeds.take(sender.generators, split=split) if follows else {},
+            split_generators=split,
             budget=budget,
             kernel_pid=os.getpid(),
             isolated=hooks_of(task.function).isolated,
@@ -163,6 +175,8 @@ class WorkerDriver(Driver):
         workers = self._workers
         try:
             workers.ending = True
+            if not self.run.background:
+                self.seeds.advance(self._items_used(error))
             if error is None:
                 self._send_end_and_wait(float("inf"))
             elif not (isinstance(error, (KeyboardInterrupt, ForkBombError)) or workers.guard_error):
@@ -173,6 +187,23 @@ class WorkerDriver(Driver):
             advice.after_run(self.run, self._task)
             if not self._lease.backend.remote:
                 POOL.upgrades.warn_of(report.versions or {} for report in workers.reports)
+
+    def _items_used(self, error: BaseException | None) -> float:
+        """Return how many items serial code would have begun, in a run that is ending."""
+        if self.count_used:
+            return self.count_used()
+        if self.scheduler.errors and not isinstance(error, GeneratorExit):
+            return min(self.scheduler.errors) + 1
+        return self._handed_over if self.scheduler.lazy else math.inf
+
+    def _hand_over(self, start: int, block: list[Any]) -> Iterable[Any]:
+        return self._advancing_seeds(start, block) if self.seeds.draws else block
+
+    def _advancing_seeds(self, start: int, block: list[Any]) -> Iterator[Any]:
+        for count, result in enumerate(block, start + 1):
+            self._handed_over = count
+            self.seeds.advance(count)  # The reader may never end the run.
+            yield result
 
     def _send_end_and_wait(self, deadline: float) -> None:
         workers = self._workers
@@ -207,6 +238,8 @@ class WorkerDriver(Driver):
         """Wait for the workers for at most ``timeout`` seconds, and tell the scheduler the news."""
         events = self._poll(timeout)
         for event in events:
+            if isinstance(event, Reply) and event.chunk:
+                self.seeds.note(event.message.body.draws)
             if isinstance(event, WorkerLost) and event.chunk is None:
                 worker = event.handle.worker
                 if not (self._lease.replaceable and self.scheduler.can_replace(worker)):
@@ -219,6 +252,7 @@ class WorkerDriver(Driver):
         while True:
             scheduler.dispatch()
             if block := scheduler.next_block():
+                self._handed_over = max(self._handed_over, block[0] + len(block[1]))
                 yield block
                 del block
                 if scheduler.lazy:

@@ -24,10 +24,14 @@ _SPECIAL = {"__getstate__", "__setstate__", "_bit_generator"}
 class Turn:
     """This says which item is running. Its ``number`` also tells apart two tries of one item."""
 
-    index = number = 0
+    def __init__(self) -> None:
+        self.index = self.number = 0
+        #: These generators have been used in this turn.
+        self.used: list[Any] = []
 
     def begin(self, index: int) -> None:
         self.index, self.number = index, self.number + 1
+        self.used.clear()
 
 
 class _Follower:
@@ -41,9 +45,11 @@ def can_wait(kind: type) -> bool:
     return kind in (random.Random, *loaded_classes("numpy.random", "Generator", "RandomState"))
 
 
-def reduce_generator(pickler: BasePickler, generator: Any) -> Any:
+def reduce_generator(
+    is_reseeded: Callable[[Any], bool], pickler: BasePickler, generator: Any
+) -> Any:
     usual = rng.reduce_generator(pickler, generator)
-    if usual is not NotImplemented or len(pickler.generators) <= _FEW:
+    if usual is not NotImplemented or len(pickler.generators) <= _FEW or not is_reseeded(generator):
         return usual
     bits = () if type(generator) is random.Random else (rng.bit_generator_of(generator),)
     return _rebuild, (type(generator), *bits)
@@ -72,6 +78,7 @@ def _catching_up(method: Callable[..., Any]) -> Callable[..., Any]:
         if (turn := generator.turn) and generator.seeded_for != turn.number:
             generator.seeded_for = turn.number
             rng.reseed(generator, generator.stream, turn.index)
+            turn.used.append(generator)
         return method(generator, *args, **kwargs)
 
     return call

@@ -58,7 +58,7 @@ class Cluster(Backend):
         for job, name in ((self._run_loop, "nbpar-links"), (self._upkeep, "nbpar-upkeep")):
             threading.Thread(target=job, name=name, daemon=True).start()
 
-    def fit(self, wanted: int, fewest: int, options: Options) -> int:
+    def size_for(self, wanted: int, fewest: int, options: Options) -> int:
         return min(wanted, self.placer.wait_for_slots(fewest))
 
     def lease(self, count: int, options: Options, into: list[Worker]) -> None:

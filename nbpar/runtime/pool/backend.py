@@ -20,7 +20,7 @@ class Backend(Protocol):
     leased: set[Worker]
 
     @abc.abstractmethod
-    def fit(self, wanted: int, fewest: int, options: Options) -> int:
+    def size_for(self, wanted: int, fewest: int, options: Options) -> int:
         """Return how many workers a run can have. Raise if there is no room for the ``fewest``."""
 
     @abc.abstractmethod

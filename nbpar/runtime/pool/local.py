@@ -66,7 +66,7 @@ class LocalPool(Backend):
         self._named_resources: set[named_resources.NamedResource] = set()
         self._last_used = time.monotonic()
 
-    def fit(self, wanted: int, fewest: int, options: Options) -> int:
+    def size_for(self, wanted: int, fewest: int, options: Options) -> int:
         options.require_room(options.worker_count)
         return wanted
 

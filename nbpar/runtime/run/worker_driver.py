@@ -84,7 +84,7 @@ class WorkerDriver(Driver):
         *,
         background: bool = False,
     ) -> None:
-        size = lease.backend.fit(*scheduler.workers_wanted(options.worker_count), options)
+        size = lease.backend.size_for(*scheduler.workers_wanted(options.worker_count), options)
         self._task, self.scheduler, self._lease = task, scheduler, lease
         self.sender = lease.new_sender(task, options)
         if scheduler.splits_generators:

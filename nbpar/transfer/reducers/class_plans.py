@@ -148,11 +148,11 @@ def _statement_of(kind: type) -> tuple[Statement | None, bool]:
     annotated = list(vars(source).get("__annotations__", ()))
     classes = [s for s in classes if s.qualname == source.__qualname__] or classes
 
-    def fit(statement: Statement) -> tuple[bool, bool]:
+    def likeness(statement: Statement) -> tuple[bool, bool]:
         fields = [ast.unparse(n.target) for n in statement.node.body if type(n) is ast.AnnAssign]
         return any(map(statement.contains, codes)), fields == annotated
 
-    best = max(map(fit, classes))
+    best = max(map(likeness, classes))
     classes = [statement for statement in classes if fit(statement) == best]
     return classes[-1], len({statement.text for statement in classes}) > 1
 

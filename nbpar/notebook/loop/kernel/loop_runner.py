@@ -8,6 +8,7 @@ runs in the kernel.
 
 import ast
 import contextlib
+import functools
 import itertools
 import math
 import time
@@ -66,6 +67,7 @@ class LoopRunner:
         )
         task = Task(self._task, namespace, arguments)
         self.driver = WorkerDriver(task, scheduler, request.options, request.lease)
+        self.driver.count_used = functools.partial(getattr, self.replay, "begun")
         self.fetcher = LastValueFetcher(plan, items, self.replay, self.driver)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))
         self._pending: deque[chunks.Arrival] = deque()

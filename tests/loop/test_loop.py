@@ -181,9 +181,11 @@ def test_state_in_the_users_modules(nb, tmp_path, start):
 def test_misuse_says_what_to_write(nb):
     for cell, advice in [
         ("--loop\nx = 1", "needs a `for` loop"),
-        ("--loop\nfor a in 'x': pass\nfor b in 'y': pass", "loops on lines 2, 3"),
+        ("--resume\nfor a in 'x': pass", "--resume goes with --loop"),
+        ("--loop --retries two\nfor a in 'x': pass", "as in --retries 2"),
+        ("--loop --errors skip\nfor a in 'x': pass", "must be raise or collect"),
         ("--loop\nwhile False: pass", "`while` loop has no items"),
-        ("--loop\nif True:\n    for a in 'x': pass", "inside another statement"),
+        ("--loop\ndef f():\n    for a in 'x': pass", "Inside a function, call nbpar.map"),
         ("--loop --out a\nfor a in 'x': pass", "takes no --out"),
         ("--private a\nfor a in 'x': pass", "--private goes with --loop"),
         ("--loop --private modle\nfor a in 'x': pass", "has no `modle`"),
@@ -235,7 +237,7 @@ FILES = """
         with open(name, mode) as file:
             file.write(str(x))
     tag, out = time.time_ns(), []
-    save(0), save(0, "step0"), save(0, "cached")
+    save(0), save(0, "step0"), save(0, "cached"), save(0, "memos")
 """
 
 
@@ -244,10 +246,11 @@ FILES = """
     [
         ("save(load(f'step{x}') + 1, f'step{x + 1}')", "step"),
         ("save(x); out.append(load())", "state"),
+        ("save(x, 'memos'); out.append(load('memos'))", "memos"),
         ("with open('state', 'w') as file: file.write(str(x))\n    out.append(load())", "state"),
         ("print(x, file=held, flush=True); out.append(load('held'))", "held"),
     ],
-    ids=["chain", "scratch", "written in the notebook", "held open"],
+    ids=["chain", "scratch", "not a cache", "written in the notebook", "held open"],
 )
 def test_a_file_that_iterations_share_is_refused(nb, body, file):
     nb.run(FILES)
@@ -272,6 +275,7 @@ def test_logs_caches_and_devices_may_be_shared(nb):
     """)
     assert reply.result == [0] * 6
     assert "the workers appended to `log` out of order" in reply.stderr
+    assert "the workers shared `cached` out of turn" in reply.stderr
 
 
 def test_magics_run_around_the_loop_and_not_in_it(nb):
@@ -311,3 +315,27 @@ def test_a_named_progress_bar_that_the_body_updates(nb):
     nb.run("from tqdm import tqdm\nbar, out = tqdm(range(5)), []")
     nb.run("%%nbpar --loop\nfor i in bar:\n  v = abs(i)\n  bar.set_postfix(v=v)\n  out.append(v)")
     assert nb.eval("out, bar.postfix") == ([0, 1, 2, 3, 4], "v=4")
+
+
+@marks.needs("numpy")
+def test_a_generator_in_np_array_is_read_as_a_list(nb):
+    reply = nb.run(
+        "%%nbpar --loop\nimport numpy as np\nnp.array(pow(x, 2) for x in range(4)).tolist()"
+    )
+    assert reply.result == [0, 1, 4, 9]
+    assert "`array` needs a list" in reply.stderr
+
+
+def test_a_cell_with_no_work_says_so(nb):
+    reply = nb.run("%%nbpar --loop\nfor a in 'xy': print(a)\nfor b in 'z': print(b)")
+    assert (reply.stdout, "no loop in this cell had work" in reply.stderr) == ("x\ny\nz\n", True)
+
+
+def test_a_seeded_notebook_repeats_although_a_loop_starts_again(nb):
+    nb.run(
+        "import random\nscratch = [0]\ndef draw(x):\n    scratch[0] = x\n    return random.random()"
+    )
+    cell = "%%nbpar --loop -n {}\nrandom.seed(0)\n[draw(x) for x in range(6)], random.random()"
+    first, second = (nb.eval(cell.format(workers)) for workers in (1, 2))
+    assert first == second
+    assert len(set(first[0])) == 6

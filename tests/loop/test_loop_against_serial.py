@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from support import loop_cases as cases
+from support import loop_state_cases as state_cases
 from support import marks
-from support.loop_strategies import cells
+from support.loop_strategies import cells, cells_with_state
 
 COMPARISON = Path(__file__).parents[1] / "support/loop_comparison.py"
 LOAD = f"import runpy; compare = runpy.run_path({str(COMPARISON)!r})['compare']"
@@ -29,6 +30,7 @@ def check(nb, case, verdict, setup=""):
     found = compare(nb, setup + case.setup, case.cell, case.flags, case.after)
     assert found["verdict"] == verdict, found["said"]
     assert case.says in found["said"]
+    assert not case.never or case.never not in found["said"]
 
 
 def each(table):
@@ -44,17 +46,17 @@ def each(table):
     return pytest.mark.parametrize("case", params)
 
 
-@each(cases.PARALLEL)
+@each(cases.PARALLEL + state_cases.PARALLEL)
 def test_splits(nb, case):
     check(nb, case, "parallel")
 
 
-@each(cases.NOTED)
+@each(cases.NOTED + state_cases.NOTED)
 def test_runs_in_the_notebook_with_a_note(nb, case):
     check(nb, case, "noted")
 
 
-@each(cases.REFUSED)
+@each(cases.REFUSED + state_cases.REFUSED)
 def test_refuses_and_applies_nothing(nb, case):
     check(nb, case, "refused")
 
@@ -64,13 +66,38 @@ def test_undoes_a_loop_whose_conflict_shows_late(nb, case):
     check(nb, case, "undone")
 
 
+@each(state_cases.RARE_CHANGES)
+def test_a_rare_hidden_change_gives_the_plain_result_or_a_refusal(nb, case):
+    assert compare(nb, case.setup, case.cell)["verdict"] != "undone"
+
+
+@marks.needs("sklearn")
+@each(state_cases.SKLEARN)
+def test_splits_loops_that_fit_an_estimator_again(nb, case):
+    check(nb, case, "parallel", state_cases.MODELS)
+
+
+@marks.needs("sklearn")
+@each(state_cases.SKLEARN_REFUSED)
+def test_refuses_fits_that_build_on_one_another(nb, case):
+    check(nb, case, "refused", state_cases.MODELS)
+
+
+@marks.needs("matplotlib")
+@each(state_cases.DRAWING)
+def test_drawing_leaves_the_work_in_the_workers(nb, case):
+    found = compare(nb, state_cases.FIGURE + case.setup, case.cell, after="drawn = drawn()")
+    assert "iterations ran in" in found["said"]
+
+
 @pytest.mark.once
-@pytest.mark.parametrize("count", [40, marks.full(200)])
-def test_generated_loops_never_differ_silently(nb, count):
+@pytest.mark.parametrize("strategy", [cells, cells_with_state])
+@pytest.mark.parametrize("count", [25, marks.full(200)])
+def test_generated_loops_never_differ_silently(nb, count, strategy):
     verdicts = []
 
     @settings(max_examples=count)
-    @given(cells())
+    @given(strategy())
     def compare_each(cell):
         verdicts.append(compare(nb, *cell)["verdict"])
 
@@ -81,13 +108,13 @@ def test_generated_loops_never_differ_silently(nb, count):
 
 
 @marks.pandas
-@each(cases.PANDAS)
+@each(cases.PANDAS + state_cases.FRAMES)
 def test_splits_loops_over_frames(nb, case):
     check(nb, case, "parallel", cases.FRAME)
 
 
 @marks.pandas
-@each(cases.PANDAS_NOTED)
+@each(cases.PANDAS_NOTED + state_cases.FRAMES_NOTED)
 def test_notes_what_frames_keep_in_the_notebook(nb, case):
     check(nb, case, "noted", cases.FRAME)
 
@@ -124,10 +151,10 @@ def test_loops_over_axes_and_columns_draw_in_the_notebook(nb):
 @marks.needs("matplotlib")
 @pytest.mark.once
 def test_plots_go_onto_one_figure(nb):
-    nb.run("import matplotlib.pyplot as plt\ndef draw(k): plt.plot([k, k * k])")
+    nb.run("import matplotlib.pyplot as plt\ndef draw(k): plt.plot([k, pow(k, 2)])")
     heights = "[float(line.get_ydata()[1]) for line in plt.gca().lines]"
-    for body, parallel in ("plt.plot([k, pow(k, 2)])", True), ("draw(k)", False):
+    for body in "plt.plot([k, pow(k, 2)])", "draw(k)":
         reply = nb.run(f"%%nbpar --loop\nfor k in range(4):\n    {body}\n{heights}")
         assert reply.result == [0, 1, 4, 9]
         assert sum("image/png" in data for data in reply.displays) == 1
-        assert ("not parallel" not in reply.stderr) == parallel
+        assert "4 iterations ran in" in reply.stderr

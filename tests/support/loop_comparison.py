@@ -36,7 +36,9 @@ xs = list(range(12))
 out = []
 total = 0
 """
-PYTHONS_OWN = "__warningregistry__ __annotations__ __annotate__ __conditional_annotations__"
+PYTHONS_OWN = (
+    "__warningregistry__ __annotations__ __annotate__ __conditional_annotations__ splitting"
+)
 
 
 def describe(value, seen):
@@ -61,11 +63,13 @@ def describe(value, seen):
         return sorted(map(repr, value))
     if kind.__module__.startswith("pandas") and hasattr(value, "to_json"):
         return [value.to_json(orient="split", double_precision=15), str(value.dtypes)]
+    if hasattr(value, "tolist") and value.dtype == object:
+        return [describe(part, seen) for part in value.flat]
     if hasattr(value, "tolist"):
         return [str(value.dtype), repr(value.tolist()), repr(getattr(value, "grad", None))]
     if isinstance(value, BaseException):
         return repr(value)
-    if kind.__module__ == "__main__" or hasattr(value, "state_dict"):
+    if kind.__module__.startswith(("__main__", "sklearn")) or hasattr(value, "state_dict"):
         return [kind.__name__, describe(dict(sorted(vars(value).items())), seen)]
     return kind.__name__
 
@@ -85,7 +89,10 @@ def observe(setup, cell, flags, after, skipped=()):
         warnings.simplefilter("always")
         os.chdir(scratch)
         try:
-            exec(HELPERS + textwrap.dedent(setup), space)
+            # IPython keeps a cell's text, from which nbpar reads the lines of a function.
+            code = HELPERS + textwrap.dedent(setup)
+            exec(compile(code, shell.compile.cache(code, 0), "exec"), space)
+            space["splitting"] = flags is not None
             with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
                 try:
                     if flags is None:

@@ -98,3 +98,58 @@ def cells(draw):
     body = ["a, b, row = f(x) % 5, x, [x]", *draw(blocks(2, 6))]
     loop = under(f"for x, box in {draw(st.sampled_from(SOURCES))}:", body)
     return SETUP, "\n".join(["c = 0", *loop, "else:", "    print('end')"])
+
+
+STATE = """
+n, config, scratch, done, seen, kept = 7, {"k": 0}, np.zeros(2), {1: 0}, set(), {}
+same_config = config
+arms = [[k] for k in range(12)]
+class Model:
+    weight = count = 0
+    def fit(self, v):
+        self.weight = [v]
+    def learn(self, v):
+        self.count += v
+model = Model()
+model.fit(0)
+def use():
+    return config["k"] + int(scratch[0])
+def fill(v):
+    scratch[:] = v
+def pull(arm, v):
+    arm.append(v)
+"""
+QUICK = ["x", "x", "n", "x % 3", "config['k']", "len(seen)", "a"]
+WORK = [*(f"f({value}) % 11" for value in QUICK), "use()", "f(model.weight[0]) % 5", "picky(n)"]
+CHANGES = [
+    *["n = (n + {quick}) % 9", "n //= 2", "config['k'] = {quick}", "scratch[0] = {quick}"],
+    *["a = {quick}", "a = {work}", "model.fit({quick})", "fill({quick})", "pull(arms[x], {quick})"],
+    *["out.append({work})", "out.append({work})", "total += {work}", "print({work})"],
+    *["kept[x] = [{work}]\nkept[x].append(f(kept[x][0]))", "out.append([config, model.weight])"],
+    "if x % 5 in done:\n    continue\ndone[x % 5] = {work}",
+    "if x // 2 not in seen:\n    seen.add(x // 2)\n    out.append({work})",
+    "if {quick} == 2:\n    n += 1",
+    "for j in range(x % 3):\n    n += j\n    out.append({work})",
+]
+RISKY = [
+    *["n += {work}", "config['k'] = {work}", "model.learn({quick})", "same_config['k'] += 1"],
+    *["if {work} == 2:\n    continue", "if total > 30:\n    break", "total += scratch[0]"],
+    *["config['k'] = total", "pull(arms[x % 2], 1)", "out.append(arms[0][-1])"],
+]
+AROUND = ["{}", "{}", "{}", "if xs:\n{}", "with np.errstate():\n{}"]
+
+
+@st.composite
+def cells_with_state(draw):
+    """Make a loop with state that the workers may be able to copy, alone or in another statement."""
+    lines = ["a = x + 1"]
+    for form in draw(
+        st.lists(lean(st.sampled_from(CHANGES), st.sampled_from(RISKY), 9), max_size=4)
+    ):
+        quick, work = draw(st.sampled_from(QUICK)), draw(st.sampled_from(WORK))
+        lines += form.format(quick=quick, work=work).splitlines()
+    lines.append(f"out.append({draw(st.sampled_from(WORK))})")
+    source = draw(st.sampled_from(["xs", "xs", "(k for k in xs)"]))
+    loop, around = under(f"for x in {source}:", lines), draw(st.sampled_from(AROUND))
+    indent = "    " * (around != "{}")
+    return STATE, around.format("\n".join(indent + line for line in loop))

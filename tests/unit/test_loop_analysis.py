@@ -6,22 +6,28 @@ import pytest
 from support.loop_plans import notebook, parse, plan_for, text_of
 
 from nbpar.notebook import name_usage
-from nbpar.notebook.loop.analysis import iterables, normalize, syntax
+from nbpar.notebook.loop.analysis import comprehensions, iterables, syntax
 from nbpar.notebook.loop.analysis.carried_state import NameAnalysis
 from nbpar.notebook.loop.analysis.outline import Outline, outline_of
+from nbpar.notebook.loop.analysis.rewriter import LoopRewriter
+from nbpar.notebook.loop.analysis.sites import SiteFinder
+from nbpar.notebook.loop.analysis.symbols import Choices
+
+
+def sites_in(cell):
+    (finder := SiteFinder(())).visit(parse(cell).tree)
+    return [site.node for site in finder.sites]
 
 
 def analyse(body, setup="", private=(), **options):
     loop = parse("for x in xs:\n " + body.replace("\n", "\n ")).tree.body[0]
-    return NameAnalysis(Outline(loop), notebook(setup), frozenset(private), **options)
+    return NameAnalysis(Outline(loop), notebook(setup), Choices(frozenset(private)), **options)
 
 
 def rewriter_for(cell, setup=""):
     source, namespace = parse(cell), notebook(setup)
     loop = source.tree.body[0]
-    return normalize.LoopRewriter(
-        source, loop, eval(source.compile(loop.iter), namespace), namespace
-    )
+    return LoopRewriter(source, loop, eval(source.compile(loop.iter), namespace), namespace)
 
 
 @pytest.mark.parametrize(
@@ -133,22 +139,22 @@ def test_iterables_that_can_be_drawn_from_twice_or_early(iterable, repeatable, i
 
 
 def test_a_comprehension_becomes_a_loop():
-    (node,) = normalize.comprehensions(parse("d = {x: slow(x) for x in xs if x}").tree)
-    loop, empty, targets = normalize.as_loop(node, notebook())
+    (node,) = sites_in("d = {x: slow(x) for x in xs if x}")
+    loop, empty, targets = comprehensions.as_loop(node, notebook())
     body = ["    if x:", "        __nbpar_result.update({x: slow(x)})"]
     assert (text_of(loop), empty, targets) == (["for x in xs:", *body], {}, {"x"})
 
 
 def test_a_comprehensions_variable_does_not_hide_a_global_from_a_function():
-    (node,) = normalize.comprehensions(parse("[f(k) for k in xs]").tree)
-    loop, _, targets = normalize.as_loop(node, notebook("k = 5\ndef f(x): return k * x"))
+    (node,) = sites_in("[f(k) for k in xs]")
+    loop, _, targets = comprehensions.as_loop(node, notebook("k = 5\ndef f(x): return k * x"))
     assert text_of(loop) == ["for __nbpar_k in xs:", "    __nbpar_result.append(f(__nbpar_k))"]
     assert targets == {"__nbpar_k"}
 
 
 @pytest.mark.parametrize(("cell", "count"), [("sum(x for x in xs)", 1), ("any(x for x in xs)", 0)])
 def test_a_generator_counts_only_if_all_its_items_are_taken(cell, count):
-    assert len(normalize.comprehensions(parse(cell).tree)) == count
+    assert len(sites_in(cell)) == count
 
 
 def test_a_short_outer_loop_is_flattened():
@@ -182,10 +188,10 @@ def test_a_nest_that_is_not_flattened(cell):
 def test_parts_of_items_that_cannot_travel_are_looked_up_by_index():
     setup = "import io\nfiles = [io.StringIO('a'), io.StringIO('b')]"
     rewriter = rewriter_for("for x, f in zip(xs, files):\n f.write(x)", setup)
-    lookups = rewriter.index_kernel_only_parts()
-    assert [file.getvalue() for file in lookups["__nbpar_each_f"]] == ["a", "b"]
+    rewriter.index_parts(())
+    assert [file.getvalue() for file in rewriter.lookups["_nbpar_each_f"]] == ["a", "b"]
     assert rewriter.items == [(1, 0), (2, 1)]
-    assert text_of(*rewriter.loop.body) == ["f = __nbpar_each_f[__nbpar_index]", "f.write(x)"]
+    assert text_of(*rewriter.loop.body) == ["f = _nbpar_each_f[_nbpar_index]", "f.write(x)"]
 
 
 def test_an_outline_is_reused_only_for_the_same_text():

@@ -124,6 +124,9 @@ class CellReporter(RichReporter):
         if not self.quiet and self._cell.is_new(text):
             super().hint(text)
 
+    def withdraw(self) -> None:
+        self._cell.withdraw_last_run()
+
     def conclude(self, text: str) -> None:
         super().hint(f"{text} {self._cell.withdraw_last_run()}".rstrip())
 

@@ -49,6 +49,9 @@ class Reporter(Console):
     def finish(self, run: Run, *, failed: bool) -> None:
         self.erase_status()
 
+    def withdraw(self) -> None:
+        """Leave the run that has just ended out of any summary, since its work was discarded."""
+
     def conclude(self, text: str) -> None:
         """Say more of the run that has just ended. A notebook makes this the run's summary."""
         self.hint(text)

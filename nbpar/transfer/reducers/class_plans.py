@@ -153,7 +153,7 @@ def _statement_of(kind: type) -> tuple[Statement | None, bool]:
         return any(map(statement.contains, codes)), fields == annotated
 
     best = max(map(likeness, classes))
-    classes = [statement for statement in classes if fit(statement) == best]
+    classes = [statement for statement in classes if likeness(statement) == best]
     return classes[-1], len({statement.text for statement in classes}) > 1
 
 

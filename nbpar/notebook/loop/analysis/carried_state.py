@@ -48,6 +48,8 @@ class NameAnalysis:
         self.mutated: dict[str, MutatedObjects] = {}
         #: This gives, by name, the visible changes that reach its objects.
         self.writes: dict[str, list[Write]] = {}
+        #: These are to be copied, but share data with what the kernel's program changes.
+        self.entangled: set[str] = set()
         self.used = self.expand(outline.reads)
         read_first = outline.read_before_set(self.expand)
         self.maybe_carried = {name for name, surely in read_first.items() if not surely}
@@ -102,6 +104,7 @@ class NameAnalysis:
             unaliased={n: _columns(outer[n]) for n in self._unaliased & outer.keys() - modules},
             kernel_only={n for n, v in every.items() if n in self.carried and is_kernel_only(v)},
             plotters={name for name, value in outer.items() if values.is_plotter(value)},
+            figures={name for name, value in outer.items() if values.is_for_drawing(value)},
             user_callables={n for n, v in every.items() if callable(v) and objects.is_users(v)},
             mutable={name for name in outer if self.reachable(name).objects} | self.set_by(outer),
         )
@@ -177,6 +180,8 @@ class NameAnalysis:
         if name not in self.bound and objects.nature(type(value)) == objects.FIXED:
             # A module's attribute can be set, but its functions are not methods.
             return [(name, depth)] if isinstance(value, types.ModuleType) and not method else []
+        if isinstance(value, type) and method and not objects.is_users(value):
+            return []  # It is a class method of a library's, such as `from_estimator`.
         if depth == ANY_DEPTH and method and objects.is_one_of(value, "pandas", "DataFrame Series"):
             return []  # It shows or saves something, since a change would say inplace=True.
         if method in _IDEMPOTENT and objects.is_one_of(value, "torch.nn", "Module"):
@@ -205,6 +210,7 @@ class NameAnalysis:
             for other, mutated in self.mutated.items():
                 if other != name and mutated.overlaps(self.reachable(name).objects):
                     self._unaliased.discard(other)
+                    self.entangled |= {name} & self.choices.copied
                     self._carry(name, f"shares data with `{other}`, which {self.carried[other]}")
 
 

@@ -6,6 +6,7 @@ does not suit state that collects the results of slow work. `worker.copies` has 
 
 import ast
 import ctypes
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -84,6 +85,8 @@ class Copyable:
             return False
         if any(values.is_kernel_only(obj) or _is_tied(obj) for obj in found):
             return False
+        if not {*map(id, found)}.isdisjoint(self._in_modules()):
+            return False  # A worker's module may hold the same object, or another.
         may_continue = self._words & estimators.CONTINUING or any(map(estimators.continues, found))
         if may_continue and any(map(estimators.is_estimator, found)):
             return False
@@ -93,6 +96,14 @@ class Copyable:
             values.MutatedObjects([array]).overlaps([obj for obj in others if obj is not array])
             for array in arrays
         )
+
+    def _in_modules(self) -> set[int]:
+        """Return the ids of the globals of the user's modules, and of the modules of the values."""
+        analysis = self._analysis
+        reached = analysis.objects_of(n for n in analysis.used if not analysis.is_temporary(n))
+        homes = {sys.modules.get(type(obj).__module__) for obj in reached} - {None}
+        modules = [home for home in homes if vars(home) is not analysis.namespace]
+        return {id(part) for obj in (*reached, *modules) for part in values.module_state(obj)}
 
     def is_predictable(self, name: str, catch_up: CatchUp) -> bool:
         """Return whether each visible change is one that the catching up makes, or an overwrite."""

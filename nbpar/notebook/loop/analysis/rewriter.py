@@ -13,7 +13,9 @@ from nbpar.notebook.source import Source
 from . import syntax
 from .carried_state import NameAnalysis
 from .copyable import is_fit
+from .inlining import Inliner
 from .iterables import evaluate_again, is_in_memory, is_repeatable
+from .late_stores import LateStores
 from .outline import Outline
 
 _INDEX = f"{OWN_PREFIX}index"
@@ -32,8 +34,20 @@ class LoopRewriter:
         self.loop, self.items, self._source, self._namespace = loop, items, source, namespace
         #: This gives the original loop's items, also after they have been taken from an iterator.
         self.original_items = items
+        self.has_new_items = False
         #: The new loop sets these names, and expects these lists in the notebook.
         self.added, self.lookups = set[str](), dict[str, list[Any]]()
+
+    def inline(self, functions: Collection[str]) -> None:
+        if functions := {*functions} - syntax.binds(self.loop):
+            inliner = Inliner(functions, self._namespace)
+            self.loop = inliner.visit(syntax.copied(self.loop))
+            self.added |= inliner.added
+
+    def store_late(self) -> None:
+        moved = LateStores(self.loop, self._namespace)
+        self.loop = moved.loop
+        self.added |= moved.added
 
     def flatten(self, workers: int) -> None:
         """Merge in an inner loop that is the whole body, while there are too few items."""
@@ -64,7 +78,8 @@ class LoopRewriter:
                 rows = self._evaluate(form, rows, ELEMENT=element, KEY=element.slice)
                 if rows and _are_separate(rows):
                     self.added.add(new := f"{OWN_PREFIX}{name}")
-                    body = _ElementReplacer(name, new).visit(syntax.copied(self.loop)).body
+                    loop = syntax.copied(self.loop)
+                    body = syntax.with_name_for(_elements_of(name, loop), new, loop).body
                     self._replace([*names, new], body, [row[:-1] for row in rows])
 
     def _own_element(self, name: str) -> ast.Subscript | None:
@@ -74,7 +89,7 @@ class LoopRewriter:
         if not (is_array or type(whole) in (list, tuple, dict)) or is_kernel_only(whole):
             return None
         uses = [n for n in nodes if isinstance(n, ast.Name) and n.id == name]
-        found = [n for n in nodes if isinstance(n, ast.Subscript) and n.value in uses]
+        found = _elements_of(name, self.loop)
         if len(found) < len(uses) or len({ast.dump(node) for node in found}) != 1:
             return None
         element, key = found[0], found[0].slice
@@ -138,7 +153,7 @@ class LoopRewriter:
     def _replace(self, targets: list[str], body: syntax.Block, items: list[Any]) -> None:
         form = f"for {', '.join(targets)}, in ITEMS:\n BODY"
         (loop,) = syntax.template(form, self.loop, ITEMS=self.loop.iter, BODY=body)
-        self.loop = cast(ast.For, loop)
+        self.loop, self.has_new_items = cast(ast.For, loop), True
         if is_progress_bar(self.items):
             self.items.iterable, self.items.total = items, len(items)
         else:
@@ -184,14 +199,9 @@ class LoopRewriter:
         return not iterators and not any(each.overlaps(held) for each in analysis.mutated.values())
 
 
-class _ElementReplacer(ast.NodeTransformer):
-    def __init__(self, old: str, new: str) -> None:
-        self._old, self._new = old, new
-
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        if getattr(node.value, "id", "") == self._old:
-            return ast.copy_location(ast.Name(self._new, ast.Load()), node)
-        return self.generic_visit(node)
+def _elements_of(name: str, loop: ast.For) -> list[ast.Subscript]:
+    found = (node for node in syntax.walk(*loop.body) if isinstance(node, ast.Subscript))
+    return [node for node in found if getattr(node.value, "id", "") == name]
 
 
 def _may_need_index(obj: Any) -> bool:

@@ -50,6 +50,27 @@ class Site:
     with_lines: tuple[int, ...] = ()
     inner: list["Site"] = field(default_factory=list)
 
+    @property
+    def only_constructs(self) -> bool:
+        """Return whether this is a comprehension that calls only classes, going by their names."""
+        if not isinstance(self.node, syntax.COMPREHENSIONS):
+            return False
+        calls = {*syntax.calls(self.node)} - {*syntax.calls(self.node.generators[0].iter)}
+        slow = [syntax.callee(call) for call in calls if symbols.could_be_slow(call, ())]
+        return bool(slow) and all(name[:1].isupper() for name in slow)
+
+
+def choose(found: list[Site], cell: ast.Module) -> tuple[set[Site], Site | None]:
+    """Return the places that are worth splitting, and the one that the cell is about, if any."""
+    working = [site for site in found if site.has_work]
+    working = [site for site in working if not site.only_constructs] or working
+    outermost = [site for site in found if not site.outer]
+    top = [site for site in outermost if site.node in cell.body]
+    main = [site for site in working if not site.outer] or top or outermost
+    if len(top) == 1 and not top[0].has_work and top != main:
+        return {*working}, None  # The work is in what prepares the cell's loop, or follows it.
+    return ({*working, *main}, main[0]) if len(main) == 1 else ({*working}, None)
+
 
 class SiteFinder(ast.NodeTransformer):
     """This lists a cell's places in ``sites``, and returns a tree with their hooks.

@@ -56,9 +56,10 @@ class SymbolTable:
     mutated: set[str]
     #: These among them have no other name. A DataFrame has the columns that are attributes.
     unaliased: dict[str, set[str] | None]
-    #: These are figures, files and the like, and those among them that make figures and axes.
+    #: These are figures, files and the like, those that make figures, and all that are for drawing.
     kernel_only: set[str]
     plotters: set[str]
+    figures: set[str]
     user_callables: set[str]
     #: A function could rebind these names, or change their objects.
     mutable: set[str]

@@ -174,6 +174,18 @@ def _writes(node: ast.AST) -> list[Write]:
     return found
 
 
+def with_name_for(places: Sequence[ast.AST], name: str, tree: T) -> T:
+    """Put a variable in each of these places within the tree, and return the tree."""
+
+    class Replace(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> ast.AST:
+            if any(node is place for place in places):
+                return ast.copy_location(ast.Name(name, getattr(node, "ctx", ast.Load())), node)
+            return self.generic_visit(node)
+
+    return cast(T, Replace().visit(cast(ast.AST, tree)))
+
+
 def template(text: str, at: ast.AST, **holes: ast.expr | Sequence[ast.stmt]) -> Block:
     """Parse statements, give them the position of ``at``, and replace the names in ``holes``."""
 

@@ -54,11 +54,15 @@ class Ownership:
         names = [*sorted(direct), *sorted(self.symbols.expand(reads) - direct)]
         kept = [name for name in names if self.reason(name)]
         if kept and not (len(kept) == 1 and self.element_reads.suffice(node, kept[0], self.at)):
-            return min(kept, key=lambda name: name not in self.symbols.carried)
+            return min(kept, key=self._rank_for_blame)
         calls = [part for part in syntax.own_nodes(node) if isinstance(part, ast.Call)]
         if any(_plots(call) or _place(call) in self._drawing for call in calls):
             return "plt"
         return "open" if any(map(self._uses_shared_file, calls)) else None
+
+    def _rank_for_blame(self, name: str) -> tuple[bool, bool]:
+        """Put what draws last, since it is no fault. Before that come the carried names."""
+        return self.is_drawing(name), name not in self.symbols.carried
 
     def _uses_shared_file(self, call: ast.Call) -> bool:
         """Return whether the call uses a file that the kernel writes in iteration order."""
@@ -73,6 +77,9 @@ class Ownership:
 
     def is_work(self, node: ast.AST) -> bool:
         return self.symbols.is_work(node, self.figures)
+
+    def is_drawing(self, name: str) -> bool:
+        return name in self.symbols.figures or name in self.figures or name == "plt"
 
     def is_kernel_only(self, name: str) -> bool:
         return name in self.symbols.kernel_only or name in self.figures or name in IMPLICIT
@@ -114,4 +121,6 @@ def _plots(call: ast.Call) -> bool:
             ast.Attribute(_, "plot")
         ):
             return True
+        case ast.Attribute(ast.Name(name), method) if name.endswith("Display"):
+            return method.startswith("from_")  # These are scikit-learn's plots.
     return False

@@ -30,6 +30,8 @@ class Findings:
     drawing: frozenset[int] = frozenset()
     #: This is set if the copies can only be predicted by repeating an iteration.
     must_repeat: bool = False
+    #: The calls of these functions are replaced by their lines. It is None if that has failed.
+    inlined: frozenset[str] | None = frozenset()
 
 
 class _Split(NamedTuple):
@@ -105,6 +107,7 @@ class Plan:
             catch_up = CatchUp(self.loop, found.programs.symbols)
             in_kernel = found.programs.split.in_kernel
             wrong = {w.name for w in syntax.writes(*in_kernel)} & copied
+            wrong |= found.analysis.entangled
             wrong |= syntax.binds(*found.programs.kernel_body) & copied
             unsure = {n for n in copied if not self._copyable.is_predictable(n, catch_up)}
             unsure |= {n for n in asked if not self._copyable.is_asked(n, catch_up)}
@@ -130,6 +133,12 @@ class Plan:
         body = syntax.template(form, loop, TARGET=loop.target, BODY=catch_up.body)
         code = function_code(self.source, loop, "__item, __recorder", symbols.bound, body)
         return Copies(tuple(sorted(copied)), code, catch_up.reads_item, bool(fitted), repeats)
+
+    def drawing_helpers(self) -> frozenset[str]:
+        """Return the user's functions that have to run in the kernel because they draw."""
+        is_drawing, users = self.programs.ownership.is_drawing, self.programs.symbols.user_callables
+        names = (syntax.callee(c.call) for c in self.split.serial_calls if is_drawing(c.name))
+        return frozenset(users.intersection(names))
 
     @property
     def draws_on_current_figure(self) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.symbols import HEAVY
+from nbpar.notebook.loop.messages import is_own_name
 from .ownership import IMPLICIT, Ownership
 
 
@@ -113,12 +114,13 @@ class SplitResult:
         self.in_kernel.append(node)
         root = ownership.reason(name)
         why = f"line {node.lineno} computes from `{name}`" + (f", which {root}" if root else "")
-        changed = {write.name for write in writes if write.depth != syntax.ANY_DEPTH}
+        if is_own_name(name) and root:
+            why = root
+        changed = {w.name for w in writes if w.depth != syntax.ANY_DEPTH or w.method == "fit"}
         self._hand_over(syntax.binds(rewritten) | changed, why)
-        value = getattr(node, "value", None)
-        plots = isinstance(value, ast.Call) and name in {"plt", *symbols.plotters}
-        if plots or (isinstance(value, ast.Subscript) and ownership.is_kernel_only(name)):
-            ownership.figures |= syntax.binds(rewritten)
+        is_lookup = isinstance(getattr(node, "value", None), ast.Subscript)
+        if ownership.is_drawing(name) or (is_lookup and ownership.is_kernel_only(name)):
+            ownership.figures |= _made_by_drawing(rewritten, ownership)
         if writes or self.serial_calls:
             self._written |= symbols.used_by(node) & symbols.mutated
         if self.inner_loops:  # The next pass repeats all the work of the outermost inner loop.
@@ -151,6 +153,20 @@ class SplitResult:
             touched = syntax.binds(*after) | {write.name for write in syntax.writes(*after)}
             both = touched & syntax.binds(self._loop.target, *body[: at + 1])
             self._hand_over(both, f"the `break` on line {jumps[0].lineno} may leave unfinished")
+
+
+def _made_by_drawing(statement: ast.stmt, ownership: Ownership) -> set[str]:
+    """Return the names that a statement sets to what comes from a figure, such as axes."""
+    found = set()
+    for node in syntax.own_nodes(statement):
+        if isinstance(node, (ast.Assign, ast.For)):
+            value = node.value if isinstance(node, ast.Assign) else node.iter
+            names = syntax.reads(value)
+            if node is statement or any(n in found or ownership.is_drawing(n) for n in names):
+                found |= syntax.binds(
+                    *node.targets if isinstance(node, ast.Assign) else [node.target]
+                )
+    return found
 
 
 def _stored(node: ast.AST) -> set[str]:

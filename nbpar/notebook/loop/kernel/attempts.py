@@ -16,12 +16,13 @@ from nbpar.notebook.loop.analysis.rewriter import LoopRewriter
 from nbpar.notebook.loop.compile.plan import Findings, Plan
 from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.tracking import objects
+from nbpar.runtime.run import reporter
 from . import refusals, resume
 from .loop_runner import LoopRunner
 from .request import LoopRequest
 from .summary import Outcome
 
-_MOST_TRIES = 6
+_MOST_TRIES = 8
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Attempts:
     def run(self) -> Outcome:
         """Run the loop, or raise `NotSplit`."""
         findings = self.record.findings if self.record else Findings()
-        first: CannotSplit | None = None
+        seen: CannotSplit | None = None
         self._runs = 0
         for _ in range(_MOST_TRIES):
             self._plan: Plan | None = None
@@ -56,14 +57,11 @@ class Attempts:
                 return self._try(findings)
             except CannotSplit as caught:
                 found = caught.with_traceback(None)
-            # What was seen in the workers explains more than what followed from it.
-            if first is None or (found.changed and not first.changed):
-                first = found
+            # What the workers were seen to do explains more than what followed from it.
+            seen = seen or (found if found.teaches else None)
             if not self._plan or findings == (findings := _learn(self._plan, found)):
-                if found.refuse and not first.changed and not first.drawing:
-                    first = found
                 break
-        raise NotSplit(first, self.items, self._runs > 0)
+        raise NotSplit(seen or found, self.items, self._runs > 0)
 
     def _try(self, findings: Findings) -> Outcome:
         request, namespace = self.request, self.request.namespace
@@ -72,6 +70,8 @@ class Attempts:
             rewriter.flatten(self.record.workers if self.record else request.options.worker_count)
             rewriter.take_own_elements(findings.changed, findings.not_copied)
             rewriter.index_parts(findings.not_copied)
+            rewriter.inline(findings.inlined or ())
+            rewriter.store_late()
             self.items = rewriter.original_items
             namespace.update(rewriter.lookups)
             return self._run(self._planned(rewriter, findings), rewriter)
@@ -90,6 +90,10 @@ class Attempts:
         carried = plan.analysis.carried.keys() - plan.programs.symbols.kernel_only
         if models := carried & rewriter.lookups.keys():
             raise CannotSplit("its items share a model", collecting=frozenset(models))
+        if findings.inlined == frozenset() and plan.drawing_helpers():
+            raise CannotSplit("a function both computes and draws")
+        if findings.inlined and (refusals.dependent_calls(plan) or not plan.split.has_calls):
+            raise CannotSplit("a function's lines gain nothing")
         if not self.is_only and not plan.split.has_work and not refusals.dependent_calls(plan):
             raise NotSplit(None, self.items, self._runs > 0)
         refusals.check(plan)
@@ -103,8 +107,11 @@ class Attempts:
         except (CannotSplit, TransferError) as error:
             if runner.replay.begun or not (isinstance(error, CannotSplit) or plan.program.copies):
                 raise
-            self._runs -= not runner.driver.run.done
-            if rewriter.loop is self.loop:
+            if runner.driver.run.done:
+                reporter.choose(quiet=self.request.options.quiet).withdraw()
+            else:
+                self._runs -= 1
+            if not rewriter.has_new_items:
                 self.items = runner.items.again()
             if isinstance(error, CannotSplit):
                 raise runner.located(error) from None
@@ -116,7 +123,12 @@ def _learn(plan: Plan, found: CannotSplit) -> Findings:
     old, copies, choices = plan.findings, plan.program.copies, plan.programs.symbols.choices
     changed = found.changed & plan.namespace.keys()
     not_copied = old.not_copied | found.collecting | (changed & old.changed)
-    new = Findings(old.changed | changed, not_copied, old.drawing | found.drawing, old.must_repeat)
+    new = replace(old, changed=old.changed | changed, not_copied=not_copied)
+    if old.inlined == frozenset() and plan.drawing_helpers():
+        return replace(new, inlined=plan.drawing_helpers())
+    if old.inlined and new == old and not found.stale_copies:
+        return replace(old, inlined=None)  # A line now stands for several, so it says too little.
+    new = replace(new, drawing=old.drawing | found.drawing)
     if new != old or not copies:
         return new
     if found.stale_copies and not old.must_repeat and (copies.removes_fits or not copies.repeats):

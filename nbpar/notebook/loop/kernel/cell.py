@@ -35,20 +35,18 @@ class LoopCell:
         tree = request.source.tree
         finder = sites.SiteFinder(_Defined(self._namespace, syntax.binds(*tree.body)))
         self._body, self._sites = [finder.visit(node) for node in tree.body], finder.sites
-        outermost = [site for site in self._sites if not site.outer]
-        chosen = [site for site in outermost if site.has_work]
-        chosen = chosen or [site for site in outermost if isinstance(site.node, ast.For)]
-        if not (chosen := chosen or outermost):
+        if not self._sites:
             raise UsageError(self._why_nothing_was_found())
         #: If the cell has one loop that matters, it is split or refused, whatever work it has.
-        self._only = chosen[0] if len(chosen) == 1 else None
+        chosen, self._only = sites.choose(self._sites, tree)
         #: These run as they are from now on, and these loops were left by a `break`.
-        self._as_is = {s for s in self._sites if not s.has_work and s is not self._only}
+        self._as_is = {*self._sites} - chosen
         self._broken: set[Site] = set()
         self._quick_runs = dict.fromkeys(self._sites, 0)
-        self._summaries = summary.Summaries(request, len(outermost) > 1 or not self._only)
+        self._summaries = summary.Summaries(request, numbered=not self._only)
         self._records = resume.CellRecords(request, self._sites)
         self._refusal: LoopError | None = None
+        self._has_found_work = request.options.worker_count == 0
 
     def _why_nothing_was_found(self) -> str:
         for node in syntax.own_nodes(*self._source.tree.body):
@@ -72,6 +70,8 @@ class LoopCell:
                 if self._refusal:  # The cell's own `except` has swallowed it.
                     raise self._refusal
             self._summaries.finish()
+            if not self._only and not self._has_found_work:
+                self._summaries.hint_once("no loop in this cell had work for the workers.")
             return value
         finally:
             namespace[sites.HOOK], self._refusal = outer, None
@@ -164,6 +164,7 @@ class LoopCell:
         self._as_is.add(site)
         if not (reason := left.reason):
             raise left
+        self._has_found_work = True
         line, inner = reason.line or loop.lineno, self._splittable_inside(site)
         if reason.refuse and site is self._only and not inner:
             self._refusal = refusals.refusal(self._source, line, reason.problem, reason.remedy)
@@ -189,6 +190,7 @@ class LoopCell:
         return next(filter(None, map(self._splittable_inside, site.inner)), None)
 
     def _note_time(self, site: Site, began: float) -> None:
+        self._has_found_work = True
         is_quick = time.monotonic() - began < _QUICK_SECONDS
         self._quick_runs[site] = self._quick_runs[site] + 1 if is_quick else 0
         if self._quick_runs[site] == _QUICK_RUNS:

@@ -9,7 +9,7 @@ from nbpar.notebook.loop.analysis.outline import Outline
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.compile.split_result import SerialCall
 from nbpar.notebook.loop.errors import CannotSplit
-from nbpar.notebook.loop.tracking import objects
+from nbpar.notebook.loop.tracking import estimators, objects
 from nbpar.notebook.loop.tracking.values import notebook_code
 from nbpar.notebook.source import Source
 from nbpar.transfer.code.code_names import names_in
@@ -69,9 +69,13 @@ def _check_work(plan: Plan) -> None:
     if not serial_calls or plan.split.has_work:
         return
     dependent = dependent_calls(plan)
-    call, name, reason = first = (dependent or serial_calls)[0]
+    # The slow call is more likely to be the fit than the setting before it.
+    in_order = sorted(dependent, key=lambda each: syntax.callee(each.call) == "set_params")
+    call, name, reason = first = (in_order or serial_calls)[0]
     if not dependent:
-        raise CannotSplit(f"`{plan.source.brief(call)}` needs `{name}`", line=call.lineno)
+        does = "draws" if plan.programs.ownership.is_drawing(name) else f"needs `{name}`"
+        problem = f"`{plan.source.brief(call)}` {does}, and no other call is left for the workers"
+        raise CannotSplit(problem, line=call.lineno)
     problem = f"`{plan.source.brief(call)}` depends on `{name}`, which {reason}"
     raise _refuse(call.lineno, problem, _remedy_for(plan, first))
 
@@ -82,6 +86,8 @@ def _remedy_for(plan: Plan, serial_call: SerialCall) -> str:
         return (
             "Training steps follow one another: use %%nbpar --ddp, or split a loop over whole runs."
         )
+    if any(map(estimators.continues, analysis.reachable(name).objects)):
+        return "With warm_start=True each fit begins at the one before. Set it to False."
     if name not in analysis.expand(syntax.reads(call)):
         blocks = (node for node in plan.outline.nodes if isinstance(node, (ast.With, ast.Try)))
         around = (node for node in blocks if node.lineno <= call.lineno <= (node.end_lineno or 0))

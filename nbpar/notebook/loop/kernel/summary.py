@@ -12,6 +12,7 @@ from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.messages import is_own_name
 from nbpar.notebook.loop.tracking.files import FileRegister
 from nbpar.runtime.run import reporter
+from .refusals import dependent_calls
 from .request import LoopRequest
 
 
@@ -74,11 +75,12 @@ def division(plan: Plan, seconds: float, repeated: int) -> list[str]:
         twice = f"{units.count(repeated, 'iteration')} ran twice"
         parts.append(f"{twice}, to bring a worker's copy of {copied or 'the models'} up to date")
     if serial_calls:
-        call, name, _ = serial_calls[0]
+        call, name, _ = (dependent_calls(plan) or serial_calls)[0]
         rest = len({each.call.lineno for each in serial_calls}) - 1
         others = f", like calls on {units.count(rest, 'other line')}" if rest else ""
         which = f"`{plan.source.brief(call)}` on line {call.lineno}"
-        parts.append(f"{which} was not parallel because of `{name}`{others}")
+        cause = "it draws" if plan.programs.ownership.is_drawing(name) else f"of `{name}`"
+        parts.append(f"{which} was not parallel because {cause}{others}")
     return parts
 
 

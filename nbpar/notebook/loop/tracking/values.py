@@ -16,15 +16,17 @@ from . import objects
 _KERNEL_ONLY = (
     ("io", "IOBase"),
     ("collections.abc", "Iterator"),
-    ("matplotlib.artist", "Artist"),
-    ("matplotlib.colors", "Colormap Normalize"),
-    ("matplotlib.colorbar", "Colorbar"),
-    ("matplotlib.gridspec", "GridSpecBase"),
     ("tqdm.std", "tqdm"),
     ("ipywidgets", "Widget"),
     ("sqlite3", "Connection Cursor"),
     ("queue", "Queue SimpleQueue"),
     ("tempfile", "_TemporaryFileWrapper"),
+)
+_FOR_DRAWING = (
+    ("matplotlib.artist", "Artist"),
+    ("matplotlib.colors", "Colormap Normalize"),
+    ("matplotlib.colorbar", "Colorbar"),
+    ("matplotlib.gridspec", "GridSpecBase"),
 )
 _ORDINARY = ATOMS | {list, tuple, dict, set}
 _PLOTTING_MODULES = (
@@ -116,22 +118,34 @@ def is_plotter(value: Any) -> bool:
     return type(value) is types.FunctionType and str(value.__module__).startswith(_PLOTTING_MODULES)
 
 
+def _first_member(value: Any) -> Any:
+    """Return what stands for a container: its first member, or that of an array of objects."""
+    for _ in range(4):
+        if objects.is_one_of(value, "numpy", "ndarray") and value.dtype == object and value.size:
+            value = value.flat[0]  # plt.subplots returns such an array.
+        elif type(value) in (list, tuple, dict) and value:
+            first = next(iter(value.values() if type(value) is dict else value))
+            if type(first) in (tuple, dict):  # It is a record, whose other fields may be data.
+                break
+            value = first
+    return value
+
+
 def is_figure_part(value: Any) -> bool:
     """Return whether the value is a figure, something in one, or an array of those."""
-    if objects.is_one_of(value, "numpy", "ndarray") and value.dtype == object and value.size:
-        value = value.flat[0]
+    if objects.is_one_of(value, "numpy", "ndarray"):
+        value = _first_member(value)
     return objects.is_one_of(value, "matplotlib.artist", "Artist")
+
+
+def is_for_drawing(value: Any) -> bool:
+    value = _first_member(value)
+    return is_plotter(value) or any(objects.is_one_of(value, *kind) for kind in _FOR_DRAWING)
 
 
 def is_kernel_only(value: Any) -> bool:
     """Return whether the value, or a container's first member, is of no use in a worker."""
-    if type(value) in ATOMS or type(value) is types.FunctionType:
-        return is_plotter(value)
-    if objects.is_one_of(value, "numpy", "ndarray") and value.dtype == object and value.size:
-        value = value.flat[0]  # plt.subplots returns such an array.
-    elif type(value) in (list, tuple, dict) and value:
-        value = next(iter(value.values() if type(value) is dict else value))
-    if type(value) in _ORDINARY:
+    if type(value) in ATOMS or type(value := _first_member(value)) in _ORDINARY:
         return False
     listed = any(objects.is_one_of(value, *kind) for kind in _KERNEL_ONLY)
-    return listed or is_plotter(value) or type(value).__module__ == "_csv"
+    return listed or is_for_drawing(value) or type(value).__module__ == "_csv"

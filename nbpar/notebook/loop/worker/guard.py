@@ -198,8 +198,9 @@ def explain_changes(changes: list[Change], lines: dict[str, int] | None = None) 
             "To train a model, use %%nbpar --ddp."
         )
     found = CannotSplit(problem, remedy, (lines or {}).get(name, 0), name, refuse=not change.grew)
-    found.changed = frozenset(map(_name_of, changes))
-    found.collecting = frozenset(_name_of(each) for each in changes if each.is_longer)
+    if "out of sight" in problem:  # Splitting a model's loop in another way would not help.
+        found.changed = frozenset(map(_name_of, changes))
+        found.collecting = frozenset(_name_of(each) for each in changes if each.is_longer)
     return found
 
 

@@ -1,0 +1,562 @@
+"""These tables hold loops whose state the workers copy or predict, and cells with several loops.
+
+`loop_cases` describes the format.
+"""
+
+from .loop_cases import parse
+
+PARALLEL = parse(r"""
+## a column that is shuffled and put back
+Z = np.arange(12.0).reshape(4, 3)
+def score(Z):
+    return float(Z[0].sum())
+--
+for j in range(3):
+    saved = Z[:, j].copy()
+    Z[:, j] = saved[::-1]
+    out.append(score(Z))
+    Z[:, j] = saved
+## work only where carried state allows
+done = {3: 0}
+for x in xs:
+    if x not in done:
+        done[x] = loud(x)
+## an array through a view
+m = np.zeros((12, 2))
+for i in xs:
+    row = m[i]
+    row += f(i)
+## an estimator that is refitted
+class Ridge:
+    def fit(self, x):
+        self.coef_ = g(x)
+        return self
+    def score(self, x): return self.coef_ * x
+clf = Ridge()
+--
+for x in xs:
+    clf.fit(x)
+    out.append(clf.score(x))
+## skip what is done
+done = {3: 0}
+for x in xs:
+    if x in done:
+        continue
+    done[x] = f(x)
+## a config that is updated for each run
+config = {"lr": 0, "epochs": 3}
+def train(c): return g(c["lr"]) * c["epochs"]
+--
+for lr in (0.1, 0.01, 0.001):
+    config["lr"] = lr
+    out.append(train(config))
+## a scratch slot
+args = [0, 3, 5]
+for x in xs:
+    args[0] = x
+    out.append(f(sum(args)))
+## a schedule
+n = 640
+for _ in xs:
+    out.append(f(n))
+    n //= 2
+## a schedule that depends on the item
+rate, step = 1.0, 0
+for x in xs:
+    if x % 3 == 0:
+        continue
+    half = x // 2
+    for _ in range(half):
+        step += 1
+    rate = rate * 0.5 + math.sqrt(step)
+    out.append((step, g(rate)))
+## a schedule at an error
+n = 0
+for x in xs:
+    n += 1
+    out.append(picky(n + 4))
+    n += 1
+## a schedule at a break
+n = 1
+for x in xs:
+    n *= 2
+    total += f(n)
+    if total > 300:
+        break
+    n += 1
+## a schedule over a generator
+n = 0
+for x in (y * 2 for y in xs):
+    n += x
+    out.append(f(n))
+## a list that grows by the item
+chosen = []
+for x in xs:
+    chosen.append(x)
+    out.append(f(sum(chosen)))
+## a scratch array that the notebook reads
+buffer, acc = np.zeros(3), np.zeros(3)
+for x in xs:
+    buffer[:] = x
+    out.append(g(buffer).sum())
+    acc += buffer * f(x)
+    out.append(buffer)
+## a scratch array that a function fills
+buffer = np.zeros(3)
+def energy(x):
+    buffer[:] = x
+    return buffer.sum()
+--
+for x in xs:
+    out.append(energy(x))
+says: started again
+## a slot that is filled by work
+config = {"width": 0}
+def train(): return g(config["width"])
+--
+for x in xs:
+    config["width"] = f(x)
+    out.append(train())
+## keys that come twice
+seen = {1}
+for x in xs:
+    key = x % 5
+    if key in seen:
+        continue
+    seen.add(key)
+    out.append(loud(key))
+## a grid with gaps
+table = {(0, 1): "kept"}
+for a in xs:
+    for b in range(3):
+        if (a, b) in table:
+            continue
+        table[a, b] = f(a + b)
+## items that fail and are not stored
+done = {0: 0}
+for x in xs:
+    if x in done:
+        continue
+    try:
+        done[x] = picky(x)
+    except ValueError:
+        out.append(x)
+## an element that a function changes
+arms = [np.ones(3) for _ in xs]
+def pull(arm, i):
+    arm *= i + 2
+--
+for i in xs:
+    pull(arms[i], i)
+## an element that its method changes
+class Arm:
+    def pull(self, i):
+        self.n = f(i)
+arms = {name: Arm() for name in "abcde"}
+--
+for i, name in enumerate(arms):
+    arms[name].pull(i)
+    out.append(arms[name].n)
+## a value that is read back
+table, other = {}, {}
+for x in xs:
+    table[x], other[x] = [f(x)], g(x)
+    table[x].append(f(other[x]))
+    out.append(g(table[x][1]))
+## a value that is read back and fails
+table = {}
+for x in xs:
+    table[x] = Box(x)
+    table[x].n = picky(table[x].n)
+## the last of a list that is read back
+for x in xs:
+    out.append([f(x)])
+    total += g(out[-1][0])
+## several loops
+for x in xs:
+    out.append(f(x))
+for y in out:
+    total += y
+    print(total)
+squares = {y: g(y) for y in out}
+says: line 7: 12 iterations ran in
+## loops inside other statements
+with open("out.txt", "w") as file:
+    if xs:
+        try:
+            for x in xs:
+                print(picky(x), file=file)
+        except ValueError as error:
+            out.append(str(error))
+## a loop inside a while
+while total < 3000:
+    for x in xs:
+        total += f(x)
+        if x > total % 12:
+            break
+    else:
+        continue
+    out.append(total)
+says: iterations ran in
+## a comprehension in the items
+for y in [f(x) for x in xs]:
+    out.append(g(y))
+## map and filter
+import functools
+--
+a = list(map(f, xs))
+b = sum(map(lambda x, y: g(x) * y, xs, a))
+c = sorted(filter(functools.partial(f), xs))
+d = list(map(str, a))
+says: line 4: 12 iterations
+## a map of the user's own
+def map(function, items):
+    return ["mine"]
+--
+out = list(map(f, [f(x) for x in xs]))
+## a loop inside a setting
+with np.errstate(divide="raise"):
+    for x in xs:
+        out.append(np.divide(1.0, 5 - x))
+## a loop inside a manager that the workers do not enter
+import contextlib
+@contextlib.contextmanager
+def timer():
+    yield
+--
+with timer():
+    for x in xs:
+        out.append(f(x))
+says: did not enter the `with` on line 2
+## quick comprehensions run as they are
+k = 5
+pairs = [(x, (last := x + k)) for x in xs]
+ys = [f(a * b) for a, b in pairs]
+""")
+
+NOTED = parse(r"""
+## a helper that collects results
+log = []
+def note(y):
+    log.append(y)
+--
+for x in xs:
+    y = f(x)
+    note(y)
+says: `note(y)` on line 4 was not parallel because of `log`
+## generations
+people = [1, 2, 3]
+for _ in range(3):
+    scores = [f(p) for p in people]
+    people = [s % 7 for s in scores]
+says: The one on line 4 is split instead
+## a sequential loop beside a parallel one
+x = 1
+for _ in xs:
+    x = f(x) % 97
+ys = [g(x + y) for y in xs]
+says: The loop on line 3 is not parallel
+## a failed key that comes again
+done = {}
+for x in xs:
+    key = x % 4
+    if key in done:
+        continue
+    try:
+        done[key] = picky(key)
+    except ValueError:
+        out.append(x)
+says: what `done` holds
+## a copy that shares data with a result
+alias = out
+for x in xs:
+    out.append(f(x))
+    total += g(len(alias))
+""")
+
+REFUSED = parse(r"""
+## a model that builds on its last fit
+class Model:
+    weight = 0
+    def fit(self, x): self.weight += x
+    def score(self): return self.weight
+model = Model()
+--
+for x in xs:
+    model.fit(x + 1)
+    out.append(model.score())
+says: depends on `model`
+## results that a function stores
+results = [0] * 12
+def run(x): results[x] = f(x)
+def count(): return len(results)
+--
+for x in xs:
+    count()
+    run(x)
+says: line 4 cannot be split: it changes `results`
+## a refusal that the cell would swallow
+x = 1
+--
+try:
+    for _ in xs:
+        x = f(x) % 97
+except Exception:
+    pass
+says: depends on `x`
+## a schedule that the work changes
+n = 1
+--
+for x in xs:
+    if f(n) % 2:
+        n += 1
+    n += 2
+says: depends on `n`
+""")
+
+#: Whether these are split depends on where the chunks happen to end.
+RARE_CHANGES = parse(r"""
+## a late change to one of many records, which a distant iteration undoes
+records = [{"x": x} for x in range(5000)]
+def step(x):
+    if x in (700, 1900):
+        records[4321]["x"] *= -1
+    return records[4321]["x"] * sum(range(2000))
+--
+for x in range(2000):
+    out.append(step(x))
+## a change in one iteration only
+log = [0]
+def step(x):
+    if x == 150:
+        log[0] = 1
+    return x
+--
+for x in range(200):
+    out.append(step(x))
+## a change that a later iteration undoes
+stack = []
+def step(x):
+    stack.append(x) if x % 2 == 0 else stack.clear()
+    return len(stack)
+--
+for x in range(2000):
+    out.append(step(x))
+""")
+
+MODELS = """
+from sklearn.cluster import HDBSCAN
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.linear_model import ElasticNet, Ridge, SGDRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+X = np.random.default_rng(1).normal(size=(40, 2))
+y = X[:, 0] + X[::-1, 1]
+"""
+
+SKLEARN = parse(r"""
+## one estimator
+model = Ridge()
+for x in xs:
+    model.set_params(alpha=x + 1)
+    model.fit(X, y)
+    coef = model.coef_
+    out.append(model.score(X, y))
+never: twice
+## settings and fit in one line
+model = Ridge().fit(X, -y)
+for x in xs:
+    out.append(model.set_params(alpha=x + 1).fit(X, y).score(X, y))
+never: twice
+## a pipeline over folds
+pipe = make_pipeline(StandardScaler(), Ridge())
+for rows in (np.arange(x, 40) for x in xs):
+    pipe.fit(X[rows], y[rows])
+    out.append(pipe.predict(X[:2]))
+never: twice
+## datasets by models
+models = [Ridge(1), Ridge(9)]
+--
+for p in [1, 2, 3]:
+    Z = X ** p
+    for m in models:
+        m.fit(Z, y)
+        out.append(m.score(Z, y))
+never: again
+## a nest of datasets and models
+models = [Ridge(1), Ridge(9)]
+--
+for p in [1, 2, 3]:
+    for m in models:
+        out.append(m.fit(X ** p, y).score(X, y))
+says: 6 iterations
+## pipelines that share a step
+scaler = StandardScaler()
+pipes = {a: make_pipeline(scaler, Ridge(a)) for a in (1, 2, 3, 4)}
+--
+for a, pipe in pipes.items():
+    pipe.fit(X * a, y)
+    out.append(pipe.score(X, y))
+## a fit inside a function
+model = Ridge()
+def evaluate(rows): return model.fit(X[:rows], y[:rows]).score(X, y)
+--
+for x in xs:
+    out.append(evaluate(x + 5))
+## a fit in some iterations only
+model = Ridge().fit(X, y)
+for x in xs:
+    model.set_params(alpha=x + 1)
+    if x == 5:
+        model.fit(X, -y)
+    out.append(f(x))
+## the fit of the iteration before
+model = Ridge().fit(X, y)
+for x in xs:
+    out.append(model.predict(X[:1]))
+    model.fit(X * (x + 1), y)
+## an estimator that predicts without a fit
+model = GaussianProcessRegressor().fit(X, y)
+for x in xs[:6]:
+    out.append(model.predict(X[:1]))
+    model.fit(X[x:], y[x:] * x)
+after: model = model.predict(X[:3])
+## a model that is stored and then fitted
+models = {}
+for x in xs:
+    models[x] = Ridge(x + 1)
+    models[x].fit(X, y)
+## a result that holds its input
+for n in (5, 9):
+    m = HDBSCAN(min_cluster_size=n, copy=True).fit(X)
+after: m = m._raw_data is X
+""")
+
+SKLEARN_REFUSED = parse(r"""
+## a warm start
+model = ElasticNet(warm_start=True, max_iter=2, tol=1e9)
+--
+for x in xs:
+    model.set_params(alpha=0.01 * (x + 1))
+    model.fit(X, y)
+    out.append(model.coef_.copy())
+says: warm_start
+## a warm start that an item turns on
+model = ElasticNet(max_iter=1, tol=1e9, alpha=0.01)
+grid = [{"warm" + "_start": True}] * 6
+--
+for settings in grid:
+    model.set_params(**settings)
+    model.fit(np.c_[X[:, 0], X[:, 0] + 0.1 * X[:, 1]], y)
+    out.append(model.coef_.copy())
+says: `model`
+## a partial fit in a function
+model = SGDRegressor(random_state=0)
+def learn(): return model.partial_fit(X, y).coef_.copy()
+--
+for x in xs:
+    out.append(learn())
+says: `model
+""")
+
+FIGURE = """
+import matplotlib.pyplot as plt
+fig, axes = plt.subplots(2, 2)
+def drawn():
+    found = [[(a.get_title(), [line.get_xydata() for line in a.lines]) for a in plt.figure(n).axes]
+             for n in plt.get_fignums()]
+    plt.close("all")
+    return found
+def there(x):
+    assert os.getpid() != here or not splitting
+    return f(x)
+here = os.getpid()
+"""
+
+#: Each of these calls `there`, which fails if the loop is split and it runs in the notebook.
+DRAWING = parse(r"""
+## a helper that only draws
+def draw(y):
+    plt.figure()
+    plt.plot([0, y])
+--
+for x in xs[:3]:
+    draw(there(x))
+## a helper that computes and draws
+def study(x, ax, scale=2):
+    y = there(x) * scale
+    ax.plot([0, y])
+    ax.set_title(f"{x}")
+    return y
+--
+for x, ax in zip(xs, axes.flat):
+    y = study(x, ax)
+## a helper that draws on axes of the notebook
+def study(x):
+    axes[0, 0].plot([0, there(x)])
+--
+for x in xs[:4]:
+    study(x)
+## a helper that imports pyplot itself
+def draw(y):
+    import matplotlib.pyplot
+    matplotlib.pyplot.plot([0, y])
+    return y
+--
+for x in xs[:4]:
+    out.append(draw(there(x)))
+## axes inside items
+jobs = [{"x": x, "ax": ax} for x, ax in enumerate(axes.flat)]
+def solve(job): job["y"] = there(job["x"])
+--
+for job in jobs:
+    solve(job)
+    job["ax"].plot([0, job["y"]])
+    job["ax"].set_title(str(job["y"]))
+## axes beside a generator
+for ax, x in zip(axes.flat, (x * 2 for x in xs)):
+    y = there(x)
+    ax.set_title(str(y))
+    out.append(ax is not None)
+## rows of axes
+for x, row in enumerate(axes):
+    y = there(x)
+    for ax in row:
+        ax.plot([0, y])
+## a colormap
+shade = plt.get_cmap("Set2")
+--
+for x in xs[:4]:
+    axes[0, 0].plot([0, there(x)], color=shade(x))
+## an item that is changed and then drawn
+boxes = [Box(n) for n in range(3)]
+def solve(box): box.y = [0, there(box.n)]
+def draw(box, ax): return [ax.plot(box.y) for _ in "a"] and None
+--
+for box in boxes:
+    solve(box)
+    draw(box, axes[0, 0])
+    out.append(sum(box.y))
+""")
+
+FRAMES = parse(r"""
+## apply on rows, columns and groups
+df["c"] = df.apply(lambda row: f(row.a) * len(row.s), axis=1)
+df["d"] = df.a.apply(g)
+df["e"] = df.a.map(f)
+sums = df.groupby("s").a.apply(lambda part, k: f(part).sum() * k, k=2)
+## apply with what is not a function
+df["c"] = df.s.map({"a": 1})
+top = df[["a"]].apply("max")
+ys = [f(a) for a in df.a]
+""")
+
+FRAMES_NOTED = parse(r"""
+## apply with a function that keeps state
+seen = []
+def number(a):
+    seen.append(a)
+    return len(seen)
+--
+df["c"] = df.a.apply(number)
+""")

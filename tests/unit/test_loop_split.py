@@ -7,7 +7,6 @@ import types
 import pytest
 from support.loop_plans import notebook, plan_for, text_of
 
-from nbpar.errors import LoopError
 from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.kernel import refusals
 from nbpar.notebook.loop.kernel.lookahead import Lookahead
@@ -64,8 +63,10 @@ def test_the_kernels_program(body, kernel):
     ("body", "lines", "serial"),
     [
         ("y = slow(x)\nout.append(y)\nz = slow(y)\ntotal += z", [3, 5], []),
-        ("if x not in seen:\n seen[x] = slow(x)", [2], [("slow(x)", "seen")]),
-        ("if x in seen:\n continue\nseen[x] = slow(x)", [2, 4], [("slow(x)", "seen")]),
+        ("if x not in seen:\n seen[x] = slow(x)", [3], []),
+        ("if x in seen:\n continue\nseen[x] = slow(x)", [4], []),
+        ("if x in seen:\n continue\nseen[x + 1] = slow(x)", [2, 4], [("slow(x)", "seen")]),
+        ("total += 1\nout.append(slow(total))", [3], []),
         ("n = len(out)\nout.append(slow(n))", [2, 3], [("slow(n)", "n")]),
         ("a[x] = slow(a[x - 1])", [2], [("slow(a[x - 1])", "a")]),
         ("try:\n y = slow(x)\n out.append(y)\nexcept ValueError:\n pass", [4], []),
@@ -136,9 +137,12 @@ def test_replaying_the_workers_logs_gives_what_the_plain_loop_does(body):
 
 
 def test_a_refusal_names_the_line_the_variable_and_a_remedy():
-    with pytest.raises(LoopError) as refusal:
-        refusals.check(split("total = slow(total)"))
-    assert str(refusal.value).splitlines() == [
+    with pytest.raises(CannotSplit) as caught:
+        refusals.check(plan := split("total = slow(total)"))
+    found = caught.value
+    assert found.refuse
+    refusal = refusals.refusal(plan.source, found.line, found.problem, found.remedy)
+    assert str(refusal).splitlines() == [
         "line 2 cannot be split: `slow(total)` depends on `total`, which line 2 sets for later "
         "iterations.",
         "    total = slow(total)",
@@ -150,8 +154,12 @@ def test_a_refusal_names_the_line_the_variable_and_a_remedy():
 @pytest.mark.parametrize(
     ("body", "private", "says"),
     [
-        ("if x not in seen:\n seen[x] = slow(x)", [], "`seen` decides whether the call is made"),
-        ("a[0] = x\nout.append(slow(a))", [], "add --private a"),
+        (
+            "if x not in seen:\n seen[x + 1] = slow(x)",
+            [],
+            "`seen` decides whether the call is made",
+        ),
+        ("a[x] = slow(a)", [], "depends on `a`"),
         ("y = slow(x)\nif y > best:\n best = a[0]", ["a"], "`a` is private to each worker"),
         ("random.seed(x)\nrandom.shuffle(out)", [], "the seed from line 2 does not reach"),
         ("exec(x)", [], r"`exec\(\)` hides which variables the loop uses"),
@@ -159,10 +167,10 @@ def test_a_refusal_names_the_line_the_variable_and_a_remedy():
 )
 def test_loops_that_are_refused(body, private, says):
     def check(plan):
-        refusals.check_readable(plan.source, plan.outline)
+        refusals.check_readable(plan.outline)
         refusals.check(plan)
 
-    with pytest.raises(LoopError, match=says):
+    with pytest.raises(CannotSplit, match=says):
         check(split(body, "import random", private))
 
 
@@ -170,7 +178,7 @@ def test_a_loop_that_only_draws_runs_in_the_kernel():
     with pytest.raises(CannotSplit) as reason:
         refusals.check(split("x.hist()"))
     found = reason.value
-    assert (found.problem, found.line, found.refuse) == ("`x.hist()` needs `plt`", 2, False)
+    assert (found.problem.split(",")[0], found.line, found.refuse) == ("`x.hist()` draws", 2, False)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +191,7 @@ def test_a_loop_that_only_draws_runs_in_the_kernel():
 def test_items_that_cannot_be_drawn_ahead(cell, says):
     plan = plan_for(cell, f"{STATE}cursor = iter(xs)\ndef follow(): yield from out")
     value = eval(plan.source.compile(plan.loop.iter), plan.namespace)
-    with pytest.raises(LoopError, match=says):
+    with pytest.raises(CannotSplit, match=says):
         Lookahead(plan, value, simple=False)
 
 

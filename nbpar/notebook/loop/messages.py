@@ -1,6 +1,7 @@
 """These are the messages between the kernel and a loop's workers, besides items and logs."""
 
 import enum
+import re
 import types
 from typing import Any, NamedTuple
 
@@ -10,6 +11,11 @@ OWN_PREFIX = "_nbpar_"
 
 def is_own_name(name: str) -> bool:
     return name.startswith((OWN_PREFIX, f"_{OWN_PREFIX}"))
+
+
+def with_users_names(text: str) -> str:
+    """Replace nbpar's own variables in a message by the names that they stand for."""
+    return re.sub(rf"(?<=`)_?{OWN_PREFIX}(each_|(late)?\d+_)?", "", text)
 
 
 class Copies(NamedTuple):

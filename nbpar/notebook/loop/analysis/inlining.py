@@ -62,7 +62,7 @@ class Inliner(ast.NodeTransformer):
         definition = _definition_of(function, self._namespace)
         if not definition or (arguments := _arguments(function, call)) is None:
             return []
-        prefix = f"{OWN_PREFIX}{definition.name}{len(self.added)}_"
+        prefix = f"{OWN_PREFIX}{len(self.added)}_"
         renamed = {name: prefix + name for name in {*arguments, *syntax.binds(*definition.body)}}
         self.added.update(renamed.values())
         for part in syntax.walk(*definition.body):

@@ -89,7 +89,7 @@ class LateStores:
         return is_apart and name not in analysis.bound
 
     def _move(self, store: _Store, block: Block, at: int, end: int) -> None:
-        self.added.add(name := f"{OWN_PREFIX}{store.name}{len(self.added)}")
+        self.added.add(name := f"{OWN_PREFIX}late{len(self.added)}_{store.name}")
         first, uses = block[at], block[at + 1 : end]
         places = [node for statement in uses for node in _uses(store, statement)]
         if isinstance(call := store.node, ast.Call):

@@ -121,7 +121,7 @@ class Attempts:
 def _learn(plan: Plan, found: CannotSplit) -> Findings:
     """Return the findings after a try that failed. They are the same if nothing else can help."""
     old, copies, choices = plan.findings, plan.program.copies, plan.programs.symbols.choices
-    changed = found.changed & plan.namespace.keys()
+    changed = found.changed & (plan.namespace.keys() | plan.hidden)
     not_copied = old.not_copied | found.collecting | (changed & old.changed)
     new = replace(old, changed=old.changed | changed, not_copied=not_copied)
     if old.inlined == frozenset() and plan.drawing_helpers():

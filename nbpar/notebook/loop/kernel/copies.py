@@ -9,7 +9,6 @@ from typing import Any
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.iteration_log import ChunkResult
-from nbpar.notebook.loop.messages import is_own_name
 from nbpar.notebook.loop.tracking import estimators, object_state, objects
 from nbpar.notebook.loop.tracking.copied_objects import paths_in_copies
 from nbpar.notebook.loop.tracking.object_state import Patch
@@ -28,9 +27,8 @@ class KernelCopies:
         self.repeated = 0
 
     def _stale(self, problem: str) -> CannotSplit:
-        name = min(self._names, key=is_own_name)
-        shown = "a model" if is_own_name(name) else f"`{name}`"
-        return CannotSplit(problem.format(shown), name=name, stale_copies=True)
+        shown = " or ".join(f"`{name}`" for name in self._names)
+        return CannotSplit(problem.format(shown), name=self._names[0], stale_copies=True)
 
     def check_items(self, held: Iterable[Any]) -> None:
         """Raise `CannotSplit` if the items hold a copied object, which would be in a worker twice."""

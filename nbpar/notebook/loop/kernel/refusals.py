@@ -9,6 +9,7 @@ from nbpar.notebook.loop.analysis.outline import Outline
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.compile.split_result import SerialCall
 from nbpar.notebook.loop.errors import CannotSplit
+from nbpar.notebook.loop.messages import with_users_names
 from nbpar.notebook.loop.tracking import estimators, objects
 from nbpar.notebook.loop.tracking.values import notebook_code
 from nbpar.notebook.source import Source
@@ -23,8 +24,8 @@ def refusal(
     source: Source, line: int, problem: str, remedy: str, effects: str = "were not applied"
 ) -> LoopError:
     return LoopError(
-        f"line {line} cannot be split: {problem}.\n    {source.line(line)}\n"
-        f"  The loop's effects {effects}. {remedy}"
+        f"line {line} cannot be split: {with_users_names(problem)}.\n    {source.line(line)}\n"
+        f"  The loop's effects {effects}. {with_users_names(remedy)}"
     )
 
 

@@ -9,7 +9,7 @@ from nbpar.notebook.loop.analysis.comprehensions import RESULT
 from nbpar.notebook.loop.analysis.sites import Site
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.errors import CannotSplit
-from nbpar.notebook.loop.messages import is_own_name
+from nbpar.notebook.loop.messages import with_users_names
 from nbpar.notebook.loop.tracking.files import FileRegister
 from nbpar.runtime.run import reporter
 from .refusals import dependent_calls
@@ -41,7 +41,7 @@ def unset(names: list[str]) -> str:
 def warn_of_serial(which: str, line: int, reason: CannotSplit, remedy: str, repeats: bool) -> None:
     more = ", which repeats what the workers had begun" if repeats else ""
     text = f"{which} is not parallel, because of line {line}: {reason.problem}"
-    warn(f"{text}. It runs in the notebook{more}. {remedy}".strip())
+    warn(with_users_names(f"{text}. It runs in the notebook{more}. {remedy}".strip()))
 
 
 def differences(caches: set[str], files: FileRegister, lost: list[str]) -> list[str]:
@@ -71,9 +71,10 @@ def division(plan: Plan, seconds: float, repeated: int) -> list[str]:
     if private := listed(plan.analysis.private):
         parts.append(f"the notebook's {private} stayed unchanged (--private)")
     if repeated:
-        copied = listed(name for name in plan.program.copied if not is_own_name(name))
         twice = f"{units.count(repeated, 'iteration')} ran twice"
-        parts.append(f"{twice}, to bring a worker's copy of {copied or 'the models'} up to date")
+        parts.append(
+            f"{twice}, to bring a worker's copy of {listed(plan.program.copied)} up to date"
+        )
     if serial_calls:
         call, name, _ = (dependent_calls(plan) or serial_calls)[0]
         rest = len({each.call.lineno for each in serial_calls}) - 1
@@ -126,4 +127,4 @@ class Summaries:
         if site.with_lines:
             parts.append(f"the workers did not enter the `with` on line {site.with_lines[-1]}")
         where = f"line {site.node.lineno}: " if self._numbered or site.outer else ""
-        reporter.choose(quiet=False).conclude(f"{where}{'; '.join(parts)}.")
+        reporter.choose(quiet=False).conclude(with_users_names(f"{where}{'; '.join(parts)}."))

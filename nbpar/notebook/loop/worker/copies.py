@@ -20,7 +20,7 @@ from typing import Any
 
 from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.iteration_log import CopyStates
-from nbpar.notebook.loop.messages import WorkerProgram, is_own_name
+from nbpar.notebook.loop.messages import WorkerProgram
 from nbpar.notebook.loop.tracking import estimators, objects
 from nbpar.notebook.loop.tracking.copied_objects import paths_in_copies
 from nbpar.notebook.loop.tracking.digests import value_digest
@@ -54,7 +54,7 @@ class WorkerCopies:
         self.left_over: dict[int, Any] = {}
         #: This is how long it last took to repeat an iteration.
         self.repeat_seconds = 0.0
-        self._next, self._has_repeated = 0, False
+        self._next, self._has_repeated, self._has_tried = 0, False, False
         self._initial = self._start = b""
 
     def _roots(self) -> list[Any]:
@@ -71,14 +71,22 @@ class WorkerCopies:
         found = objects.walk(self._roots(), stop=lambda obj: id(obj) in shared)
         data = {id(o): o for o in found if id(o) not in shared and objects.is_data(o)}
         self.left_over = {key: obj for key, obj in data.items() if key not in self.paths}
+        for estimator in self._estimators:  # A pipeline's fit replaces its list by an equal one.
+            data.pop(id(vars(estimator).get("steps")), None)
         own = [key in self.paths and repr(self.paths.path_to(obj)) for key, obj in data.items()]
         return value_digest((self._roots(), own), shared)
 
     def begin(self, start: int, recorder: Recorder, repeat: Callable[[Any], None]) -> None:
         """Bring the copies to the state that is predicted for the iteration ``start``."""
         self._initial = self._initial or self._digest(recorder.shared)
-        self._has_repeated = self._copies.repeats and start not in (0, self._next)
-        if start < self._next or self._has_repeated:
+        # One chunk is predicted even if this worker had the one before, so that whether a loop is
+        # refused does not depend on how soon the other workers start.
+        is_trial, self._has_tried = (
+            start >= 2 and not self._has_tried,
+            self._has_tried or start >= 2,
+        )
+        self._has_repeated = self._copies.repeats and (is_trial or start not in (0, self._next))
+        if start < self._next or self._has_repeated or is_trial:
             self._undo.restore()
             self._next = 0
         for index in range(self._next, start - self._has_repeated):
@@ -104,8 +112,8 @@ class WorkerCopies:
     def watch(self, shared: ObjectPaths) -> Watched:
         """Prepare the copies for an iteration, and start watching them."""
         self._remove_fits()
-        named = [f"`{name}`" for name in self._copies.names if not is_own_name(name)]
-        return Watched(" or ".join(named) or "a model", self._roots, self.paths, shared)
+        label = " or ".join(f"`{name}`" for name in self._copies.names)
+        return Watched(label, self._roots, self.paths, shared)
 
     def check_fits(self) -> None:
         if self._copies.removes_fits and any(map(estimators.continues, self._estimators)):

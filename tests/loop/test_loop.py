@@ -339,3 +339,16 @@ def test_a_seeded_notebook_repeats_although_a_loop_starts_again(nb):
     first, second = (nb.eval(cell.format(workers)) for workers in (1, 2))
     assert first == second
     assert len(set(first[0])) == 6
+
+
+def test_with_a_seed_no_two_runs_in_a_cell_draw_the_same_numbers(nb):
+    nb.run("import random\ndef draw(): return random.random()")
+    cell = """
+        %%nbpar --loop --seed 3
+        out = [draw() for _ in range(3)]
+        while len(out) < 9:
+            out += [draw() for _ in range(3)]
+        out
+    """
+    assert len(set(first := nb.eval(cell))) == 9
+    assert nb.eval(cell) == first

@@ -77,7 +77,7 @@ def test_an_interrupt_loses_nothing(nb):
 def test_items_that_were_changed_in_place(nb, in_cell):
     make = "rows = [{'x': x, 'n': 0} for x in range(9)]\n"
     nb.run(make)
-    loop = "out = []\nfor row in rows:\n  row['n'] += 1\n  row['y'] = work(row['x'])\n  out.append(row)"
+    loop = "out = []\nfor x, row in enumerate(rows):\n  row['n'] += 1\n  row['y'] = work(x)\n  out.append(row)"
     stop_and_resume(nb, make * in_cell + loop)
     assert nb.eval("rows") == [{"x": x, "n": 1, "y": [x * x]} for x in range(9)]
     assert nb.eval("all(a is b for a, b in zip(out, rows)), calls()") == (True, list(range(9)))
@@ -195,3 +195,14 @@ def test_a_retry_starts_from_the_state_before_the_iteration(nb):
     assert nb.eval("calls()") == [0, 1, 1, 2, 2, 2, 3, 4, 4, 5, 5, 5]
     reply = nb.fail(f"%%nbpar --loop --retries 1\n{cell}", "AssertionError")
     assert "The iteration was tried 2 times" in reply.traceback
+
+
+def test_an_error_above_the_loop_does_not_lose_the_finished_iterations(nb):
+    cell = "%%nbpar --loop -n 1 {}\nout = [] + start\nfor x in range(9):\n    out.append(work(x))"
+    nb.run("start = []")
+    nb.fail(cell.format(""), "AssertionError")
+    nb.run(f"{MENDED}\ndel start")
+    nb.fail(cell.format("--resume"), "NameError")
+    nb.run("start = []")
+    nb.run(cell.format("--resume"))
+    assert nb.eval("out, calls()") == (SQUARES, list(range(9)))

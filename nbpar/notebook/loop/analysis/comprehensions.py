@@ -1,6 +1,7 @@
 """This module runs a comprehension as it is, or rewrites it as a loop."""
 
 import ast
+import types
 from typing import Any, cast
 
 from nbpar.notebook.loop.messages import OWN_PREFIX
@@ -50,13 +51,16 @@ def _unused(name: str, namespace: dict[str, Any]) -> str:
     return _unused(f"{name}_", namespace) if name in namespace else name
 
 
-def evaluate(
-    source: Source, node: Any, namespace: dict[str, Any], items: Any, *function: Any
-) -> Any:
-    """Return a comprehension's value as Python computes it, given the value of its iterable."""
+def compiled(source: Source, node: Comprehension) -> types.CodeType:
+    """Compile a comprehension so that `evaluate` can be given the value of its iterable."""
     node = syntax.copied(node)
     node.generators[0].iter = syntax.expression(_ITEMS, node)
-    if function:  # It came from `map`, so it has no `:=` that needs the notebook's own scope.
-        made = syntax.expression(f"lambda {_ITEMS}, {FUNCTION}: VALUE", node, VALUE=node)
-        return eval(source.compile(made), namespace)(items, *function)
-    return eval(source.compile(node), namespace, {_ITEMS: items})
+    if FUNCTION not in syntax.reads(node):
+        return source.compile(node)
+    # It came from `map`, so it has no `:=` that needs the notebook's own scope.
+    return source.compile(syntax.expression(f"lambda {_ITEMS}, {FUNCTION}: X", node, X=node))
+
+
+def evaluate(code: types.CodeType, namespace: dict[str, Any], items: Any, *function: Any) -> Any:
+    value = eval(code, namespace, {_ITEMS: items})
+    return value(items, *function) if function else value

@@ -148,7 +148,7 @@ class SiteFinder(ast.NodeTransformer):
         if name in _EXHAUSTING and first and (hooked := self._iterator(first, name)):
             node.func, node.keywords = self.visit(node.func), [*map(self.visit, node.keywords)]
             node.args = [hooked, *map(self.visit, node.args[1:])]
-        elif name in _APPLYING and first and isinstance(node.func, ast.Attribute):
+        elif isinstance(node.func, ast.Attribute) and first and _may_apply(node, first):
             self._add(syntax.copied(node), _call_of(first, []))
             node.func = self._hook("method", node, node.func.value)
         else:
@@ -186,6 +186,12 @@ def _call_of(function: ast.expr, names: list[str]) -> ast.expr:
     if isinstance(function, ast.Lambda) and not names:
         return function.body
     return syntax.expression(f"FUNCTION({', '.join(names)})", function, FUNCTION=function)
+
+
+def _may_apply(call: ast.Call, first: ast.expr) -> bool:
+    """Return whether this looks like a frame's `apply` or `map` with a function."""
+    name, is_literal = syntax.callee(call), isinstance(first, (ast.Constant, ast.Dict, ast.List))
+    return name in _APPLYING and not is_literal and (name != "map" or len(call.args) == 1)
 
 
 def _may_be_site(node: ast.AST) -> bool:

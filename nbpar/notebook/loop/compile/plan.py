@@ -5,6 +5,7 @@ of as little of that state as frees the most calls.
 """
 
 import ast
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -133,6 +134,10 @@ class Plan:
         body = syntax.template(form, loop, TARGET=loop.target, BODY=catch_up.body)
         code = function_code(self.source, loop, "__item, __recorder", symbols.bound, body)
         return Copies(tuple(sorted(copied)), code, catch_up.reads_item, bool(fitted), repeats)
+
+    @functools.cached_property
+    def iterable_text(self) -> str:
+        return self.source.brief(self.loop.iter)
 
     def drawing_helpers(self) -> frozenset[str]:
         """Return the user's functions that have to run in the kernel because they draw."""

@@ -17,7 +17,8 @@ from nbpar.notebook.loop.compile.plan import Findings, Plan
 from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.tracking import objects
 from nbpar.runtime.run import reporter
-from . import refusals, resume
+from . import refusals
+from .loop_record import LoopRecord
 from .loop_runner import LoopRunner
 from .request import LoopRequest
 from .summary import Outcome
@@ -42,7 +43,7 @@ class Attempts:
     loop: ast.For
     items: Any
     hidden: frozenset[str]
-    record: resume.LoopRecord | None
+    record: LoopRecord | None
     #: Without this, a loop that has no work for the workers is left to run as it is.
     is_only: bool = True
 

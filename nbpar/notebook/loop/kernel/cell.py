@@ -6,7 +6,9 @@
 import ast
 import functools
 import time
+import types
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -42,6 +44,10 @@ class LoopCell:
         #: These run as they are from now on, and these loops were left by a `break`.
         self._as_is = {*self._sites} - chosen
         self._broken: set[Site] = set()
+        self._compiled: dict[Site, types.CodeType] = {}
+        #: This has the cell's own loop if it has one, and then each other run that has begun.
+        top = [site for site in self._sites if site.node in tree.body]
+        self._runs: list[Site] = top if len(top) == 1 else []
         self._quick_runs = dict.fromkeys(self._sites, 0)
         self._summaries = summary.Summaries(request, numbered=not self._only)
         self._records = resume.CellRecords(request, self._sites)
@@ -118,7 +124,9 @@ class LoopCell:
                 items = left.items
             finally:
                 undo.restore()
-        found = comprehensions.evaluate(self._source, site.node, namespace, items, *function)
+        if site not in self._compiled:
+            self._compiled[site] = comprehensions.compiled(self._source, site.node)
+        found = comprehensions.evaluate(self._compiled[site], namespace, items, *function)
         return list(found) if site.consumer in sites.NEED_A_LIST else found
 
     def method(self, number: int, owner: Any) -> Any:
@@ -132,15 +140,25 @@ class LoopCell:
 
     def _apply(self, site: Site, owner: Any, plain: Any, /, *args: Any, **keywords: Any) -> Any:
         began = time.monotonic()
-        is_split, result = frames.apply(self._request, site, owner, plain, args, keywords)
+        is_split, result = frames.apply(self._request_for(site), site, owner, plain, args, keywords)
         if not is_split:
             self._as_is.add(site)
         self._note_time(site, began)
         return result
 
+    def _request_for(self, site: Site) -> LoopRequest:
+        """Return the request for one run. With `--seed`, no two runs may draw the same numbers."""
+        request, options = self._request, self._request.options
+        if options.seed is None:
+            return request
+        if site.is_repeated or site not in self._runs:
+            self._runs.append(site)
+        number = len(self._runs) - 1 if site.is_repeated else self._runs.index(site)
+        return replace(request, options=options.with_(seed=options.seed + (number << 64)))
+
     def _split(self, site: Site, loop: ast.For, items: Any, hidden: frozenset[str]) -> bool:
         """Run a loop, and return whether it reached its end. Raise `NotSplit` if the cell must."""
-        request, began = self._request, time.monotonic()
+        request, began = self._request_for(site), time.monotonic()
         if site is self._only:
             self._source.refuse_magics(loop)
         if unknown := request.private - self._namespace.keys() if site is self._only else ():
@@ -152,7 +170,7 @@ class LoopCell:
             outcome = Attempts(request, loop, items, hidden, record, site is self._only).run()
         except NotSplit as left:
             self._records.discard(site)
-            return self._without_splitting(site, loop, left)
+            return self._without_splitting(request, site, loop, left)
         except LoopError as error:
             self._refusal = error
             raise
@@ -160,7 +178,9 @@ class LoopCell:
         self._note_time(site, began)
         return outcome.completed
 
-    def _without_splitting(self, site: Site, loop: ast.For, left: NotSplit) -> bool:
+    def _without_splitting(
+        self, request: LoopRequest, site: Site, loop: ast.For, left: NotSplit
+    ) -> bool:
         self._as_is.add(site)
         if not (reason := left.reason):
             raise left
@@ -174,7 +194,7 @@ class LoopCell:
         summary.warn_of_serial(name, line, reason, instead or reason.remedy, left.has_begun)
         if inner:
             raise left
-        return serial.run(self._request, loop, left.items)
+        return serial.run(request, loop, left.items)
 
     def _splittable_inside(self, site: Site) -> Site | None:
         """Return a place inside a loop whose work, as far as can be told yet, is independent."""

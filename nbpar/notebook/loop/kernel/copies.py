@@ -35,14 +35,15 @@ class KernelCopies:
         if self.paths and any(id(obj) in self.paths and objects.is_data(obj) for obj in held):
             raise CannotSplit("it changes what it iterates over", name=self._names[0])
 
-    def confirm(self, result: ChunkResult) -> None:
-        """Raise `CannotSplit` unless a chunk began in the state that the one before it left."""
+    def confirm(self, result: ChunkResult) -> CannotSplit | None:
+        """Return the problem, unless a chunk began in the state that the one before it left."""
         if self._names:
             states = result.copy_states
             if not states or states.start != (self._expected or states.initial):
-                raise self._stale("it uses what earlier iterations have left in {}")
+                return self._stale("it uses what earlier iterations have left in {}")
             self._expected = states.end
             self.repeated += states.repeated
+        return None
 
     def check_patch(self, patch: Patch) -> None:
         """Raise `CannotSplit` if a new fit might have kept, or removed, part of the old one."""

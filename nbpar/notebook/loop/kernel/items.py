@@ -24,7 +24,7 @@ from nbpar.transfer.objects.type_checks import is_dataset
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers.base import Discard
 from .feed import LoopFeed
-from .item_digests import ItemDigests, digest_of
+from .item_digests import ItemDigests
 from .lookahead import Lookahead
 
 #: If these types read only from memory, this many of their items can safely be listed at once.
@@ -101,7 +101,7 @@ class LoopItems:
         return itertools.chain(first, rest) if len(first) == _MOST_LISTED else first
 
     @functools.cached_property
-    def _shared(self) -> ObjectPaths:
+    def shared(self) -> ObjectPaths:
         """Return the paths to the objects that the workers have too."""
         shared = ObjectPaths()
         for name in self.program.sent:
@@ -126,13 +126,15 @@ class LoopItems:
                 )
             index, self._count = self._count, self._count + 1
             self._drawn[index] = item
+            if not (is_simple := objects.is_simple((item,))):
+                self.digests.shared = self.shared
             if not self.in_memory:
-                self.digests.streamed.append(digest_of(item))
-            if not objects.is_simple((item,)):
-                snapshot = Snapshot(self._shared, figures=False).add("the item", item)
+                self.digests.add_streamed(item)
+            if not is_simple:
+                snapshot = Snapshot(self.shared, figures=False).add("the item", item)
                 self._snapshots[index] = snapshot
                 if not snapshot.is_whole:
-                    item = with_refs([item], [self._shared], stand_ins.for_figure_parts)[0]
+                    item = with_refs([item], [self.shared], stand_ins.for_figure_parts)[0]
             yield item
 
     def _feeding(self) -> Generator[Any, None, None]:

@@ -2,8 +2,8 @@
 
 A chunk takes effect only once its worker has checked that the notebook's objects are as they
 arrived. So whenever `CannotSplit` is raised, the notebook is as a serial loop would have left it
-after some number of iterations. If that is none, the loop can start again or be refused. Otherwise the rest of it
-runs in the kernel.
+after some number of iterations. If that is none, the loop can start again or be refused. Otherwise
+the rest of it runs in the kernel.
 """
 
 import ast
@@ -13,7 +13,6 @@ import itertools
 import math
 import time
 import types
-from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
@@ -29,19 +28,15 @@ from nbpar.runtime.run.item_scheduler import ItemScheduler
 from nbpar.runtime.run.worker_driver import WorkerDriver
 from nbpar.transfer import gc_pause
 from nbpar.transfer.reducers.tracebacks import line_of
-from . import chunks, serial, summary
+from . import serial, summary
+from .chunks import ChunkQueue
 from .failures import Failures
 from .items import LoopItems
+from .loop_record import LoopRecord, Progress
 from .refusals import refusal
 from .replay import LogReader, Replay
 from .request import LoopRequest
-from .resume import LoopRecord
 from .temporaries import LastValueFetcher
-
-#: Nothing takes effect before this many seconds of work, so that most refusals leave no trace.
-_HOLD = 1.0
-#: The kernel's own checks may take this share of the time.
-_CHECK_SHARE = 0.05
 
 
 class LoopRunner:
@@ -68,12 +63,10 @@ class LoopRunner:
         task = Task(self._task, namespace, arguments)
         self.driver = WorkerDriver(task, scheduler, request.options, request.lease)
         self.driver.count_used = functools.partial(getattr, self.replay, "begun")
-        self.fetcher = LastValueFetcher(plan, items, self.replay, self.driver)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))
-        self._pending: deque[chunks.Arrival] = deque()
-        self._caches: set[str] = set()
-        self._check_due = self._kernel_seconds = 0.0
-        self._reused = 0
+        self._queue = ChunkQueue(self.driver, items, self.replay, self._files, record)
+        self.fetcher = LastValueFetcher(plan, items, self.replay, self.driver, self._queue.workers)
+        self._kernel_seconds, self._reused = 0.0, 0
         #: While this is set, an error comes from the run itself, and not from an iteration.
         self._between_iterations = True
 
@@ -83,11 +76,11 @@ class LoopRunner:
         try:
             self._prepare()
             if not self.items.feed.exhausted:
-                object_refs.finders[self.driver.run.sender] = replay.find
+                object_refs.finders[self.driver.run.sender] = replay.own.find
                 completed, cannot_split = self.driver.execute(self._consume)
             if cannot_split and not replay.begun:
                 raise cannot_split
-            self._note_end(is_whole=not cannot_split)
+            self._note_progress(Progress(replay.begun, has_ended=True, has_temporaries=True))
             if cannot_split:
                 return summary.Outcome(self._finish_serially(cannot_split))
             if completed and self.items.serial_items is not None:
@@ -103,56 +96,45 @@ class LoopRunner:
             self.items.close(keep_bar=bool(cannot_split) and not replay.begun)
             cannot_split = None  # Its traceback has this frame.
         busy = self._kernel_seconds > max(0.5, self.driver.run.elapsed / 2)
-        details = summary.division(self.plan, self._kernel_seconds * busy, replay.copies.repeated)
-        details += summary.differences(self._caches, self._files, self.fetcher.lost)
+        details = summary.division(
+            self.plan, self._kernel_seconds * busy, replay.own.copies.repeated
+        )
+        details += summary.differences(self._queue.caches, self._files, self.fetcher.lost)
         counts = replay.begun - self._reused, len(self.fetcher.workers), self._reused
         return summary.Outcome(completed, *counts, tuple(details))
 
     def _prepare(self) -> None:
         items, record = self.items, self._record
-        self.replay.copies.check_items(
-            items.lookahead.reached() if self.plan.program.copied else ()
-        )
+        if self.plan.program.copied:
+            self.replay.own.copies.check_items(items.lookahead.reached())
         self._task.all_items = items.all_items()
         if record:
-            record.start(self.plan)
-            record.check_items(items)
-            items.feed.reused = record.reused_ranges()
-            self.driver.scheduler.done = record.finished
+            record.start(self.plan, items)
+            items.feed.reused = ranges = record.reused_ranges()
+            self.driver.scheduler.done = sum(end - start for start, end in ranges.items())
             self.fetcher.unknown = record.without_temporaries()
             self._reused = record.continues_at
             self.replay.skip_to(record.continues_at)
 
-    def _note_end(self, *, is_whole: bool) -> None:
-        """Note that the workers' part is over. It ``is_whole`` unless the kernel runs the rest."""
+    def _note_progress(self, progress: Progress) -> None:
+        """List the failures, and keep what `--resume` needs."""
         self._failures.warn()
-        if self._record and is_whole:
-            self._keep_progress(self.replay.begun, is_clean=False)
-            self._record.has_ended, self._record.has_temporaries = not self._failures.lines, True
-        elif self._record:
-            self._record.items = None
+        if self._failures.lines:
+            progress = progress._replace(is_clean=False, has_ended=False)
+        if self._record:
+            appended = self._files.appended_by_kernel()
+            self._record.note_loop(progress, self.replay.own, self.items.digests, appended)
 
-    def _keep_progress(self, count: int, *, is_clean: bool) -> None:
-        """Keep what `--resume` needs, once ``count`` iterations have taken full effect."""
-        if record := self._record:
-            record.note_progress(self.replay, self.items.digests, self._files.appended_by_kernel())
-            record.count, record.is_clean = count, is_clean and not self._failures.lines
-
-    def _keep_stopped(self, *, in_kernel: bool, is_interrupt: bool) -> None:
+    def _note_stop(self, *, in_kernel: bool, is_interrupt: bool) -> None:
         """Keep the finished chunks of a loop that has stopped, in the kernel's program or not."""
-        replay, record = self.replay, self._record
-        self._failures.warn()
-        if not record:
-            return
-        for start, result, _ in (*self._pending, *chunks.unclaimed(self.driver)):
-            if not result.cannot_split:
-                record.chunks.keep(start, result, replay.found, always=True)
-        count = max(0, replay.begun - (not self._between_iterations))
-        if in_kernel and not is_interrupt:  # The fault may be in what a worker computed.
-            record.chunks.drop(count, math.inf)
-        is_clean = self._between_iterations or not (in_kernel or replay.has_read_value)
-        self._keep_progress(count, is_clean=is_clean and replay.patched < count)
-        record.has_ended, record.has_temporaries = False, not is_interrupt
+        replay = self.replay
+        self._queue.keep_the_rest()
+        done = max(0, replay.begun - (not self._between_iterations))
+        if self._record and in_kernel and not is_interrupt:
+            self._record.chunks.drop(done, math.inf)  # The fault may be in what a worker computed.
+        has_begun = in_kernel or replay.has_read_value or replay.patched == done
+        is_clean = self._between_iterations or not has_begun
+        self._note_progress(Progress(done, is_clean, has_temporaries=not is_interrupt))
 
     def _consume(self) -> tuple[bool, CannotSplit | None]:
         completed, cannot_split = False, None
@@ -164,8 +146,8 @@ class LoopRunner:
             except Conflict:
                 raise
             except KeyboardInterrupt as error:
-                self._note_progress(error, "The variables that only workers set are as before.")
-                self._keep_stopped(in_kernel=True, is_interrupt=True)
+                self._say_how_far(error, "The variables that only workers set are as before.")
+                self._note_stop(in_kernel=True, is_interrupt=True)
                 raise
             except BaseException as error:
                 self._fail(error)
@@ -194,10 +176,8 @@ class LoopRunner:
             try:
                 return bool(program(iterations, self.plan.namespace.update, self.replay))
             except Exception as error:
-                is_own = not self._between_iterations and not isinstance(
-                    error, (CannotSplit, Conflict)
-                )
-                if not (is_own and self._request.collects) or error is self.replay.raised:
+                is_ours = isinstance(error, (CannotSplit, Conflict)) or error is self.replay.raised
+                if is_ours or self._between_iterations or not self._request.collects:
                     raise
                 item = self.items.name(self.replay.begun - 1)
                 self._failures.add_partial(item, error, program.__code__)
@@ -206,49 +186,9 @@ class LoopRunner:
         self._files.note(path, use, self.replay.begun - 1)
 
     def _chunks(self) -> Generator[Iterator[LogReader], None, None]:
-        """Yield the readers of each chunk, once it is due to take effect."""
-        program, cannot_split = self.items.program, None
-        hold = 0 if program.break_lines else _HOLD
-        for arrival in chunks.in_order(self.driver, self.replay, self._record):
-            start, result, is_reused = arrival
-            self.fetcher.workers |= {result.worker} - {chunks.NO_WORKER}
-            self._caches |= result.caches
-            try:
-                if cannot_split := result.cannot_split:
-                    break
-                self.replay.copies.confirm(result)
-            except CannotSplit as found:
-                cannot_split = found
-                break
-            for opening in () if is_reused else result.opened:
-                self._files.note(*opening, result.worker)
-            self._pending.append(arrival)
-            if result.ends:
-                break
-            # Only from the third iteration on does a wrong prediction of the copies always show.
-            is_held = self.driver.run.workers.busy_seconds < hold or (program.copied and start < 2)
-            if not is_held and time.monotonic() >= self._check_due:
-                yield from self._release()
-        may_try_again = cannot_split and (cannot_split.teaches or program.copies)
-        if cannot_split and not self.replay.begun and (cannot_split.refuse or may_try_again):
-            raise cannot_split
-        yield from self._release()
-        if cannot_split:
-            raise cannot_split
-        chunks.raise_failure(self.driver)
-
-    def _release(self) -> Iterator[Iterator[LogReader]]:
-        """Run the kernel's checks, and yield the readers of the pending chunks."""
-        began = time.monotonic()
-        self.items.lookahead.check_side_effects()
-        self.replay.check_shared()
-        now = time.monotonic()
-        self._check_due = now + (now - began) / _CHECK_SHARE if now - began > 1e-3 else 0
-        while self._pending:
-            (start, result, is_reused), began = self._pending[0], time.monotonic()
-            if self._record:
-                self._record.chunks.keep(start, result, self.replay.found)
-            self._pending.popleft()
+        """Yield the readers of each chunk that is due."""
+        for start, result, is_reused in self._queue.due():
+            began = time.monotonic()
             self._reused += result.done * is_reused
             self.fetcher.note_chunk(start, result)
             try:
@@ -262,7 +202,7 @@ class LoopRunner:
 
     def _stop(self, line: int, *, failed: bool) -> None:
         self._files.check()
-        self.replay.check_shared()
+        self.replay.own.check_shared()
         if self.replay.begun:
             self.fetcher.bind(line, failed=failed)
 
@@ -280,10 +220,10 @@ class LoopRunner:
         frames, replay, items = self._program_frames(error), self.replay, self.items
         is_own = error is not replay.raised and not self._between_iterations
         self._stop(line := line_of(frames[0]) if frames and is_own else 0, failed=True)
-        self._keep_stopped(in_kernel=is_own, is_interrupt=False)
+        self._note_stop(in_kernel=is_own, is_interrupt=False)
         index = replay.begun - 1
         if self._between_iterations:
-            self._note_progress(error, "")
+            self._say_how_far(error, "")
         else:
             add_note(error, f"Raised on {items.name(index)}.")
         if frames and not is_own:  # Hide the statement that happened to be reading the log.
@@ -296,7 +236,7 @@ class LoopRunner:
         if ahead and isinstance(source, ast.Name):
             add_note(error, f"{units.count(ahead, 'more item')} had been taken from `{source.id}`.")
 
-    def _note_progress(self, error: BaseException, more: str) -> None:
+    def _say_how_far(self, error: BaseException, more: str) -> None:
         count = self.replay.begun
         done = f"The loop's first {units.count(count, 'iteration')} took effect. {more}"
         add_note(error, done.strip() if count else "None of the loop's iterations took effect.")
@@ -309,6 +249,8 @@ class LoopRunner:
 
     def _finish_serially(self, cannot_split: CannotSplit) -> bool:
         begun, reason = self.replay.begun, self.located(cannot_split)
+        if self._record:
+            self._record.items = None  # What the kernel does from here on is in no log.
         rest, which = self.items.rest(begun), f"From iteration {begun} on, the loop"
         summary.warn_of_serial(which, reason.line, reason, reason.remedy, repeats=True)
         return self._serially(rest)
@@ -321,5 +263,5 @@ class LoopRunner:
         what = self.plan.source, line, conflict.problem, conflict.remedy
         if not self.replay.begun:
             return refusal(*what)
-        lasting = summary.listed(self.replay.undo())
+        lasting = summary.listed(self.replay.own.undo())
         return refusal(*what, f"were undone{lasting and f', except for those on {lasting}'}")

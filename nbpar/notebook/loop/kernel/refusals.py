@@ -29,6 +29,11 @@ def refusal(
     )
 
 
+def cannot_resume(problem: str, remedy: str = "") -> LoopError:
+    advice = f"{remedy} To compute every iteration again, run the cell without --resume.".strip()
+    return LoopError(with_users_names(f"The loop cannot be resumed: {problem}.\n  {advice}"))
+
+
 def _refuse(line: int, problem: str, remedy: str) -> CannotSplit:
     return CannotSplit(problem, remedy, line, refuse=True)
 

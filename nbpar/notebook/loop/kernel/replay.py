@@ -8,39 +8,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbpar.notebook.loop import output
-from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.errors import CannotSplit, Conflict
-from nbpar.notebook.loop.iteration_log import ChunkResult, IterationLog, LogEvent, bodies
-from nbpar.notebook.loop.tracking import object_state, objects
+from nbpar.notebook.loop.iteration_log import ChunkResult, IterationLog, LogEvent
+from nbpar.notebook.loop.tracking import object_state
 from nbpar.notebook.loop.tracking.early_reads import MEMBERSHIP
-from nbpar.notebook.loop.tracking.object_refs import COPY, DATASET, LOG, MEMBERS, ObjectPath, follow
-from nbpar.notebook.loop.tracking.snapshot import Snapshot, rebound
-from nbpar.notebook.loop.tracking.undo import Undo
-from nbpar.notebook.loop.tracking.values import is_kernel_only, is_plotter
-from .copies import KernelCopies
+from nbpar.notebook.loop.tracking.snapshot import Snapshot
 from .failures import Failures
 from .items import LoopItems
+from .own_objects import OwnObjects
 
 _RECENT_LOGS = 8
 #: Such a function is the kernel program's ``__read``. It returns an iteration's next value.
 LogReader = Callable[[], Any]
-
-
-def _undo_for(plan: Plan) -> Undo:
-    analysis, used, namespace = plan.analysis, plan.programs.used_in_kernel, plan.namespace
-    undo = Undo(namespace, analysis.bound | analysis.set_by(used))
-    reached = used if plan.program.may_mutate else used & analysis.carried.keys()
-    reached = reached | {*plan.program.copied}
-    for name in sorted(n for n in reached & namespace.keys() if not analysis.is_temporary(n)):
-        if is_plotter(namespace[name]):
-            undo.lasting_objects.append((name, object()))  # A cell starts a new figure.
-        elif is_kernel_only(namespace[name]):
-            parts = itertools.islice(objects.walk([namespace[name]], 1), 2)
-            undo.lasting_objects += [(name, part) for part in parts if is_kernel_only(part)]
-        else:
-            undo.save(name, namespace[name])
-    return undo
 
 
 class Replay:
@@ -50,13 +30,8 @@ class Replay:
     """
 
     def __init__(self, plan: Plan, items: LoopItems, failures: Failures) -> None:
-        self._failures = failures
-        self._plan, self._items, self._namespace = plan, items, plan.namespace
-        self._program = program = items.program
-        self.copies = KernelCopies(plan)
-        #: This has the last log of each length, and so of each path through the body, with its
-        #: index. A temporary that was stored from one is the same object when it is fetched.
-        self.recent: dict[int, tuple[int, list[Any]]] = {}
+        self._items, self._failures, self._namespace = items, failures, plan.namespace
+        self._program, self.own = items.program, OwnObjects(plan, items)
         #: These are the last line that could have left the loop, the last exception that came
         #: from a log, and the last iteration that changed its item.
         self.break_line = 0
@@ -70,23 +45,7 @@ class Replay:
         self._patches: list[tuple[int, object_state.Patch]] = []
         #: A worker goes on using its copy of each of these values, which came from this line.
         self._still_used: list[tuple[Snapshot, Any, int]] = []
-        #: This gives, by id, each of the notebook's objects that a log refers to, and its path.
-        self.found: dict[int, tuple[Any, ObjectPath]] = {}
-        #: The kernel may have changed these parts of an item.
-        self.changed_items: list[Any] = []
-        self._worker_broke = self._items_saved = False
-        self._items_used: set[int] = set()
-        self._roots = {**plan.namespace, DATASET: items.dataset, MEMBERS: items.members}
-        self._members: dict[int, Any] = {}
-        self.before = _undo_for(plan)
-        #: The workers read these variables and objects, and the kernel's program could change them.
-        names = program.read_by_both if program.may_mutate else ()
-        self._bindings = {name: plan.namespace[name] for name in names if name in plan.namespace}
-        self._shared = Snapshot(self.copies.paths, figures=False)
-        for name, value in self._bindings.items():
-            self._shared.add(name, value, code=True)
-        self._copied = Snapshot()
-        self._watch_copied()
+        self._worker_broke = False
 
     @property
     def begun(self) -> int:
@@ -104,70 +63,6 @@ class Replay:
         for at in range(index) if self._items.serial_items is not None else ():
             self._items.confirm(at, matters=False, may_change=False)
 
-    def undo(self) -> set[str]:
-        """Undo the iterations, and return the names of what could not be put back."""
-        self.before.restore()
-        opens = {"open"} & syntax.reads(*self._plan.split.in_kernel)
-        return (self.before.lasting | opens) - self._plan.hidden
-
-    def find(self, path: ObjectPath) -> Any:
-        """Return the kernel's own object for a worker's reference, and protect it if need be."""
-        found = self._follow(path)
-        if path[0][0] != LOG:
-            self.found[id(found)] = found, path
-        return found
-
-    def _follow(self, path: ObjectPath) -> Any:
-        key, may_mutate = path[0], self._program.may_mutate
-        if key[0] == COPY:
-            return self.copies.by_path[path]
-        if key[0] == LOG:
-            root = bodies(dict(self.recent.values())[key[1]])
-        elif isinstance(key, tuple):
-            root = self._items[key[1]]
-            self._items_used.add(key[1])
-            if may_mutate:
-                self._save_items(key[1])
-        else:
-            root = self._roots[key]
-        constant = isinstance(key, str) and key not in self._plan.split.read_early
-        found = follow(root, path[1:], self._members if constant else {})
-        if constant and may_mutate and id(found) not in self._shared.seen:
-            self._shared.add(key, found)
-            self.before.save(key, found)
-        return found
-
-    def _save_items(self, index: int) -> None:
-        if not self._items_saved:
-            self._items_saved = True
-            self.changed_items = [*filter(objects.is_data, objects.walk([self._items[index]], 1))][
-                :1
-            ]
-            self.before.save(self._plan.source.brief(self._plan.loop.iter), self._items.value)
-
-    def check_shared(self) -> None:
-        """Raise `Conflict` if the kernel's program has changed something that the workers read."""
-        names = [change.label for change in self._shared.changes(caches=True)]
-        self._raise_for(names + rebound(self._bindings, self._namespace))
-        self._check_copied()
-
-    def _watch_copied(self) -> None:
-        if self._program.may_mutate and self._program.copied:
-            self._copied = Snapshot(self._shared.seen, figures=False)
-            for name in self._program.copied:
-                self._copied.add(name, self._namespace.get(name))
-
-    def _check_copied(self) -> None:
-        self._raise_for([change.label for change in self._copied.changes(caches=True)])
-
-    def _raise_for(self, names: list[str]) -> None:
-        if names:
-            raise Conflict(
-                f"its part in the notebook changes `{names[0]}`, which the workers read",
-                "Store a copy, so that the carried state and what the workers read are apart.",
-                self._plan.line_of(names[0].partition(".")[0]),
-            )
-
     def readers(self, result: ChunkResult) -> Iterator[LogReader]:
         """Return a reader for each of a chunk's iterations. Plain values are read at C speed."""
         if result.logs is None:
@@ -178,7 +73,7 @@ class Replay:
         return map(self._plain_reader, result.logs) if plain else self._full_readers(result.logs)
 
     def _plain_reader(self, log: list[Any]) -> LogReader:
-        self.recent[len(log) % _RECENT_LOGS] = self._given, log
+        self.own.recent[len(log) % _RECENT_LOGS] = self._given, log
         self._given += 1
         return iter(log).__next__
 
@@ -204,16 +99,18 @@ class Replay:
         if not all(object_state.fits(patch) for _, patch in log.patches):
             raise CannotSplit("it changes the shape or type of its item")
         for _, patch in log.patches:
-            self.copies.check_patch(patch)
-        matters = index in self._items_used or may_mutate or self.patched >= 0
-        changes_item = any(id(patch[0]) not in self.copies.paths for _, patch in log.patches)
-        self._items.confirm(index, matters=matters, may_change=changes_item or may_mutate)
-        self._items_used.discard(index)
+            self.own.copies.check_patch(patch)
+        matters = index in self.own.items_used or may_mutate or self.patched >= 0
+        changes_item = any(id(patch[0]) not in self.own.copies.paths for _, patch in log.patches)
+        may_change = changes_item or (may_mutate and index in self.own.items_used)
+        self._items.confirm(index, matters=matters, may_change=may_change)
+        if may_change:
+            self.own.save_item(index)
+        self.own.items_used.discard(index)
         self._given, self._log, self._at = index + 1, log.entries, 0
-        self.recent[len(self._log) % _RECENT_LOGS] = index, log.held()
+        self.own.recent[len(self._log) % _RECENT_LOGS] = index, log.held()
         self._patches, self._still_used = log.patches[::-1], []
         if changes_item:
-            self._save_items(index)
             self.patched = index
         if may_mutate and log.still_used:
             self._last_value = max(at for at, e in enumerate(self._log) if type(e) is not LogEvent)
@@ -227,11 +124,11 @@ class Replay:
         if not self._patches or self._patches[-1][0] > self._at:
             return
         self._check_still_used()
-        self._check_copied()
+        self.own.check_copied()
         while self._patches and self._patches[-1][0] <= self._at:
-            self.copies.apply(self._patches.pop()[1])
+            self.own.copies.apply(self._patches.pop()[1])
         self._watch_values([(value, line) for _, value, line in self._still_used])
-        self._watch_copied()
+        self.own.watch_copied()
 
     def _read(self) -> Any:
         while True:
@@ -268,9 +165,9 @@ class Replay:
             self.raised = event.body
             raise event.body
         if event.kind == "bind":
-            self._check_copied()
+            self.own.check_copied()
             self._namespace.update(event.body)
-            self._watch_copied()
+            self.own.watch_copied()
         elif event.kind in output.KINDS:
             output.play(event)
 

@@ -22,10 +22,12 @@ _PATIENCE = 2.0
 class LastValueFetcher:
     """This fetches the temporaries' last values from the workers, and sets them in the notebook."""
 
-    def __init__(self, plan: Plan, items: LoopItems, replay: Replay, driver: WorkerDriver) -> None:
+    def __init__(
+        self, plan: Plan, items: LoopItems, replay: Replay, driver: WorkerDriver, workers: set[int]
+    ) -> None:
         self._plan, self._items, self._replay, self._driver = plan, items, replay, driver
         #: These workers have sent results, and these names could not be brought back.
-        self.workers, self.lost = set[int](), list[str]()
+        self.workers, self.lost = workers, list[str]()
         #: No worker knows what these iterations set, since they come from a run that had stopped.
         self.unknown: list[range] = []
         self._small_at, self._small_values = -1, dict[str, Any]()
@@ -61,7 +63,7 @@ class LastValueFetcher:
                 limits[name] = last - 1 if line and all(later) else last
         values |= {n: v for n, v in self._small_values.items() if limits.get(n) == self._small_at}
         if missing := {name: limit for name, limit in limits.items() if name not in values}:
-            logs = frozenset(index for index, _ in self._replay.recent.values())
+            logs = frozenset(index for index, _ in self._replay.own.recent.values())
             values |= self._fetch(LastValuesQuery(missing, 0 if items.in_memory else last, logs))
         for name in program.changed_later.get(start, ()) if failed else ():
             if limits.get(name) == last and not objects.is_simple((values.get(name),)):

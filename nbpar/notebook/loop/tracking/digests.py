@@ -13,6 +13,13 @@ from . import objects
 from .object_refs import ObjectPaths
 
 
+def _bytes_of(array: Any) -> Any:
+    """Return what stands for an array's values, without copying a large one."""
+    if array.nbytes < 4096 or type(array).__name__ != "ndarray":
+        return array.tobytes()
+    return hashlib.sha1(array.ravel().view("u1"), usedforsecurity=False).digest()
+
+
 class _ByValue(pickle.Pickler):
     """This leaves out what differs between processes: layout, sharing, and where classes live."""
 
@@ -42,7 +49,7 @@ class _ByValue(pickle.Pickler):
         if objects.is_one_of(obj, "pandas", "DataFrame"):
             return tuple, ([column for _, column in obj.items()],)
         if objects.is_one_of(obj, "numpy", "ndarray"):
-            data = obj.tolist() if obj.dtype.hasobject else obj.tobytes()
+            data = obj.tolist() if obj.dtype.hasobject else _bytes_of(obj)
             return tuple, ((str(obj.dtype), obj.shape, data),)
         nature = objects.nature(kind)
         if nature == objects.CONTAINER or (nature == objects.PLAIN and objects.is_users(kind)):

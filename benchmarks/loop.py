@@ -24,14 +24,14 @@ PLAIN = f"exec({LOOP!r})"
 SPLIT = f"get_ipython().run_cell_magic('nbpar', '--loop --workers 2 --quiet', {LOOP!r})"
 MAP = "out = nbpar.map(work, items, workers=2, quiet=True)"
 
-#: Each case has a name, its items, and the number of calls in one timing.
+#: Each case has a name, its items, the number of calls in one timing, and its target.
 OVERHEADS = (
-    ("4 empty items", "[0] * 4", 100),
-    ("200,000 empty items", "[0] * 200_000", 3),
-    ("10,000 items of about 50 us", "[1000] * 10_000", 1),
-    ("500 items of about 1 ms", "[20_000] * 500", 1),
+    ("4 empty items", "[0] * 4", 100, 1.5),
+    ("200,000 empty items", "[0] * 200_000", 3, 1.5),
+    ("10,000 items of about 100 us", "[2000] * 10_000", 1, 1.15),
+    ("500 items of about 1 ms", "[20_000] * 500", 1, 1.15),
 )
-LEAST_SPEEDUP, MOST_OVERHEAD = 1.85, 1.5
+LEAST_SPEEDUP = 1.85
 
 
 def timed(kernel: Kernel, statement: str, calls: int = 1) -> float:
@@ -73,7 +73,7 @@ def speedup(kernel: Kernel, rounds: int) -> None:
 
 
 def overhead(kernel: Kernel, rounds: int) -> None:
-    for name, items, calls in OVERHEADS:
+    for name, items, calls, most in OVERHEADS:
         prepare(kernel, items)
         times = rounds_of(
             rounds,
@@ -82,7 +82,7 @@ def overhead(kernel: Kernel, rounds: int) -> None:
         )
         split, mapped = (1000 * statistics.median(times[key]) for key in ("split", "mapped"))
         median, text = ratio(times["split"], times["mapped"])
-        outcome = verdict(f"{MOST_OVERHEAD}x", median <= MOST_OVERHEAD)
+        outcome = verdict(f"{most}x", median <= most)
         print(f"  {name:<28} --loop {split:6.1f} ms, map {mapped:6.1f} ms: {text}; {outcome}")
 
 

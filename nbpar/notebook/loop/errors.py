@@ -24,6 +24,8 @@ class CannotSplit(Exception):
     drawing: frozenset[int] = frozenset()
     #: This is set if a worker's copies were not what the iterations before would have left.
     stale_copies: bool = False
+    #: This is set if no other way of splitting is worth a try.
+    is_final: bool = False
 
     @property
     def teaches(self) -> bool:

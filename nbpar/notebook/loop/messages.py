@@ -22,8 +22,10 @@ class Copies(NamedTuple):
     """This is the carried state that each worker keeps a copy of. See `worker.copies`."""
 
     names: tuple[str, ...]
-    #: This is the body's quick statements that change the copies, and whether they read the item.
+    #: These are the body's quick statements that change the copies, whether there are any, and
+    #: whether they read the item.
     catch_up: types.CodeType
+    has_lines: bool
     reads_item: bool
     #: These say whether to remove estimators' earlier fits, and to repeat an iteration.
     removes_fits: bool

@@ -35,19 +35,21 @@ class LoopRewriter:
         #: This gives the original loop's items, also after they have been taken from an iterator.
         self.original_items = items
         self.has_new_items = False
+        self._has_subscript = any(isinstance(n, ast.Subscript) for n in syntax.walk(*loop.body))
         #: The new loop sets these names, and expects these lists in the notebook.
         self.added, self.lookups = set[str](), dict[str, list[Any]]()
 
     def inline(self, functions: Collection[str]) -> None:
-        if functions := {*functions} - syntax.binds(self.loop):
-            inliner = Inliner(functions, self._namespace)
+        if functions:
+            inliner = Inliner({*functions} - syntax.binds(self.loop), self._namespace)
             self.loop = inliner.visit(syntax.copied(self.loop))
             self.added |= inliner.added
 
     def store_late(self) -> None:
-        moved = LateStores(self.loop, self._namespace)
-        self.loop = moved.loop
-        self.added |= moved.added
+        if self._has_subscript:
+            moved = LateStores(self.loop, self._namespace)
+            self.loop = moved.loop
+            self.added |= moved.added
 
     def flatten(self, workers: int) -> None:
         """Merge in an inner loop that is the whole body, while there are too few items."""
@@ -67,6 +69,8 @@ class LoopRewriter:
 
     def take_own_elements(self, changed: Collection[str], excluded: Collection[str]) -> None:
         """Make ``arms[i]`` part of the item, if each iteration changes its own element."""
+        if not self._has_subscript:
+            return
         called = (s.value for s in syntax.walk(*self.loop.body) if isinstance(s, ast.Expr))
         methods = [call for call in called if syntax.callee(call) not in syntax.MUTATING_CALLS]
         methods += filter(is_fit, syntax.calls(*self.loop.body))

@@ -133,7 +133,8 @@ class Plan:
         form = f"for __once in (0,):\n {unpack}\n BODY"
         body = syntax.template(form, loop, TARGET=loop.target, BODY=catch_up.body)
         code = function_code(self.source, loop, "__item, __recorder", symbols.bound, body)
-        return Copies(tuple(sorted(copied)), code, catch_up.reads_item, bool(fitted), repeats)
+        lines = code, bool(catch_up.body), catch_up.reads_item
+        return Copies(tuple(sorted(copied)), *lines, bool(fitted), repeats)
 
     @functools.cached_property
     def iterable_text(self) -> str:

@@ -58,6 +58,8 @@ class Attempts:
                 return self._try(findings)
             except CannotSplit as caught:
                 found = caught.with_traceback(None)
+            if found.is_final:
+                raise NotSplit(found, self.items, has_begun=True)
             # What the workers were seen to do explains more than what followed from it.
             seen = seen or (found if found.teaches else None)
             if not self._plan or findings == (findings := _learn(self._plan, found)):

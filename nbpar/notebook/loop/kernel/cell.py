@@ -35,7 +35,7 @@ class LoopCell:
     def __init__(self, request: LoopRequest) -> None:
         self._request, self._source, self._namespace = request, request.source, request.namespace
         tree = request.source.tree
-        finder = sites.SiteFinder(_Defined(self._namespace, syntax.binds(*tree.body)))
+        finder = sites.SiteFinder(_Defined(self._namespace, tree))
         self._body, self._sites = [finder.visit(node) for node in tree.body], finder.sites
         if not self._sites:
             raise UsageError(self._why_nothing_was_found())
@@ -222,8 +222,9 @@ class LoopCell:
 class _Defined:
     """This holds the names that the cell sets, and those of the user's own functions."""
 
-    def __init__(self, namespace: dict[str, Any], in_cell: set[str]) -> None:
-        self._namespace, self._in_cell = namespace, in_cell
+    def __init__(self, namespace: dict[str, Any], cell: ast.Module) -> None:
+        self._namespace = namespace
+        self._in_cell = syntax.binds(*(n for n in cell.body if not isinstance(n, ast.For)))
 
     def __contains__(self, name: object) -> bool:
         value = self._namespace.get(str(name))

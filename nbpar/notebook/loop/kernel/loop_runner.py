@@ -95,6 +95,8 @@ class LoopRunner:
             self._files.close()
             self.items.close(keep_bar=bool(cannot_split) and not replay.begun)
             cannot_split = None  # Its traceback has this frame.
+        if self._request.options.quiet:
+            return summary.Outcome(completed)
         busy = self._kernel_seconds > max(0.5, self.driver.run.elapsed / 2)
         details = summary.division(
             self.plan, self._kernel_seconds * busy, replay.own.copies.repeated

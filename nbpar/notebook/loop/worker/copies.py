@@ -29,6 +29,9 @@ from nbpar.notebook.loop.tracking.undo import Undo
 from .recorder import Recorder
 from .watched import Watched
 
+#: Once looking after the copies has taken this long, it may take at most half of a worker's time.
+_SLOW_SECONDS = 1.0
+
 
 class WorkerCopies:
     """This is one worker's copies. ``items`` has all the loop's items, if predicting needs them."""
@@ -52,10 +55,12 @@ class WorkerCopies:
             self._undo.save(name, namespace[name])
         #: These objects were made before the chunk began. The kernel has its own by now.
         self.left_over: dict[int, Any] = {}
-        #: This is how long it last took to repeat an iteration.
-        self.repeat_seconds = 0.0
+        #: The last chunk took this long besides its own iterations, and this was for a repeated one.
+        self.chunk_seconds = self._repeat_seconds = 0.0
         self._next, self._has_repeated, self._has_tried = 0, False, False
         self._initial = self._start = b""
+        self._watched: Watched | None = None
+        self._began = self._busy_seconds = self._own_seconds = 0.0
 
     def _roots(self) -> list[Any]:
         return [self._namespace.get(name) for name in self._copies.names]
@@ -78,6 +83,7 @@ class WorkerCopies:
 
     def begin(self, start: int, recorder: Recorder, repeat: Callable[[Any], None]) -> None:
         """Bring the copies to the state that is predicted for the iteration ``start``."""
+        self._began, self._repeat_seconds = time.perf_counter(), 0.0
         self._initial = self._initial or self._digest(recorder.shared)
         # One chunk is predicted even if this worker had the one before, so that whether a loop is
         # refused does not depend on how soon the other workers start.
@@ -89,14 +95,17 @@ class WorkerCopies:
         if start < self._next or self._has_repeated or is_trial:
             self._undo.restore()
             self._next = 0
-        for index in range(self._next, start - self._has_repeated):
+        for index in (
+            range(self._next, start - self._has_repeated) if self._copies.has_lines else ()
+        ):
             self.catch_up(index, recorder)
         if self._has_repeated and self._items is not None:
             began, recorder.index = time.perf_counter(), start - 1
             repeat(self._items[start - 1])
             self._drop_temporaries()
-            self.repeat_seconds = time.perf_counter() - began
+            self._repeat_seconds = time.perf_counter() - began
         self._start = self._digest(recorder.shared)
+        self.chunk_seconds = time.perf_counter() - self._began
 
     def catch_up(self, index: int, recorder: Recorder) -> None:
         """Run the quick statements of an iteration."""
@@ -113,12 +122,23 @@ class WorkerCopies:
         """Prepare the copies for an iteration, and start watching them."""
         self._remove_fits()
         label = " or ".join(f"`{name}`" for name in self._copies.names)
-        return Watched(label, self._roots, self.paths, shared)
+        self._own_seconds += self._watched.seconds if self._watched else 0
+        self._watched = Watched(label, self._roots, self.paths, shared)
+        return self._watched
 
     def check_fits(self) -> None:
         if self._copies.removes_fits and any(map(estimators.continues, self._estimators)):
             raise CannotSplit("an estimator starts each fit from the one before")
 
     def end(self, end: int, shared: ObjectPaths) -> CopyStates:
-        self._next = end
-        return CopyStates(self._initial, self._start, self._digest(shared), self._has_repeated)
+        """Finish a chunk. Raise `CannotSplit` if the copies have cost more than they gain."""
+        began, self._next = time.perf_counter(), end
+        states = CopyStates(self._initial, self._start, self._digest(shared), self._has_repeated)
+        now = time.perf_counter()
+        self.chunk_seconds += now - began
+        self._busy_seconds += now - self._began
+        self._own_seconds += self.chunk_seconds - self._repeat_seconds
+        if self._watched and self._own_seconds > max(_SLOW_SECONDS, self._busy_seconds / 2):
+            problem = f"following the changes to {self._watched.label} takes longer than the work"
+            raise CannotSplit(problem, name=self._copies.names[0], is_final=True)
+        return states

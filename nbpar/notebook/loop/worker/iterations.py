@@ -56,7 +56,7 @@ class LoopTask(TaskHooks):
         runner = getattr(self, "_runner", None)
         if not runner:
             return 0.0
-        return float(runner.guard.seconds + (runner.copies.repeat_seconds if runner.copies else 0))
+        return float(runner.guard.seconds + (runner.copies.chunk_seconds if runner.copies else 0))
 
     def variables(self, sender: Sender) -> list[Variable]:
         code = self.program.code

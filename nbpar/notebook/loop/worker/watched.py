@@ -1,5 +1,6 @@
 """This module records what an iteration does to the objects that it is allowed to change."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,10 @@ class Watched:
         self, label: str, roots: Callable[[], list[Any]], paths: ObjectPaths, shared: ObjectPaths
     ) -> None:
         self.label, self.roots, self.paths, self._shared = label, roots, paths, shared
+        began = time.perf_counter()
         self._first = self._latest = self._snapshot()
+        #: The watching has taken this long so far.
+        self.seconds = time.perf_counter() - began
 
     def _snapshot(self) -> Snapshot:
         snapshot = Snapshot(self._shared)
@@ -29,6 +33,7 @@ class Watched:
 
     def patches(self, *, is_last: bool) -> list[object_state.Patch]:
         """Return what has been done since the last call."""
+        began = time.perf_counter()
         found = {id(change.obj): change.obj for change in self._latest.changes(caches=True)}
         patches = []
         # What the iteration itself put there travels whole.
@@ -40,6 +45,7 @@ class Watched:
             patches.append(patch)
         if found and not is_last:
             self._latest = self._snapshot()
+        self.seconds += time.perf_counter() - began
         return patches
 
     def start_again(self) -> None:

@@ -92,6 +92,10 @@ class Scheduler(abc.ABC):
         self._workers = workers
         workers.sender.frozen = self.feed.runs_no_code and not self.lazy
 
+    def count_as_done(self, count: int) -> None:
+        """Note that the feed will pass over this many items."""
+        self.done += count
+
     def next_block(self) -> tuple[int, list[Any]] | None:
         """Hand over the next results in order, with the first one's index, if they have come."""
         start = self._next_index = self.feed.skipped.pop(self._next_index, self._next_index)

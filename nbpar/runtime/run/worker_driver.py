@@ -83,6 +83,7 @@ class WorkerDriver(Driver):
         lease: Lease,
         *,
         background: bool = False,
+        count_used: Callable[[], int] | None = None,
     ) -> None:
         size = lease.backend.size_for(*scheduler.workers_wanted(options.worker_count), options)
         self._task, self.scheduler, self._lease = task, scheduler, lease
@@ -95,8 +96,8 @@ class WorkerDriver(Driver):
         self._workers.shortage.may_shrink = scheduler.may_shrink and options.workers is None
         self.run = Run(self._workers, scheduler, background=background)
         self.seeds = NotebookSeeds(out, background=background)
-        #: A caller that may stop within a block sets this, to tell how many items it has used.
-        self.count_used: Callable[[], int] | None = None
+        #: A caller that may stop within a block gives this, to tell how many items it has used.
+        self._count_used = count_used
         self._handed_over = 0
         self._cleanup = contextlib.ExitStack()
         self._wakeup: system.WakeupPipe | None = None
@@ -190,8 +191,8 @@ class WorkerDriver(Driver):
 
     def _items_used(self, error: BaseException | None) -> float:
         """Return how many items serial code would have begun, in a run that is ending."""
-        if self.count_used:
-            return self.count_used()
+        if self._count_used:
+            return self._count_used()
         if self.scheduler.errors and not isinstance(error, GeneratorExit):
             return min(self.scheduler.errors) + 1
         return self._handed_over if self.scheduler.lazy else math.inf

@@ -22,7 +22,7 @@ from .programs import Programs, function_code, programs_for
 
 
 @dataclass(frozen=True)
-class Findings:
+class Observations:
     """This is what earlier tries to split a loop have shown."""
 
     #: The workers changed the objects of these names, and must not have copies of these.
@@ -55,16 +55,16 @@ class Plan:
         namespace: dict[str, Any],
         private: frozenset[str] = frozenset(),
         hidden: frozenset[str] = frozenset(),
-        findings: Findings | None = None,
+        observed: Observations | None = None,
     ) -> None:
         self.source, self.outline, self.loop = source, outline, outline.loop
         self.namespace, self.hidden = namespace, hidden
-        self.findings = findings = findings or Findings()
-        self._choices = Choices(private, changed=findings.changed, drawing=findings.drawing)
+        self.observed = observed = observed or Observations()
+        self._choices = Choices(private, changed=observed.changed, drawing=observed.drawing)
         self._plain = chosen = self._split(self._choices, None)
         copies = None
-        required = set(findings.changed)
-        if not findings.must_repeat:
+        required = set(observed.changed)
+        if not observed.must_repeat:
             required |= fitted_by_body(chosen.analysis)
         if required or chosen.serial_calls:
             self._copyable = Copyable(chosen.analysis)
@@ -89,7 +89,7 @@ class Plan:
     def _with_fewest_copies(self, required: set[str]) -> _Split:
         plain, copyable = self._plain, self._copyable
         wanted = required | (plain.analysis.carried.keys() if plain.serial_calls else set())
-        wanted &= plain.analysis.used - self.findings.not_copied - self._choices.private
+        wanted &= plain.analysis.used - self.observed.not_copied - self._choices.private
         self._asked = frozenset(filter(copyable.can_ask, wanted - required))
         best, names = self._with_copies({*filter(copyable.can_travel, wanted), *self._asked})
         for name in sorted(names - required):
@@ -123,11 +123,11 @@ class Plan:
             return None
         catch_up = CatchUp(loop, symbols)
         fitted = (
-            set() if self.findings.must_repeat else set(filter(copyable.has_estimators, copied))
+            set() if self.observed.must_repeat else set(filter(copyable.has_estimators, copied))
         )
         overwritten = {name for name in copied if copyable.missed_writes(name, catch_up)}
         repeats = (
-            self.findings.must_repeat or not fitted >= overwritten | copied & self.findings.changed
+            self.observed.must_repeat or not fitted >= overwritten | copied & self.observed.changed
         )
         unpack = "TARGET = __item" if catch_up.reads_item else "pass"
         form = f"for __once in (0,):\n {unpack}\n BODY"

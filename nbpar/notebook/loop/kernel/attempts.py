@@ -1,7 +1,7 @@
 """This module splits one loop, and tries again in another way while that has had no effect.
 
 The syntax does not show what a call changes or whether it draws, but the first iterations do. So a
-try that fails adds to the `Findings`, from which the next plan is made. An object that the workers
+try that fails adds to the `Observations`, from which the next plan is made. An object that the workers
 change is first taken for the iteration's own element, then copied to each worker, and in the end
 kept in the kernel with the statements that use it.
 """
@@ -13,7 +13,7 @@ from typing import Any
 from nbpar.errors import TransferError
 from nbpar.notebook.loop.analysis.outline import outline_of
 from nbpar.notebook.loop.analysis.rewriter import LoopRewriter
-from nbpar.notebook.loop.compile.plan import Findings, Plan
+from nbpar.notebook.loop.compile.plan import Observations, Plan
 from nbpar.notebook.loop.errors import CannotSplit
 from nbpar.notebook.loop.tracking import objects
 from nbpar.runtime.run import reporter
@@ -49,53 +49,53 @@ class Attempts:
 
     def run(self) -> Outcome:
         """Run the loop, or raise `NotSplit`."""
-        findings = self.record.findings if self.record else Findings()
+        observed = self.record.observed if self.record else Observations()
         seen: CannotSplit | None = None
         self._runs = 0
         for _ in range(_MOST_TRIES):
             self._plan: Plan | None = None
             try:
-                return self._try(findings)
+                return self._try(observed)
             except CannotSplit as caught:
                 found = caught.with_traceback(None)
             if found.is_final:
                 raise NotSplit(found, self.items, has_begun=True)
             # What the workers were seen to do explains more than what followed from it.
             seen = seen or (found if found.teaches else None)
-            if not self._plan or findings == (findings := _learn(self._plan, found)):
+            if not self._plan or observed == (observed := _learn(self._plan, found)):
                 break
         raise NotSplit(seen or found, self.items, self._runs > 0)
 
-    def _try(self, findings: Findings) -> Outcome:
+    def _try(self, observed: Observations) -> Outcome:
         request, namespace = self.request, self.request.namespace
         rewriter = LoopRewriter(request.source, self.loop, self.items, namespace)
         try:
             rewriter.flatten(self.record.workers if self.record else request.options.worker_count)
-            rewriter.take_own_elements(findings.changed, findings.not_copied)
-            rewriter.index_parts(findings.not_copied)
-            rewriter.inline(findings.inlined or ())
+            rewriter.take_own_elements(observed.changed, observed.not_copied)
+            rewriter.index_parts(observed.not_copied)
+            rewriter.inline(observed.inlined or ())
             rewriter.store_late()
             self.items = rewriter.original_items
             namespace.update(rewriter.lookups)
-            return self._run(self._planned(rewriter, findings), rewriter)
+            return self._run(self._planned(rewriter, observed), rewriter)
         finally:
             for name in (*rewriter.added, *rewriter.lookups):
                 namespace.pop(name, None)
             objects.forget_types()
 
-    def _planned(self, rewriter: LoopRewriter, findings: Findings) -> Plan:
+    def _planned(self, rewriter: LoopRewriter, observed: Observations) -> Plan:
         request, loop = self.request, rewriter.loop
         outline = outline_of(request.source, loop, rewritten=bool(self.hidden) or loop != self.loop)
         refusals.check_readable(outline)
         hidden = self.hidden.union(rewriter.added, rewriter.lookups)
-        plan = Plan(request.source, outline, request.namespace, request.private, hidden, findings)
+        plan = Plan(request.source, outline, request.namespace, request.private, hidden, observed)
         self._plan = plan
         carried = plan.analysis.carried.keys() - plan.programs.symbols.kernel_only
         if models := carried & rewriter.lookups.keys():
             raise CannotSplit("its items share a model", collecting=frozenset(models))
-        if findings.inlined == frozenset() and plan.drawing_helpers():
+        if observed.inlined == frozenset() and plan.drawing_helpers():
             raise CannotSplit("a function both computes and draws")
-        if findings.inlined and (refusals.dependent_calls(plan) or not plan.split.has_calls):
+        if observed.inlined and (refusals.dependent_calls(plan) or not plan.split.has_calls):
             raise CannotSplit("a function's lines gain nothing")
         if not self.is_only and not plan.split.has_work and not refusals.dependent_calls(plan):
             raise NotSplit(None, self.items, self._runs > 0)
@@ -121,9 +121,9 @@ class Attempts:
             raise CannotSplit(str(error).partition("\n")[0]) from None
 
 
-def _learn(plan: Plan, found: CannotSplit) -> Findings:
-    """Return the findings after a try that failed. They are the same if nothing else can help."""
-    old, copies, choices = plan.findings, plan.program.copies, plan.programs.symbols.choices
+def _learn(plan: Plan, found: CannotSplit) -> Observations:
+    """Return the observations after a try that failed. They are the same if nothing else can help."""
+    old, copies, choices = plan.observed, plan.program.copies, plan.programs.symbols.choices
     changed = found.changed & (plan.namespace.keys() | plan.hidden)
     not_copied = old.not_copied | found.collecting | (changed & old.changed)
     new = replace(old, changed=old.changed | changed, not_copied=not_copied)

@@ -6,7 +6,7 @@ import time
 from typing import Any, NamedTuple
 
 from nbpar.errors import warn
-from nbpar.notebook.loop.compile.plan import Findings, Plan
+from nbpar.notebook.loop.compile.plan import Observations, Plan
 from nbpar.notebook.loop.messages import is_own_name
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.loop.tracking.digests import value_digest
@@ -40,7 +40,7 @@ class LoopRecord:
 
     def __init__(self, namespace: dict[str, Any], workers: int) -> None:
         self._namespace, self.workers = namespace, workers
-        self.findings, self.chunks, self.progress = Findings(), FinishedChunks(), Progress()
+        self.observed, self.chunks, self.progress = Observations(), FinishedChunks(), Progress()
         #: This is set once there is something to resume.
         self.items: ItemDigests | None = None
         #: The run that resumes this one passes over so many iterations, which have taken effect.
@@ -82,7 +82,7 @@ class LoopRecord:
             warn(f"{listed(changed)} {verb} changed, which the reused iterations do not reflect.")
         if problem or not self.items:
             self.chunks.drop(0, math.inf)
-        self.findings, self._in_kernel = plan.findings, plan.split.in_kernel
+        self.observed, self._in_kernel = plan.observed, plan.split.in_kernel
         self._copies, self._data = copies, {}
         self._carried = {*plan.analysis.carried, *program.copied}
         self._read = {name for name in program.sent if not is_own_name(name)} - self._carried

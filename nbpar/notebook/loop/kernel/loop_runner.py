@@ -61,8 +61,8 @@ class LoopRunner:
             items.feed, lazy=lazy, collect=collects, retries=retries, holds_results=False
         )
         task = Task(self._task, namespace, arguments)
-        self.driver = WorkerDriver(task, scheduler, request.options, request.lease)
-        self.driver.count_used = functools.partial(getattr, self.replay, "begun")
+        used = functools.partial(getattr, self.replay, "begun")
+        self.driver = WorkerDriver(task, scheduler, request.options, request.lease, count_used=used)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))
         self._queue = ChunkQueue(self.driver, items, self.replay, self._files, record)
         self.fetcher = LastValueFetcher(plan, items, self.replay, self.driver, self._queue.workers)
@@ -113,7 +113,7 @@ class LoopRunner:
         if record:
             record.start(self.plan, items)
             items.feed.reused = ranges = record.reused_ranges()
-            self.driver.scheduler.done = sum(end - start for start, end in ranges.items())
+            self.driver.scheduler.count_as_done(sum(end - start for start, end in ranges.items()))
             self.fetcher.unknown = record.without_temporaries()
             self._reused = record.continues_at
             self.replay.skip_to(record.continues_at)

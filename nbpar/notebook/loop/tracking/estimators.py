@@ -4,6 +4,8 @@ A worker removes them before each iteration, so that the iteration cannot depend
 If it does read one, that is an `AttributeError`, and the loop is split in another way.
 """
 
+import sys
+from collections.abc import Iterable
 from typing import Any
 
 from . import objects
@@ -11,8 +13,8 @@ from . import objects
 #: Code that mentions one of these may use an earlier fit, or ask whether there was one.
 CONTINUING = frozenset({"partial_fit", "warm_start"})
 ASKING = frozenset({"check_is_fitted", "NotFittedError"})
-#: This gives, by class, the attributes that a new estimator has.
-_initial_names: dict[type, set[str]] = {}
+#: This says, by class and attribute, whether an unfitted copy of an estimator has the attribute.
+_survives_cloning: dict[type, dict[str, bool]] = {}
 
 
 def is_estimator(obj: Any) -> bool:
@@ -33,16 +35,16 @@ def fits_afresh(obj: Any) -> bool:
     return module.startswith("sklearn.") and not module.startswith("sklearn.gaussian_process")
 
 
-def fitted_names(obj: Any, names: Any = None) -> list[str]:
+def fitted_names(obj: Any, names: Iterable[str] | None = None) -> list[str]:
     """Return those of the ``names``, or else of the object's attributes, that a fit sets."""
     if not fits_afresh(obj):
         return []
-    if (kind := type(obj)) not in _initial_names:
-        _initial_names[kind] = set(vars(kind(**obj.get_params(deep=False))))
-    initial = _initial_names[kind]
-    return [
-        name
-        for name in (vars(obj) if names is None else names)
-        if "_" in (name[0], name[-1]) and name not in initial
-        if not name.startswith(("_sklearn", "_metadata"))  # `set_output` and the like set these.
-    ]
+    known = _survives_cloning.setdefault(type(obj), {})
+    if not known.keys() >= vars(obj).keys():
+        try:
+            kept = vars(sys.modules["sklearn.base"].clone(obj))
+        except Exception:  # One of its parameters cannot be copied.
+            return []
+        known.update({name: name in kept for name in vars(obj)})
+    chosen = vars(obj) if names is None else names
+    return [name for name in chosen if "_" in (name[0], name[-1]) and not known.get(name)]

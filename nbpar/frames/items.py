@@ -89,6 +89,8 @@ class WindowedItems(SlicedDataset):
     def __getitem__(self, index: Any) -> Any:
         if type(index) is slice:
             return self.batch(index.start, index.stop)
+        if index >= self._count:
+            raise IndexError(index)
         if index != self._next or index == self._stop:
             wanted = STATE.run.chunk_end if STATE.run.chunk_end > index else self._count
             self._stop = min(wanted, self._count, self.window_stop(index))

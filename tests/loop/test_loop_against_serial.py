@@ -68,7 +68,7 @@ def test_undoes_a_loop_whose_conflict_shows_late(nb, case):
 
 @each(state_cases.RARE_CHANGES)
 def test_a_rare_hidden_change_gives_the_plain_result_or_a_refusal(nb, case):
-    assert compare(nb, case.setup, case.cell)["verdict"] != "undone"
+    assert compare(nb, case.setup, case.cell, after=case.after)["verdict"] != "undone"
 
 
 @marks.needs("sklearn")

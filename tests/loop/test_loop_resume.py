@@ -206,3 +206,29 @@ def test_an_error_above_the_loop_does_not_lose_the_finished_iterations(nb):
     nb.run("start = []")
     nb.run(cell.format("--resume"))
     assert nb.eval("out, calls()") == (SQUARES, list(range(9)))
+
+
+def test_iterations_whose_files_have_changed_are_computed_again(nb):
+    nb.run("def save(x):\n    pathlib.Path(f'out{x}').write_text(str(work(x)))")
+    cell = (
+        "for path in [*pathlib.Path().glob('out*')]: os.remove(path)\nfor x in range(9):\n  save(x)"
+    )
+    assert "are computed again" in stop_and_resume(nb, cell).stderr
+    assert nb.eval("[open(f'out{x}').read() for x in range(9)]") == [*map(str, SQUARES)]
+
+
+@marks.pandas
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for row in df.itertuples():\n    df.at[row.Index, 'y'] = work(row.x)[0]",
+        "df['y'] = df.apply(lambda row: work(row.x)[0], axis=1)",
+        "for x in df.x:\n    pd.DataFrame([work(x)]).to_csv('log', mode='a', header=False)\n"
+        "df['y'] = pd.read_csv('log', header=None)[1]",
+    ],
+    ids=["itertuples", "apply", "to_csv"],
+)
+def test_frames(nb, cell):
+    nb.run("import pandas as pd\ndf = pd.DataFrame({'x': range(9), 'y': 0})")
+    stop_and_resume(nb, cell)
+    assert nb.eval("df.y.tolist(), calls()") == ([x * x for x in range(9)], list(range(9)))

@@ -838,7 +838,7 @@ for x in xs:
     with open("cfg.json", "w") as file:
         json.dump(f(x), file)
     out.append(read("cfg.json"))
-says: because of `open`
+says: because it uses a file that iterations share
 ## a cache that numbers its keys
 id_cache = {}
 def number(word):
@@ -1030,13 +1030,6 @@ REFUSED = parse(r"""
 for k, group in itertools.groupby("aabbbc"):
     out.append(f(len(list(group))))
 says: list(g)
-## a seed in the worker for a shuffle in the notebook
-idx = np.arange(9)
-for s in xs:
-    np.random.seed(s)
-    np.random.shuffle(idx)
-    out.append(f(s))
-says: the seed from line
 ## a recurrence
 x = 1
 for i in xs:
@@ -1134,15 +1127,6 @@ def label(x):
 for x in xs:
     out.append(label(x))
 says: `ids`
-## one element of a large array
-big = np.zeros(1_000_000)
-def poke(x):
-    big[777_777] += x == 5
---
-for x in xs:
-    poke(x)
-after: big = big.sum()
-says: `big`
 ## an object through an item
 boxes = [Box(n) for n in xs]
 first = boxes[0]
@@ -1234,6 +1218,13 @@ says: `globals()`
 
 #: A LoopError after some iterations, which are taken back.
 UNDONE = parse(r"""
+## a seed in the worker for a shuffle in the notebook
+idx = np.arange(9)
+for s in xs:
+    np.random.seed(s)
+    np.random.shuffle(idx)
+    out.append(f(s))
+says: the seed from this line
 ## carried state that becomes an object which the workers read
 base, current = [1], []
 for x in xs:
@@ -1487,6 +1478,12 @@ for img in images:
 flags: --private model
 after: del model
 says: `model` stayed unchanged
+## checkpoints
+states = [{k: v + n for k, v in model.state_dict().items()} for n in range(6)]
+--
+for state in states:
+    model.load_state_dict(state)
+    out.append(model(data.tensors[0]).sum().item())
 ## eval of a model that is ready
 model.eval()
 --

@@ -117,6 +117,11 @@ def train(): return g(config["width"])
 for x in xs:
     config["width"] = f(x)
     out.append(train())
+## keys by that name
+done = {3: 0}
+for x in xs:
+    if x not in done.keys():
+        done[x] = f(x)
 ## keys that come twice
 seen = {1}
 for x in xs:
@@ -208,6 +213,7 @@ a = list(map(f, xs))
 b = sum(map(lambda x, y: g(x) * y, xs, a))
 c = sorted(filter(functools.partial(f), xs))
 d = list(map(str, a))
+print(*map(f, xs))
 says: line 4: 12 iterations
 ## a map of the user's own
 def map(function, items):
@@ -316,6 +322,14 @@ says: depends on `n`
 
 #: Whether these are split depends on where the chunks happen to end.
 RARE_CHANGES = parse(r"""
+## one element of a large array
+big = np.zeros(1_000_000)
+def poke(x):
+    big[777_777] += x == 5
+--
+for x in xs:
+    poke(x)
+after: big = big.sum()
 ## a late change to one of many records, which a distant iteration undoes
 records = [{"x": x} for x in range(5000)]
 def step(x):
@@ -491,6 +505,25 @@ def study(x, ax, scale=2):
 --
 for x, ax in zip(xs, axes.flat):
     y = study(x, ax)
+## helpers within helpers
+def line(ax, y, **style):
+    ax.plot([0, y], **style)
+def study(x, ax):
+    line(ax, there(x), color="red")
+    return there(x + 1)
+def outer(x, ax):
+    return study(x, ax)
+--
+for x, ax in zip(xs, axes.flat):
+    out.append(outer(x, ax))
+## a helper that finishes the figure that is open
+def study(x):
+    plt.plot([0, there(x)])
+    out.append(len(plt.gcf().axes))
+    plt.close()
+--
+for x in xs[:3]:
+    study(x)
 ## a helper that draws on axes of the notebook
 def study(x):
     axes[0, 0].plot([0, there(x)])
@@ -545,6 +578,11 @@ df["c"] = df.apply(lambda row: f(row.a) * len(row.s), axis=1)
 df["d"] = df.a.apply(g)
 df["e"] = df.a.map(f)
 sums = df.groupby("s").a.apply(lambda part, k: f(part).sum() * k, k=2)
+## apply that prints and changes the values
+df["c"] = [{"n": n} for n in range(8)]
+--
+df["d"] = df.c.apply(lambda box: loud(box.pop("n")))
+says: 8 iterations ran in
 ## apply with what is not a function
 df["c"] = df.s.map({"a": 1})
 top = df[["a"]].apply("max")
@@ -552,6 +590,15 @@ ys = [f(a) for a in df.a]
 """)
 
 FRAMES_NOTED = parse(r"""
+## apply that changes what is in a row
+df["c"] = [[n] for n in range(8)]
+--
+df["d"] = df.apply(lambda row: f(row.c.pop()), axis=1)
+says: it changes `df`
+## apply inside a sequential loop
+for _ in range(3):
+    df["a"] = df["a"].apply(f) % 7
+says: The one on line 3 is split instead
 ## apply with a function that keeps state
 seen = []
 def number(a):

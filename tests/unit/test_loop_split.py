@@ -161,7 +161,7 @@ def test_a_refusal_names_the_line_the_variable_and_a_remedy():
         ),
         ("a[x] = slow(a)", [], "depends on `a`"),
         ("y = slow(x)\nif y > best:\n best = a[0]", ["a"], "`a` is private to each worker"),
-        ("random.seed(x)\nrandom.shuffle(out)", [], "the seed from line 2 does not reach"),
+        ("random.shuffle(a)\nout.append(slow(a))", [], r"rng.permutation\(a\)"),
         ("exec(x)", [], r"`exec\(\)` hides which variables the loop uses"),
     ],
 )

@@ -67,7 +67,7 @@ class ItemScheduler(Scheduler):
     def is_over(self) -> bool:
         busy = self._workers.having(Phase.BUSY)
         if not self.errors:
-            return self.feed.exhausted and not self._to_resend and not busy
+            return not (self._has_fresh_items() or self._to_resend or busy)
         reached = self._has_reached_failure()
         # An imap owes its reader every result before the failed one, however long that takes.
         late = time.monotonic() > self._deadline
@@ -98,16 +98,21 @@ class ItemScheduler(Scheduler):
         for handle in self._workers.having(Phase.IDLE):
             if self._workers.gpu_limit.admits(handle.rank):
                 self._give_chunk(handle)
-        more = self._can_resend() if self._to_resend else not (self.feed.exhausted or self.errors)
+        more = (
+            self._can_resend() if self._to_resend else self._has_fresh_items() and not self.errors
+        )
         if more and (gone := self._workers.having(Phase.GONE)):
             self._workers.replace(gone)
+
+    def _has_fresh_items(self) -> bool:
+        return not self.feed.exhausted
 
     def _can_resend(self) -> bool:
         return bool(self._to_resend) and self._to_resend[0][0] < self._stop
 
     def _give_chunk(self, handle: WorkerHandle) -> None:
         keep_going, send = self.collect or self.retries > 0, self._workers.send_chunk
-        while chunk := self._next_chunk():
+        while chunk := self._next_chunk(handle):
             chunk.tries = self._tries[chunk.start]
             try:
                 cost = send(handle, chunk, self._sizer.time_limit, keep_going=keep_going)
@@ -120,7 +125,7 @@ class ItemScheduler(Scheduler):
                 self._sent[handle.rank] = cost
                 return
 
-    def _next_chunk(self) -> Chunk | None:
+    def _next_chunk(self, handle: WorkerHandle) -> Chunk | None:
         workers, feed = self._workers.size, self.feed
         size = self._sizer.size(
             None if feed.length is None else (feed.length - self.done) // workers
@@ -130,6 +135,11 @@ class ItemScheduler(Scheduler):
             cut = chunk.start + feed.whole_calls(min(size, largest))
             self._put_back(chunk.part(cut, chunk.end), largest)
             return chunk.part(chunk.start, cut)
+        return self._fresh_chunk(handle, size)
+
+    def _fresh_chunk(self, handle: WorkerHandle, size: int) -> Chunk | None:
+        """Return at most ``size`` items that have not been sent before."""
+        workers, feed = self._workers.size, self.feed
         if feed.is_slow and self._has_next_block():
             return None
         if self.lazy:

@@ -8,6 +8,7 @@ Changes that the syntax does not show are left for the workers' `WriteGuard` to 
 from __future__ import annotations
 
 import ast
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -160,7 +161,11 @@ class NameAnalysis:
             return is_kernel_only(value)
         if not values.is_plotter(value):
             return values.is_figure_part(value)
-        return all(names_in(c).mentioned.isdisjoint({"show", "close"}) for c in self.users_code())
+        words = {word for code in self.users_code() for word in names_in(code).mentioned}
+        if (plt := sys.modules.get("matplotlib.pyplot")) and plt.get_fignums():
+            # The function would draw on the figure that is open here, or show it.
+            return "show" in words or not ("close" in words and words & {"figure", "subplots"})
+        return words.isdisjoint({"show", "close"})
 
     def _targets(self, write: Write, hops: int = 0) -> list[tuple[str, float]]:
         """Return the names and depths that a write reaches, also after ``row = table[k]``."""

@@ -18,7 +18,7 @@ _OUTSIDE = syntax.words(
 )
 #: These calls are quick too, though they would count as work for the workers.
 _ALSO_QUICK = syntax.words(
-    "set_params sqrt exp log log2 log10 floor ceil cos sin clip array zeros ones full tolist "
+    "set_params load_state_dict sqrt exp log log2 log10 floor ceil cos sin clip array zeros ones full tolist "
     "lower upper strip split replace startswith endswith basename pow"
 )
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nbpar.notebook.loop.messages import is_own_name
 from nbpar.notebook.loop.tracking import estimators, objects, values
 from nbpar.notebook.loop.tracking.copied_objects import paths_in_copies
 from nbpar.transfer.code.code_names import nested
@@ -81,9 +82,16 @@ class Copyable:
         if name not in namespace or name in analysis.set_by(analysis.used - analysis.bound):
             return False
         found = self._objects(name)
+        if is_own_name(name) and not isinstance(namespace[name], list):
+            return False  # It is the frame of an `apply`, and not the notebook's own.
         if name not in analysis.bound and not found:
             return False
-        if any(values.is_kernel_only(obj) or _is_tied(obj) for obj in found):
+        if any(values.is_kernel_only(obj) or _is_shared(obj) for obj in found):
+            return False
+        learns = "load_state_dict" not in self._words or self._words & {"backward", "step"}
+        if learns and any(
+            getattr(obj, "requires_grad", False) for obj in filter(_is_tensor, found)
+        ):
             return False
         if not {*map(id, found)}.isdisjoint(self._in_modules()):
             return False  # A worker's module may hold the same object, or another.
@@ -124,6 +132,8 @@ class Copyable:
         return [w for w in self._analysis.writes.get(name, ()) if id(w.node) not in catch_up.kept]
 
     def _overwrites(self, name: str, write: Write) -> bool:
+        if write.method == "load_state_dict":
+            return True
         if write.method:
             if write.method.split("_")[0] in ("fit", "set") and any(
                 map(estimators.is_estimator, self._objects(name))
@@ -149,10 +159,14 @@ class Copyable:
         return len(uses) > len(self._analysis.writes[name])
 
 
-def _is_tied(obj: Any) -> bool:
-    """Return whether the object is in memory that processes share, or takes part in training."""
-    if objects.is_one_of(obj, "torch", "Tensor"):
-        return bool(obj.requires_grad or obj.is_shared())
+def _is_tensor(obj: Any) -> bool:
+    return objects.is_one_of(obj, "torch", "Tensor")
+
+
+def _is_shared(obj: Any) -> bool:
+    """Return whether the object is in memory that processes share, as a GPU's is taken to be."""
+    if _is_tensor(obj):
+        return bool(obj.is_shared())
     while objects.is_one_of(obj, "numpy", "ndarray"):
         if objects.is_one_of(obj, "numpy", "memmap"):
             return True

@@ -35,28 +35,38 @@ def _definition_of(function: Any, namespace: dict[str, Any]) -> ast.FunctionDef 
         isinstance(part, ast.Return) and part is not node.body[-1] for part in parts
     )
     has_scope = any(isinstance(p, _OWN_SCOPE) or syntax.callee(p) in _LOOKS_AT_SCOPE for p in parts)
-    is_variadic = node.args.vararg or node.args.kwarg
     imports_package = any(
         isinstance(p, ast.alias) and "." in p.name and not p.asname for p in parts
     )
-    return None if returns_early or has_scope or is_variadic or imports_package else node
+    return None if returns_early or has_scope or node.args.vararg or imports_package else node
 
 
 class Inliner(ast.NodeTransformer):
-    """This rewrites the statements ``f(...)`` and ``y = f(...)``, where ``f`` is one of ``names``."""
+    """This rewrites ``f(...)``, ``y = f(...)`` and ``a.append(f(...))``, for each of the ``names``."""
 
     def __init__(self, names: Collection[str], namespace: dict[str, Any]) -> None:
-        self._names, self._namespace = names, namespace
+        self._names, self._namespace, self._open = {*names}, namespace, set[str]()
         #: The functions' variables have these names in the new lines.
         self.added: set[str] = set()
 
     def visit(self, node: ast.AST) -> Any:
         match node:
-            case ast.Expr(ast.Call(ast.Name(name)) as call) | ast.Assign(
-                _, ast.Call(ast.Name(name)) as call
-            ) if name in self._names:
-                return self._lines_for(node, call, self._namespace.get(name)) or node
-        return node if isinstance(node, (*syntax.DEFINITIONS, ast.expr)) else super().visit(node)
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(), "append"), [ast.Call() as call], [])):
+                pass
+            case ast.Expr(ast.Call() as call) | ast.Assign(_, ast.Call() as call):
+                pass
+            case _:
+                is_final = isinstance(node, (*syntax.DEFINITIONS, ast.expr))
+                return node if is_final else super().visit(node)
+        name = getattr(call.func, "id", "")
+        if name not in self._names - self._open:
+            return node
+        self._open.add(name)  # A function may call others that draw, and even itself.
+        lines = [
+            self.visit(line) for line in self._lines_for(node, call, self._namespace.get(name))
+        ]
+        self._open.remove(name)
+        return [part for each in lines for part in (each if type(each) is list else [each])] or node
 
     def _lines_for(self, statement: Any, call: ast.Call, function: Any) -> Block:
         definition = _definition_of(function, self._namespace)
@@ -79,8 +89,10 @@ class Inliner(ast.NodeTransformer):
         last = definition.body[-1]
         lines += definition.body[: -1 if isinstance(last, ast.Return) else None]
         result = last.value if isinstance(last, ast.Return) else None
-        statement.value = result or syntax.expression("None", call)
-        return [*lines, statement]
+        name, value = f"{prefix}return_", result or syntax.expression("None", call)
+        self.added.add(name)
+        lines += syntax.template(f"{name} = VALUE", call, VALUE=value)
+        return [*lines, syntax.with_name_for([call], name, statement)]
 
 
 def _arguments(function: Any, call: ast.Call) -> dict[str, ast.expr] | None:
@@ -93,6 +105,13 @@ def _arguments(function: Any, call: ast.Call) -> dict[str, ast.expr] | None:
     except TypeError:
         return None
     given = dict(zip(signature.parameters, call.args, strict=False)) | keywords
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            others = [key for key in keywords if key not in signature.parameters]
+            keys: list[Any] = [syntax.expression(repr(key), call) for key in others]
+            given[name] = ast.copy_location(
+                ast.Dict(keys, [given.pop(key) for key in others]), call
+            )
     for name in (name for name in signature.parameters if name not in given):
         default = signature.parameters[name].default
         try:

@@ -13,7 +13,11 @@ from .carried_state import NameAnalysis
 def container_of(node: ast.AST) -> str:
     """Return the ``done`` of ``key in done`` or ``key not in done``, or else an empty string."""
     match node:
-        case ast.Compare(_, [ast.In() | ast.NotIn()], [ast.Name(name)]):
+        case ast.Compare(
+            _,
+            [ast.In() | ast.NotIn()],
+            [ast.Name(name) | ast.Call(ast.Attribute(ast.Name(name), "keys"), [], [])],
+        ):
             return name
     return ""
 

@@ -24,7 +24,7 @@ HOOK = f"_{OWN_PREFIX}cell"
 #: These take every item of an iterator, so it may as well be a list.
 _EXHAUSTING = syntax.words(
     "sum list tuple set frozenset dict sorted min max join extend update Counter fsum mean prod "
-    "median deque array asarray concat DataFrame Series"
+    "median deque fromiter array asarray concat DataFrame Series"
 )
 #: These would not look inside a generator, which is never what their caller meant.
 NEED_A_LIST = syntax.words("array asarray")
@@ -51,6 +51,10 @@ class Site:
     inner: list["Site"] = field(default_factory=list)
 
     @property
+    def is_apply(self) -> bool:
+        return isinstance(self.node, ast.Call)
+
+    @property
     def only_constructs(self) -> bool:
         """Return whether this is a comprehension that calls only classes, going by their names."""
         if not isinstance(self.node, syntax.COMPREHENSIONS):
@@ -75,12 +79,13 @@ def choose(found: list[Site], cell: ast.Module) -> tuple[set[Site], Site | None]
 class SiteFinder(ast.NodeTransformer):
     """This lists a cell's places in ``sites``, and returns a tree with their hooks.
 
-    ``defined`` has the names to which the user has given a meaning of their own.
+    ``defined`` has the names to which the user has given a meaning of their own. With
+    ``announces``, the hook's `before` is called before each place's iterable is evaluated.
     """
 
-    def __init__(self, defined: Container[str]) -> None:
+    def __init__(self, defined: Container[str], *, announces: bool = False) -> None:
         self.sites: list[Site] = []
-        self._defined = defined
+        self._defined, self._announces = defined, announces
         self._outer: Site | None = None
         self._repeats, self._with_lines = False, tuple[int, ...]()
 
@@ -98,9 +103,11 @@ class SiteFinder(ast.NodeTransformer):
         return site
 
     def _hook(self, method: str, at: ast.AST, *arguments: ast.expr) -> ast.expr:
-        call = syntax.expression(f"{HOOK}.{method}({len(self.sites) - 1})", at)
+        call = syntax.expression(f"{HOOK}.{method}({(number := len(self.sites) - 1)})", at)
         assert isinstance(call, ast.Call)
         call.args += map(self.visit, arguments)
+        if self._announces:
+            call.args[1] = syntax.expression(f"{HOOK}.before({number}) or X", at, X=call.args[1])
         return call
 
     def visit(self, node: ast.AST) -> Any:
@@ -143,9 +150,14 @@ class SiteFinder(ast.NodeTransformer):
         self._add(node, *results, *first.ifs, *others, consumer=consumer)
         return self._hook("comprehension", node, syntax.copied(first.iter), *more)
 
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        node.value = self._iterator(node.value, "") or self.visit(node.value)
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name, first = syntax.callee(node), node.args[0] if node.args else None
-        if name in _EXHAUSTING and first and (hooked := self._iterator(first, name)):
+        takes_all = name in _EXHAUSTING and not any(k.arg == "count" for k in node.keywords)
+        if takes_all and first and (hooked := self._iterator(first, name)):
             node.func, node.keywords = self.visit(node.func), [*map(self.visit, node.keywords)]
             node.args = [hooked, *map(self.visit, node.args[1:])]
         elif isinstance(node.func, ast.Attribute) and first and _may_apply(node, first):

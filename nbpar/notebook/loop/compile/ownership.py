@@ -81,6 +81,12 @@ class Ownership:
     def is_drawing(self, name: str) -> bool:
         return name in self.symbols.figures or name in self.figures or name == "plt"
 
+    def what_it_does(self, name: str) -> str:
+        """Return what a message says of a call that is in the kernel because of a name."""
+        if name == "open":
+            return "uses a file that iterations share"
+        return "draws" if self.is_drawing(name) else f"needs `{name}`"
+
     def is_kernel_only(self, name: str) -> bool:
         return name in self.symbols.kernel_only or name in self.figures or name in IMPLICIT
 

@@ -144,7 +144,7 @@ class Plan:
         """Return the user's functions that have to run in the kernel because they draw."""
         is_drawing, users = self.programs.ownership.is_drawing, self.programs.symbols.user_callables
         names = (syntax.callee(c.call) for c in self.split.serial_calls if is_drawing(c.name))
-        return frozenset(users.intersection(names))
+        return frozenset(users.intersection(names) - self.hidden)
 
     @property
     def draws_on_current_figure(self) -> bool:
@@ -171,6 +171,14 @@ class Plan:
         is_work = self.programs.symbols.is_work
         calling = [node for node in reaching if any(map(is_work, syntax.calls(node)))]
         return min((node.lineno for node in calling or reaching), default=self.loop.lineno)
+
+    def is_before_any_effect(self, line: int) -> bool:
+        """Return whether the kernel's program, on this line, has yet to finish its first statement."""
+        first, *others = self.split.in_kernel or [self.loop]
+        if not isinstance(first, (ast.Expr, ast.Assign)) or first.lineno in self.split.inner_lines:
+            return False
+        is_first = self.loop.lineno < first.lineno <= line <= (first.end_lineno or 0)
+        return is_first and all(other.lineno > line for other in others)
 
     def start_of(self, line: int) -> int:
         """Return the first line of the kernel statement that includes this line."""

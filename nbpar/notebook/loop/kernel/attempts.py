@@ -23,7 +23,7 @@ from .loop_runner import LoopRunner
 from .request import LoopRequest
 from .summary import Outcome
 
-_MOST_TRIES = 8
+_MOST_TRIES = 10
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Attempts:
         carried = plan.analysis.carried.keys() - plan.programs.symbols.kernel_only
         if models := carried & rewriter.lookups.keys():
             raise CannotSplit("its items share a model", collecting=frozenset(models))
-        if observed.inlined == frozenset() and plan.drawing_helpers():
+        if _to_inline(plan):
             raise CannotSplit("a function both computes and draws")
         if observed.inlined and (refusals.dependent_calls(plan) or not plan.split.has_calls):
             raise CannotSplit("a function's lines gain nothing")
@@ -121,14 +121,20 @@ class Attempts:
             raise CannotSplit(str(error).partition("\n")[0]) from None
 
 
+def _to_inline(plan: Plan) -> frozenset[str]:
+    """Return the functions that draw, and whose lines have not yet been tried in their place."""
+    inlined = plan.observed.inlined
+    return frozenset() if inlined is None else plan.drawing_helpers() - inlined
+
+
 def _learn(plan: Plan, found: CannotSplit) -> Observations:
     """Return the observations after a try that failed. They are the same if nothing else can help."""
     old, copies, choices = plan.observed, plan.program.copies, plan.programs.symbols.choices
     changed = found.changed & (plan.namespace.keys() | plan.hidden)
     not_copied = old.not_copied | found.collecting | (changed & old.changed)
     new = replace(old, changed=old.changed | changed, not_copied=not_copied)
-    if old.inlined == frozenset() and plan.drawing_helpers():
-        return replace(new, inlined=plan.drawing_helpers())
+    if helpers := _to_inline(plan):
+        return replace(new, inlined=helpers.union(old.inlined or ()))
     if old.inlined and new == old and not found.stale_copies:
         return replace(old, inlined=None)  # A line now stands for several, so it says too little.
     new = replace(new, drawing=old.drawing | found.drawing)

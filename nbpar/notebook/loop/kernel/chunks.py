@@ -17,6 +17,7 @@ from nbpar.runtime.run.worker_driver import WorkerDriver
 from .items import LoopItems
 from .loop_record import LoopRecord
 from .replay import Replay
+from .seeding import SeedingCheck
 
 #: Nothing takes effect before this many seconds of work, so that most refusals leave no trace.
 _HOLD = 1.0
@@ -61,7 +62,9 @@ class ChunkQueue:
         replay: Replay,
         files: FileRegister,
         record: LoopRecord | None,
+        seeding: SeedingCheck,
     ) -> None:
+        self.seeding = seeding
         self._driver, self._items, self._replay = driver, items, replay
         self._files, self._record, self._own = files, record, replay.own
         self._pending: deque[Arrival] = deque()
@@ -131,7 +134,9 @@ class ChunkQueue:
         while self._pending:
             if self._record:
                 self._record.chunks.keep(*self._pending[0][:2], self._own.found)
+            self.seeding.begin()
             yield self._pending.popleft()
+            self.seeding.check()
             self._own.forget_items_before(self._replay.begun)
 
     def keep_the_rest(self) -> None:

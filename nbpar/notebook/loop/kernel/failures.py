@@ -13,7 +13,8 @@ _MOST_LISTED = 20
 class Failures:
     """This has a line of text for each failed iteration."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_comprehension: bool) -> None:
+        self._is_comprehension = is_comprehension
         self.lines: list[str] = []
 
     def add(self, item: str, description: str) -> None:
@@ -29,4 +30,5 @@ class Failures:
         if count := len(self.lines):
             rest = [f"and {count - _MOST_LISTED:,} more"] * (count > _MOST_LISTED)
             head = f"{units.count(count, 'iteration')} failed and {'were' if count > 1 else 'was'}"
-            warn("\n  ".join([f"{head} left out:", *self.lines[:_MOST_LISTED], *rest]))
+            shorter = ", so the result is shorter than its input" * self._is_comprehension
+            warn("\n  ".join([f"{head} left out{shorter}:", *self.lines[:_MOST_LISTED], *rest]))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from nbpar.notebook.loop.iteration_log import ChunkResult, IterationLog, LogEvent
 from nbpar.notebook.loop.tracking.object_refs import ObjectPath, as_view, base_of
 from nbpar.transfer.objects.type_checks import ATOMS
+from .worker_files import WorkerFiles
 
 #: This many bytes are kept of the chunks that have already taken effect.
 _BUDGET = 128 << 20
@@ -88,6 +89,7 @@ class FinishedChunks:
     def __init__(self) -> None:
         self._kept: dict[int, _Kept] = {}
         self._room = _BUDGET
+        self.files = WorkerFiles()
 
     def ranges(self) -> dict[int, int]:
         """Return the chunks' ends by their starts."""
@@ -106,6 +108,8 @@ class FinishedChunks:
     ) -> None:
         """Keep a chunk if there is room. ``found`` has the notebook's objects and their paths."""
         for at, part in _finished_parts(start, result):
+            if at not in self._kept:
+                self.files.note_chunk(at, part)
             if not part.done or at in self._kept or (self._room <= 0 and not always):
                 continue
             sink = _Sink()

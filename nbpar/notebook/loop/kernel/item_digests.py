@@ -6,7 +6,14 @@ from typing import Any
 
 from nbpar.notebook.loop.tracking.digests import value_digest
 from nbpar.notebook.loop.tracking.object_refs import ObjectPaths
-from nbpar.notebook.loop.tracking.objects import is_simple
+from nbpar.notebook.loop.tracking.objects import is_simple, rough_size
+
+#: Reading more than this many bytes for a digest would delay an error or an interrupt too long.
+MOST_BYTES = 256 << 20
+
+
+def _digest_if_small(dataset: Any) -> bytes:
+    return value_digest(dataset, strict=False) if rough_size([dataset]) < MOST_BYTES else b""
 
 
 class ItemDigests:
@@ -21,7 +28,7 @@ class ItemDigests:
         self.shared: ObjectPaths | None = None
         self._before_change: dict[int, int] = {}
         self._at_stop: dict[int, int] = {}
-        self._of_dataset = 0
+        self._of_dataset = b""
 
     def _digest(self, item: Any) -> int:
         is_plain = is_simple((item,))
@@ -37,7 +44,7 @@ class ItemDigests:
     def note_stop(self, indices: Iterable[int]) -> None:
         if isinstance(self._items, dict) and not self._streamed:
             self._at_stop = {index: self._digest(self._items[index]) for index in indices}
-        self._of_dataset = self._digest(self._dataset)
+        self._of_dataset = _digest_if_small(self._dataset)
 
     def of(self, index: int, *, as_left: bool = False) -> int:
         """Return the digest of an item as the loop met it, or ``as_left`` by its iteration."""
@@ -48,4 +55,4 @@ class ItemDigests:
         return self._at_stop[index] if index in self._at_stop else self._digest(self._items[index])
 
     def has_dataset(self, dataset: Any) -> bool:
-        return self._of_dataset == self._digest(dataset)
+        return self._of_dataset == _digest_if_small(dataset)

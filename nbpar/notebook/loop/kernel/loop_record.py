@@ -2,6 +2,7 @@
 
 import ast
 import math
+import os
 import time
 from typing import Any, NamedTuple
 
@@ -11,17 +12,19 @@ from nbpar.notebook.loop.messages import is_own_name
 from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.loop.tracking.digests import value_digest
 from nbpar.notebook.loop.tracking.undo import Undo
+from nbpar.runtime.common.options import Options
+from nbpar.runtime.run import reporter
 from nbpar.transfer.objects.type_checks import is_code
 from .finished_chunks import FinishedChunks
-from .item_digests import ItemDigests
+from .item_digests import MOST_BYTES, ItemDigests
 from .items import LoopItems
 from .own_objects import OwnObjects
 from .refusals import cannot_resume
 from .stopped_state import StoppedState
 from .summary import listed
 
-#: Noting what data the workers read may delay an error by about this long, for data of this size.
-_DIGEST_SECONDS, _DIGEST_BYTES = 0.5, 256 << 20
+#: Noting what data the workers read may delay an error by about this many seconds.
+_DIGEST_SECONDS = 0.5
 
 
 class Progress(NamedTuple):
@@ -38,8 +41,12 @@ class Progress(NamedTuple):
 class LoopRecord:
     """This is filled in by a `LoopRunner`, and read by the one that resumes the loop."""
 
-    def __init__(self, namespace: dict[str, Any], workers: int) -> None:
-        self._namespace, self.workers = namespace, workers
+    def __init__(self, namespace: dict[str, Any], options: Options) -> None:
+        self._namespace, self.workers, self._is_quiet = (
+            namespace,
+            options.worker_count,
+            options.quiet,
+        )
         self.observed, self.chunks, self.progress = Observations(), FinishedChunks(), Progress()
         #: This is set once there is something to resume.
         self.items: ItemDigests | None = None
@@ -61,6 +68,13 @@ class LoopRecord:
         kept = sum(end - start for start, end in self.reused_ranges().items())
         return max(kept, self.progress.done if self._can_continue and self.progress.is_clean else 0)
 
+    @property
+    def can_resume(self) -> bool:
+        """Return whether the cell could be resumed with no change to what is above the loop."""
+        return not self._state.has_lasting_effects or (
+            self._can_continue and self.progress.is_clean
+        )
+
     def without_temporaries(self) -> list[range]:
         """Return the reused iterations whose temporaries never reached the notebook."""
         done, has_temporaries = self.progress.done, self.progress.has_temporaries
@@ -73,6 +87,8 @@ class LoopRecord:
     def start(self, plan: Plan, items: LoopItems) -> None:
         """Note how a try is split. Raise `LoopError` if the chunks that are kept do not fit it."""
         program = plan.program
+        if self.continues_at:
+            self._state.restore_own_variables()
         copies = {name: self._digest(name) for name in program.copied}
         if problem := self.items and self._what_has_changed(self.items, plan, items, copies):
             if not self.progress.has_ended:  # An earlier loop of the cell is just run again.
@@ -116,23 +132,35 @@ class LoopRecord:
     def note_cell(self) -> None:
         """Note what is needed to tell later whether anything has changed since the cell stopped."""
         self._state.note_cell()
+        self.chunks.files.note_stop()
         if self.items:
             kept = (at for pair in self.chunks.ranges().items() for at in range(*pair))
             self.items.note_stop({*range(self.progress.done), *kept})
         deadline = time.monotonic() + _DIGEST_SECONDS
         for name in () if self.progress.has_ended else sorted(self._read):
             value = self._namespace.get(name)
-            is_quick = time.monotonic() < deadline and objects.rough_size([value]) < _DIGEST_BYTES
+            is_quick = time.monotonic() < deadline and objects.rough_size([value]) < MOST_BYTES
             if is_quick and not is_code(value):
                 self._data[name] = self._digest(name)
 
-    def prepare(self, loop: ast.For, items: Any, handled: set[Any]) -> Undo:
+    def prepare(self, node: ast.For | ast.expr, handled: set[Any]) -> Undo:
         """Put the notebook in the state from which the loop goes on, and return how to undo that."""
+        changed = self.chunks.files.take_changed()
+        for span in (span for spans in changed.values() for span in spans):
+            self.chunks.drop(span.start, span.stop)
         done, ranges = self.progress.done, self.chunks.ranges().items()
         has_logs = sum(min(end, done) - min(start, done) for start, end in ranges) == done
+        if any(span.start < done for spans in changed.values() for span in spans):
+            self.progress = self.progress._replace(is_clean=False)
+        if changed:
+            files = listed(sorted(map(os.path.basename, changed))[:3]) + " and more" * (
+                len(changed) > 3
+            )
+            text = f"the iterations that used {files} are computed again, as that has changed."
+            reporter.choose(quiet=self._is_quiet).hint(text)
         can_continue = self._can_continue and self.progress.is_clean
         continues, redo = self._state.prepare(
-            loop, items, handled, can_continue=can_continue, has_logs=has_logs
+            node, handled, can_continue=can_continue, has_logs=has_logs
         )
         self.continues_at = done if continues else 0
         self.chunks.drop(0, self.continues_at)

@@ -19,12 +19,14 @@ from typing import Any
 
 from nbpar import units
 from nbpar.errors import LoopError, add_note
+from nbpar.notebook.loop.analysis.comprehensions import RESULT
 from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.errors import CannotSplit, Conflict
 from nbpar.notebook.loop.tracking import files, object_refs
 from nbpar.notebook.loop.worker.iterations import LoopTask
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.run.item_scheduler import ItemScheduler
+from nbpar.runtime.run.range_scheduler import RangeScheduler
 from nbpar.runtime.run.worker_driver import WorkerDriver
 from nbpar.transfer import gc_pause
 from nbpar.transfer.reducers.tracebacks import line_of
@@ -36,6 +38,7 @@ from .loop_record import LoopRecord, Progress
 from .refusals import refusal
 from .replay import LogReader, Replay
 from .request import LoopRequest
+from .seeding import SeedingCheck
 from .temporaries import LastValueFetcher
 
 
@@ -51,20 +54,27 @@ class LoopRunner:
         program = plan.program._replace(retries=retries, collects=collects)
         program = program._replace(may_skip=program.may_skip or collects)
         self.items = items = LoopItems(plan, value, program)
-        self._failures = Failures()
+        self._failures = Failures(is_comprehension=RESULT in plan.hidden)
         self.replay = Replay(plan, items, self._failures)
         self._task = LoopTask(items.program, items.members, items.dataset)
         arguments = [] if items.dataset is None else [(items.dataset, "dataset")]
         lazy = plan.outline.breaks or not (items.in_memory or items.feed.sliceable)
         # An iteration's log is dropped once it has been replayed.
-        scheduler = ItemScheduler(
-            items.feed, lazy=lazy, collect=collects, retries=retries, holds_results=False
+        in_ranges = program.copies and program.copies.repeats and not plan.outline.breaks
+        scheduler = (RangeScheduler if in_ranges else ItemScheduler)(
+            items.feed,
+            lazy=lazy and not in_ranges,
+            collect=collects,
+            retries=retries,
+            holds_results=False,
         )
         task = Task(self._task, namespace, arguments)
         used = functools.partial(getattr, self.replay, "begun")
         self.driver = WorkerDriver(task, scheduler, request.options, request.lease, count_used=used)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))
-        self._queue = ChunkQueue(self.driver, items, self.replay, self._files, record)
+        self._queue = ChunkQueue(
+            self.driver, items, self.replay, self._files, record, SeedingCheck(plan)
+        )
         self.fetcher = LastValueFetcher(plan, items, self.replay, self.driver, self._queue.workers)
         self._kernel_seconds, self._reused = 0.0, 0
         #: While this is set, an error comes from the run itself, and not from an iteration.
@@ -127,14 +137,15 @@ class LoopRunner:
             appended = self._files.appended_by_kernel()
             self._record.note_loop(progress, self.replay.own, self.items.digests, appended)
 
-    def _note_stop(self, *, in_kernel: bool, is_interrupt: bool) -> None:
-        """Keep the finished chunks of a loop that has stopped, in the kernel's program or not."""
+    def _note_stop(self, line: int, *, in_kernel: bool, is_interrupt: bool) -> None:
+        """Keep the finished chunks of a loop that has stopped, at a line of the kernel's program."""
         replay = self.replay
         self._queue.keep_the_rest()
         done = max(0, replay.begun - (not self._between_iterations))
         if self._record and in_kernel and not is_interrupt:
             self._record.chunks.drop(done, math.inf)  # The fault may be in what a worker computed.
-        has_begun = in_kernel or replay.has_read_value or replay.patched == done
+        is_past_first = replay.has_read_value and not self.plan.is_before_any_effect(line)
+        has_begun = in_kernel or is_past_first or replay.patched == done
         is_clean = self._between_iterations or not has_begun
         self._note_progress(Progress(done, is_clean, has_temporaries=not is_interrupt))
 
@@ -149,7 +160,7 @@ class LoopRunner:
                 raise
             except KeyboardInterrupt as error:
                 self._say_how_far(error, "The variables that only workers set are as before.")
-                self._note_stop(in_kernel=True, is_interrupt=True)
+                self._note_stop(0, in_kernel=True, is_interrupt=True)
                 raise
             except BaseException as error:
                 self._fail(error)
@@ -205,6 +216,7 @@ class LoopRunner:
     def _stop(self, line: int, *, failed: bool) -> None:
         self._files.check()
         self.replay.own.check_shared()
+        self._queue.seeding.check()
         if self.replay.begun:
             self.fetcher.bind(line, failed=failed)
 
@@ -222,7 +234,7 @@ class LoopRunner:
         frames, replay, items = self._program_frames(error), self.replay, self.items
         is_own = error is not replay.raised and not self._between_iterations
         self._stop(line := line_of(frames[0]) if frames and is_own else 0, failed=True)
-        self._note_stop(in_kernel=is_own, is_interrupt=False)
+        self._note_stop(line_of(frames[0]) if frames else 0, in_kernel=is_own, is_interrupt=False)
         index = replay.begun - 1
         if self._between_iterations:
             self._say_how_far(error, "")

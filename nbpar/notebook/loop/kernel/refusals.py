@@ -16,7 +16,6 @@ from nbpar.notebook.source import Source
 from nbpar.transfer.code.code_names import names_in
 
 _UNREADABLE = syntax.words("exec globals locals")
-_DRAWS = syntax.words("shuffle choice sample")
 _RESETS = syntax.words("load_state_dict reset_parameters apply copy_")
 
 
@@ -61,7 +60,6 @@ def check(plan: Plan) -> None:
     if plan.analysis.private:
         _check_private(plan)
         _check_training(plan)
-    _check_seeding(plan)
 
 
 def dependent_calls(plan: Plan) -> list[SerialCall]:
@@ -79,21 +77,25 @@ def _check_work(plan: Plan) -> None:
     in_order = sorted(dependent, key=lambda each: syntax.callee(each.call) == "set_params")
     call, name, reason = first = (in_order or serial_calls)[0]
     if not dependent:
-        does = "draws" if plan.programs.ownership.is_drawing(name) else f"needs `{name}`"
+        does = plan.programs.ownership.what_it_does(name)
         problem = f"`{plan.source.brief(call)}` {does}, and no other call is left for the workers"
-        raise CannotSplit(problem, line=call.lineno)
+        is_helper = syntax.callee(call) in plan.drawing_helpers()
+        remedy = "Compute the values on a line of the loop, and pass them to the function."
+        raise CannotSplit(problem, remedy * is_helper, call.lineno)
     problem = f"`{plan.source.brief(call)}` depends on `{name}`, which {reason}"
     raise _refuse(call.lineno, problem, _remedy_for(plan, first))
 
 
 def _remedy_for(plan: Plan, serial_call: SerialCall) -> str:
-    analysis, (call, name, _) = plan.analysis, serial_call
+    analysis, calls, (call, name, _) = plan.analysis, plan.outline.calls, serial_call
     if _optimizers(plan, analysis.mutated.keys() - analysis.bound):
         return (
             "Training steps follow one another: use %%nbpar --ddp, or split a loop over whole runs."
         )
     if any(map(estimators.continues, analysis.reachable(name).objects)):
         return "With warm_start=True each fit begins at the one before. Set it to False."
+    if any(syntax.callee(each) == "shuffle" and name in syntax.reads(each) for each in calls):
+        return f"Give each iteration a shuffled copy of its own, as rng.permutation({name}) is."
     if name not in analysis.expand(syntax.reads(call)):
         blocks = (node for node in plan.outline.nodes if isinstance(node, (ast.With, ast.Try)))
         around = (node for node in blocks if node.lineno <= call.lineno <= (node.end_lineno or 0))
@@ -131,17 +133,6 @@ def _check_training(plan: Plan) -> None:
         )
         remedy = "Use %%nbpar --ddp, or make the model and its optimizer inside the loop."
         raise _refuse(line, problem, remedy)
-
-
-def _check_seeding(plan: Plan) -> None:
-    """Refuse a loop that seeds a global generator in workers, and draws on it in the kernel."""
-    seeds = [c for c in plan.outline.calls if syntax.callee(c) in ("seed", "manual_seed")]
-    for call in syntax.calls(*plan.programs.kernel_body) if seeds else ():
-        if "rand" in (name := ast.unparse(call.func)) or syntax.callee(call) in _DRAWS:
-            seed = f"the seed from line {seeds[0].lineno}"
-            problem = f"`{name}` must run in the notebook, where {seed} does not reach"
-            remedy = "Draw on a generator of the iteration's own, and into a new variable."
-            raise _refuse(call.lineno, problem, remedy)
 
 
 def _check_private(plan: Plan) -> None:

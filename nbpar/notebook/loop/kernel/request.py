@@ -58,6 +58,8 @@ def read(
         retries = whole_number("retries", flags.value_of(arguments.retries or "0"), 0, "2")
         if arguments.errors not in (None, "raise", "collect"):
             raise OptionError("errors", "raise or collect", "collect", arguments.errors)
+    if arguments.resume and options.worker_count == 0:
+        raise UsageError("--resume needs workers. With --workers 0, every iteration runs again.")
     collects = arguments.errors == "collect"
     return LoopRequest(
         namespace, source, options, lease, private, arguments.resume, retries, collects

@@ -48,14 +48,17 @@ class CellRecords:
             keys[site] = text, counts[text]
         return keys
 
-    def begin(self, site: Site, loop: ast.For, items: Any) -> LoopRecord | None:
+    def prepare(self, site: Site) -> None:
+        """Put the notebook in the state from which a stopped loop goes on."""
+        if record := self._old.get(site):
+            self._redos.append(record.prepare(site.node, self._handled))
+
+    def begin(self, site: Site) -> LoopRecord | None:
         """Return the record for a loop that is about to run. One inside another loop has none."""
         if site.is_repeated:
             return None
-        if record := self._old.get(site):
-            self._redos.append(record.prepare(loop, items, self._handled))
-        request = self._request
-        self._records[site] = record or LoopRecord(request.namespace, request.options.worker_count)
+        new = LoopRecord(self._request.namespace, self._request.options)
+        self._records[site] = new if site in self._records else self._old.get(site, new)
         return self._records[site]
 
     def discard(self, site: Site) -> None:
@@ -84,6 +87,7 @@ class CellRecords:
         _stopped.clear()
         _stopped.update({keys[site]: self._old[site] for site in not_reached})
         _stopped.update({keys[site]: record for site, record in records.items()})
-        if error and (count := sum(record.finished for record in records.values())):
+        can_resume = all(record.can_resume for record in records.values())
+        if error and can_resume and (count := sum(record.finished for record in records.values())):
             finished = units.count(count, "finished iteration")
             add_note(error, f"To reuse the {finished}, run the cell again with --resume.")

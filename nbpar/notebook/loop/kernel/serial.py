@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbpar.notebook.loop.analysis import syntax
+from nbpar.notebook.loop.analysis.comprehensions import RESULT
 from nbpar.notebook.loop.compile.programs import function_code
 from nbpar.runtime.common.tasks import Cell, Task
 from nbpar.runtime.run.feed import Feed
@@ -30,7 +31,7 @@ def run(
     code = function_code(request.source, loop, "__items, __failed", bound, body)
     cell = Cell(code, None, list(names_in(code).reads), set(), {})
     driver = InlineDriver(Task(cell, namespace), ItemScheduler(feed := Feed([()])), request.options)
-    failures, index, item = Failures(), start, None
+    failures, index, item = Failures(is_comprehension=RESULT in syntax.reads(loop)), start, None
 
     def seeded() -> Iterator[Any]:
         nonlocal index, item

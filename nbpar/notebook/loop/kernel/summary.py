@@ -80,7 +80,8 @@ def division(plan: Plan, seconds: float, repeated: int) -> list[str]:
         rest = len({each.call.lineno for each in serial_calls}) - 1
         others = f", like calls on {units.count(rest, 'other line')}" if rest else ""
         which = f"`{plan.source.brief(call)}` on line {call.lineno}"
-        cause = "it draws" if plan.programs.ownership.is_drawing(name) else f"of `{name}`"
+        does = plan.programs.ownership.what_it_does(name)
+        cause = f"of `{name}`" if does.startswith("needs") else f"it {does}"
         parts.append(f"{which} was not parallel because {cause}{others}")
     return parts
 

@@ -43,7 +43,7 @@ class _ByValue(pickle.Pickler):
         if rng.is_generator(kind):  # Each worker has a stream of its own.
             return tuple, ((kind.__name__,),)
         if objects.is_one_of(obj, "torch", "Tensor"):
-            return tuple, ((str(obj.dtype), obj.detach().cpu().numpy()),)
+            return tuple, ((str(obj.dtype), obj.detach().cpu().numpy(), obj.is_leaf and obj.grad),)
         if objects.is_one_of(obj, "pandas", "Series"):
             return tuple, ((obj.name, str(obj.dtype), obj.index.to_numpy(), obj.to_numpy()),)
         if objects.is_one_of(obj, "pandas", "DataFrame"):

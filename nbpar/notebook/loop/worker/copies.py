@@ -55,8 +55,8 @@ class WorkerCopies:
             self._undo.save(name, namespace[name])
         #: These objects were made before the chunk began. The kernel has its own by now.
         self.left_over: dict[int, Any] = {}
-        #: The last chunk took this long besides its own iterations, and this was for a repeated one.
-        self.chunk_seconds = self._repeat_seconds = 0.0
+        #: The last chunk took this long besides its iterations.
+        self.chunk_seconds = 0.0
         self._next, self._has_repeated, self._has_tried = 0, False, False
         self._initial = self._start = b""
         self._watched: Watched | None = None
@@ -83,7 +83,7 @@ class WorkerCopies:
 
     def begin(self, start: int, recorder: Recorder, repeat: Callable[[Any], None]) -> None:
         """Bring the copies to the state that is predicted for the iteration ``start``."""
-        self._began, self._repeat_seconds = time.perf_counter(), 0.0
+        self._began, repeat_seconds = time.perf_counter(), 0.0
         self._initial = self._initial or self._digest(recorder.shared)
         # One chunk is predicted even if this worker had the one before, so that whether a loop is
         # refused does not depend on how soon the other workers start.
@@ -103,9 +103,9 @@ class WorkerCopies:
             began, recorder.index = time.perf_counter(), start - 1
             repeat(self._items[start - 1])
             self._drop_temporaries()
-            self._repeat_seconds = time.perf_counter() - began
+            repeat_seconds = time.perf_counter() - began
         self._start = self._digest(recorder.shared)
-        self.chunk_seconds = time.perf_counter() - self._began
+        self.chunk_seconds = time.perf_counter() - self._began - repeat_seconds
 
     def catch_up(self, index: int, recorder: Recorder) -> None:
         """Run the quick statements of an iteration."""
@@ -137,7 +137,7 @@ class WorkerCopies:
         now = time.perf_counter()
         self.chunk_seconds += now - began
         self._busy_seconds += now - self._began
-        self._own_seconds += self.chunk_seconds - self._repeat_seconds
+        self._own_seconds += self.chunk_seconds
         if self._watched and self._own_seconds > max(_SLOW_SECONDS, self._busy_seconds / 2):
             problem = f"following the changes to {self._watched.label} takes longer than the work"
             raise CannotSplit(problem, name=self._copies.names[0], is_final=True)

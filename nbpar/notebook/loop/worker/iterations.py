@@ -105,7 +105,7 @@ class LoopTask(TaskHooks):
             )
             raise reason
         if recorder.running:
-            self._runner.opened[path, use] = self.status.item
+            self._runner.opened[path, use, self.status.item] = None
 
     def __call__(self, item: Any) -> Any:
         return self.start_chunk(0)(item)
@@ -144,8 +144,8 @@ class _ChunkRunner:
         self._chunk = ChunkValues(0)
         #: This is the iteration that ended the loop, if this worker has seen one.
         self._end = sys.maxsize
-        #: This gives, by path and use, the last of the chunk's iterations to open a file.
-        self.opened: dict[tuple[str, int], int] = {}
+        #: This has the path, the use and the iteration for each file that the chunk has opened.
+        self.opened: dict[tuple[str, int, int], None] = {}
 
     def begin(self, start: int) -> Callable[[Any], Any]:
         """Return a function that runs an item, and gives its `IterationLog` or its log's end."""
@@ -230,7 +230,7 @@ class _ChunkRunner:
         self.history.add(chunk)
         if recorder.cannot_split:
             return ChunkResult(STATE.own_key(), self.guard.caches, recorder.cannot_split)
-        opened = [(*how, at) for how, at in self.opened.items()]
+        opened = list(self.opened)
         latest = zip(program.temporaries, chunk.values[-len(program.temporaries) :], strict=False)
         small = {n: v for n, v in latest if type(v) in ATOMS and sys.getsizeof(v) < _SMALL_BYTES}
         recorded = count, values, logs, recorder.has_events, ends, small, opened, states

@@ -328,7 +328,7 @@ def test_a_generator_in_np_array_is_read_as_a_list(nb):
 
 def test_a_cell_with_no_work_says_so(nb):
     reply = nb.run("%%nbpar --loop\nfor a in 'xy': print(a)\nfor b in 'z': print(b)")
-    assert (reply.stdout, "nothing in this cell had work" in reply.stderr) == ("x\ny\nz\n", True)
+    assert (reply.stdout, "nothing in this cell was split" in reply.stderr) == ("x\ny\nz\n", True)
 
 
 def test_a_seeded_notebook_repeats_although_a_loop_starts_again(nb):

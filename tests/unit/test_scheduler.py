@@ -1,4 +1,4 @@
-"""These tests drive the two scheduling policies with no processes."""
+"""These tests drive the scheduling policies with no processes."""
 
 import itertools
 import random
@@ -12,12 +12,13 @@ from nbpar.errors import WorkerDied
 from nbpar.runtime.common.status_page import Stage
 from nbpar.runtime.run.feed import Feed
 from nbpar.runtime.run.item_scheduler import ItemScheduler
+from nbpar.runtime.run.range_scheduler import RangeScheduler
 from nbpar.runtime.run.scheduler import RankScheduler
 from nbpar.runtime.run.worker_handle import Phase
 
 
-def items(source, size=2, function=lambda item: item * 10, **options):
-    return FakeWorkers(ItemScheduler(Feed([source]), **options), size, function)
+def items(source, size=2, function=lambda item: item * 10, policy=ItemScheduler, **options):
+    return FakeWorkers(policy(Feed([source]), **options), size, function)
 
 
 def with_long_chunk(**options):
@@ -30,9 +31,10 @@ def with_long_chunk(**options):
     return workers
 
 
+@pytest.mark.parametrize("policy", [ItemScheduler, RangeScheduler])
 @given(st.integers(0, 300), st.integers(1, 5), st.booleans(), st.integers())
-def test_each_item_runs_once_whatever_the_order_and_the_cuts(count, size, lazy, seed):
-    workers, rng = items(range(count), size, lazy=lazy), random.Random(seed)
+def test_each_item_runs_once_whatever_the_order_and_the_cuts(policy, count, size, lazy, seed):
+    workers, rng = items(range(count), size, policy=policy, lazy=lazy), random.Random(seed)
 
     def finish_any(_):
         handle = rng.choice(workers.having(Phase.BUSY))
@@ -40,6 +42,23 @@ def test_each_item_runs_once_whatever_the_order_and_the_cuts(count, size, lazy, 
 
     assert workers.run(finish_any) == [item * 10 for item in range(count)]
     assert sorted(workers.called) == list(range(count))
+
+
+def test_with_ranges_a_worker_keeps_to_its_own_and_then_halves_another():
+    workers = items(range(12), 2, policy=RangeScheduler)
+    for _ in range(7):
+        workers.scheduler.dispatch()
+        workers.finish(0, 1)
+    assert [chunk.start for chunk in workers.sent] == [0, 6, 1, 2, 3, 4, 5, 10]
+
+
+def test_the_range_of_a_lost_worker_is_finished():
+    workers = items(range(12), 2, policy=RangeScheduler, collect=True)
+    workers.scheduler.dispatch()
+    workers.die(1, 6)
+    results = workers.run()
+    assert isinstance(results.pop(6), WorkerDied)
+    assert results == [item * 10 for item in range(12) if item != 6]
 
 
 def test_chunks_grow_to_twenty_milliseconds_then_to_a_hundred_and_shrink_at_the_end():

@@ -59,7 +59,7 @@ class LoopCell:
                     raise runner.refusal
             runner.summaries.finish()
             if not runner.has_found_work and (not self._only or self._only.is_apply):
-                runner.summaries.hint_once("nothing in this cell had work for the workers.")
+                runner.summaries.hint_once("nothing in this cell was split, so it ran as it is.")
             return value
         finally:
             namespace[sites.HOOK], runner.refusal = outer, None

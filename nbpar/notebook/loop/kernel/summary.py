@@ -103,6 +103,7 @@ class Summaries:
         if not site.is_repeated:
             self._show(site, outcome)
             return
+        reporter.choose(quiet=self._is_quiet).withdraw()
         old = self._waiting.get(site, Outcome(True))
         self._waiting[site] = outcome._replace(
             ran=old.ran + outcome.ran,

@@ -107,6 +107,21 @@ def test_generated_loops_never_differ_silently(nb, count, strategy):
     assert verdicts.count("undone") < len(verdicts) / 20
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("strategy", [cells, cells_with_state])
+@pytest.mark.parametrize("count", [15, marks.full(150)])
+def test_generated_loops_resume_to_the_plain_result(nb, count, strategy):
+    said = []
+
+    @settings(max_examples=count)
+    @given(strategy())
+    def compare_each(cell):
+        said.append(compare(nb, *cell, "--resume")["said"])
+
+    compare_each()
+    assert sum("reused" in text for text in said) > len(said) / 8
+
+
 @marks.pandas
 @each(cases.PANDAS + state_cases.FRAMES)
 def test_splits_loops_over_frames(nb, case):

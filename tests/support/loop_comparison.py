@@ -80,6 +80,26 @@ def excused(said):
     return set(re.findall(r"\w+", " ".join(lists)))
 
 
+def stop_once(shell, cell):
+    """Run the cell with an `f` that fails for some values. Return whether it offers to resume."""
+    space, good = shell.user_ns, shell.user_ns["f"]
+    exec("def f(x):\n    assert x not in (5, 6)\n    return x * x + 1", space)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            shell.run_cell_magic("nbpar", "--loop", cell)
+    except AssertionError as error:
+        return "--resume" in str(getattr(error, "__notes__", ""))
+    except Exception:
+        return False
+    finally:
+        space["f"] = good
+    return False
+
+
+class NotStopped(Exception):
+    pass
+
+
 def observe(setup, cell, flags, after, skipped=()):
     shell = get_ipython()
     space = shell.user_ns
@@ -93,6 +113,8 @@ def observe(setup, cell, flags, after, skipped=()):
             code = HELPERS + textwrap.dedent(setup)
             exec(compile(code, shell.compile.cache(code, 0), "exec"), space)
             space["splitting"] = flags is not None
+            if flags == "--resume" and not stop_once(shell, cell):
+                raise NotStopped
             with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
                 try:
                     if flags is None:
@@ -119,9 +141,16 @@ def observe(setup, cell, flags, after, skipped=()):
 
 
 def compare(setup, cell, flags="", after=""):
-    """Print as JSON the verdict (parallel, noted, refused or undone) and what differs."""
+    """Print as JSON the verdict (parallel, noted, refused or undone) and what differs.
+
+    With the flag `--resume`, the cell is first run so that it fails.
+    """
     cell = textwrap.dedent(cell).strip("\n") + "\n"
-    found, said = observe(setup, cell, flags, after)
+    try:
+        found, said = observe(setup, cell, flags, after)
+    except NotStopped:
+        json.dump({"verdict": "not stopped", "said": "", "differences": {}}, sys.stdout)
+        return
     expected, _ = observe(setup, cell, None, after, excused(said))
     verdict = "noted" if "not parallel" in said else "parallel"
     if (found["error"] or "").startswith("LoopError"):

@@ -117,6 +117,11 @@ def train(): return g(config["width"])
 for x in xs:
     config["width"] = f(x)
     out.append(train())
+## the shape of the array that is filled
+grid = np.zeros((12, 3))
+for x in xs:
+    for j in range(grid.shape[1]):
+        grid[x, j] += f(j + grid.shape[0])
 ## keys by that name
 done = {3: 0}
 for x in xs:
@@ -440,6 +445,13 @@ models = {}
 for x in xs:
     models[x] = Ridge(x + 1)
     models[x].fit(X, y)
+## a tree that counts its queries
+from sklearn.neighbors import KNeighborsRegressor
+near = KNeighborsRegressor().fit(X, y)
+--
+for x in xs:
+    out.append(near.predict(X[x : x + 1]))
+after: del near
 ## a result that holds its input
 for n in (5, 9):
     m = HDBSCAN(min_cluster_size=n, copy=True).fit(X)
@@ -556,6 +568,16 @@ for x, row in enumerate(axes):
     y = there(x)
     for ax in row:
         ax.plot([0, y])
+## an object that notes where it was drawn
+class Curve:
+    def __init__(self, y): self.y = y
+    def plot(self, ax, label):
+        self.title = ax.set_title(label).get_text()
+        ax.plot([0, self.y])
+--
+for x in xs[:3]:
+    curve = Curve(there(x))
+    curve.plot(axes[0, 0], f"{x}")
 ## a colormap
 shade = plt.get_cmap("Set2")
 --
@@ -583,6 +605,9 @@ df["c"] = [{"n": n} for n in range(8)]
 --
 df["d"] = df.c.apply(lambda box: loud(box.pop("n")))
 says: 8 iterations ran in
+## each column from itself
+for name in ("a", "c"):
+    df[name] = df[name].map(lambda v: f(v) / 2)
 ## apply with what is not a function
 df["c"] = df.s.map({"a": 1})
 top = df[["a"]].apply("max")

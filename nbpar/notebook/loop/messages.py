@@ -61,6 +61,8 @@ class WorkerProgram(NamedTuple):
     inner_lines: frozenset[int]
     break_lines: frozenset[int]
     last_line: int
+    #: This is set if more of the workers' program may follow the kernel's last statement.
+    ends_in_worker: bool
     #: The kernel's program may change a value from the log, or may leave some values unread.
     may_mutate: bool
     may_skip: bool

@@ -36,8 +36,8 @@ class LoopRewriter:
         self.original_items = items
         self.has_new_items = False
         self._has_subscript = any(isinstance(n, ast.Subscript) for n in syntax.walk(*loop.body))
-        #: The new loop sets these names, and expects these lists in the notebook.
-        self.added, self.lookups = set[str](), dict[str, list[Any]]()
+        #: The new loop sets these names, and expects these values in the notebook.
+        self.added, self.lookups = set[str](), dict[str, Any]()
 
     def inline(self, functions: Collection[str]) -> None:
         if functions:
@@ -50,6 +50,20 @@ class LoopRewriter:
             moved = LateStores(self.loop, self._namespace)
             self.loop = moved.loop
             self.added |= moved.added
+
+    def name_shapes(self) -> None:
+        """Look up ``image.shape`` beforehand, if the body only sets elements of that array."""
+        if not self._has_subscript:
+            return
+        writes, bound = syntax.writes(*self.loop.body), syntax.binds(self.loop)
+        resized = {w.name for w in writes if w.method or not _is_element_store(w, self.loop)}
+        for name in sorted({w.name for w in writes} - resized - bound):
+            if type(self._namespace.get(name)) in objects.loaded("numpy", "ndarray"):
+                loop = syntax.copied(self.loop)
+                nodes = (n for s in loop.body for n in syntax.own_nodes(s))
+                if places := [n for n in nodes if _is_shape_of(name, n)]:
+                    self.lookups[new := f"{OWN_PREFIX}shape_{name}"] = self._namespace[name].shape
+                    self.loop = syntax.with_name_for(places, new, loop)
 
     def flatten(self, workers: int) -> None:
         """Merge in an inner loop that is the whole body, while there are too few items."""
@@ -206,6 +220,18 @@ class LoopRewriter:
 def _elements_of(name: str, loop: ast.For) -> list[ast.Subscript]:
     found = (node for node in syntax.walk(*loop.body) if isinstance(node, ast.Subscript))
     return [node for node in found if getattr(node.value, "id", "") == name]
+
+
+def _is_element_store(write: syntax.Write, loop: ast.For) -> bool:
+    stores = _elements_of(write.name, loop)
+    return any(write.node in (each, each.value) and type(each.ctx) is ast.Store for each in stores)
+
+
+def _is_shape_of(name: str, node: ast.AST) -> bool:
+    match node:
+        case ast.Attribute(ast.Name(whole), "shape", ast.Load()):
+            return whole == name
+    return False
 
 
 def _may_need_index(obj: Any) -> bool:

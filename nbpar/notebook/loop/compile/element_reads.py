@@ -96,7 +96,7 @@ class ElementReads:
             return tests == sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
         if name not in self._names or name in self._symbols.expand(syntax.reads(node) - {name}):
             return False
-        if any(isinstance(n, syntax.SCOPES) for n in ast.walk(node)):
+        if name in syntax.reads(*(n for n in ast.walk(node) if isinstance(n, syntax.SCOPES))):
             return False
         if any(write.name == name for write in syntax.writes(node)):
             return False

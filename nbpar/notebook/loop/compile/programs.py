@@ -155,6 +155,7 @@ class Programs:
             inner_lines=frozenset(split.inner_lines),
             break_lines=frozenset(split.break_lines),
             last_line=last_line,
+            ends_in_worker=split.ends_in_worker,
             may_mutate=split.may_mutate,
             may_skip=bool(split.skipping),
         )

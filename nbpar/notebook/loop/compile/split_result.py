@@ -49,6 +49,8 @@ class SplitResult:
         self._written, self._stored = set[str](), set[str]()
         #: This gives, for each kernel line, where the work that may follow it is in `in_workers`.
         self._follows: dict[int, int] = {}
+        #: This was the length of `in_workers` after the kernel's last statement.
+        self._last_end = 0
         kinds = ast.Assign, ast.For, ast.NamedExpr
         self._assigned = syntax.binds(*(n for n in syntax.walk(*loop.body) if isinstance(n, kinds)))
 
@@ -62,7 +64,7 @@ class SplitResult:
             self.inner_lines.pop(node.lineno, None)
         del self.in_kernel[to.in_kernel :], self.in_workers[to.in_workers :]
         del self.serial_calls[to.serial_calls :]
-        self.skipping = to.skipping
+        self.skipping, self._last_end = to.skipping, -1
 
     def used_later(self, *, changed: bool = False) -> dict[int, tuple[str, ...]]:
         """Return, by kernel line, the temporaries that the workers then read, or may change."""
@@ -74,6 +76,11 @@ class SplitResult:
         ]
         later = {line: used[start:] for line, start in self._follows.items() if used[start:]}
         return {line: tuple(sorted(set.union(*names))) for line, names in later.items()}
+
+    @property
+    def ends_in_worker(self) -> bool:
+        """Return whether a worker may run more after the kernel's last statement."""
+        return len(self.in_workers) != self._last_end
 
     @property
     def has_work(self) -> bool:
@@ -128,6 +135,7 @@ class SplitResult:
             self.inner_lines[node.lineno] = syntax.binds(outermost)
             self.written_early |= self._written
         self._follows.setdefault(node.lineno, follows)
+        self._last_end = -1 if self.inner_loops else len(self.in_workers)
         self._stored.update(ownership.in_worker(_stored(node)))
         for part in ast.walk(rewritten):
             if isinstance(part, (*syntax.DEFINITIONS, ast.GeneratorExp)):

@@ -70,6 +70,7 @@ class Attempts:
         request, namespace = self.request, self.request.namespace
         rewriter = LoopRewriter(request.source, self.loop, self.items, namespace)
         try:
+            rewriter.name_shapes()
             rewriter.flatten(self.record.workers if self.record else request.options.worker_count)
             rewriter.take_own_elements(observed.changed, observed.not_copied)
             rewriter.index_parts(observed.not_copied)

@@ -149,7 +149,7 @@ class Replay:
                 raise Conflict(problem, "Finish changing the value before storing it.", line)
 
     def _finish(self) -> None:
-        if self._program.last_line in self._program.read_later:
+        if self._program.ends_in_worker:
             self._check_still_used()
         while self._at < len(self._log):
             self._apply_patches()

@@ -152,7 +152,7 @@ class Snapshot:
             if type(obj) is types.FunctionType and objects.is_users(obj):
                 self._calls_len |= "len" in obj.__code__.co_names
             if nature == OPAQUE:
-                if self._figures or not is_figure_part(obj):
+                if not _only_counts(obj) and (self._figures or not is_figure_part(obj)):
                     self._opaque.append((label, obj, mutations.full_digest(obj, self._mapped)))
                 continue
             members, named = objects.contents(obj), objects.attributes(obj)
@@ -221,6 +221,11 @@ class Snapshot:
             self._add_results(found)
             return [c for c in found if not (c.grew and c.label in self.caches)]
         return found
+
+
+def _only_counts(obj: Any) -> bool:
+    """Return whether the object never changes, except for counting how often it was asked."""
+    return objects.is_one_of(obj, "sklearn.neighbors", "KDTree BallTree")
 
 
 def _is_numbering(obj: Any) -> bool:

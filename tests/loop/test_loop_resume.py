@@ -232,3 +232,9 @@ def test_frames(nb, cell):
     nb.run("import pandas as pd\ndf = pd.DataFrame({'x': range(9), 'y': 0})")
     stop_and_resume(nb, cell)
     assert nb.eval("df.y.tolist(), calls()") == ([x * x for x in range(9)], list(range(9)))
+
+
+def test_an_object_that_all_the_items_hold_is_still_the_notebooks(nb):
+    loop = "for x, held in [(x, config) for x in range(9)]:\n    out.append((work(x), held))"
+    stop_and_resume(nb, f"config, out = {{}}, []\n{loop}", "-n 2")
+    assert nb.eval("[y for y, held in out if held is config]") == SQUARES

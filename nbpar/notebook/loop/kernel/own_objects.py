@@ -64,7 +64,9 @@ class OwnObjects:
         if (key := path[0])[0] == LOG:
             return follow(bodies(dict(self.recent.values())[key[1]]), path[1:], {})
         found = self.copies.by_path[path] if key[0] == COPY else self._follow(key, path[1:])
-        self.found[id(found)] = found, path
+        _, known = self.found.setdefault(id(found), (found, path))
+        if key[0] == known[0][0] == "item" and key < known[0]:  # Several items may hold it.
+            self.found[id(found)] = found, path
         return found
 
     def _follow(self, key: Any, steps: ObjectPath) -> Any:

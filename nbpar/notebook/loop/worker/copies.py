@@ -130,7 +130,7 @@ class WorkerCopies:
         if self._copies.removes_fits and any(map(estimators.continues, self._estimators)):
             raise CannotSplit("an estimator starts each fit from the one before")
 
-    def end(self, end: int, shared: ObjectPaths) -> CopyStates:
+    def end(self, end: int, shared: ObjectPaths) -> CopyStates | None:
         """Finish a chunk. Raise `CannotSplit` if the copies have cost more than they gain."""
         began, self._next = time.perf_counter(), end
         states = CopyStates(self._initial, self._start, self._digest(shared), self._has_repeated)
@@ -141,4 +141,4 @@ class WorkerCopies:
         if self._watched and self._own_seconds > max(_SLOW_SECONDS, self._busy_seconds / 2):
             problem = f"following the changes to {self._watched.label} takes longer than the work"
             raise CannotSplit(problem, name=self._copies.names[0], is_final=True)
-        return states
+        return states if self._copies.names else None

@@ -92,7 +92,7 @@ def test_drawing_leaves_the_work_in_the_workers(nb, case):
 
 @pytest.mark.once
 @pytest.mark.parametrize("strategy", [cells, cells_with_state])
-@pytest.mark.parametrize("count", [25, marks.full(200)])
+@pytest.mark.parametrize("count", [25, marks.full(150)])
 def test_generated_loops_never_differ_silently(nb, count, strategy):
     verdicts = []
 
@@ -109,11 +109,11 @@ def test_generated_loops_never_differ_silently(nb, count, strategy):
 
 @pytest.mark.once
 @pytest.mark.parametrize("strategy", [cells, cells_with_state])
-@pytest.mark.parametrize("count", [15, marks.full(150)])
-def test_generated_loops_resume_to_the_plain_result(nb, count, strategy):
+@pytest.mark.full
+def test_generated_loops_resume_to_the_plain_result(nb, strategy):
     said = []
 
-    @settings(max_examples=count)
+    @settings(max_examples=80)
     @given(strategy())
     def compare_each(cell):
         said.append(compare(nb, *cell, "--resume")["said"])

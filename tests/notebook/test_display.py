@@ -47,7 +47,7 @@ def test_a_run_that_stops_counts_its_failure(eager):
 
 
 def test_a_hint_is_given_once_in_a_cell(nb):
-    nb.run("import random\ndice = random.Random(1)")
+    nb.run("import random\ndice = random.Random()")
     reply = nb.run("for _ in range(3): nbpar.map(lambda i: dice.random(), range(4))")
     assert reply.stderr.count("separate random stream") == 1
 

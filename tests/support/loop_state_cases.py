@@ -239,6 +239,14 @@ with timer():
     for x in xs:
         out.append(f(x))
 says: did not enter the `with` on line 2
+## a progress bar around a nest that runs as it is
+from tqdm import tqdm
+--
+ys = [f(x) for x in xs]
+for a in tqdm(ys[:3]):
+    for b in (1, 2):
+        total += a * b
+says: 3/3
 ## quick comprehensions run as they are
 k = 5
 pairs = [(x, (last := x + k)) for x in xs]

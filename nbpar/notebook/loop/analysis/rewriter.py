@@ -31,13 +31,25 @@ class LoopRewriter:
     def __init__(
         self, source: Source, loop: ast.For, items: Any, namespace: dict[str, Any]
     ) -> None:
+        self._bar = items if is_progress_bar(items) else None
+        self._total = getattr(self._bar, "total", None)
+        items = items if self._bar is None else items.iterable
         self.loop, self.items, self._source, self._namespace = loop, items, source, namespace
         #: This gives the original loop's items, also after they have been taken from an iterator.
-        self.original_items = items
+        self._given = items
         self.has_new_items = False
         self._has_subscript = any(isinstance(n, ast.Subscript) for n in syntax.walk(*loop.body))
         #: The new loop sets these names, and expects these values in the notebook.
         self.added, self.lookups = set[str](), dict[str, Any]()
+
+    def iterable(self, *, rewritten: bool) -> Any:
+        """Return what the new loop, or else the original one, runs over, with its progress bar."""
+        items = self.items if rewritten else self._given
+        if self._bar is None:
+            return items
+        self._bar.iterable = items
+        self._bar.total = len(items) if rewritten and self.has_new_items else self._total
+        return self._bar
 
     def inline(self, functions: Collection[str]) -> None:
         if functions:
@@ -172,17 +184,12 @@ class LoopRewriter:
         form = f"for {', '.join(targets)}, in ITEMS:\n BODY"
         (loop,) = syntax.template(form, self.loop, ITEMS=self.loop.iter, BODY=body)
         self.loop, self.has_new_items = cast(ast.For, loop), True
-        if is_progress_bar(self.items):
-            self.items.iterable, self.items.total = items, len(items)
-        else:
-            self.items = items
+        self.items = items
 
     def _listed(self, limit: int) -> list[Any] | None:
         """Return the items, if there are fewer than ``limit`` and listing them has no effect."""
         node, namespace = self.loop.iter, self._namespace
-        items = self.items.iterable if is_progress_bar(self.items) else self.items
-        if items is not self.items and self.original_items is self.items:
-            self.original_items = items
+        items = self.items
         sources = {name for name in syntax.reads(node) if not is_kernel_only(namespace.get(name))}
         writes = {w.name for w in syntax.writes(*self.loop.body) if w.depth == 0}
         if type(items) is not range and sources & (syntax.binds(*self.loop.body) | writes):
@@ -202,7 +209,7 @@ class LoopRewriter:
             return None
         first = list(itertools.islice(items, limit))
         is_all = len(first) < limit
-        self.items = self.original_items = first if is_all else itertools.chain(first, items)
+        self.items = self._given = first if is_all else itertools.chain(first, items)
         return first if is_all else None
 
     def _is_independent(self, inner: ast.For) -> bool:

@@ -76,7 +76,7 @@ class Attempts:
             rewriter.index_parts(observed.not_copied)
             rewriter.inline(observed.inlined or ())
             rewriter.store_late()
-            self.items = rewriter.original_items
+            self.items = rewriter.iterable(rewritten=False)
             namespace.update(rewriter.lookups)
             return self._run(self._planned(rewriter, observed), rewriter)
         finally:
@@ -104,7 +104,11 @@ class Attempts:
         return plan
 
     def _run(self, plan: Plan, rewriter: LoopRewriter) -> Outcome:
-        runner = LoopRunner(plan, rewriter.items, self.request, self.record)
+        try:
+            runner = LoopRunner(plan, rewriter.iterable(rewritten=True), self.request, self.record)
+        except CannotSplit:
+            self.items = rewriter.iterable(rewritten=False)
+            raise
         self._runs += 1
         try:
             return runner.execute()._replace(restarted=self._runs > 1)
@@ -115,8 +119,8 @@ class Attempts:
                 reporter.choose(quiet=self.request.options.quiet).withdraw()
             else:
                 self._runs -= 1
-            if not rewriter.has_new_items:
-                self.items = runner.items.again()
+            is_new = rewriter.has_new_items
+            self.items = rewriter.iterable(rewritten=False) if is_new else runner.items.again()
             if isinstance(error, CannotSplit):
                 raise runner.located(error) from None
             raise CannotSplit(str(error).partition("\n")[0]) from None

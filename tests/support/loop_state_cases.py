@@ -518,7 +518,7 @@ for x in xs[:3]:
     draw(there(x))
 ## a helper that computes and draws
 def study(x, ax, scale=2):
-    y = there(x) * scale
+    y: float = there(x) * scale
     ax.plot([0, y])
     ax.set_title(f"{x}")
     return y

@@ -72,6 +72,7 @@ class Inliner(ast.NodeTransformer):
         definition = _definition_of(function, self._namespace)
         if not definition or (arguments := _arguments(function, call)) is None:
             return []
+        syntax.DeclarationRemover().generic_visit(definition)
         prefix = f"{OWN_PREFIX}{len(self.added)}_"
         renamed = {name: prefix + name for name in {*arguments, *syntax.binds(*definition.body)}}
         self.added.update(renamed.values())

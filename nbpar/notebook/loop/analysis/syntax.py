@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from nbpar.notebook import name_usage
 
@@ -172,6 +172,24 @@ def _writes(node: ast.AST) -> list[Write]:
         local = binds(*(part.target for part in node.generators))
         return [write for write in found if write.name not in local]
     return found
+
+
+class StatementTransformer(ast.NodeTransformer):
+    """This visits statements, and stays out of expressions, functions and classes."""
+
+    def visit(self, node: ast.AST) -> Any:
+        return node if isinstance(node, (*DEFINITIONS, ast.expr)) else super().visit(node)
+
+
+class DeclarationRemover(StatementTransformer):
+    """This drops annotations and `global`, which are errors once a function declares the names."""
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
+        return ast.copy_location(plain, node)
+
+    def visit_Global(self, node: ast.Global) -> ast.stmt:
+        return ast.copy_location(ast.Pass(), node)
 
 
 def with_name_for(places: Sequence[ast.AST], name: str, tree: T) -> T:

@@ -25,23 +25,7 @@ from nbpar.notebook.source import Source
 from .split import Splitter
 
 
-class _StatementTransformer(ast.NodeTransformer):
-    def visit(self, node: ast.AST) -> Any:
-        return node if isinstance(node, (*syntax.DEFINITIONS, ast.expr)) else super().visit(node)
-
-
-class DeclarationRemover(_StatementTransformer):
-    """This drops annotations and `global`, which are errors once a function declares the names."""
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
-        plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
-        return ast.copy_location(plain, node)
-
-    def visit_Global(self, node: ast.Global) -> ast.stmt:
-        return ast.copy_location(ast.Pass(), node)
-
-
-class _Instrumenter(_StatementTransformer):
+class _Instrumenter(syntax.StatementTransformer):
     """This makes the workers' program report deleted names, and exceptions that it would hide.
 
     It also drops the recorder's calls that have nothing to check, which slow a quick iteration.
@@ -76,7 +60,7 @@ class _Instrumenter(_StatementTransformer):
         return node
 
 
-class _Prober(_StatementTransformer):
+class _Prober(syntax.StatementTransformer):
     """This has the recorder look for changes after each statement that might make one."""
 
     def visit(self, node: ast.AST) -> Any:

@@ -12,7 +12,6 @@ from IPython.core.error import UsageError
 
 from nbpar.notebook.loop.analysis import comprehensions, sites, syntax
 from nbpar.notebook.loop.analysis.sites import Site
-from nbpar.notebook.loop.compile.programs import DeclarationRemover
 from nbpar.notebook.loop.tracking import objects
 from . import frame_apply
 from .attempts import NotSplit
@@ -77,7 +76,7 @@ class LoopCell:
         self._broken.discard(site)
         if site in self._runner.as_is or not _is_iterable(items):
             return items
-        DeclarationRemover().generic_visit(site.node)
+        syntax.DeclarationRemover().generic_visit(site.node)
         try:
             if not self._runner.loop(site, site.node, items, frozenset()):
                 self._broken.add(site)

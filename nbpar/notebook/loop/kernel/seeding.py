@@ -1,6 +1,8 @@
 """This module notices the kernel's part drawing numbers that a worker's seed was meant to decide."""
 
+import ast
 import sys
+from collections.abc import Set
 from typing import Any
 
 from nbpar.errors import warn
@@ -11,17 +13,21 @@ from nbpar.notebook.loop.tracking.values import notebook_code
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.reducers import rng
 
-_SEEDS = syntax.words("seed manual_seed set_seed seed_everything")
+_SEEDS = syntax.words("manual_seed set_seed seed_everything")
+
+
+def _seeds(words: Set[str]) -> bool:
+    return bool(words & _SEEDS) or words >= {"random", "seed"}
 
 
 def _seeding_line(plan: Plan) -> int:
     """Return the first of the workers' lines that sets a seed, itself or in a function, or 0."""
     analysis, namespace = plan.analysis, plan.namespace
     codes = ((name, notebook_code(namespace.get(name), namespace)) for name in analysis.used)
-    seeders = {name for name, code in codes if code and names_in(code).mentioned & _SEEDS}
+    seeders = {name for name, code in codes if code and _seeds(names_in(code).mentioned)}
     for call in syntax.calls(*plan.split.in_workers) if plan.split.in_kernel else ():
-        name = syntax.callee(call)
-        if name in _SEEDS or (seeders and analysis.expand(syntax.reads(call.func)) & seeders):
+        words = {*ast.unparse(call.func).split(".")}
+        if _seeds(words) or (seeders and analysis.expand(syntax.reads(call.func)) & seeders):
             return call.lineno
     return 0
 

@@ -12,7 +12,6 @@ from nbpar.notebook.loop.analysis import comprehensions, syntax
 from nbpar.notebook.loop.analysis.outline import Outline
 from nbpar.notebook.loop.analysis.sites import Site
 from nbpar.notebook.loop.compile.plan import Plan
-from nbpar.notebook.loop.compile.programs import DeclarationRemover
 from nbpar.notebook.loop.tracking.undo import Undo
 from . import frame_apply, refusals, serial, summary
 from .attempts import Attempts, NotSplit
@@ -127,7 +126,7 @@ class SiteRunner:
                 continue
             if not isinstance(loop := inner.node, ast.For):
                 loop = comprehensions.as_loop(loop, self._namespace)[0]
-            DeclarationRemover().generic_visit(loop := syntax.copied(loop))
+            syntax.DeclarationRemover().generic_visit(loop := syntax.copied(loop))
             plan = Plan(self._source, Outline(loop), self._namespace)
             if plan.split.has_calls and not refusals.dependent_calls(plan):
                 return inner

@@ -83,12 +83,16 @@ function table(parent, columns) {
   const titles = columns.map((name) => make("th", `nbpar-${name}`, head));
   const rows = list(make("tbody", "", root), "tr", (row) => {
     const cells = columns.map((name) => make("td", `nbpar-${name}`, row));
+    const line = make("td", "nbpar-line", row);
     const drawers = { trend: sparkline, item: itemText };
     const draw = columns.map((name, at) => drawers[name]?.(cells[at]));
     return (data) => {
       row.classList.toggle("nbpar-child", data.depth > 0);
       row.style.setProperty("--depth", data.depth ?? 0);
       row.classList.toggle("nbpar-host", Boolean(data.heading));
+      write(line, data.line ?? "");
+      line.title = data.line ?? "";
+      line.hidden = !data.line;
       columns.forEach((name, at) => {
         if (draw[at]) draw[at](data[name]);
         else write(cells[at], data[name]);
@@ -122,15 +126,34 @@ function liveLine(root) {
   };
 }
 
+/** Cancel a job on the control channel. A widget's own message may wait for the running cell. */
+function cancelAtOnce(model) {
+  const kernel = model.widget_manager?.kernel;
+  const marker = model.get("marker");
+  const header = {
+    msg_id: `nbpar-${marker}-${Date.now()}`,
+    msg_type: "nbpar_cancel_request",
+    session: kernel?.clientId,
+    username: "",
+    date: new Date().toISOString(),
+    version: "5.3",
+  };
+  const message = { channel: "control", header, parent_header: {}, metadata: {}, content: { marker }, buffers: [] };
+  kernel?.sendControlMessage?.(message, false, true);
+}
+
 /** Build the widget's elements. Return their root, and the functions that change them. */
 function dashboard(model) {
   const root = make("div", "nbpar");
   const header = make("div", "nbpar-header", root);
   const title = make("span", "nbpar-title", header);
   const status = make("span", "nbpar-status", header);
-  const close = make("button", "nbpar-close", header);
-  close.textContent = "Close";
-  close.onclick = () => model.send("close");
+  const button = make("button", "nbpar-button", header);
+  button.onclick = () => {
+    button.disabled = true;
+    model.send("button");
+    if (model.get("view").button === "Cancel") cancelAtOnce(model);
+  };
   const notice = make("div", "nbpar-notice", root);
   notice.role = "status";
   const gauges = list(make("div", "nbpar-gauges", root), "div", gauge);
@@ -151,7 +174,8 @@ function dashboard(model) {
     write(status, view.status);
     write(summary, view.sent_summary);
     write(method, view.method);
-    close.hidden = !view.standing;
+    write(button, view.button);
+    button.hidden = !view.button;
     details.hidden = view.sent.length === 0;
     root.classList.toggle("nbpar-has-gpu", view.has_gpu);
     gauges(view.gauges);
@@ -199,7 +223,7 @@ function mount(model, findPlace) {
   function onKernelGone() {
     stop();
     markOld("This has ended, because its kernel was restarted or shut down.");
-    root.querySelector(".nbpar-close").hidden = true;
+    root.querySelector(".nbpar-button").hidden = true;
   }
 
   function fold() {

@@ -30,6 +30,7 @@ if _TYPE_CHECKING or not hasattr(_sys.modules.get("__main__"), "started_by_nbpar
         install,
         map,
         per_worker,
+        report,
         setup,
         shutdown,
         spawn,
@@ -37,6 +38,7 @@ if _TYPE_CHECKING or not hasattr(_sys.modules.get("__main__"), "started_by_nbpar
         uninstall,
     )
     from .executor import Executor
+    from .runtime.jobs.job import Job
     from .sharding import shard
     from .sharing import share
     from .store.results import load
@@ -44,6 +46,7 @@ else:
     #: The modules of the public names that are not in `api`.
     _HOMES = {
         "Executor": "executor",
+        "Job": "runtime.jobs.job",
         "load": "store.results",
         "shard": "sharding",
         "share": "sharing",
@@ -63,6 +66,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Executor",
     "ForkBombError",
+    "Job",
     "LoopError",
     "MemoryLimitError",
     "NbparError",
@@ -77,6 +81,7 @@ __all__ = [
     "load",
     "map",
     "per_worker",
+    "report",
     "setup",
     "shard",
     "share",
@@ -102,12 +107,12 @@ def unload_ipython_extension(shell: _Any) -> None:
 # The rest links the runtime to the layers above it, which it may not import.
 
 
-def _notebook_reporter(quiet: bool, background: bool) -> _Any:
+def _notebook_reporter(quiet: bool, background: bool, as_job: bool) -> _Any:
     if "IPython" not in _sys.modules:
         return None
-    from .notebook.display.reporter import for_notebook
+    from .notebook.display.choice import for_notebook
 
-    return for_notebook(quiet, background)
+    return for_notebook(quiet, background, as_job)
 
 
 def _notebook_cells() -> _Any:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar, cast, overload
 
 from . import arguments, cluster
+from .applying import Apply
 from .arguments import namespace, require_callable
 from .ddp.group import TorchGroup
 from .runtime.common.options import DEFAULTS, switch
 from .runtime.common.tasks import SpawnedFunction, Task
 from .runtime.common.user_frames import hidden_frames
+from .runtime.debugging.failed_items import LAST_FAILURES
 from .runtime.handles import PerWorker
+from .runtime.jobs.job import Job, cancel_all, perform
 from .runtime.monitor.monitor import MONITOR
 from .runtime.pool.local import POOL
-from .runtime.run import jobs
+from .runtime.report.report import Report, of_last_run
+from .runtime.run import work
 from .runtime.run.stream_feed import StreamFeed
 from .runtime.sync.setups import SETUPS
 from .watch.stats import Stats
@@ -33,6 +38,13 @@ class _Dataset(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+@overload
+def map(
+    fn: Callable[..., Any],
+    *iterables: Iterable[Any] | _Dataset,
+    background: Literal[True],
+    **options: Any,
+) -> Job[Any]: ...
 @overload
 def map(
     fn: Callable[..., T], *iterables: Iterable[Any] | _Dataset, to: None = None, **options: Any
@@ -61,8 +73,10 @@ def map(
     max_procs: int | None = None,
     quiet: bool | None = None,
     on: Any = None,
+    profile: bool = False,
+    background: bool = False,
     **unknown: NoReturn,
-) -> Sequence[T]:
+) -> Any:
     """Call ``fn`` on every item in worker processes, and return the results in order.
 
     Several iterables give several arguments, as with the built-in ``map``. For a map-style
@@ -86,9 +100,13 @@ def map(
     max_procs: the most processes that may be alive at once, the workers' own children included.
     quiet: no progress and no hints.
     on: a Dask client or a scheduler's address, to run on that cluster; "local" for this machine.
+    profile: time your own functions in the workers, for `report`.
+    background: return a `Job` at once, and go on working while it runs.
     """
     with hidden_frames():
-        return arguments.run_map(arguments.map_job(map, locals()), to, if_changed)
+        given = dict(locals())
+        call = arguments.map_call(map, given)
+        return perform(functools.partial(arguments.map_work, call, given), call.options)
 
 
 def imap(
@@ -107,6 +125,7 @@ def imap(
     max_procs: int | None = None,
     quiet: bool | None = None,
     on: Any = None,
+    profile: bool = False,
     **unknown: NoReturn,
 ) -> Generator[T, None, None]:
     """Do as `map` does, but yield the results in order as they come, reading only a little ahead.
@@ -117,8 +136,8 @@ def imap(
     Closing or dropping the iterator stops the work.
     """
     with hidden_frames():
-        job = arguments.map_job(imap, locals(), StreamFeed)
-        return jobs.iterate_items(job, ordered=switch("ordered", ordered))
+        call = arguments.map_call(imap, locals(), StreamFeed)
+        return work.iterate_items(call, ordered=switch("ordered", ordered))
 
 
 def apply(
@@ -141,6 +160,8 @@ def apply(
     max_procs: int | None = None,
     quiet: bool | None = None,
     on: Any = None,
+    profile: bool = False,
+    background: bool = False,
     **unknown: Any,
 ) -> Any:
     """Return ``data.apply(fn)`` for a DataFrame, Series or GroupBy, computed in worker processes.
@@ -154,9 +175,22 @@ def apply(
     ``skip_nulls`` and ``inference_size`` are passed on. The other keywords are those of `map`.
     """
     with hidden_frames():
-        return arguments.run_apply(apply, locals())
+        call = Apply(apply, dict(locals()))
+        return perform(call.prepare, call.options)
 
 
+@overload
+def spawn(
+    fn: Callable[..., T],
+    args: tuple[Any, ...] | list[Any] = (),
+    *,
+    background: Literal[True],
+    **options: Any,
+) -> Job[list[T]]: ...
+@overload
+def spawn(
+    fn: Callable[..., T], args: tuple[Any, ...] | list[Any] = (), **options: Any
+) -> list[T]: ...
 def spawn(
     fn: Callable[..., T],
     args: tuple[Any, ...] | list[Any] = (),
@@ -170,8 +204,10 @@ def spawn(
     max_procs: int | None = None,
     quiet: bool | None = None,
     on: Any = None,
+    profile: bool = False,
+    background: bool = False,
     **unknown: NoReturn,
-) -> list[T]:
+) -> Any:
     """Call ``fn(rank, *args)`` on every worker at once, and return the results by rank.
 
     With ``ddp``, the ranks are a `torch.distributed` group. The other keywords are those of `map`.
@@ -185,7 +221,8 @@ def spawn(
         task = Task(
             SpawnedFunction(fn, tuple(args)), namespace(), named, [TorchGroup()] if ddp else []
         )
-        return jobs.on_every_rank(task, options, lease)[0]
+        ranks = work.on_every_rank(task, options, lease, LAST_FAILURES.note_failed_rank)
+        return perform(lambda _: ranks, options)
 
 
 def per_worker(factory: Callable[[], T]) -> T:
@@ -260,7 +297,17 @@ def stats() -> Stats:
     return MONITOR.stats(exact=True)
 
 
+def report() -> Report:
+    """Return where the time of the last run went, and what limited it.
+
+    A notebook shows that as a picture, and `print` as text. Its attributes have the figures.
+    """
+    with hidden_frames():
+        return of_last_run()
+
+
 def shutdown() -> None:
-    """End the workers and free the shared memory now. The next run starts new ones."""
+    """Cancel the jobs, end the workers and free the shared memory. The next run starts anew."""
+    cancel_all()
     cluster.shutdown()
     POOL.shutdown()

@@ -1,16 +1,16 @@
-"""This module checks the arguments of the public functions, and builds the jobs that they ask for.
+"""This module checks the arguments of the public functions, and prepares the work that they ask for.
 
 Each function here takes a public function's ``locals()``.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from . import cluster, frames
-from .frames.items import ApplyCall, Items, WithArguments
+from . import cluster
 from .runtime.common.batches import BatchFunction
 from .runtime.common.options import (
     DEFAULTS,
@@ -22,9 +22,11 @@ from .runtime.common.options import (
     whole_number,
 )
 from .runtime.common.tasks import MappedFunction, Task
-from .runtime.run import failures, jobs, partial, reporter
+from .runtime.debugging.failed_items import MapFailures
+from .runtime.run import reporter, work
 from .runtime.run.feed import Feed
 from .runtime.run.lease import Lease
+from .runtime.run.work import MapCall, Work
 from .transfer.code.code_names import name_in
 from .transfer.objects.type_checks import is_dataset, is_instance
 
@@ -66,7 +68,10 @@ def options_and_lease(
         if name not in also_known:
             raise unknown_keyword(name, {*arguments, *also_known} - {"unknown"})
     given = {name: arguments[name] for name in arguments.keys() & NAMES}
-    options, backend = cluster.choose_backend(DEFAULTS.options.with_(**given))
+    options = DEFAULTS.options.with_(**given)
+    background, profile = arguments.get("background", False), arguments["profile"]
+    options = options.for_one_call(background=background, profile=profile)
+    options, backend = cluster.choose_backend(options)
     return options, Lease(backend)
 
 
@@ -100,7 +105,7 @@ def hint_at_shared_names(
             )
 
 
-class _ItemOptions:
+class ItemOptions:
     """These are the checked arguments that `map`, `imap` and `apply` have in common."""
 
     def __init__(
@@ -117,20 +122,23 @@ class _ItemOptions:
         self.fn = _with_keywords(arguments["fn"], arguments["kwargs"])
         hint_at_shared_names(public, arguments, self.fn, positional, self.options)
 
-    def job(self, function: Callable[..., Any], feed: Feed, named: Named) -> jobs.MapJob:
+    def call(self, function: Callable[..., Any], feed: Feed, named: Named) -> MapCall:
+        on_failure = MapFailures(function, feed, self.options, namespace())
         if self.batch_size:
             function = BatchFunction(function, feed.datasets, feed.star)
         elif feed.datasets or feed.star:
             function = MappedFunction(function, feed.datasets, feed.star)
         task = Task(function, namespace(), [*named, (self.fn, "function")])
-        return jobs.MapJob(task, feed, self.options, self._lease, self._collect, self._retries)
+        return MapCall(
+            task, feed, self.options, self._lease, self._collect, self._retries, on_failure
+        )
 
 
-def map_job(public: Any, arguments: Arguments, feed_type: type[Feed] = Feed) -> jobs.MapJob:
-    """Return the job that a call of `map` or `imap` describes."""
+def map_call(public: Any, arguments: Arguments, feed_type: type[Feed] = Feed) -> MapCall:
+    """Return what a call of `map` or `imap` asks for."""
     inputs = arguments["iterables"]
     require_callable(arguments["fn"], "nbpar.map(process, items)")
-    checked = _ItemOptions(public, arguments, len(inputs))
+    checked = ItemOptions(public, arguments, len(inputs))
     if not inputs:
         raise TypeError("Give the items after the function, as in nbpar.map(process, items).")
     for source in inputs:
@@ -143,7 +151,7 @@ def map_job(public: Any, arguments: Arguments, feed_type: type[Feed] = Feed) -> 
         if not checked.batch_size:
             _hint_at_frame(source, checked.options)
     feed = feed_type(inputs, checked.batch_size)
-    return checked.job(checked.fn, feed, [(data, "dataset") for data in feed.datasets.values()])
+    return checked.call(checked.fn, feed, [(data, "dataset") for data in feed.datasets.values()])
 
 
 def _hint_at_frame(source: Any, options: Options) -> None:
@@ -156,41 +164,10 @@ def _hint_at_frame(source: Any, options: Options) -> None:
             _hint(options, f"the items of a DataFrame are its {items}. {remedy}")
 
 
-def run_map(job: jobs.MapJob, to: Any, if_changed: str) -> Sequence[Any]:
-    """Return a job's results, as a list or from the folder that ``to`` names."""
-    if to is None and if_changed == "raise":
-        return jobs.map_items(job)
-    from .store.job import map_to
+def map_work(call: MapCall, arguments: Arguments, cleanup: contextlib.ExitStack) -> Work[Any]:
+    """Return the work whose result is a list, or the folder that the argument ``to`` names."""
+    if arguments["to"] is None and arguments["if_changed"] == "raise":
+        return work.map_items(call)
+    from .store.storing import map_to
 
-    return map_to(to, if_changed, job)
-
-
-def run_apply(public: Any, arguments: Arguments) -> Any:
-    """Return the result of a call of `apply`."""
-    data = arguments["data"]
-    kind = frames.kind_of(data)
-    require_callable(arguments["fn"], "nbpar.apply(df, process, axis=1)", "second")
-    args = named_args(arguments["args"])
-    checked = _ItemOptions(public, arguments, 1 + len(args), kind.keywords)
-    label = name_in(namespace(), data) or name_in(namespace(), getattr(data, "obj", data)) or "data"
-    finished: list[Any] = []
-
-    def map_items(function: Callable[[Any], Any], items: Items) -> list[Any]:
-        finished.clear()  # pandas 2 tries a GroupBy again without its keys, after a TypeError.
-        feed = Feed([items.values], checked.batch_size)
-        feed.name_of_index = items.name
-        shared = [] if items.shared is None else [(items.shared, label)]
-        job = checked.job(function, feed, [*shared, *args])
-        finished.extend(run_map(job, arguments["to"], arguments["if_changed"]))
-        return finished
-
-    function = WithArguments(checked.fn, tuple(arguments["args"])) if args else checked.fn
-    call = ApplyCall(function, arguments["axis"], arguments["unknown"], map_items)
-    try:
-        return kind.apply(data, call)
-    except BaseException as error:
-        if finished:
-            library = kind.module.partition(".")[0]
-            remedy = f"Every call had finished, and {library} was combining the results."
-            failures.attach_partial(error, partial.of_blocks({0: finished}), remedy)
-        raise
+    return map_to(arguments["to"], arguments["if_changed"], call, cleanup)

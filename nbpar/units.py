@@ -20,6 +20,14 @@ def duration(seconds: float) -> str:
     return f"{minutes} min" if minutes < 120 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def precise_duration(seconds: float) -> str:
+    """Do as `duration` does, but give a short time in smaller units."""
+    for unit, scale in (("ns", 1e9), ("µs", 1e6), ("ms", 1e3)):
+        if 0 < (amount := seconds * scale) < 999.5:
+            return f"{amount:.1f} {unit}" if amount < 9.95 else f"{amount:.0f} {unit}"
+    return duration(seconds) if seconds else "0 s"
+
+
 def count(n: int, noun: str) -> str:
     plural = "" if n == 1 else "es" if noun.endswith("s") else "s"
     return f"{n:,} {noun}{plural}"

@@ -6,6 +6,7 @@ function are moved to the workers. nbpar repeats one rule, to save memory: the s
 pandas frame's rows make a Series.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,22 +21,44 @@ class DataKind(NamedTuple):
     module: str
     classes: tuple[str, ...]
     apply: Callable[[Any, ApplyCall], Any]
+    #: This returns a copy whose rows and labels no later change to the data can alter.
+    snapshot: Callable[[Any], Any]
     #: These keywords of the library's own method are passed on to it.
     keywords: tuple[str, ...] = ()
 
 
 _KINDS = [
-    DataKind("pandas", ("DataFrame",), pandas_apply.to_frame, ("raw", "result_type")),
-    DataKind("pandas", ("Series",), pandas_apply.to_series),
+    DataKind(
+        "pandas",
+        ("DataFrame",),
+        pandas_apply.to_frame,
+        pandas_apply.snapshot,
+        ("raw", "result_type"),
+    ),
+    DataKind("pandas", ("Series",), pandas_apply.to_series, pandas_apply.snapshot),
     DataKind(
         "pandas.core.groupby",
         ("DataFrameGroupBy", "SeriesGroupBy"),
         pandas_apply.to_groups,
+        pandas_apply.snapshot_groups,
         ("include_groups",),
     ),
-    DataKind("polars", ("DataFrame",), polars_apply.to_rows, ("return_dtype", "inference_size")),
-    DataKind("polars", ("Series",), polars_apply.to_series, ("return_dtype", "skip_nulls")),
-    DataKind("polars.dataframe.group_by", ("GroupBy",), polars_apply.to_groups),
+    DataKind(
+        "polars",
+        ("DataFrame",),
+        polars_apply.to_rows,
+        copy.copy,
+        ("return_dtype", "inference_size"),
+    ),
+    DataKind(
+        "polars", ("Series",), polars_apply.to_series, copy.copy, ("return_dtype", "skip_nulls")
+    ),
+    DataKind(
+        "polars.dataframe.group_by",
+        ("GroupBy",),
+        polars_apply.to_groups,
+        polars_apply.snapshot_groups,
+    ),
 ]
 
 #: By module and class, this says what to do with data that `apply` does not take.

@@ -1,5 +1,6 @@
 """This module runs the `apply` of a pandas DataFrame, Series or GroupBy."""
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -29,6 +30,18 @@ def _needs_no_workers(data: Any, call: ApplyCall) -> bool:
 def _run_here(data: Any, call: ApplyCall, **keywords: Any) -> Any:
     is_ufunc = is_instance(call.function, "numpy", "ufunc")
     return data.apply(call.function if is_ufunc else call.call_here, **keywords)
+
+
+def snapshot(data: Any) -> Any:
+    # From pandas 3 on, a change to the original makes its own copy first.
+    return data.copy(deep=int(sys.modules["pandas"].__version__.partition(".")[0]) < 3)
+
+
+def snapshot_groups(grouped: Any) -> Any:
+    copied = copy.copy(grouped)
+    vars(copied).pop("_cache", None)
+    copied.obj = snapshot(grouped.obj)
+    return copied
 
 
 def to_frame(frame: Any, call: ApplyCall) -> Any:

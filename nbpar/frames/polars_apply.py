@@ -57,6 +57,12 @@ def to_series(series: Any, call: ApplyCall) -> Any:
     return record_and_replay(call, series.map_elements, name, first_keywords)
 
 
+def snapshot_groups(grouped: Any) -> Any:
+    copied = copy.copy(grouped)
+    copied.df = grouped.df.clone()
+    return copied
+
+
 def to_groups(grouped: Any, call: ApplyCall) -> Any:
     call.require_axis("a GroupBy", 0, "index")
     if (frame := grouped.df).is_empty():

@@ -159,7 +159,7 @@ class GeneratorCall(ListCall):
                 self._unread.append(batch)
             self._changed.notify_all()
 
-    # The methods of `BackgroundJob` follow.
+    # The methods of `ThreadWork` follow.
 
     def on_start(self, driver: WorkerDriver, thread: RunThread) -> None:
         self._thread, self._wake = thread, driver.wake

@@ -98,6 +98,11 @@ class KeptVariables:
                 f"`{gone[0]}` was kept in the workers, but is lost: {self._lost[gone[0]]}.\n"
                 f"  Run the cell that made it, with --keep {gone[0]}, again."
             )
+        if options.as_job and (kept := keep | (wanted & self.lease.names)):
+            raise UsageError(
+                f"--background cannot use the kept `{min(kept)}`, because other cells need its "
+                f"workers too. Bring the value back with --out {min(kept)}@0 instead."
+            )
         resized = cell.gave_workers and options.worker_count != len(self.lease.workers)
         if resumed := wanted & self.lease.names:
             backend = self.lease.backend if options.on is None else backend

@@ -1,5 +1,6 @@
 """This module defines `%%nbpar` and `%nbpar`. Their docstrings are the user's help."""
 
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -9,16 +10,20 @@ from IPython import get_ipython
 from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.display import display
 
 from nbpar import api, cluster, system, units
 from nbpar.adapters.stdlib_internals import flags_of
+from nbpar.errors import NbparError
 from nbpar.runtime.common.options import DEFAULTS
 from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.user_frames import hidden_frames
+from nbpar.runtime.debugging.failed_items import LAST_FAILURES
+from nbpar.runtime.jobs.job import all_jobs
 from nbpar.runtime.pool.local import POOL, start_method
 from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.sync.setups import SETUPS
-from . import doctor, flags, ranks, setup_cell
+from . import cell_jobs, debugger, doctor, flags, ranks, setup_cell
 from .display import top
 from .keeping import KEPT, CellRequest
 from .loop.kernel import request as loop_request
@@ -32,7 +37,11 @@ _PRIVATE = "With --loop: scratch objects that each worker may change, as in mode
 _RESUME = "With --loop: reuse the iterations that had finished when the cell last stopped."
 _ERRORS = "With --loop: `collect` leaves out the iterations that fail, and lists them."
 _SETUP = "Run the cell in the notebook now, and in each worker before its first work."
-_COMMAND = "status, top, doctor, config, install, uninstall, clear-setup or stop"
+_BACKGROUND = "Return at once, and bind NAME to a job. The names in --out are set when it ends."
+_PROFILE = "Time your own functions in the workers, for %%nbpar report."
+_COMMAND = "status, top, report, debug, doctor, config, install, uninstall, clear-setup or stop"
+#: What follows `debug` is a Python expression, which the flags' rules would garble.
+_DEBUG = re.compile(r"debug\b\s*\$?(?P<item>[^#]*)(#.*)?")
 _TWO_SIGNS = "To run a cell in parallel, start it with two percent signs: %%nbpar"
 
 
@@ -41,6 +50,8 @@ _TWO_SIGNS = "To run a cell in parallel, start it with two percent signs: %%nbpa
 @argument("--out", "-o", action="append", metavar="NAMES", help=_OUT)
 @argument("--loop", action="store_true", help="Split the iterations of the cell's loops.")
 @flags.option_flags
+@argument("--background", nargs="?", const="", metavar="NAME", help=_BACKGROUND)
+@argument("--profile", action="store_true", help=_PROFILE)
 @argument("--ddp", action="store_true", help="Set up a torch.distributed group for the ranks.")
 @argument("--keep", action="append", metavar="NAMES", help=_KEEP)
 @argument("--setup", nargs="?", const="", metavar="NAME", help=_SETUP)
@@ -60,6 +71,8 @@ def cell_magic(line: str, cell: str) -> Any:
     With --loop, the iterations of the cell's `for` loops, comprehensions and `apply` calls are
     split instead, and the notebook ends up as the plain cell would have left it.
 
+    With --background job, the notebook is free at once, and job.result() waits for the cell.
+
     With --setup, the cell runs in the notebook, and once in every worker, for settings that cannot
     be sent. Running it again after an edit replaces it.
 
@@ -73,6 +86,8 @@ def cell_magic(line: str, cell: str) -> Any:
         arguments = flags.parse(cell_magic, words, "%%nbpar --workers 4 --out loss")
         with flags.as_usage():
             options = DEFAULTS.options.with_(**flags.options_in(arguments))
+            as_job = arguments.background is not None
+            options = options.for_one_call(background=as_job, profile=arguments.profile)
             options, backend = cluster.choose_backend(options)
         shell = get_ipython()
         namespace, source = shell.user_global_ns, parse_cell(shell, line, cell)
@@ -83,12 +98,17 @@ def cell_magic(line: str, cell: str) -> Any:
             return LoopCell(request).run()
         source.refuse_magics(source.tree)
         keep, outs = flags.names("--keep", arguments.keep), flags.outs(arguments.out, sys.maxsize)
+        if as_job:
+            cell_jobs.check(arguments.background, namespace, outs, options)
         asked = CellRequest(
             namespace, keep, list(outs), arguments.ddp, arguments.workers is not None
         )
         with KEPT.setup_for(asked, source, options, backend) as setup:
             outs = flags.outs(arguments.out, max(1, setup.options.worker_count))
-            return ranks.run(namespace, source, setup, outs)
+            value = ranks.RankCell(namespace, source, setup, outs).run()
+        if as_job:
+            namespace[arguments.background] = value
+        return None if as_job else value
 
 
 @no_var_expand
@@ -99,18 +119,24 @@ def cell_magic(line: str, cell: str) -> Any:
 def line_magic(line: str) -> None:
     """Look at or change nbpar's workers.
 
-        %nbpar status                 the workers, the shared memory and the set-ups
+        %nbpar status                 the workers, the jobs, the shared memory and the set-ups
         %nbpar top                    a live view of every process below the kernel
+        %nbpar report                 where the last run's time went, and what limited it
+        %nbpar debug                  run the failed item again here, under the debugger
+        %nbpar debug 7                do so for item 7, one of those that errors="collect" kept
         %nbpar doctor                 check this machine and installation, with remedies
         %nbpar config --workers 4     set defaults for later runs; `default` as a value undoes one
         %nbpar install                have multiprocessing and DataLoader start processes with nbpar
         %nbpar uninstall              undo that
         %nbpar clear-setup            forget the --setup cells and nbpar.setup's functions
-        %nbpar stop                   end the workers and free the shared memory
+        %nbpar stop                   cancel the jobs, end the workers and free the shared memory
 
     To run a cell in parallel, see %%nbpar?.
     """
     with hidden_frames():
+        if (debug := _DEBUG.fullmatch(line.strip())) and not flags.asks_for_help(line.split()):
+            debugger.run(get_ipython(), debug["item"].strip())
+            return
         if (words := _words(line_magic, line)) is None:
             return
         if "--setup" in words:
@@ -168,6 +194,10 @@ def _status() -> str:
         f"start method   {start_method()}{loaded}\n"
         f"CPUs granted   {system.granted_cpus()}\n"
         f"shared memory  {units.size(sum(segments))} in {units.count(len(segments), 'segment')}"
+        + "".join(
+            f"\njob            {line}"
+            for line in cell_jobs.status_lines(get_ipython().user_global_ns)
+        )
         + "".join(f"\ncluster        {each.status()}" for each in list(cluster.connected))
         + "".join(f"\nset up by      {setup.title}" for setup in SETUPS.entries)
     )
@@ -200,15 +230,27 @@ def _clear_setup() -> str:
 def _stop() -> str:
     count = len(POOL.idle) + len(POOL.leased)
     count += sum(each.worker_count() for each in list(cluster.connected))
+    jobs = sum(not job.done() for job in all_jobs())
     top.close()
     resume.forget()
+    LAST_FAILURES.forget()
     api.shutdown()
-    return f"Stopped {units.count(count, 'worker')}."
+    also = f"{units.count(jobs, 'job')} and " * bool(jobs)
+    return f"Stopped {also}{units.count(count, 'worker')}."
+
+
+def _report() -> None:
+    try:
+        display(api.report())
+    except NbparError as error:
+        raise UsageError(str(error)) from None
 
 
 _COMMANDS: dict[str, Callable[[], str | None]] = {
     "status": _status,
     "top": top.show,
+    "report": _report,
+    "debug": lambda: debugger.run(get_ipython(), ""),
     "doctor": doctor.show,
     "config": _config,
     "install": api.install,

@@ -9,7 +9,7 @@ from typing import Any
 from nbpar.errors import TransferError
 from nbpar.runtime.common.batches import BatchFunction
 from nbpar.runtime.common.tasks import MappedFunction
-from nbpar.runtime.run.jobs import MapJob
+from nbpar.runtime.run.work import MapCall
 from nbpar.runtime.sync.libraries.paths import package_of
 from nbpar.transfer.sender import Sender
 from . import origins, settings
@@ -27,13 +27,13 @@ def _as_text(parts: dict[str, bytes]) -> dict[str, str]:
     return {name: digest[:16].hex() for name, digest in parts.items()}
 
 
-def named_in_strings(job: MapJob) -> list[str]:
+def named_in_strings(call: MapCall) -> list[str]:
     """Return the variables that the workers would get because a query or a formula names them."""
-    sender = Sender(job.task.namespace, None)
+    sender = Sender(call.task.namespace, None)
     with contextlib.suppress(TransferError):  # The run itself will report it.
-        job.task.define(sender)
-        if job.feed.sliceable:
-            sender.extras.note_items(list(itertools.islice(job.feed.sliced_items(), _READ_ITEMS)))
+        call.task.define(sender)
+        if call.feed.sliceable:
+            sender.extras.note_items(list(itertools.islice(call.feed.sliced_items(), _READ_ITEMS)))
             sender.pending()
     return sorted(variable for variable in sender.named_in_strings if variable in sender.namespace)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from . import gc_pause
 from .code import class_ids
+from .frame_variables import FailedFrames
 from .identity.returning import ResultPickler
 from .objects import numpy_nan
 from .objects.numbering import ObjectTable, TableIndex
@@ -59,6 +60,7 @@ class Receiver(Endpoint):
         self.in_chunk = TableIndex()
         #: In a pool's worker, these came with the function of the latest map.
         self.of_function = TableIndex()
+        self.failed_frames = FailedFrames(self.tokens)
 
     @gc_pause.paused
     def define(self, payload: Payload) -> Any:
@@ -83,6 +85,7 @@ class Receiver(Endpoint):
 
     def end_chunk(self) -> None:
         """Let go of the chunk's items, once its results and errors have been pickled."""
+        self.failed_frames.variables.clear()
         if self.in_chunk.tables:
             self.in_chunk = TableIndex()
 
@@ -92,7 +95,7 @@ class Receiver(Endpoint):
         if payload := pack_plain(obj, what):
             return payload
         pickler = ResultPickler(self.tokens, (self.in_chunk, self.of_function, self.captured))
-        pickler.remote = self._remote
+        pickler.remote, pickler.frame_variables = self._remote, self.failed_frames.variables
         dump_or_explain(pickler, obj, what, "back from the worker")
         warn_of(pickler, "a result", self._warned)
         payload = payload_of(pickler, place_apart, what)[0]

@@ -18,7 +18,7 @@ import weakref
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable
 from types import BuiltinMethodType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from nbpar import units
 from nbpar.adapters.ipython_internals import cell_lines
@@ -104,6 +104,8 @@ class Sender(Endpoint):
         self._epoch = object()
         self._segments_sent: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._reused_bytes = 0
+        #: By the id of a copy that `open_own` has made, this has the copy and its original.
+        self._originals: dict[int, tuple[Any, Any]] = {}
 
     def variables(self, reads: Iterable[str], maybe: Iterable[str] = ()) -> list[Variable]:
         """Return the notebook's variables of these names that the workers do not have yet."""
@@ -230,9 +232,29 @@ class Sender(Endpoint):
         else:
             payload = payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
         payload.reused_bytes = self._reused_bytes
-        table = ObjectTable.register(pickler.numbering.objects)
+        objects = pickler.numbering.objects
+        if self._originals:
+            objects = [self._originals.get(id(obj), (obj, obj))[1] for obj in objects]
+        table = ObjectTable.register(objects)
         payload.serial, payload.keep = table.serial, (payload.keep, table)
         return payload
+
+    @gc_pause.paused
+    def open_own(self, payload: Payload) -> Any:
+        """Return a copy of what `pack` was given, which can be packed in its place later.
+
+        An object that a worker returns unchanged then still comes back as the original.
+        """
+        try:
+            loaded = Unpacker(payload, self).load()
+        except Exception as error:
+            problem = f"The item could not be rebuilt: {type(error).__name__}: {error}"
+            raise TransferError(problem) from error
+        if not payload.serial:
+            return loaded
+        originals = cast(tuple[Any, ObjectTable], payload.keep)[1].objects
+        self._originals |= {id(c): (c, o) for c, o in zip(loaded[1], originals, strict=True)}
+        return loaded[0]
 
     def _define_pending(self) -> None:
         if more := self.pending():

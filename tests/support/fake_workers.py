@@ -8,6 +8,7 @@ from nbpar.runtime.common.protocol import ChunkOutcome, Failure, Kind, Message
 from nbpar.runtime.common.status_page import Stage, StatusPage
 from nbpar.runtime.gpus.worker_count import GpuItemLimit
 from nbpar.runtime.pool.worker import Host, Worker
+from nbpar.runtime.report.timeline import Timeline
 from nbpar.runtime.run.chunk_sizer import ChunkCost
 from nbpar.runtime.run.worker_group import Reply, WorkerLost
 from nbpar.runtime.run.worker_handle import Phase, WorkerHandle
@@ -26,6 +27,7 @@ class FakeWorkers:
     def __init__(self, scheduler, size, function=lambda item: item * 10):
         self.scheduler, self.size, self.function = scheduler, size, function
         self.sender = Sender({}, None)
+        self.timeline = Timeline()
         self.gpu_limit = GpuItemLimit(applies=False)
         self.handles = [self._new_handle(rank) for rank in range(size)]
         #: The indices in each chunk that was sent, and the index of each call that was made.

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from collections import deque
 from dataclasses import dataclass, field
 
 import psutil
@@ -52,6 +53,21 @@ class Reply:
     traceback: str = ""
     displays: list = field(default_factory=list)
     messages: list = field(default_factory=list)
+    request: str = ""
+
+    def add(self, message):
+        kind, content = message["msg_type"], message["content"]
+        self.messages.append(message)
+        if kind == "stream":
+            setattr(self, content["name"], getattr(self, content["name"]) + content["text"])
+        elif kind == "execute_result":
+            self.value = content["data"]["text/plain"]
+        elif kind == "display_data" and "nbpar" in content["metadata"]:
+            self.stderr += content["data"]["text/plain"] + "\n"  # A terminal shows it there.
+        elif kind in ("display_data", "update_display_data"):
+            self.displays.append(content["data"])
+        elif kind == "error":
+            self.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
 
     @property
     def result(self):
@@ -88,6 +104,8 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(PATIENCE)
         self.busy = False
+        #: These messages belong to cells that had already ended.
+        self._late = deque(maxlen=5000)
         self.process = psutil.Process(self.eval("__import__('os').getpid()"))
         if load:
             self.run("%load_ext nbpar\nimport nbpar")
@@ -96,6 +114,7 @@ class Kernel:
         self.busy = True
         self.reply = Reply()
         self._id = self.client.execute(textwrap.dedent(code).lstrip("\n"), stop_on_error=False)
+        self.reply.request = self._id
 
     def listen(self, until=lambda reply: False):
         """Collect output until the cell ends, or until the condition holds."""
@@ -103,20 +122,10 @@ class Kernel:
         while self.busy and not until(reply):
             message = self.client.get_iopub_msg(timeout=max(0.01, deadline - time.monotonic()))
             if message["parent_header"].get("msg_id") != self._id:
+                self._late.append(message)
                 continue
-            kind, content = message["msg_type"], message["content"]
-            reply.messages.append(message)
-            if kind == "stream":
-                setattr(reply, content["name"], getattr(reply, content["name"]) + content["text"])
-            elif kind == "execute_result":
-                reply.value = content["data"]["text/plain"]
-            elif kind == "display_data" and "nbpar" in content["metadata"]:
-                reply.stderr += content["data"]["text/plain"] + "\n"  # A terminal shows it there.
-            elif kind in ("display_data", "update_display_data"):
-                reply.displays.append(content["data"])
-            elif kind == "error":
-                reply.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
-            elif kind == "status" and content["execution_state"] == "idle":
+            reply.add(message)
+            if message["msg_type"] == "status" and message["content"]["execution_state"] == "idle":
                 while (last := self.client.get_shell_msg(timeout=PATIENCE))["parent_header"][
                     "msg_id"
                 ] != self._id:
@@ -125,6 +134,29 @@ class Kernel:
                 reply.message = last["content"].get("evalue", "")
                 reply.payload = last["content"].get("payload")
                 self.busy = False
+        return reply
+
+    def hear(self, reply, until):
+        """Add to an ended cell's reply what comes for it later, until the condition holds."""
+        deadline = time.monotonic() + PATIENCE
+        while not until(reply):
+            left = max(0.01, deadline - time.monotonic())
+            message = (
+                self._late.popleft() if self._late else self.client.get_iopub_msg(timeout=left)
+            )
+            if message["parent_header"].get("msg_id") == reply.request:
+                reply.add(message)
+            assert time.monotonic() < deadline, reply
+        return reply
+
+    def type_into(self, code, *answers):
+        """Run a cell that asks for input exactly once for each answer."""
+        self.start(code)
+        for answer in answers:
+            self.client.get_stdin_msg(timeout=PATIENCE)
+            self.client.input(answer)
+        reply = self.listen()
+        reply.stdout = re.sub(r"\x1b\[[\d;]*m", "", reply.stdout)
         return reply
 
     def attempt(self, code):

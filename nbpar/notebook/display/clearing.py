@@ -28,7 +28,8 @@ class ClearWatcher:
         self._cells = itertools.count()
         self._erased: Counter[str] = Counter()
         self._waiting: set[str] = set()
-        send = session.send
+        #: This is for output that belongs to an earlier cell.
+        self.send_unwatched = send = session.send
 
         def watched(stream: Any, msg_or_type: Any, *args: Any, **more: Any) -> Any:
             if isinstance(msg_or_type, str):

@@ -29,6 +29,7 @@ from IPython import get_ipython
 from IPython.display import display
 
 from nbpar.runtime.common import interrupts
+from nbpar.runtime.common.protocol import Display
 from .clearing import ClearWatcher, Mark, watcher_of
 from .text import as_text
 from .view import View
@@ -50,30 +51,40 @@ def _muted(text: str, kind: str) -> dict[str, str]:
     return {"text/plain": text, "text/html": markup}
 
 
+def remark_of(text: str) -> Display:
+    """Return a grey line. Standard error would be red, which beginners take for a failure."""
+    return Display(_muted(text, "nbpar-remark"), {"nbpar": {"remark": True}})
+
+
 @interrupts.deferred()
-def remark(text: str) -> None:
-    """Show a grey line. Standard error would be red, which beginners take for a failure."""
-    display(_muted(text, "nbpar-remark"), raw=True, metadata={"nbpar": {"remark": True}})
+def publish(shown: Display) -> None:
+    """Show or update a display, as the running cell's own code would."""
+    data, metadata, display_id, update = shown
+    display(data, raw=True, metadata=metadata, display_id=display_id, update=update)
 
 
 class _Output:
     """This is one output that can be replaced, and that comes back after `clear_output`."""
 
-    def __init__(self, clears: ClearWatcher) -> None:
-        self._clears = clears
+    def __init__(self, clears: ClearWatcher, send: Callable[[Display], None]) -> None:
+        self._clears, self._send = clears, send
         self._data: dict[str, Any] = _NOTHING
-        self._handle: Any = None
+        self._id = ""
         self._mark: Mark | None = None
 
     def set(self, data: dict[str, Any], *, is_urgent: bool = False) -> None:
         """Show this data. Only if it ``is_urgent`` may that set off a waiting `clear_output`."""
         self._data = data
         if not self.is_missing():
-            self._handle.update(data, raw=True)
+            self._send(Display(data, {}, self._id, update=True))
         elif is_urgent:
             self._display()
         else:
             self.restore()
+
+    def repeat(self) -> None:
+        if self._id:
+            publish(Display(self._data, {}, self._id, update=True))
 
     def restore(self) -> None:
         if self._data is not _NOTHING and self.is_missing() and self._clears.can_add_to(self._mark):
@@ -84,24 +95,26 @@ class _Output:
 
     @interrupts.deferred()
     def _display(self) -> None:
-        self._handle = display(self._data, raw=True, display_id=True)
+        self._id = secrets.token_hex(16)
+        publish(Display(self._data, {}, self._id))
         self._mark = self._clears.mark()
 
 
 class Dashboard:
     """This is a live view in one cell's output. After it has folded, it can open again."""
 
-    def __init__(self) -> None:
+    def __init__(self, update: Callable[[Display], None] = publish) -> None:
+        """A dashboard that outlives its cell has its own way to ``update`` a display."""
         self._clears = watcher_of(get_ipython().kernel.session)
-        self._anchor, self._text = _Output(self._clears), _Output(self._clears)
-        self._marker = secrets.token_hex(6)
+        self._anchor, self._text = _Output(self._clears, update), _Output(self._clears, update)
+        self.marker = secrets.token_hex(6)
         self._widget: Any = None
         self.is_open = False
         self._opened_at = self._text_due = 0.0
 
     @interrupts.deferred()
     def show(self, view: View) -> None:
-        """Show or update the view. Only the cell's own thread may call this."""
+        """Show or update the view. Only the cell's own thread may open the dashboard."""
         if is_opening := not self.is_open:
             self.is_open, self._opened_at, self._text_due = True, time.monotonic(), 0.0
             self._clears.before_waiting.append(self.restore)
@@ -110,7 +123,7 @@ class Dashboard:
         if time.monotonic() >= self._text_due:
             self._text_due = time.monotonic() + TEXT_INTERVAL
             text = as_text(view)
-            markup = f'<pre class="nbpar-text-{self._marker}">{html.escape(text)}</pre>'
+            markup = f'<pre class="nbpar-text-{self.marker}">{html.escape(text)}</pre>'
             self._text.set({"text/plain": text, "text/html": markup}, is_urgent=is_opening)
 
     def _open_widget(self, view: View) -> None:
@@ -122,8 +135,8 @@ class Dashboard:
             colab.enable_custom_widget_manager()
         if self._widget:
             _close(self._widget)
-        self._widget = Widget(view=view, marker=self._marker)
-        anchor = f'<div class="nbpar-anchor-{self._marker}"></div>'
+        self._widget = Widget(view=view, marker=self.marker)
+        anchor = f'<div class="nbpar-anchor-{self.marker}"></div>'
         data: dict[str, Any] = {**_NOTHING, "text/html": anchor}
         if colab or "__vsc_ipynb_file__" in get_ipython().user_ns:
             model_id = self._widget.model_id
@@ -135,9 +148,13 @@ class Dashboard:
         if self.is_open and (widget := self._widget):
             widget.view = view
 
-    def on_close(self, callback: Callable[[], None]) -> None:
+    def on_button(self, callback: Callable[[], None]) -> None:
         if self._widget:
             self._widget.on_msg(lambda *_: callback())
+
+    def repeat_text(self) -> None:
+        """Send the text again, as an update from the running cell."""
+        self._text.repeat()
 
     def is_erased(self) -> bool:
         return self._text.is_missing()

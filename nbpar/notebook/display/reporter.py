@@ -8,9 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ipykernel.iostream import OutStream
-from ipykernel.zmqshell import ZMQInteractiveShell
-from IPython import get_ipython
-from IPython.display import display
 
 from nbpar import units
 from nbpar.notebook.history import cell_label
@@ -18,9 +15,8 @@ from nbpar.runtime.common import background
 from nbpar.runtime.common.protocol import Display
 from nbpar.runtime.run.reporter import Reporter
 from nbpar.runtime.run.run import Run
-from .background_dashboard import BackgroundDashboard
 from .cell_dashboard import CellDashboard
-from .dashboard import remark
+from .dashboard import publish, remark_of
 from .rate_limit import DisplayLimiter, OutputLimiter
 
 _MANY_ITEMS = 20
@@ -57,7 +53,7 @@ class TextReporter(ShellReporter):
         if self.quiet:
             return
         if isinstance(sys.stderr, OutStream):
-            self._in_cell(remark, f"nbpar: {text}")
+            self._publish(remark_of(f"nbpar: {text}"))
         else:  # The user has redirected it.
             self._emit([("stderr", f"nbpar: {text}\n")])
 
@@ -70,6 +66,9 @@ class TextReporter(ShellReporter):
     def _emit(self, parts: list[tuple[str, str]]) -> None:
         for stream, text in parts:
             self._in_cell(getattr(sys, stream).write, text)
+
+    def _publish(self, shown: Display) -> None:
+        self._in_cell(publish, shown)
 
     def _in_cell(self, show: Callable[..., object], *args: Any) -> None:
         show(*args)
@@ -88,28 +87,23 @@ class RichReporter(TextReporter):
         elif self._displays.admits(shown):
             if not shown.update:
                 self._emit([("stdout", f"{label.strip()}\n")])
-            self._in_cell(_publish, shown)
+            self._publish(shown)
 
     def refresh(self, run: Run) -> None:
         super().refresh(run)
         for shown in self._displays.take_updates():
-            self._in_cell(_publish, shown)
+            self._publish(shown)
 
     def finish(self, run: Run, *, failed: bool) -> None:
         super().finish(run, failed=failed)
         for shown in self._displays.take_updates():
-            self._in_cell(_publish, shown)
+            self._publish(shown)
         if dropped := self._displays.dropped:
             self._emit([("stderr", f"nbpar: {units.count(dropped, 'display')} left out.\n")])
 
 
-def _in_cell_thread() -> bool:
+def in_cell_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def _publish(shown: Display) -> None:
-    data, metadata, display_id, update = shown
-    display(data, raw=True, metadata=metadata, display_id=display_id, update=update)
 
 
 class CellReporter(RichReporter):
@@ -132,7 +126,7 @@ class CellReporter(RichReporter):
 
     def tick(self, run: Run) -> None:
         # Another thread may read from an imap, or free it.
-        if not self.quiet and _in_cell_thread() and (view := self._cell.tick(run)):
+        if not self.quiet and in_cell_thread() and (view := self._cell.tick(run)):
             self._warnings = view["warnings"]
         super().tick(run)
 
@@ -153,16 +147,3 @@ class BackgroundReporter(RichReporter):
 
 
 _cell_dashboard = functools.cache(CellDashboard)
-_ensure_background_dashboard = functools.cache(BackgroundDashboard)
-
-
-def for_notebook(quiet: bool, in_background: bool) -> Reporter | None:
-    if (shell := get_ipython()) is None:
-        return None
-    if not isinstance(shell, ZMQInteractiveShell):
-        return ShellReporter(shell, quiet=quiet or in_background)
-    if in_background:
-        _ensure_background_dashboard(shell)
-        background.tick()
-        return BackgroundReporter(shell, quiet=quiet)
-    return (CellReporter if _in_cell_thread() else TextReporter)(shell, quiet=quiet)

@@ -6,6 +6,7 @@ from typing import Any
 from nbpar import units
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.pool.worker import Host
+from nbpar.runtime.run import activity
 from nbpar.runtime.run.run import Run
 from nbpar.runtime.run.worker_handle import Phase
 from nbpar.watch.sampler import ProcessStats
@@ -15,11 +16,13 @@ from .gauges import NEAR_LIMIT, memory_on
 Row = dict[str, Any]
 
 _CHILD_ROWS = 8
+#: A worker's line is shown once it has been on one item for this many seconds.
+_LINE_AFTER = 2.0
 
 
 def _plain_row(name: str, depth: int, state: str = "", item: str = "") -> Row:
     row = {"name": name, "depth": depth, "state": state, "item": item, "trend": [], "pid": 0}
-    return row | dict.fromkeys(("cpu", "private", "shared", "gpu", "fds"), "")
+    return row | dict.fromkeys(("line", "cpu", "private", "shared", "gpu", "fds"), "")
 
 
 def capped(rows: list[Row], most: int) -> list[Row]:
@@ -45,18 +48,21 @@ class MachineRows:
             self._roles = {supervisor: ("supervisor", "", ""), template: ("template", "", "")}
             self._roles |= {w.child.pid: (w.title, "idle", "") for w in POOL.workers()}
         self.handles = [(r, h) for r in runs for h in r.workers.handles if h.worker.host is host]
+        self._lines: dict[int, str] = {}
         for run, handle in self.handles:
             if handle.phase is not Phase.GONE:
-                item = run.workers.current_item(handle)
-                if item and not run.scheduler.many_per_worker:
-                    line = handle.worker.status.line()
-                    item = f"{run.console.file_label(line[0])}, line {line[1]}" if line else ""
+                is_rank = not run.scheduler.many_per_worker
+                item = "" if is_rank else run.workers.current_item(handle)
+                if is_rank or handle.clock >= _LINE_AFTER:
+                    self._lines[handle.worker.child.pid] = activity.current_line(
+                        handle, run.console
+                    )
                 self._roles[handle.worker.child.pid] = handle.title, handle.phase.value, item
         self._roles.pop(0, None)
 
     def row(self, pid: int, depth: int, default_role: tuple[str, str, str]) -> Row:
         name, state, item = self._roles.get(pid, default_role)
-        row = _plain_row(name, depth, state, item)
+        row = _plain_row(name, depth, state, item) | {"line": self._lines.get(pid, "")}
         if (process := self._by_pid.get(pid)) is None:
             return row
         fds = f"{process.fds:,}"

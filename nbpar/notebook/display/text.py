@@ -20,6 +20,7 @@ def as_text(view: View, most: int = 16) -> str:
         name = "  " * row["depth"] + row["name"]
         gpu = f"{row['gpu']:>12}" if view["has_gpu"] else ""
         lines.append(_COLUMNS.format_map(row | {"name": name, "item": item, "gpu": gpu}).rstrip())
+        lines += [f"  {row['line']}"] if row.get("line") else []
     if view["live"]:
         lines += ["In progress:", *(f"  {line}" for line in view["live"][:most])]
     return "\n".join([*lines, *filter(None, [view["sent_summary"]])])

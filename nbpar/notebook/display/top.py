@@ -22,7 +22,7 @@ def show() -> str:
         return as_text(view.of_everything(), 300)
     dashboard = Dashboard()
     dashboard.show(view.of_everything())
-    dashboard.on_close(close)
+    dashboard.on_button(close)
     # ipykernel 7.0 looks the sending cell up in a context variable, which a new thread lacks.
     context = contextvars.copy_context()
 

@@ -34,7 +34,7 @@ HEADINGS = {
 
 
 def _view(title: str, status: str, shown: list[gauges.Gauge], rows: list[Row], **more: Any) -> View:
-    view = {"title": title, "status": status, "gauges": shown, "rows": rows, "standing": False}
+    view: View = {"title": title, "status": status, "gauges": shown, "rows": rows, "button": ""}
     view |= {"headings": HEADINGS, "method": usage.METHOD}
     view |= {"taken": time.strftime("%Y-%m-%d %H:%M:%S %Z")}
     view |= {"has_gpu": any(row["gpu"] for row in rows)}
@@ -79,6 +79,9 @@ class ViewBuilder:
         live = [line for run in runs for line in run.unfinished_lines()]
         return _view("nbpar", status, shown, rows, warnings=warnings, live=live, **self._sent[1])
 
+    def of_job(self, run: Run) -> View:
+        return self.of_runs([run]) | {"title": "nbpar job", "button": "Cancel"}
+
 
 def of_everything() -> View:
     """Return the view of `%nbpar top`: the kernel, all its descendants, and the hosts in use."""
@@ -88,4 +91,4 @@ def of_everything() -> View:
     rows += [*capped(list(machine.descendants(pid, 1)), 300), *rows_by_host(runs)]
     status = f"the kernel and {units.count(len(stats.processes), 'descendant')}"
     shown = gauges.of_machine(stats, ())
-    return _view("nbpar top", status, shown, rows, warnings=stats.warnings, standing=True)
+    return _view("nbpar top", status, shown, rows, warnings=stats.warnings, button="Close")

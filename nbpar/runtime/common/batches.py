@@ -5,7 +5,7 @@ records. A chunk is a whole number of batches, and a batch succeeds or fails as 
 """
 
 import abc
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from nbpar import units
@@ -63,17 +63,24 @@ class BatchFunction(MappedFunction):
     def __call__(self, items: Sequence[Any]) -> list[Any]:
         columns = zip(*items, strict=True) if self.star else [items]
         arguments = [self._argument(at, column) for at, column in enumerate(columns)]
-        returned = completed(self.function(*arguments))
-        results = _one_for_each(returned, len(items))
-        _require_same_order(arguments[0], returned)
-        return results
+        return call_on_batch(self.function, arguments, len(items))
 
     def _argument(self, at: int, column: Sequence[Any]) -> Any:
-        if at not in self.datasets:
-            return list(column)
-        if is_sliced(data := self.datasets[at]):
-            return _by_position(data)[column[0] : column[-1] + 1]
-        return [data[index] for index in column]
+        return batch_of(self.datasets[at], column) if at in self.datasets else list(column)
+
+
+def batch_of(data: Any, indices: Sequence[int]) -> Any:
+    """Return a dataset's items at these consecutive indices."""
+    if is_sliced(data):
+        return _by_position(data)[indices[0] : indices[-1] + 1]
+    return [data[index] for index in indices]
+
+
+def call_on_batch(function: Callable[..., Any], arguments: list[Any], count: int) -> list[Any]:
+    returned = completed(function(*arguments))
+    results = _one_for_each(returned, count)
+    _require_same_order(arguments[0], returned)
+    return results
 
 
 def _require_same_order(batch: Any, returned: Any) -> None:

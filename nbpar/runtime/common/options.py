@@ -106,6 +106,7 @@ _OTHER_TOOLS = {
     "verbose progress progress_bar": "Progress shows by itself, and quiet=True hides it.",
     "to if_changed": "Only nbpar.map and nbpar.apply write results to a folder.",
     "errors retries batch_size": "Only nbpar.map, imap and apply have it, since it is about items.",
+    "background": "Only nbpar.map, apply and spawn have it.",
     "ordered": "Only nbpar.imap has it, since a list of results is always in order.",
     "ddp": "Only nbpar.spawn has it, since a process group needs every worker at once.",
 }
@@ -145,6 +146,9 @@ class Options:
     quiet: bool = False
     idle_timeout: float = 300.0
     on: Any = None
+    #: These two are for one call only, and so have no default that `configure` could set.
+    as_job: bool = False
+    profile: bool = False
 
     def as_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _CHECKS}
@@ -153,6 +157,12 @@ class Options:
         """Return these options with the given ones replaced. A value of None replaces nothing."""
         checked = {n: _CHECKS[n](n, value) for n, value in given.items() if value is not None}
         return dataclasses.replace(self, **checked) if checked else self
+
+    def for_one_call(self, *, background: Any, profile: Any) -> Options:
+        if background is False and profile is False:
+            return self
+        as_job, profile = switch("background", background), switch("profile", profile)
+        return dataclasses.replace(self, as_job=as_job, profile=profile)
 
     def changed(self, **changes: Any) -> Options:
         """Return these options after `configure`, where None restores the built-in default."""

@@ -2,11 +2,12 @@
 
     kernel                                   worker
                                              HELLO
-    BEGIN(Begin; definitions)                READY, or REFUSED(Failure; error)
+    BEGIN(Begin; definitions)                READY(seconds), or REFUSED(Failure; error)
     CHUNK(ChunkHeader; definitions, items)   RESULTS(ChunkOutcome; results, errors)
     QUESTION(; definitions, question)        ANSWER(; answer)
     END                                      ENDED(FinalReport)
 
+READY has the seconds that the worker took to prepare itself, and to load the definitions.
 A message's body is before the semicolon, and its payloads are after it. The kernel sends only to a
 worker that is waiting for it, so neither can block the other. During a run, a worker may also send
 DISPLAY, LOG and WARNING, which get no reply. It may also send NEED, with a `Need` and its
@@ -25,6 +26,9 @@ from nbpar.watch.budget import Budget
 
 #: By file and line, a checksum of what each of the first `shard` calls there was given.
 ShardChecksums = dict[tuple[str, int], list[int]]
+#: By a function's file, line and name: its calls, its seconds, and those without the functions of
+#: the user's that it has called.
+Profile = dict[tuple[str, int, str], tuple[int, float, float]]
 
 
 class Kind(enum.IntEnum):
@@ -110,6 +114,7 @@ class Begin(NamedTuple):
     kernel_pid: int
     #: Whether writes to `nbpar.share`'s arrays stay in the worker.
     isolated: bool
+    profile: bool
 
 
 class ChunkHeader(NamedTuple):
@@ -167,6 +172,11 @@ class ChunkOutcome(NamedTuple):
     gpu_failed: bool = False
     #: Each is this worker's earliest draw so far from one generator.
     draws: Sequence[Draw] = ()
+    #: The seconds of imports, of unpickling the items, of the calls, and the calls' CPU time.
+    times: tuple[float, float, float, float] = 0.0, 0.0, 0.0, 0.0
+    #: The seconds and the index of each of the slowest items.
+    slowest: Sequence[tuple[float, int]] = ()
+    profile: Profile | None = None
 
 
 class FinalReport(NamedTuple):

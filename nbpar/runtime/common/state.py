@@ -72,6 +72,8 @@ class WorkerState:
     ask_kernel: Callable[[tuple[Any, ...]], Message | None] = lambda request: None
     #: Whether this process is a child that the user's code forked from a worker.
     is_forked_child: bool = False
+    #: The seconds that this worker's main thread has spent on imports, in all its runs.
+    import_seconds: float = 0.0
 
     def end_run(self) -> None:
         """Undo what the run set up, and forget all of its state."""

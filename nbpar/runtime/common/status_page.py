@@ -68,6 +68,8 @@ class StatusPage(ctypes.Structure):
     gpu_memory: int
     #: The worker writes the number of threads that one of its libraries is fixed at, or 0.
     fixed_threads: int
+    #: The worker counts how often it has noted its line. Compiled code can keep it from doing so.
+    samples: int
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
@@ -79,6 +81,7 @@ class StatusPage(ctypes.Structure):
             "alarm",
             "gpu_memory",
             "fixed_threads",
+            "samples",
         )
     )
 

@@ -1,16 +1,18 @@
 """A task is what a run asks its workers to call, once for each item or rank."""
 
 import difflib
+import functools
 import sys
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
+from inspect import ismethod
 from types import CodeType
 from typing import Any
 
 from nbpar.errors import warn
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.code.variables import NOTEBOOK, Variable
-from nbpar.transfer.objects.type_checks import is_instance
+from nbpar.transfer.objects.type_checks import is_code, is_instance
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers.base import Discard
 from nbpar.transfer.sender import Sender
@@ -33,6 +35,22 @@ class Task:
     returned: frozenset[str] = frozenset()
     #: The variables that the code sets for its own use, so that setting them loses nothing.
     assigned: frozenset[str] = frozenset()
+    #: This is what a report or a job calls the task, if not by the name of its last argument.
+    label: str = ""
+
+    @property
+    def title(self) -> str:
+        function = self.arguments[-1][0] if self.arguments else None
+        while isinstance(function, functools.partial):
+            function = function.func
+        if self.label or function is None:
+            return self.label or "the call"
+        name = (
+            function.__name__
+            if is_code(function) or ismethod(function)
+            else type(function).__name__
+        )
+        return "a lambda" if name == "<lambda>" else f"`{name}`"
 
     def define(self, sender: Sender) -> None:
         """Pickle the function, and all that it uses, into the sender's definitions."""

@@ -14,7 +14,8 @@ from nbpar.transfer.reducers.tracebacks import frames_of, relink
 _CALLED_WHILE_EMPTY = ("__setitem__", "__hash__", "append", "extend")
 
 
-def _users_part(traceback: TracebackType | None) -> TracebackType | None:
+def users_part(traceback: TracebackType | None) -> TracebackType | None:
+    """Return a traceback without nbpar's frames."""
     if os.environ.get("NBPAR_DEBUG"):
         return traceback
     kept = []
@@ -38,15 +39,15 @@ class hidden_frames:
         if error is None:
             return
         whole = error.__traceback__
-        error.with_traceback(_users_part(whole))
+        error.with_traceback(users_part(whole))
         if sys.version_info < (3, 11) and whole and error.__traceback__ is not whole:
             # Python 3.10 goes on with the traceback that it had. Its first frame cannot be cut,
             # so ask IPython to skip that one.
-            whole.tb_next = _users_part(whole.tb_next)
+            whole.tb_next = users_part(whole.tb_next)
             whole.tb_frame.f_locals["__tracebackhide__"] = True
         # A second interrupt carries the first, whose frames may hold a half-filled segment.
         while isinstance(error := error.__context__, KeyboardInterrupt):
-            error.with_traceback(_users_part(error.__traceback__))
+            error.with_traceback(users_part(error.__traceback__))
 
 
 def text_of(error: BaseException) -> str:
@@ -59,7 +60,7 @@ def text_of(error: BaseException) -> str:
 
 def rebuild_error(what: str, cause: BaseException) -> TransferError:
     """Return the error for an object that could not be rebuilt, with its cause's user frames."""
-    cause.with_traceback(_users_part(cause.__traceback__))
+    cause.with_traceback(users_part(cause.__traceback__))
     lines = [f"{what}: {type(cause).__name__}: {text_of(cause)}", _rebuild_remedy(cause)]
     error = TransferError("\n  ".join(filter(None, lines)))
     error.__cause__ = cause

@@ -163,7 +163,7 @@ class Dispatcher:
         if self.closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
-    # The methods of `BackgroundJob` follow. An old run may still be ending while a new one starts.
+    # The methods of `ThreadWork` follow. An old run may still be ending while a new one starts.
 
     def on_start(self, driver: WorkerDriver, thread: RunThread) -> None:
         self.driver, self._thread = driver, thread

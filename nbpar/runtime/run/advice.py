@@ -24,6 +24,8 @@ def before_run(run: Run, costs: list[VariableCost]) -> None:
 
 def after_run(run: Run, task: Task) -> None:
     reports = run.workers.reports
+    if run.options.profile:
+        run.console.hint("to see the profile, run %nbpar report, or print(nbpar.report()).")
     shard_check.compare([report.shard_checksums for report in reports])
     if any(report.items_changed for report in reports):
         warn(lost_writes.ITEMS_WARNING)

@@ -7,7 +7,8 @@ cut that short.
 """
 
 import abc
-from collections.abc import Callable, Generator, Iterable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from nbpar.transfer.sender import Sender
@@ -22,6 +23,8 @@ class Driver(abc.ABC):
 
     scheduler: Scheduler
     sender: Sender
+    #: These are the results that `collect` has taken so far.
+    _collected: Sequence[Any] = ()
 
     @abc.abstractmethod
     def blocks(self) -> Iterator[tuple[int, list[Any]]]:
@@ -69,6 +72,7 @@ class Driver(abc.ABC):
         If an item failed, the error's note also has the advice in ``remedy``.
         """
         results: list[Any] = []
+        self._collected = results
 
         def consume() -> None:
             for _, block in self.blocks():
@@ -84,6 +88,16 @@ class Driver(abc.ABC):
                 failures.attach_partial(error, self.scheduler.finished(results), remedy)
             raise
         return results
+
+    def finished(self) -> dict[int, Any]:
+        """Return by index the results that `collect` has so far. Any thread may call this."""
+        done, deadline = self.scheduler.done, time.monotonic() + 1
+        # For a moment, a block that is being handed over is in neither place.
+        while len(found := self.scheduler.finished(list(self._collected))) < done:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.001)
+        return found
 
     def _hand_over(self, start: int, block: list[Any]) -> Iterable[Any]:
         """Return a block's results, for a reader who takes them one by one."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import reprlib
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -69,12 +70,21 @@ class Chunk:
                 snapshots.append(snapshot)
         return [sender.pack(items, "the item", range(self.start, self.end)), *snapshots]
 
+    def copied_items(self, sender: Sender) -> Sequence[Any]:
+        """Return copies of the items, as a worker would get them. May raise `TransferError`."""
+        items, *copies = map(sender.open_own, self.pack(sender))
+        for index, item in zip(self.snapshots, copies, strict=True):
+            items[index - self.start] = item
+        copied: Sequence[Any] = items
+        return copied
+
 
 def _is_flat_tuple(item: Any) -> bool:
     return type(item) is tuple and ATOMS.issuperset(map(type, item))
 
 
-def _brief(item: Any) -> str:
+def brief(item: Any) -> str:
+    """Describe a value in one short line."""
     shape = getattr(item, "shape", None)
     if isinstance(shape, tuple) and shape:
         return f"{type(item).__name__} of shape {tuple(shape)}"
@@ -124,6 +134,9 @@ class Feed:
         self.skipped: dict[int, int] = {}
         #: The items of a batch that is waiting for the input to give the rest.
         self._begun_batch: Chunk | None = None
+
+    def start(self, sender: Sender) -> None:
+        """Get ready for the first chunk. The task has been pickled."""
 
     def sliced_items(self) -> Iterator[Any]:
         """Return a new iterator over the items of a sliceable feed."""
@@ -225,6 +238,12 @@ class Feed:
             return first
         return f"the batch from {first} to {self.name(call[-1], chunk.item(call[-1]))}"
 
+    def name_quickly(self, chunk: Chunk, index: int) -> str:
+        """Do as `name_call` does, but leave out a value that could be slow to show."""
+        item = chunk.item(index)
+        is_plain = type(item) in ATOMS or _is_flat_tuple(item) or isinstance(item, os.PathLike)
+        return self.name_call(chunk, index) if is_plain else f"item {index}"
+
     def name_several(self, noun: str, indices: list[int]) -> str:
         """Return what messages call the items at these indices, such as ``items 2-4, 9``."""
         if not self.name_of_index:
@@ -241,7 +260,7 @@ class Feed:
         if not values or (len(values) == 1 and type(values[0]) is int and values[0] == index):
             return f"item {index}"
         try:
-            return f"item {index} ({', '.join(map(_brief, values))})"
+            return f"item {index} ({', '.join(map(brief, values))})"
         except Exception:
             return f"item {index}"
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from nbpar.errors import add_note
@@ -16,11 +16,13 @@ from nbpar.runtime.common.status_page import StatusPage
 from nbpar.runtime.common.tasks import Cell, Task
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.sync import seeds
+from nbpar.runtime.sync.item_streams import ItemStreams
 from nbpar.runtime.sync.thread_limits import limited_threads
 from nbpar.transfer.reducers import rng
 from nbpar.transfer.sender import Sender
 from . import reporter
 from .driver import Driver
+from .failed_call import FailedCall
 from .feed import Chunk
 from .scheduler import Scheduler
 
@@ -28,19 +30,33 @@ from .scheduler import Scheduler
 class InlineDriver(Driver):
     """This drives a run with no workers. Nothing is copied, and the kernel calls each item."""
 
-    def __init__(self, task: Task, scheduler: Scheduler, options: Options) -> None:
+    def __init__(
+        self,
+        task: Task,
+        scheduler: Scheduler,
+        options: Options,
+        notebook_seeds: Mapping[str, int] | None = None,
+    ) -> None:
+        """With ``notebook_seeds``, the items get the streams that they had in that earlier run."""
         self._task, self.scheduler, self._options = task, scheduler, options
         self._cleanup = contextlib.ExitStack()
         self._error: BaseException | None = None
         self._seeder = None
         self.sender = Sender(task.namespace, None)
-        if options.seed is not None:
+        self._streams = ItemStreams(dict(notebook_seeds)) if notebook_seeds else None
+        if options.seed is not None or self._streams:
             if split := scheduler.splits_generators:
                 task.define(self.sender)  # This finds the generators that workers would reseed.
-            self._seeder = seeds.Seeder(options.seed, self.sender.generators, split=split)
+            self._seeder = seeds.Seeder(
+                options.seed, self.sender.generators, split=split, streams=self._streams
+            )
         self._status = hooks_of(task.function).status = StatusPage()
         if options.timeout:
             reporter.choose(quiet=options.quiet).hint("with 0 workers, the timeout does not apply.")
+        if options.profile:
+            reporter.choose(quiet=options.quiet).hint(
+                "with 0 workers there is no profile. Use %%prun."
+            )
 
     def _open(self) -> None:
         if not self.scheduler.lazy:
@@ -61,10 +77,12 @@ class InlineDriver(Driver):
             cleanup.callback(ImportHook(rng.LIBRARIES, self._seeder.seed_library).remove)
             self._seeder.adopt_new()
 
-    def seed(self, index: int) -> None:
+    def seed(self, index: int, tries: int = 0) -> None:
         """Begin the random streams that a worker would have for this item."""
         if self._seeder:
             self._seeder.start(index)
+        if self._streams and (start_item := self._streams.start_chunk(index, tries)):
+            start_item(index)
 
     def blocks(self) -> Iterator[tuple[int, list[Any]]]:
         function = self._task.function
@@ -116,6 +134,9 @@ class InlineDriver(Driver):
                 chunk = Chunk(index, item if is_batch else [item])
                 if scheduler.many_per_worker:
                     add_note(error, f"Raised on {scheduler.feed.name_call(chunk, index)}.")
+                if scheduler.on_failure:
+                    name = scheduler.feed.name_call(chunk, index)
+                    scheduler.on_failure(FailedCall(index, chunk.items, name, error, 0, {}))
                 if scheduler.collect:
                     return [error] * len(chunk.items)
                 raise

@@ -8,6 +8,7 @@ One hole remains. A worker sends its results only at the end of a chunk, so if i
 that it had finished run again.
 """
 
+import contextlib
 import heapq
 import math
 import time
@@ -20,6 +21,7 @@ from nbpar.runtime.common.protocol import ChunkOutcome, RankInfo
 from nbpar.runtime.common.status_page import Stage
 from . import failures
 from .chunk_sizer import ChunkCost, ChunkSizer
+from .failed_call import FailedCall, FailureListener
 from .feed import Chunk, Feed
 from .scheduler import Scheduler
 from .worker_group import Reply, WorkerLost
@@ -43,10 +45,11 @@ class ItemScheduler(Scheduler):
         collect: bool = False,
         retries: int = 0,
         holds_results: bool = True,
+        on_failure: FailureListener | None = None,
     ) -> None:
         super().__init__(feed)
         self.lazy, self.collect, self.retries = lazy, collect, retries
-        self.holds_results = holds_results and not lazy
+        self.holds_results, self.on_failure = holds_results and not lazy, on_failure
         #: A heap of the chunks to send again, as (start, id, most items to send at once, chunk).
         self._to_resend: list[tuple[int, int, float, Chunk]] = []
         self._tries: Counter[int] = Counter()
@@ -235,6 +238,8 @@ class ItemScheduler(Scheduler):
             add_note(error, f"Raised on {self.feed.name_call(chunk, index)}, in worker {rank}.")
         if (tries := self._tries.pop(index)) > 1:
             add_note(error, f"The item was tried {tries} times.")
+        if self.on_failure:
+            self.on_failure(self._failed_call(chunk.part(index, call.stop), error, tries - 1))
         if self.collect:
             self.failed += len(call)
             self._finish(index, [error] * len(call))
@@ -244,6 +249,13 @@ class ItemScheduler(Scheduler):
         for busy in self._workers.having(Phase.BUSY):
             if busy.chunk and busy.chunk.start > index:
                 busy.status.cancelled = 1
+
+    def _failed_call(self, call: Chunk, error: BaseException, tries: int) -> FailedCall:
+        items, name = call.items, self.feed.name_call(call, call.start)
+        if call.snapshots:  # The iterator may have changed these items since.
+            with contextlib.suppress(TransferError):
+                items = call.copied_items(self._workers.sender)
+        return FailedCall(call.start, items, name, error, tries, self._workers.notebook_seeds)
 
 
 class UnorderedScheduler(ItemScheduler):

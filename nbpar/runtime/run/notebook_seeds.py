@@ -7,7 +7,8 @@ item gets a stream of its own (`sync.item_streams`). Reading the state leaves it
 If an item draws, the notebook's generator advances by one number, so the next run gets another seed.
 That is left out if the notebook has itself drawn since the run began, as an `imap`'s input may have.
 Only the items that the caller has used count, since how far the workers ran ahead depends on timing.
-A background run advances it only when the caller waits for its end, as the caller may be drawing too.
+A pool's run advances it only when the caller waits for its end, as the caller may be drawing too. A
+job advances it at its start, whether or not an item will draw, so that nothing depends on timing.
 """
 
 import heapq
@@ -110,6 +111,12 @@ class NotebookSeeds:
                 _SESSION.give_back(source.seed)
             if not self._background:
                 self._explain(draw)
+
+    def advance_all(self) -> None:
+        """Advance every generator that has given a seed."""
+        while self._sources:
+            rng.draw((source := self._sources.popitem()[1]).generator)
+            _SESSION.give_back(source.seed)
 
     def close(self) -> None:
         """Give up the seeds, except those that a background run has drawn on."""

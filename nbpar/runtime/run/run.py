@@ -6,6 +6,7 @@ from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.guarded import Breach, GuardedRun, ProcessBreach
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.pool.worker import Worker
+from nbpar.runtime.report.timeline import FinishedRun
 from nbpar.watch import budget
 from . import guard_errors
 from .scheduler import Scheduler
@@ -21,7 +22,7 @@ class Run(GuardedRun):
     def __init__(self, workers: WorkerGroup, scheduler: Scheduler, *, background: bool) -> None:
         self.workers, self.scheduler = workers, scheduler
         self.options, self.sender, self.console = workers.options, workers.sender, workers.console
-        #: Whether it has a thread of its own, while the caller carries on.
+        #: Whether it serves a pool, an executor or a process, which the caller uses as it goes on.
         self.background = background
         self._began = time.monotonic()
 
@@ -53,6 +54,22 @@ class Run(GuardedRun):
         """Return the lines that the workers are still writing, such as progress bars."""
         lines = ((h.label, s.unfinished) for h in self.workers.handles for s in h.lines.values())
         return [label + text[-200:] for label, texts in lines for text in texts]
+
+    def for_report(self, title: str, *, was_stopped: bool) -> FinishedRun:
+        """Return what a report needs of this run, which has just ended."""
+        timeline, scheduler = self.workers.timeline, self.scheduler
+        return FinishedRun(
+            timeline,
+            title,
+            scheduler.noun,
+            scheduler.done,
+            timeline.now(),
+            was_stopped=was_stopped,
+            has_failed=bool(scheduler.errors),
+            is_remote=self.workers.lease.backend.remote,
+            was_profiled=self.options.profile,
+            file_label=self.console.file_label,
+        )
 
     def workers_by_rank(self) -> dict[int, Worker]:
         return {handle.rank: handle.worker for handle in self.workers.handles}

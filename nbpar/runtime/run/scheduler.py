@@ -16,6 +16,7 @@ from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.user_frames import rebuild_error, text_of
 from nbpar.runtime.pool.worker import Worker
 from . import failures, partial
+from .failed_call import FailureListener
 from .feed import Feed
 from .worker_group import Reply, WorkerGroup, WorkerLost
 from .worker_handle import Phase
@@ -46,6 +47,8 @@ class Scheduler(abc.ABC):
     may_shrink = False
     #: Whether a failed item's exception counts as its result, and how many more tries it gets.
     collect, retries = False, 0
+    #: This is told of each item that has no tries left.
+    on_failure: FailureListener | None = None
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
@@ -90,6 +93,7 @@ class Scheduler(abc.ABC):
 
     def start(self, workers: WorkerGroup) -> None:
         self._workers = workers
+        self.feed.start(workers.sender)
         workers.sender.frozen = self.feed.runs_no_code and not self.lazy
 
     def count_as_done(self, count: int) -> None:
@@ -116,6 +120,7 @@ class Scheduler(abc.ABC):
         """Return a chunk's results, and its errors by index. The list is empty if it was lost."""
         sender, payloads = self._workers.sender, iter(reply.message.payloads)
         errors: dict[int, BaseException] = {}
+        began = self._workers.timeline.now()
         try:
             results = sender.unpack(next(payloads))
         except Exception as error:
@@ -123,8 +128,10 @@ class Scheduler(abc.ABC):
             errors[start] = rebuild_error("The result could not be rebuilt in the notebook", error)
         for failure in reply.message.body.failures:
             errors[failure.item] = failures.exception_of(failure, payloads, sender)
+        nbytes = reply.message.payloads[0].nbytes
+        self._workers.timeline.note_unpacked(reply.handle.rank, began, nbytes)
         if results and self.holds_results:
-            self.result_bytes += reply.message.payloads[0].nbytes
+            self.result_bytes += nbytes
         return results, errors
 
     def _end_with(self, index: int, error: BaseException) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol
 
 from nbpar import system, units
-from nbpar.errors import ForkBombError, NbparError
+from nbpar.errors import ForkBombError, NbparError, add_note
 from nbpar.runtime.common import interrupts
 from nbpar.runtime.common.background import TickingEvent
 from nbpar.runtime.common.hooks import hooks_of
@@ -22,6 +22,7 @@ from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.gpus import worker_count as gpu_workers
 from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.local import POOL
+from nbpar.runtime.report.timeline import LAST_RUN
 from nbpar.runtime.sync import process_state, seed_traces
 from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.setups import SETUPS
@@ -29,7 +30,7 @@ from nbpar.runtime.sync.supplier import Supplier
 from nbpar.system import descriptors
 from nbpar.system.tree import Tree
 from nbpar.transfer.costs import VariableCost
-from . import advice, guard_errors, reporter
+from . import activity, advice, guard_errors, reporter
 from .driver import Driver
 from .lease import Lease
 from .notebook_seeds import NotebookSeeds
@@ -59,7 +60,7 @@ class RunThread(threading.Thread):
             self.ended.set()
 
 
-class BackgroundJob(Protocol):
+class ThreadWork(Protocol):
     """This is the work of a run that has a thread of its own."""
 
     def on_start(self, driver: WorkerDriver, thread: RunThread) -> None:
@@ -91,7 +92,8 @@ class WorkerDriver(Driver):
         if scheduler.splits_generators:
             has_seed = options.seed is not None
             self.sender.is_seeded_by_item = lambda g: has_seed or bool(seed_traces.is_seeded(g))
-        self._reporter = out = reporter.choose(quiet=options.quiet, background=background)
+        out = reporter.choose(quiet=options.quiet, background=background, as_job=options.as_job)
+        self.reporter, self.title = out, task.title
         self._workers = WorkerGroup(size, lease, options, self.sender, scheduler.feed, out)
         self._workers.shortage.may_shrink = scheduler.may_shrink and options.workers is None
         self.run = Run(self._workers, scheduler, background=background)
@@ -105,13 +107,16 @@ class WorkerDriver(Driver):
 
     def _open(self) -> None:
         task, sender, workers, options = self._task, self.sender, self._workers, self.run.options
+        if self._is_open:
+            return  # A job has opened it ahead.
         self._is_open = True
         TRACKER.update()
         workers.acquire()  # This comes early, so that workers start while the data is pickled.
         budget, backend = POOL.budget_for(options), self._lease.backend
-        backend.watch(self.run, self._reporter.hint)
+        backend.watch(self.run, self.reporter.hint)
         MONITOR.watch(self.run)
 
+        began = workers.timeline.now()
         self._lease.define(task, sender)
         if read_by_setups := sender.variables((), SETUPS.reads()):
             sender.define(read_by_setups)
@@ -119,10 +124,10 @@ class WorkerDriver(Driver):
         members = [handle.worker for handle in workers.handles]
         for wrapper in task.wrappers:
             sender.define(wrapper.prepared(lambda: backend.rendezvous(members, self._cleanup)))
-        costs = sender.sent()
+        workers.timeline.note_variables(costs := sender.sent(), began)
         self._limit_to_memory(costs)
         guard_errors.require_room_for_copies(costs, workers)
-        supplier = Supplier(sender, is_open_ended=self.run.background)
+        supplier = Supplier(sender, is_open_ended=self.run.background, is_job=options.as_job)
         state = process_state.capture(POOL.modules.locations, supplier.libraries, supplier.setups)
         POOL.modules.warn_of_edits(sender.modules.users)
         self._cleanup.callback(self.seeds.close)
@@ -139,11 +144,18 @@ class WorkerDriver(Driver):
             budget=budget,
             kernel_pid=os.getpid(),
             isolated=hooks_of(task.function).isolated,
+            profile=options.profile,
         )
         rank_of, size = self.scheduler.rank_info, workers.size
         workers.begin([begin(number=n, rank=rank_of(n, size)) for n in range(size)], supplier)
         advice.before_run(self.run, costs)
         self.scheduler.start(workers)
+
+    def open_ahead(self, cleanup: contextlib.ExitStack) -> None:
+        """Open the run for another thread to drive. ``cleanup`` ends it if that never happens."""
+        cleanup.callback(self._abandon)
+        self.__enter__()
+        self.seeds.advance_all()
 
     def _limit_gpu_workers(self) -> None:
         """If GPU data has been pickled and the user chose no number of workers, keep only a few."""
@@ -154,7 +166,7 @@ class WorkerDriver(Driver):
         most = gpu_workers.most_workers(self.sender.definitions, are_ranks=are_ranks)
         if most is not None and most < self._workers.size:
             self._workers.shrink_to(most)
-            self._reporter.hint(
+            self.reporter.hint(
                 f"the data is on a GPU, so the run uses {units.count(most, 'worker')}. "
                 "To choose the number, pass --workers (workers=)."
             )
@@ -166,7 +178,7 @@ class WorkerDriver(Driver):
             return
         # Each copy is larger than its pickle, and the guard stops more workers if that matters.
         if 0 < (fitting := guard_errors.workers_that_fit(costs, workers)) < workers.size:
-            self._reporter.hint(
+            self.reporter.hint(
                 f"there is no room for the data in {workers.size} workers, "
                 f"so the run uses {units.count(fitting, 'worker')}."
             )
@@ -176,6 +188,8 @@ class WorkerDriver(Driver):
         workers = self._workers
         try:
             workers.ending = True
+            if isinstance(error, KeyboardInterrupt):
+                self._say_where_workers_are(error)
             if not self.run.background:
                 self.seeds.advance(self._items_used(error))
             if error is None:
@@ -188,6 +202,11 @@ class WorkerDriver(Driver):
             advice.after_run(self.run, self._task)
             if not self._lease.backend.remote:
                 POOL.upgrades.warn_of(report.versions or {} for report in workers.reports)
+
+    def _say_where_workers_are(self, error: KeyboardInterrupt) -> None:
+        noun, names_items = self.scheduler.feed.process_noun, self.scheduler.many_per_worker
+        if where := activity.describe_all(self._workers, noun, names_items=names_items):
+            add_note(error, f"At the interrupt:\n{where}")
 
     def _items_used(self, error: BaseException | None) -> float:
         """Return how many items serial code would have begun, in a run that is ending."""
@@ -224,10 +243,12 @@ class WorkerDriver(Driver):
             self._lease.backend.unwatch(self.run)
             MONITOR.unwatch(self.run)
             self._workers.release(failed=failed)
-            self._reporter.finish(self.run, failed=failed)
+            if not self.run.background:
+                LAST_RUN.run = self.run.for_report(self.title, was_stopped=failed)
+            self.reporter.finish(self.run, failed=failed)
 
     def _poll(self, timeout: float) -> list[Reply | WorkerLost]:
-        self._reporter.tick(self.run)  # This is the best time, since each worker has just got work.
+        self.reporter.tick(self.run)  # This is the best time, since each worker has just got work.
         # A cluster cannot wait on a pipe, so there a late item is found when the wait ends.
         wakeup = None if self._lease.backend.remote else self._wakeup or self.scheduler.feed.wakeup
         return self._workers.poll(timeout, self._check_alarm, wakeup)
@@ -290,15 +311,15 @@ class WorkerDriver(Driver):
                         answers[event.handle.worker.key] = answer
         return answers
 
-    def start_thread(self, job: BackgroundJob, name: str, *, wakeable: bool = False) -> None:
+    def start_thread(self, work: ThreadWork, name: str, *, wakeable: bool = False) -> None:
         """Open the run in this thread, so that errors reach the caller, and go on in a new one."""
-        thread = RunThread(functools.partial(self._serve, job), name)
+        thread = RunThread(functools.partial(self._serve, work), name)
         try:
             self.__enter__()
             with interrupts.deferred():
                 self._wakeup = _new_wakeup_pipe() if wakeable else None
                 thread.start()
-                job.on_start(self, thread)
+                work.on_start(self, thread)
         finally:
             try:
                 if thread.ident is None:
@@ -312,17 +333,17 @@ class WorkerDriver(Driver):
         if wakeup := self._wakeup:
             wakeup.wake()
 
-    def _serve(self, job: BackgroundJob) -> None:
+    def _serve(self, work: ThreadWork) -> None:
         failure: BaseException | None = None
         try:
-            job.serve(self)
+            work.serve(self)
         except BaseException as error:
             failure = error
         try:
             with contextlib.suppress(Exception):  # The work is over, and nobody could catch it.
                 self._close(failure)
         finally:
-            job.on_end(self, failure)
+            work.on_end(self, failure)
             del failure  # Its traceback holds this frame, and that cycle would hold the data.
 
 

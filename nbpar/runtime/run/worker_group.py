@@ -17,11 +17,12 @@ from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Begin, ChunkHeader, FinalReport, Kind, Message
 from nbpar.runtime.gpus.worker_count import GpuItemLimit
 from nbpar.runtime.pool.worker import Worker
+from nbpar.runtime.report.timeline import Timeline
 from nbpar.runtime.sync.supplier import Supplier
 from nbpar.system import descriptors
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
-from . import failures
+from . import failures, recording
 from .chunk_sizer import ChunkCost
 from .console import Console
 from .crashes import CrashTracker
@@ -70,6 +71,7 @@ class WorkerGroup:
         #: By rank, the handle of the latest worker.
         self.handles: list[WorkerHandle] = []
         self.reports: list[FinalReport] = []
+        self.timeline = Timeline()
         #: The seconds that the workers have spent on chunks, and when the first was sent.
         self.busy_seconds = 0.0
         self.first_sent: float | None = None
@@ -86,6 +88,10 @@ class WorkerGroup:
     @property
     def size(self) -> int:
         return self.shortage.size
+
+    @property
+    def notebook_seeds(self) -> dict[str, int]:
+        return self._begins[0].notebook_seeds if self._begins else {}
 
     def having(self, *phases: Phase) -> list[WorkerHandle]:
         return [handle for handle in self.handles if handle.phase in phases]
@@ -118,7 +124,10 @@ class WorkerGroup:
         for handle in self.handles:
             self._begin(handle)
 
-    def _begin(self, handle: WorkerHandle) -> None:
+    def _begin(self, handle: WorkerHandle, *, was_warm: bool = True) -> None:
+        if handle.worker.greeted:
+            self.timeline.note_up(handle.rank, handle.asked_at, was_warm=was_warm)
+            handle.asked_at = self.timeline.now()
         if handle.worker.greeted and not self.ending:
             handle.definitions_sent = 1
             message = Message(Kind.BEGIN, self._begins[handle.rank], self.sender.definitions[:1])
@@ -128,10 +137,11 @@ class WorkerGroup:
         self, handle: WorkerHandle, chunk: Chunk, time_limit: float, *, keep_going: bool = False
     ) -> ChunkCost:
         """Give an idle worker a chunk, and return what that took. May raise `TransferError`."""
-        began, known = time.perf_counter(), len(self.sender.definitions)
+        began, known = self.timeline.now(), len(self.sender.definitions)
         payloads = chunk.pack(self.sender)
+        handle.asked_at, handle.packing_seconds = began, self.timeline.now() - began
         # New definitions are sent once in a run, so their time says nothing of later chunks.
-        seconds = time.perf_counter() - began if len(self.sender.definitions) == known else 0.0
+        seconds = handle.packing_seconds if len(self.sender.definitions) == known else 0.0
         definitions = self._new_definitions(handle)
         self.gpu_limit.note(handle.rank, payloads, self.sender.definitions)
         snapshots = [index - chunk.start for index in chunk.snapshots]
@@ -142,6 +152,7 @@ class WorkerGroup:
         self.first_sent = self.first_sent or handle.sent_at
         self._send(handle, Phase.BUSY, Message(Kind.CHUNK, header, definitions + payloads))
         nbytes = sum(payload.nbytes for payload in payloads)
+        self.timeline.item_bytes += nbytes
         return ChunkCost(len(chunk.items), nbytes, payloads[0].reused_bytes, seconds)
 
     def send_question(self, handle: WorkerHandle, question: Any) -> None:
@@ -151,6 +162,7 @@ class WorkerGroup:
 
     def send_end(self) -> None:
         for handle in self.having(Phase.IDLE):
+            handle.asked_at = self.timeline.now()
             self._send(handle, Phase.ENDING, Message(Kind.END))
 
     def _new_definitions(self, handle: WorkerHandle) -> list[Payload]:
@@ -169,7 +181,7 @@ class WorkerGroup:
         self, timeout: float, on_alarm: Callable[[], None], wakeup: system.WakeupPipe | None
     ) -> list[Reply | WorkerLost]:
         """Wait for the workers for at most ``timeout`` seconds, and return what has happened."""
-        began = time.monotonic()
+        began, since = time.monotonic(), self.timeline.now()
         live = [handle for handle in self.handles if handle.phase not in (Phase.DONE, Phase.GONE)]
         sources: list[Any] = [wakeup.output] if wakeup else []
         for handle in live:
@@ -196,6 +208,7 @@ class WorkerGroup:
                 events.append(self._check_time(handle))
         if news := self.shortage.news():
             self.console.hint(news)
+        self.timeline.serving_seconds += self.timeline.now() - since
         return [event for event in events if event]
 
     def _receive(self, handle: WorkerHandle) -> Reply | WorkerLost | None:
@@ -225,13 +238,16 @@ class WorkerGroup:
                 self.busy_seconds += message.body.seconds
                 self._crashes.in_a_row = 0
                 handle.chunks_done += 1
+                recording.note_results(self.timeline, handle, self._feed, chunk, message.body)
             return Reply(handle, chunk, message)
         if kind == Kind.HELLO:
             handle.worker.greeted = True
-            self._begin(handle)
+            self._begin(handle, was_warm=False)
         elif kind in (Kind.READY, Kind.REFUSED):
             handle.enter(Phase.IDLE)
-            if kind == Kind.REFUSED and not self.ending:
+            if kind == Kind.READY:
+                self.timeline.note_loaded(handle.rank, handle.asked_at, *message.body)
+            elif not self.ending:
                 raise failures.exception_of(message.body, iter(message.payloads), self.sender)
         elif kind == Kind.NEED:
             assert self._supplier
@@ -244,6 +260,7 @@ class WorkerGroup:
             handle.worker.stamps = {**(report.stamps or {}), **handle.worker.stamps}
             handle.worker.is_clean &= report.is_clean
             handle.enter(Phase.DONE)
+            self.timeline.note_ended(handle.rank, handle.asked_at)
         else:
             self._output.pass_on(handle, message)
         return None
@@ -275,6 +292,7 @@ class WorkerGroup:
     def dismiss(self, handle: WorkerHandle) -> None:
         """Kill a worker. Its handle stays, as GONE, until it is replaced."""
         self._output.drain(handle)
+        recording.note_unfinished(self.timeline, handle, self._feed)
         with interrupts.deferred():
             self._leased.remove(handle.worker)
             handle.chunk, handle.phase = None, Phase.GONE
@@ -289,6 +307,7 @@ class WorkerGroup:
         # A cluster that has lost a host may have room for only some.
         for old, worker in zip(gone, self._leased[had:], strict=False):
             self.handles[old.rank] = WorkerHandle(old.rank, worker, noun=self._feed.process_noun)
+            self.handles[old.rank].asked_at = self.timeline.now()
             self._begin(self.handles[old.rank])
 
     def try_again(self, lost: WorkerLost) -> None:
@@ -310,4 +329,5 @@ class WorkerGroup:
             warm = self.lease.keep_warm(clean, self.sender, failed=failed)
             self.lease.backend.kill([w for w in workers if w not in warm], orphans=True)
         for handle in self.handles:
+            recording.note_unfinished(self.timeline, handle, self._feed)
             self._output.finish(handle)

@@ -46,11 +46,16 @@ class WorkerHandle:
         #: When the current chunk was sent, and when it was first seen running.
         self.sent_at = 0.0
         self.running_at: float | None = None
+        #: The seconds for which the worker has not noted its line.
+        self.unseen_seconds, self._samples = 0.0, 0
+        #: On the run's timeline, when the worker was asked for, or was last sent a request. For a
+        #: chunk, the kernel had then still to pack it, which took `packing_seconds`.
+        self.asked_at = self.packing_seconds = 0.0
         self._position, self._position_since = (0, 0), self.status.now()
 
     def enter(self, phase: Phase) -> None:
         self.phase, self.clock, self.running_at = phase, 0.0, None
-        self._position_since = self.status.now()
+        self._position_since, self.unseen_seconds = self.status.now(), 0.0
 
     def current_index(self, chunk: Chunk) -> int:
         """Return the index of the item of ``chunk`` that the worker is on."""
@@ -62,6 +67,10 @@ class WorkerHandle:
         Imports while loading do not count, and neither does time that a message spent on a network.
         """
         status, now = self.status, self.status.now()
+        self.unseen_seconds = (
+            self.unseen_seconds + seconds if status.samples == self._samples else 0
+        )
+        self._samples = status.samples
         if (position := (status.stage, status.item)) != self._position:
             self._position, self._position_since, self.clock = position, now, 0.0
         elif not (self.phase is Phase.LOADING and status.importing):

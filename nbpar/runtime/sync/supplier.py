@@ -12,6 +12,7 @@ from nbpar.runtime.common.state import STATE
 from nbpar.transfer.code import own_variables
 from nbpar.transfer.code.variables import NOTEBOOK, Variable
 from nbpar.transfer.explain import nature_of
+from nbpar.transfer.objects.type_checks import ATOMS, is_code
 from nbpar.transfer.sender import Sender
 from .libraries.tracker import TRACKER
 from .setups import SETUPS
@@ -21,13 +22,19 @@ _SHELL_NAME = re.compile(r"(_+|_i+|_i?\d+|_[iod]h|__\w+__|In|Out|exit|quit|get_i
 _REMEDY = "To have it run in each worker too, put it in a cell that starts with %%nbpar --setup, or in a function that you pass to nbpar.setup()."
 
 
+def _unchanging(namespace: dict[str, Any]) -> dict[str, Any]:
+    return {n: v for n, v in list(namespace.items()) if type(v) in ATOMS or is_code(v)}
+
+
 class Supplier:
     """This holds the libraries' state and the set-ups as they were when the run began."""
 
-    def __init__(self, sender: Sender, *, is_open_ended: bool) -> None:
+    def __init__(self, sender: Sender, *, is_open_ended: bool, is_job: bool) -> None:
         """A run ``is_open_ended`` if further code may be sent later, as in a pool."""
         self._namespace, self._provided = sender.namespace, sender.provided
         self._remote = sender.remote
+        #: For a job, these are the variables at its start that cost nothing to keep as they were.
+        self._at_start = _unchanging(sender.namespace) if is_job else None
         self.libraries, self._taken = TRACKER.take(
             None if is_open_ended else sender.modules.mentioned
         )
@@ -69,11 +76,21 @@ class Supplier:
         if need is Need.NAME:
             if key in self._provided or own_variables.is_own(key, self._namespace[key]):
                 return Message(Kind.SUPPLY)
-            return self._pickled(Variable(key, self._namespace[key], NOTEBOOK, key), str)
+            return self._pickled(Variable(key, self._value_of(key), NOTEBOOK, key), str)
         values = self._taken[key].snapshot.values
         # The error's own text has a route that runs through the library's private names.
         wanted = {number: values[number] for number in detail}
         return self._pickled(wanted, lambda error: f"a part of it {nature_of(error)}")
+
+    def _value_of(self, name: str) -> Any:
+        if self._at_start is None:
+            return self._namespace[name]
+        if name not in self._at_start:
+            warn(
+                f"The job looked up `{name}` by a name that it computed, and so got its present "
+                f"value. For the value at the job's start, write `{name}` in the code."
+            )
+        return self._at_start.get(name, self._namespace[name])
 
     def _pickled(self, obj: object, reason_for: Callable[[TransferError], str]) -> Message:
         """Return an answer with the object, or else with the reason why it cannot be sent."""

@@ -60,6 +60,7 @@ class LineTracker:
         item, stack = self._status.item, _stack_of(thread)
         self._status.importing = any(line[0].startswith("<frozen importlib") for line in stack)
         self._status.seen.write(item, best_line(stack))
+        self._status.samples += 1
 
     def note_start_line(self) -> None:
         if os.getpid() == self._pid:

@@ -101,7 +101,7 @@ class _Worker:
         return self.end()
 
     def begin(self, begin: Begin, definitions: Payload) -> Message:
-        self.status.stage = Stage.LOADING
+        began, self.status.stage = time.perf_counter(), Stage.LOADING
         self.status.seen.write(0, None)
         self.status.started.write(0, None)
         self.line_tracker.active.set()
@@ -116,12 +116,14 @@ class _Worker:
             self.import_hook.follow(state.locations)
             stage = Stage.RUNNING  # An error in a set-up is one in the user's code.
             self.preparation.begin_run(state, begin.threads)
-            stage = Stage.LOADING
+            stage, prepared = Stage.LOADING, time.perf_counter() - STATE.import_seconds
             run.load(definitions)
         except BaseException as error:
             payloads: list[Payload] = []
             return Message(Kind.REFUSED, run.describe(-1, stage, error, payloads), payloads)
-        return Message(Kind.READY)
+        now = time.perf_counter()
+        loading = max(0.0, now - STATE.import_seconds - prepared)
+        return Message(Kind.READY, (now - began - loading, loading))
 
     def end(self) -> Message:
         assert self.run

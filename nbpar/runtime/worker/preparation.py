@@ -2,6 +2,8 @@
 
 import contextlib
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,12 +52,15 @@ class Preparation:
     @contextlib.contextmanager
     def importing(self, modules: set[str]) -> Iterator[None]:
         """Run an import, and then set up the ``modules`` that it has brought."""
+        began, imported = time.perf_counter(), STATE.import_seconds
         with self._leftovers.accepting(modules) as changed_loggers:
             yield
         self.process.set_log_levels(only={log.name for log in changed_loggers})
         modules |= set(map(package_of, modules))  # A namespace package has no code to report.
         self._libraries.catch_up(modules)
         self._changes.catch_up(modules)
+        if threading.current_thread() is threading.main_thread():
+            STATE.import_seconds = imported + time.perf_counter() - began
 
     def end_run(self) -> bool:
         """Take out what was for this run only. Return whether another run may have the worker."""

@@ -28,6 +28,8 @@ from nbpar.transfer.receiver import Receiver
 from nbpar.transfer.reducers.tracebacks import frames_of
 from nbpar.transfer.worker_globals import WorkerGlobals
 from . import forwarding
+from .item_timer import STEP_SECONDS, ItemTimer
+from .profiler import Profiler
 
 #: Each entry is an item's index, the stage at which it failed, and its exception.
 _Errors = list[tuple[int, Stage, BaseException]]
@@ -48,6 +50,7 @@ class WorkerRun:
         captured, split = self._receiver.generators, begin.split_generators
         self.seeder = Seeder(begin.seed, captured, split=split, streams=self._streams)
         self._seeds_each_item = begin.seed is not None and begin.split_generators
+        self._is_profiled = begin.profile
         self._function: Any = None
         self._hooks = TaskHooks()
         self._baseline: Baseline | None = None
@@ -68,17 +71,26 @@ class WorkerRun:
         self._hooks.start_run(self._globals)
 
     def run_chunk(self, header: ChunkHeader, payloads: Sequence[Payload]) -> Message:
-        began, status = time.perf_counter(), self._status
+        began, imported, status = time.perf_counter(), STATE.import_seconds, self._status
         status.item, status.stage = header.start, Stage.LOADING
         try:
             items = self._unpack_items(header, payloads)
         except BaseException as error:
-            return self._reply(0, 0.0, 0.0, None, [(header.start, Stage.LOADING, error)])
+            return self._reply(0, None, [(header.start, Stage.LOADING, error)])
         transfer = time.perf_counter() - began
+        unpacking = transfer - (STATE.import_seconds - imported)
         # A function that returns None may be changing its item in place. Check the first item only.
         checking = self._items_changed is None and type(items[0]) not in ATOMS
         before = Record(items[0]) if checking else None
-        results, errors = _call_below(self._receiver.namespace, self._call_each, items, header)
+        timer, profiler = ItemTimer(), Profiler() if self._is_profiled else None
+        cpu, computing = time.process_time(), time.perf_counter() - STATE.import_seconds
+        with profiler or contextlib.nullcontext():
+            namespace = self._receiver.namespace
+            results, errors = _call_below(namespace, self._call_each, items, header, timer)
+        computing = (
+            timer.finished(header.start + len(results) - 1) - STATE.import_seconds - computing
+        )
+        cpu = time.process_time() - cpu
         draws = self._streams.end_chunk(len(results)) if self._streams else ()
         if self._items_changed is None:
             suspect = results[0] is None and not errors
@@ -89,8 +101,17 @@ class WorkerRun:
         finished = time.perf_counter()
         payload = self._pack_results(results, header.start, errors)
         now = time.perf_counter()
-        reply = self._reply(len(results), now - began, transfer + now - finished, payload, errors)
-        return reply._replace(body=reply.body._replace(draws=draws)) if draws else reply
+        return self._reply(
+            len(results),
+            payload,
+            errors,
+            now - began,
+            transfer_seconds=transfer + now - finished,
+            draws=draws,
+            times=(STATE.import_seconds - imported, unpacking, computing, cpu),
+            slowest=timer.slowest(),
+            profile=profiler and profiler.profile,
+        )
 
     def answer(self, payloads: Sequence[Payload]) -> Message:
         """Reply to a question. The reply is empty if the answer cannot be found or sent."""
@@ -114,7 +135,9 @@ class WorkerRun:
             items[at] = item
         return items
 
-    def _call_each(self, items: Any, header: ChunkHeader) -> tuple[list[Any], _Errors]:
+    def _call_each(
+        self, items: Any, header: ChunkHeader, timer: ItemTimer
+    ) -> tuple[list[Any], _Errors]:
         results: list[Any] = []
         errors: _Errors = []
         status, after_item, clock = self._status, STATE.run.after_item, time.perf_counter
@@ -122,7 +145,7 @@ class WorkerRun:
         seed: Callable[[int], None] | None = self.seeder.start if self._seeds_each_item else None
         if self._streams:
             seed = self._streams.start_chunk(header.start, header.tries)
-        deadline = clock() + header.time_limit
+        deadline, look_at = clock() + header.time_limit, clock() + STEP_SECONDS
         STATE.run.chunk_end = header.start + len(items)
         calls: Iterator[tuple[int, Any]] = enumerate(items, header.start)
         add: Callable[[Any], None] = results.append
@@ -133,8 +156,10 @@ class WorkerRun:
             # Note the item before looking at the clock. A kernel that still sees this item after
             # the time limit then knows that no later one will start, and can give those to others.
             status.item = index
-            if (clock() > deadline or status.cancelled) and results:
-                break
+            if (clock() > look_at or status.cancelled) and results:
+                if (now := timer.finished(index - 1)) > deadline or status.cancelled:
+                    break
+                look_at = min(deadline, now + STEP_SECONDS)
             try:
                 if seed:
                     seed(index)
@@ -144,6 +169,7 @@ class WorkerRun:
                     after_item.pop()()
             except BaseException as error:
                 _exit_if_forked(error)
+                self._receiver.failed_frames.add(error)
                 errors.append((index, Stage.RUNNING, error))
                 add([None] * len(item) if header.batch_size else None)
                 if not header.keep_going or gpu_context.has_failed():
@@ -171,14 +197,17 @@ class WorkerRun:
         return None
 
     def _reply(
-        self, done: int, took: float, transfer: float, results: Payload | None, errors: _Errors
+        self, done: int, results: Payload | None, errors: _Errors, took: float = 0.0, **more: Any
     ) -> Message:
+        """Return a chunk's reply. ``more`` has further fields of its `ChunkOutcome`."""
         payloads = [results or self._receiver.pack([None] * done, "")]
         failures = [self.describe(*error, payloads) for error in errors]
         errors.clear()  # The errors' frames hold this list, and that cycle would hold the data.
         self._receiver.end_chunk()
         overhead, gpu_failed = self._hooks.chunk_overhead, gpu_context.has_failed()
-        outcome = protocol.ChunkOutcome(done, took, failures, overhead, transfer, gpu_failed)
+        outcome = protocol.ChunkOutcome(
+            done, took, failures, overhead, gpu_failed=gpu_failed, **more
+        )
         return Message(Kind.RESULTS, outcome, payloads)
 
     def describe(self, item: int, stage: Stage, error: BaseException, to: list[Payload]) -> Failure:

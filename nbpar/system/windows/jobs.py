@@ -15,7 +15,7 @@ _DIE_ON_UNHANDLED_EXCEPTION = 0x400  # This hides "python.exe has stopped workin
 _MORE_DATA = 234
 
 
-class Job:
+class JobObject:
     """This is a worker and all that it starts. Windows kills them when the job's handle closes."""
 
     def __init__(self) -> None:

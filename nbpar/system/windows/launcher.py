@@ -20,7 +20,7 @@ from nbpar.system.handle import Handle
 from nbpar.system.launch import IDLE_FOLDER, PAGE_SIZE, command, resolve, search_path
 from . import interrupts, processes
 from .channel import Channel, Output
-from .jobs import Job
+from .jobs import JobObject
 from .memory import create_segment, map_segment
 
 assert sys.platform == "win32"
@@ -43,7 +43,7 @@ class Child:
         self.page = map_segment(segment, PAGE_SIZE, "shared")
         self.stdout, stdout = Output.pair()
         self.stderr, stderr = Output.pair()
-        self._job = Job()
+        self._job = JobObject()
         self._interrupt = interrupts.new_event()
         #: Once it has been asked to exit, this is when it will be killed.
         self._deadline: float | None = None

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from nbpar.system.handle import Handle
 from . import api
-from .jobs import Job
+from .jobs import JobObject
 
 assert sys.platform == "win32"
 
 _SNAP_PROCESSES = 2
 
 #: This maps the pid of each worker that this process started to its job.
-jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+jobs: weakref.WeakValueDictionary[int, JobObject] = weakref.WeakValueDictionary()
 
 
 class ProcessRow(NamedTuple):

@@ -3,8 +3,8 @@
 import importlib
 import pickle
 import sys
-from collections.abc import Callable
-from types import CodeType, ModuleType
+from collections.abc import Callable, Mapping
+from types import CodeType, FrameType, MappingProxyType, ModuleType
 from typing import Any, Protocol
 
 from nbpar import system
@@ -78,6 +78,8 @@ class BasePickler(pickle.Pickler):
     sends_process_objects = False
     #: This says whether the receiver is on another host.
     remote = False
+    #: By frame, these are the variables to send with an exception's traceback.
+    frame_variables: Mapping[FrameType, Any] = MappingProxyType({})
 
     def __init__(self, sink: Sink, tokens: dict[int, int] | None = None) -> None:
         super().__init__(sink, 5, buffer_callback=self._add_buffer)

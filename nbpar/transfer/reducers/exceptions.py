@@ -13,7 +13,7 @@ from typing import Any
 
 from nbpar.transfer.objects.members import attributes_of
 from .base import BasePickler
-from .tracebacks import frames_of, traceback_of
+from .tracebacks import frames_of, traceback_of, variables_of
 
 #: By built-in class, the fields that its constructor sets, and that code may set later.
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -60,7 +60,9 @@ def reduce_exception(pickler: BasePickler, error: BaseException) -> Any:
     is_whole = not replaced
     chain = safe(error.__cause__), safe(error.__context__), error.__suppress_context__
     texts = _text(str, error), _text(repr, error)
-    parts = state, notes, chain, frames_of(error), texts, is_whole
+    parts: tuple[Any, ...] = state, notes, chain, frames_of(error), texts, is_whole
+    if pickler.frame_variables:
+        parts += (variables_of(error, pickler.frame_variables),)
     return _rebuild, (kind, call, args), parts, None, None, _fill
 
 
@@ -133,7 +135,7 @@ def _rebuild(kind: Any, call: Any, args: tuple[Any, ...]) -> BaseException:
 
 
 def _fill(error: BaseException, parts: Any) -> None:
-    state, notes, (cause, context, suppress), frames, texts, is_whole = parts
+    state, notes, (cause, context, suppress), frames, texts, is_whole, *variables = parts
     try:
         if state and isinstance(type(error).__setstate__, FunctionType):
             error.__setstate__(state)
@@ -149,7 +151,7 @@ def _fill(error: BaseException, parts: Any) -> None:
         object.__setattr__(error, name, link if isinstance(link, BaseException) else None)
     object.__setattr__(error, "__suppress_context__", suppress)
     if frames:
-        BaseException.with_traceback(error, traceback_of(frames))
+        BaseException.with_traceback(error, traceback_of(frames, *variables))
     if not _can_be_shown(error, texts, is_whole=is_whole):
         _show_old_text(error, texts)
 

@@ -6,7 +6,9 @@ lines of a cell, and Python underlines the wrong part of a line.
 
 import ast
 import itertools
-from types import TracebackType
+import sys
+from collections.abc import Mapping, Sequence
+from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 from nbpar.transfer.code.code_names import PACKAGE_FOLDER
@@ -25,15 +27,33 @@ class Frame(NamedTuple):
     span: tuple[int, int, int, int]
 
 
+class FrameVariables(NamedTuple):
+    """These are a frame's variables by name, and the names of those that are its arguments."""
+
+    arguments: list[str]
+    values: dict[str, Any]
+
+
 def frames_of(error: BaseException) -> list[Frame]:
     """Return an error's traceback without nbpar's frames."""
+    return [_describe(link) for link in _links_of(error)]
+
+
+def variables_of(
+    error: BaseException, known: Mapping[FrameType, FrameVariables]
+) -> list[FrameVariables | None]:
+    """Return the ``known`` variables for each of the error's `frames_of`."""
+    return [known.get(link.tb_frame) for link in _links_of(error)]
+
+
+def _links_of(error: BaseException) -> list[TracebackType]:
     links, link = [], error.__traceback__
     while link:
         if not link.tb_frame.f_code.co_filename.startswith((PACKAGE_FOLDER, "<frozen importlib")):
             links.append(link)
         link = link.tb_next
     del links[_DEEPEST // 2 : -_DEEPEST // 2]
-    return [_describe(link) for link in links]
+    return links
 
 
 def line_of(link: TracebackType) -> int:
@@ -64,18 +84,22 @@ def _describe(link: TracebackType) -> Frame:
     return Frame(code.co_filename, code.co_name, module, code.co_firstlineno, span)
 
 
-def traceback_of(frames: list[Frame]) -> TracebackType | None:
+def traceback_of(
+    frames: list[Frame], variables: Sequence[FrameVariables | None] = ()
+) -> TracebackType | None:
     chain = None
-    for frame in reversed(frames):
-        chain = relink(_raise_at(frame), chain)
+    for frame, known in reversed(list(itertools.zip_longest(frames, variables))):
+        chain = relink(_raise_at(frame, known), chain)
     return chain
 
 
-def _raise_at(frame: Frame) -> TracebackType:
+def _raise_at(frame: Frame, variables: FrameVariables | None = None) -> TracebackType:
     """Make a real frame, which only running code can do, by running a `raise` at the same spot."""
     line, last_line, column, last_column = frame.span
     in_function = frame.function != "<module>"
-    tree = ast.parse("def stub():\n raise LookupError" if in_function else "raise LookupError")
+    arguments, values = variables or ([], {})
+    head = f"def stub({', '.join(arguments)}):\n " * in_function
+    tree = ast.parse(f"{head}raise None")  # This needs no name, so no variable can get in its way.
     for node in ast.walk(tree):
         if isinstance(node, (ast.stmt, ast.expr)):
             node.lineno, node.end_lineno = line, last_line
@@ -85,10 +109,18 @@ def _raise_at(frame: Frame) -> TracebackType:
     if in_function:
         code = next(c for c in code.co_consts if isinstance(c, type(code)))
     names: Any = {n: frame.function for n in ("co_name", "co_qualname") if hasattr(code, n)}
+    # A debugger finds in the frame's globals what this process has under the module's name.
+    module = sys.modules.get(frame.module) if variables else None
+    scope = getattr(module, "__dict__", None) or {"__name__": frame.module}
     try:
-        exec(code.replace(**names), {"__name__": frame.module})
-    except LookupError as error:
+        if in_function:
+            FunctionType(code.replace(**names), scope)(*map(values.get, arguments))
+        else:
+            exec(code.replace(**names), scope, {})
+    except TypeError as error:
         link = error.__traceback__
     assert link
     assert link.tb_next
+    if values:
+        link.tb_next.tb_frame.f_locals.update(values)
     return link.tb_next

@@ -104,8 +104,10 @@ class Attempts:
         return plan
 
     def _run(self, plan: Plan, rewriter: LoopRewriter) -> Outcome:
+        debugged = plan.loop if rewriter.has_new_items else self.loop
         try:
-            runner = LoopRunner(plan, rewriter.iterable(rewritten=True), self.request, self.record)
+            items = rewriter.iterable(rewritten=True)
+            runner = LoopRunner(plan, items, self.request, self.record, debugged)
         except CannotSplit:
             self.items = rewriter.iterable(rewritten=False)
             raise

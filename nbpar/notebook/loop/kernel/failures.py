@@ -2,29 +2,39 @@
 
 import traceback
 import types
+from collections.abc import Callable
 
 from nbpar import units
 from nbpar.errors import warn
 from nbpar.notebook.loop.errors import describe_failure
+from nbpar.runtime.debugging.failed_items import FATAL_ERRORS
 
 _MOST_LISTED = 20
+_FATAL_NAMES = tuple(kind.__name__ for kind in FATAL_ERRORS)
 
 
 class Failures:
     """This has a line of text for each failed iteration."""
 
-    def __init__(self, *, is_comprehension: bool) -> None:
-        self._is_comprehension = is_comprehension
+    def __init__(
+        self, keep: Callable[[int, bool], None] | None = None, *, is_comprehension: bool
+    ) -> None:
+        """``keep`` gets each one's index, and whether it took its worker down."""
+        self._keep, self._is_comprehension = keep, is_comprehension
         self.lines: list[str] = []
 
-    def add(self, item: str, description: str) -> None:
+    def add(self, index: int, item: str, description: str) -> None:
+        if self._keep:
+            self._keep(index, description.startswith(_FATAL_NAMES))
         self.lines.append(f"{item}: {description}")
 
-    def add_partial(self, item: str, error: BaseException, program: types.CodeType) -> None:
+    def add_partial(
+        self, index: int, item: str, error: BaseException, program: types.CodeType
+    ) -> None:
         """Add an iteration that failed in the notebook, where nothing is taken back."""
         steps = traceback.walk_tb(error.__traceback__)
         line = next((line for frame, line in steps if frame.f_code is program), 0)
-        self.add(item, f"{describe_failure(error, line)} (the lines before it took effect)")
+        self.add(index, item, f"{describe_failure(error, line)} (the lines before it took effect)")
 
     def warn(self) -> None:
         if count := len(self.lines):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbpar import frames
-from nbpar.frames.items import ApplyCall, Items
+from nbpar.frames.items import ApplyCall, Items, WithArguments
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.comprehensions import FUNCTION
 from nbpar.notebook.loop.messages import OWN_PREFIX
@@ -50,5 +50,6 @@ def apply(run: Runner, node: ast.Call, owner: Any, /, *args: Any, **keywords: An
         names = {FUNCTION: functools.partial(call_on, wrapped, held), data: items.shared}
         return list(run(syntax.expression(form, node), items.values, names))
 
-    called = (lambda item: function(item, *more, **keywords)) if more or keywords else function
+    called = functools.partial(function, **keywords) if keywords else function
+    called = WithArguments(called, tuple(more)) if more else called
     return kind.apply(owner, ApplyCall(called, axis, own, map_items))

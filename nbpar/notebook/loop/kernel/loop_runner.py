@@ -25,6 +25,7 @@ from nbpar.notebook.loop.errors import CannotSplit, Conflict
 from nbpar.notebook.loop.tracking import files, object_refs
 from nbpar.notebook.loop.worker.iterations import LoopTask
 from nbpar.runtime.common.tasks import Task
+from nbpar.runtime.debugging.failed_items import FATAL_ERRORS
 from nbpar.runtime.run.item_scheduler import ItemScheduler
 from nbpar.runtime.run.range_scheduler import RangeScheduler
 from nbpar.runtime.run.worker_driver import WorkerDriver
@@ -32,6 +33,7 @@ from nbpar.transfer import gc_pause
 from nbpar.transfer.reducers.tracebacks import line_of
 from . import serial, summary
 from .chunks import ChunkQueue
+from .failed_iterations import FailedIterations
 from .failures import Failures
 from .items import LoopItems
 from .loop_record import LoopRecord, Progress
@@ -47,15 +49,19 @@ class LoopRunner:
 
     @gc_pause.paused
     def __init__(
-        self, plan: Plan, value: Any, request: LoopRequest, record: LoopRecord | None
+        self,
+        plan: Plan,
+        value: Any,
+        request: LoopRequest,
+        record: LoopRecord | None,
+        debugged: ast.For,
     ) -> None:
+        """``debugged`` is the form of the loop in which `%nbpar debug` would run an iteration."""
         self.plan, self._request, self._record, namespace = plan, request, record, plan.namespace
         retries, collects = request.retries, request.collects
         program = plan.program._replace(retries=retries, collects=collects)
         program = program._replace(may_skip=program.may_skip or collects)
         self.items = items = LoopItems(plan, value, program)
-        self._failures = Failures(is_comprehension=RESULT in plan.hidden)
-        self.replay = Replay(plan, items, self._failures)
         self._task = LoopTask(items.program, items.members, items.dataset)
         arguments = [] if items.dataset is None else [(items.dataset, "dataset")]
         lazy = plan.outline.breaks or not (items.in_memory or items.feed.sliceable)
@@ -68,7 +74,10 @@ class LoopRunner:
             retries=retries,
             holds_results=False,
         )
-        task = Task(self._task, namespace, arguments)
+        task = Task(self._task, namespace, arguments, label=f"the loop on line {plan.loop.lineno}")
+        self._failed = FailedIterations(plan, debugged, items, request.options)
+        self._failures = Failures(self._failed.add, is_comprehension=RESULT in plan.hidden)
+        self.replay = Replay(plan, items, self._failures)
         used = functools.partial(getattr, self.replay, "begun")
         self.driver = WorkerDriver(task, scheduler, request.options, request.lease, count_used=used)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))
@@ -193,13 +202,14 @@ class LoopRunner:
                 if is_ours or self._between_iterations or not self._request.collects:
                     raise
                 item = self.items.name(self.replay.begun - 1)
-                self._failures.add_partial(item, error, program.__code__)
+                self._failures.add_partial(self.replay.begun - 1, item, error, program.__code__)
 
     def _note_open(self, path: str, use: int) -> None:
         self._files.note(path, use, self.replay.begun - 1)
 
     def _chunks(self) -> Generator[Iterator[LogReader], None, None]:
         """Yield the readers of each chunk that is due."""
+        self._failed.follow_seeds(self.driver.run.workers.notebook_seeds)
         for start, result, is_reused in self._queue.due():
             began = time.monotonic()
             self._reused += result.done * is_reused
@@ -238,7 +248,11 @@ class LoopRunner:
         index = replay.begun - 1
         if self._between_iterations:
             self._say_how_far(error, "")
+            for at, failure in self.driver.scheduler.errors.items():
+                if failure is error:
+                    self._failed.add(at, isinstance(error, FATAL_ERRORS))
         else:
+            self._failed.add(index, is_fatal=False)
             add_note(error, f"Raised on {items.name(index)}.")
         if frames and not is_own:  # Hide the statement that happened to be reading the log.
             error.with_traceback(frames[-1].tb_next)

@@ -83,7 +83,7 @@ class Replay:
             first = self._log[0] if self._log else None
             if type(first) is LogEvent and first.kind == "failed":
                 index = self._given - 1
-                self._failures.add(self._items.name(index), first.body)
+                self._failures.add(index, self._items.name(index), first.body)
             else:
                 yield self._read
             self._finish()

@@ -29,6 +29,12 @@ def is_asked_for(arguments: argparse.Namespace) -> bool:
         raise UsageError("--loop leaves its variables in the notebook, so it takes no --out.")
     if arguments.loop and (arguments.ddp or arguments.keep):
         raise UsageError("--ddp and --keep are for a cell that every rank runs, so not for --loop.")
+    if arguments.loop and arguments.background is not None:
+        raise UsageError(
+            "--loop cannot run in the background, because a loop changes the notebook's variables "
+            "as it goes, while other cells would be using them. Put the loop's body in a function, "
+            "and use job = nbpar.map(function, items, background=True)."
+        )
     return bool(arguments.loop)
 
 

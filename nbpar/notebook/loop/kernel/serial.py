@@ -43,7 +43,7 @@ def run(
 
     def failed() -> None:
         if error := sys.exc_info()[1]:
-            failures.add_partial(feed.name(index, item), error, code)
+            failures.add_partial(index, feed.name(index, item), error, code)
 
     function = types.FunctionType(code, namespace)
     completed = bool(driver.execute(lambda: function(seeded(), failed)))

@@ -168,9 +168,9 @@ class _ChunkRunner:
             if is_plain:
                 try:
                     body(item, record, recorder)
-                except BaseException:
+                except BaseException as error:
                     recorder.raised()
-                    recorder.ends()
+                    recorder.ends(error)
             else:
                 self._run(item)
                 is_plain = self._tries.are_plain

@@ -15,6 +15,7 @@ from nbpar.notebook.loop.tracking import objects
 from nbpar.notebook.loop.tracking.object_refs import base_of
 from nbpar.notebook.loop.tracking.objects import is_simple
 from nbpar.notebook.loop.tracking.snapshot import Change, Snapshot
+from nbpar.runtime.common.state import STATE
 from nbpar.transfer.objects.type_checks import ATOMS
 from .early_reader import EarlyReader, EarlyReads
 from .guard import WriteGuard, explain_changes
@@ -213,7 +214,10 @@ class Recorder:
         self.cannot_split = CannotSplit(problem, line=min(lines), drawing=frozenset(lines))
         self._details()
 
-    def ends(self) -> None:
+    def ends(self, error: BaseException | None = None) -> None:
+        """Note that the loop is over after this iteration, which may have failed with an error."""
+        if error is not None and (notebook := STATE.run.globals):
+            notebook.receiver.failed_frames.add(error)
         self._details().last = True
 
     def deleted(self, names: list[str]) -> None:

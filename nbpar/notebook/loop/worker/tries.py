@@ -56,7 +56,7 @@ class Tries:
                     or recorder.cannot_split
                     or not isinstance(error, Exception)
                 ):
-                    recorder.ends()
+                    recorder.ends(error)
                     break
                 failure = describe_failure(error, self._line_of(error))
                 self._take_back(undo, start)

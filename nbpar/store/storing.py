@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbpar import units
@@ -11,7 +11,7 @@ from nbpar.errors import NbparError, TransferError, add_note
 from nbpar.runtime.run import reporter
 from nbpar.runtime.run.driver import Driver
 from nbpar.runtime.run.feed import Chunk, Feed
-from nbpar.runtime.run.jobs import COLLECT_REMEDY, MapJob
+from nbpar.runtime.run.work import COLLECT_REMEDY, MapCall, Work
 from nbpar.transfer.sender import Sender
 from .fingerprint import CallFingerprint, named_in_strings
 from .folder import Folder
@@ -77,38 +77,68 @@ class _Remaining(Feed):
                 yield index, item
 
 
-class _StoringJob:
+class _StoringMap:
     """This is a map over the missing items. The process that computes a result also writes it."""
 
-    def __init__(self, state: ResumeState, job: MapJob) -> None:
+    def __init__(self, state: ResumeState, call: MapCall) -> None:
         manifest = state.manifest
-        self._writer = ResultWriter(job.task.function, state.folder, manifest.id, manifest.run)
-        self._feed, self._state = _Remaining(job.feed, state), state
-        task = dataclasses.replace(job.task, function=self._writer)
-        self._job = job._replace(task=task, feed=self._feed)
-        self.failures: dict[int, BaseException] = {}
-        self.item_failed = False
+        self._writer = ResultWriter(call.task.function, state.folder, manifest.id, manifest.run)
+        self._feed, self._state = _Remaining(call.feed, state), state
+        task = dataclasses.replace(call.task, function=self._writer)
+        self._call = call._replace(task=task, feed=self._feed)
+        self._failures: dict[int, BaseException] = {}
+        self._item_failed = False
 
-    def run(self) -> None:
+    def prepare(self) -> Work[Sequence[Any]]:
+        try:
+            driver = self._driver()
+        except BaseException as error:
+            _explain(error, self._state, item_failed=False)
+            raise
+        state = self._state
+        return Work(
+            lambda: self._run(driver),
+            driver,
+            lambda: Finished(open_results(state.folder, state.manifest)),
+        )
+
+    def _driver(self) -> Driver | None:
+        """Return the driver for the missing items, or None if there are none."""
         if not self._feed.exhausted:
             self._feed.skip()
         if self._feed.error:
             raise self._feed.error
-        if not self._feed.exhausted:
-            backend = self._job.lease.backend
-            self._state.begin_writing(backend.hosts_lacking if backend.remote else None)
-            driver = self._job.driver()
-            with contextlib.closing(self._writer):
-                driver.execute(lambda: self._consume(driver))
+        if self._feed.exhausted:
+            return None
+        backend = self._call.lease.backend
+        self._state.begin_writing(backend.hosts_lacking if backend.remote else None)
+        return self._call.driver()
+
+    def _run(self, driver: Driver | None) -> Results:
+        try:
+            if driver:
+                with contextlib.closing(self._writer):
+                    driver.execute(lambda: self._consume(driver))
+            results = _finish(self._state, self._failures)
+        except BaseException as error:
+            _explain(error, self._state, self._item_failed)
+            raise
+        if self._failures:
+            reporter.choose(quiet=self._call.options.quiet).hint(
+                f"{units.count(len(self._failures), 'item')} failed. The errors are in their places "
+                "but not in the folder, so the same call tries them again. To list those items, use "
+                f"nbpar.load({self._state.folder}).missing."
+            )
+        return results
 
     def _consume(self, driver: Driver) -> None:
         for start, block in driver.blocks():
-            for index, error in enumerate(block if self._job.collect else (), start):
+            for index, error in enumerate(block if self._call.collect else (), start):
                 if _is_write_error(error):
                     raise error  # It is no fault of the item's, and the rest would fail too.
                 if error is not None:
-                    self.failures[index] = error
-        self.item_failed = bool(driver.scheduler.errors)
+                    self._failures[index] = error
+        self._item_failed = bool(driver.scheduler.errors)
         driver.raise_failure()
 
 
@@ -116,9 +146,11 @@ def _is_write_error(error: BaseException) -> bool:
     return isinstance(error, NbparError) and hasattr(error, "errno")
 
 
-def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
-    """Compute the results that the folder ``to`` lacks, and return all of them."""
-    feed, options = job.feed, job.options
+def map_to(
+    to: Any, if_changed: str, call: MapCall, cleanup: contextlib.ExitStack
+) -> Work[Sequence[Any]]:
+    """Return the work of computing what the folder ``to`` lacks. Its result is all of the folder."""
+    feed, options = call.feed, call.options
     if if_changed not in ("raise", "resume", "restart"):
         raise ValueError(f'if_changed must be "raise", "resume" or "restart"; got {if_changed!r}')
     if to is None:
@@ -129,35 +161,21 @@ def map_to(to: Any, if_changed: str, job: MapJob) -> Results:
             f"The items are the results in {folder.name!r}, which cannot also take the new ones.\n"
             "  Write to another folder."
         )
-    state = ResumeState(folder, if_changed, console)
-    with contextlib.closing(state):
-        try:
-            call = CallFingerprint(job.task.function, options.seed, named_in_strings(job))
-            state.open(call, feed.sliced_items() if feed.sliceable else None)
-        except OSError as error:
-            raise folder.unwritable(error) from None
-        except RecursionError:
-            raise TransferError(
-                "The function's data or the items are nested too deeply to be compared with the "
-                "folder's.\n  Flatten them, or raise the limit with sys.setrecursionlimit."
-            ) from None
-        if stored := state.stored.count(1):
-            count = state.manifest.count if feed.sliceable else None
-            console.hint(_resume_hint(folder, stored, count))
-        storing = _StoringJob(state, job)
-        try:
-            storing.run()
-            results = _finish(state, storing.failures)
-        except BaseException as error:
-            _explain(error, state, storing.item_failed)
-            raise
-    if storing.failures:
-        console.hint(
-            f"{units.count(len(storing.failures), 'item')} failed. The errors are in their places "
-            "but not in the folder, so the same call tries them again. To list those items, use "
-            f"nbpar.load({folder}).missing."
-        )
-    return results
+    state = cleanup.enter_context(contextlib.closing(ResumeState(folder, if_changed, console)))
+    try:
+        fingerprint = CallFingerprint(call.task.function, options.seed, named_in_strings(call))
+        state.open(fingerprint, feed.sliced_items() if feed.sliceable else None)
+    except OSError as error:
+        raise folder.unwritable(error) from None
+    except RecursionError:
+        raise TransferError(
+            "The function's data or the items are nested too deeply to be compared with the "
+            "folder's.\n  Flatten them, or raise the limit with sys.setrecursionlimit."
+        ) from None
+    if stored := state.stored.count(1):
+        count = state.manifest.count if feed.sliceable else None
+        console.hint(_resume_hint(folder, stored, count))
+    return _StoringMap(state, call).prepare()
 
 
 def _resume_hint(folder: Folder, stored: int, count: int | None) -> str:

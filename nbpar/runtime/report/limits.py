@@ -1,0 +1,175 @@
+"""This module finds what limited a run, and says so in one sentence with the remedy.
+
+Each possible cause needs evidence of its own, and estimates the seconds that it has cost. The
+costliest is named if it took a good part of the run. If none did, the run was limited by its CPUs,
+by having too little to do, or by the work itself.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nbpar import units
+from nbpar.units import precise_duration as duration
+from .figures import Figures
+from .timeline import FinishedRun
+
+#: A cause is named only if it has cost this share of the run, and this many seconds.
+_LEAST_SHARE, _LEAST_SECONDS = 0.2, 0.02
+_LARGE_VARIABLE = 1 << 20
+#: Items are small if there are this many, and each has less work and data than this.
+_MANY_ITEMS, _SMALL_SECONDS, _SMALL_BYTES = 1000, 100e-6, 4 << 10
+#: The CPUs count as full if the user's code kept them busy for this share of its time.
+_FULL_CPUS = 0.6
+
+
+class Limit(NamedTuple):
+    """This is a cause by its short name, the two halves of its sentence, and what it has cost."""
+
+    name: str
+    cause: str
+    remedy: str
+    seconds: float = 0.0
+
+
+class _Causes:
+    def __init__(self, run: FinishedRun, figures: Figures) -> None:
+        self._timeline, self._figures, self._time = run.timeline, figures, figures.time
+        self._of_all = f"of the {duration(figures.seconds)}"
+        self._work = figures.time["computing"] * figures.workers
+        self._variables = run.timeline.variable_seconds / figures.workers
+        #: In these seconds, the kernel ran code that may be the user's, such as a generator.
+        self._in_kernel = max(0.0, figures.seconds - run.timeline.serving_seconds)
+        working = [[span for span in lane if span.computing] for lane in figures.lanes]
+        first = min((lane[0].start for lane in working if lane), default=0.0)
+        ends = [lane[-1].end if lane else first for lane in working]
+        self._working_seconds = max(ends) - first
+        self._idle_at_end = max(ends) - sum(ends) / len(ends)
+
+    def main(self) -> Limit:
+        figures = self._figures
+        least = max(_LEAST_SECONDS, _LEAST_SHARE * figures.seconds)
+        found = [*self._starting(), *self._variable(), *self._items(), *self._notebook()]
+        found += [] if (full := self._too_many_workers()) else self._uneven_work()
+        costly = [limit for limit in found if limit.seconds >= least]
+        if costly:
+            return max(costly, key=lambda limit: limit.seconds)
+        return full or self._too_little_work() or self._the_work_itself()
+
+    def is_slower_than_serial(self) -> bool:
+        return self._work + self._in_kernel < self._figures.seconds and self._work < self._warm / 2
+
+    @property
+    def _warm(self) -> float:
+        """The seconds that the run would have taken with workers that were already up."""
+        return self._figures.seconds - self._time["starting"]
+
+    def _starting(self) -> Iterator[Limit]:
+        if not self.is_slower_than_serial():
+            seconds = self._time["starting"]
+            cause = (
+                f"Starting the workers and their imports took {duration(seconds)} {self._of_all}"
+            )
+            yield Limit("starting", cause, "a run on warm workers is spared that", seconds)
+
+    def _variable(self) -> Iterator[Limit]:
+        # A byte that is pickled costs many times as much as one in shared memory.
+        largest = max(self._figures.sent, key=lambda v: 10 * v.copied + v.shared, default=None)
+        if largest and (size := largest.copied + largest.shared) >= _LARGE_VARIABLE:
+            name, seconds = largest.label, self._variables
+            cause = (
+                f"Sending the variables took {duration(seconds)} {self._of_all}, and the large "
+                f"`{name}` ({units.size(size)}) costs time in every run"
+            )
+            remedy = f"send it once with `{name} = nbpar.share({name})`"
+            yield Limit("large variable", cause, remedy, seconds)
+
+    def _items(self) -> Iterator[Limit]:
+        figures, count = self._figures, max(1, self._figures.done)
+        moving = self._time["sending"] + self._time["returning"] - self._variables
+        nbytes, each = figures.item_bytes + figures.result_bytes, self._work / count
+        if count >= _MANY_ITEMS and each < _SMALL_SECONDS and nbytes < _SMALL_BYTES * count:
+            seconds = moving + max(0.0, self._time["waiting"] - self._in_kernel)
+            cause = (
+                f"The items were too small, at {duration(each)} each, to be worth passing around"
+            )
+            remedy = "give each item more work, such as a whole slice of the data"
+            yield Limit("small items", cause, remedy, seconds)
+        elif nbytes >= _LARGE_VARIABLE:
+            took = f"took {duration(moving)} {self._of_all}"
+            if figures.item_bytes > figures.result_bytes:
+                cause = f"Moving the data {took}, with {units.size(figures.item_bytes)} of items"
+                remedy = "pass paths or indices, and let the function load its own data"
+                yield Limit("large items", cause, remedy, moving)
+            else:
+                size = units.size(figures.result_bytes)
+                cause = f"Moving the data {took}, with {size} of results"
+                yield Limit("large results", cause, "return only what you need", moving)
+
+    def _notebook(self) -> Iterator[Limit]:
+        seconds = min(self._in_kernel, self._time["waiting"] - self._idle_at_end)
+        if self._figures.noun == "item" and seconds >= 5 * _LEAST_SECONDS:
+            cause = (
+                f"The workers waited for {duration(seconds)} {self._of_all} while the notebook "
+                "made the items or used the results"
+            )
+            yield Limit("notebook", cause, "move that work into the workers' part", seconds)
+
+    def _uneven_work(self) -> Iterator[Limit]:
+        figures = self._figures
+        if not figures.slowest or figures.workers == 1:
+            return
+        slowest, is_rank = figures.slowest[0], figures.noun == "rank"
+        others = (self._work - slowest.seconds) / max(1, figures.done - (not figures.was_stopped))
+        seconds = min(self._idle_at_end, slowest.seconds)
+        if slowest.seconds > (1.5 if is_rank else 3) * others:
+            cause = (
+                f"The other workers had to wait for {slowest.name}, which took "
+                f"{duration(slowest.seconds)} where the rest averaged {duration(max(0, others))}"
+            )
+            remedy = "share the work out more evenly" if is_rank else "split it into smaller items"
+            if not is_rank and slowest.seconds < 0.8 * self._working_seconds:
+                remedy = f"put it first, or {remedy}"
+            yield Limit("straggler", cause, remedy, seconds)
+        elif not is_rank:
+            cause = f"Some workers had nothing to do at the end, with only {figures.done:,} items"
+            yield Limit("few items", cause, "split the work into more and smaller items", seconds)
+
+    def _too_many_workers(self) -> Limit | None:
+        workers, cpus = self._figures.workers, self._figures.cpus
+        if cpus is None or workers <= cpus or self._working_seconds < _LEAST_SECONDS:
+            return None
+        used = self._figures.cpu_seconds
+        if used < _FULL_CPUS * cpus * self._working_seconds or used > 0.9 * self._work:
+            return None
+        cause = f"There were more workers than CPUs, so {workers} of them took turns on {cpus}"
+        return Limit("too many workers", cause, f"workers={cpus} needs less memory and start-up")
+
+    def _too_little_work(self) -> Limit | None:
+        if not self.is_slower_than_serial():
+            return None
+        cause = f"The work itself took only {duration(self._work)} {self._of_all}"
+        return Limit("too little work", cause, "keep workers for work that takes longer")
+
+    def _the_work_itself(self) -> Limit:
+        figures = self._figures
+        cause = f"The workers spent {self._time['computing'] / figures.seconds:.0%} of the time in your code"
+        where = "--profile (profile=True) shows where" if figures.profile is None else ""
+        remedy = f"make the code faster: {where or 'the profile shows where'} its time goes"
+        has_spare_items = figures.noun == "item" and figures.done > figures.workers
+        if has_spare_items and figures.cpu_seconds < 0.25 * self._work and not figures.was_stopped:
+            cause += ", where they seldom used a CPU"
+            remedy = "if it waits for a network or a disk, use more workers"
+        elif has_spare_items and figures.cpus and figures.workers < figures.cpus:
+            remedy = f"use more workers, since there are {figures.cpus} CPUs"
+        return Limit("computing", cause, remedy)
+
+
+def limit_of(run: FinishedRun, figures: Figures) -> tuple[str, str]:
+    """Return the short name of what limited a run, and the sentence for it."""
+    if run.has_failed or not figures.time["computing"]:
+        return "stopped", "The run stopped too early to tell what limits it."
+    causes = _Causes(run, figures)
+    limit = causes.main()
+    is_slower = causes.is_slower_than_serial() and not run.was_stopped
+    serial = ", so serial code would have been faster" * is_slower
+    return limit.name, f"{limit.cause}{serial}; {limit.remedy}."

@@ -1,0 +1,156 @@
+"""This module records what a run's workers spend their time on, in a bounded amount of memory."""
+
+import heapq
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nbpar.runtime.common.protocol import ChunkOutcome, Profile
+from nbpar.transfer.costs import VariableCost
+
+#: When a worker has this many spans, neighbours are joined until at most half as many are left.
+_MOST_SPANS = 400
+_SLOWEST_KEPT = 5
+
+
+class Span(NamedTuple):
+    """This is a stretch of one worker's time, in seconds since the run began.
+
+    The other fields say how much of it went into each activity. For the rest, the worker waited.
+    """
+
+    start: float
+    end: float
+    starting: float = 0.0
+    sending: float = 0.0
+    computing: float = 0.0
+    returning: float = 0.0
+
+
+class SlowItem(NamedTuple):
+    """This is one of the items that took longest. A batch counts as its first item."""
+
+    seconds: float
+    position: int
+    name: str
+    worker: int
+
+
+def _joined(spans: list[Span]) -> list[Span]:
+    """Join the neighbours that are short, and keep their totals."""
+    shortest, joined = 4 * spans[-1].end / _MOST_SPANS, spans[:1]
+    for span in spans[1:]:
+        if span.end - (last := joined[-1]).start < shortest:
+            joined[-1] = Span(last.start, span.end, *map(float.__add__, last[2:], span[2:]))
+        else:
+            joined.append(span)
+    return joined
+
+
+class Timeline:
+    """This is the record of one run. It holds none of the user's objects."""
+
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+        self.lanes: defaultdict[int, list[Span]] = defaultdict(list)
+        #: This is a heap, with the quickest of the slow items first.
+        self.slowest: list[SlowItem] = []
+        self.profile: Profile = {}
+        self.variables: list[VariableCost] = []
+        self.item_bytes = self.result_bytes = 0
+        #: The workers' CPU time in the user's code.
+        self.cpu_seconds = 0.0
+        #: The seconds in which the kernel pickled the variables.
+        self.pickling_seconds = 0.0
+        #: The seconds, added up over the workers, that went into getting and checking the variables.
+        self.variable_seconds = 0.0
+        #: The seconds in which the kernel waited for the workers, or moved data to and from them.
+        self.serving_seconds = 0.0
+
+    def now(self) -> float:
+        return time.perf_counter() - self._began
+
+    def add(self, rank: int, span: Span) -> None:
+        (lane := self.lanes[rank]).append(span)
+        if len(lane) >= _MOST_SPANS:
+            self.lanes[rank] = _joined(lane)
+
+    def note_variables(self, variables: list[VariableCost], since: float) -> None:
+        """Note that the kernel has pickled the variables, which every worker has waited for."""
+        self.variables, self.pickling_seconds = variables, self.now() - since
+        self.serving_seconds += self.pickling_seconds
+
+    def note_up(self, rank: int, since: float, *, was_warm: bool) -> None:
+        """Note that a worker, which was asked for at ``since``, can now be sent the variables."""
+        now, pickling = self.now(), 0.0 if self.lanes[rank] else self.pickling_seconds
+        sending = now - since if was_warm else min(pickling, now - since)
+        self.variable_seconds += sending
+        self.add(rank, Span(since, now, now - since - sending, sending))
+
+    def note_loaded(self, rank: int, since: float, preparing: float, loading: float) -> None:
+        self.variable_seconds += loading
+        self.add(rank, Span(since, self.now(), preparing, loading))
+
+    def note_chunk(self, rank: int, since: float, packing: float, outcome: ChunkOutcome) -> None:
+        """Note a finished chunk, which the kernel began to pack at ``since``."""
+        importing, unpacking, computing, cpu = outcome.times
+        returning = max(0.0, outcome.seconds - importing - unpacking - computing)
+        self.cpu_seconds += cpu
+        self.serving_seconds += packing
+        parts = importing, packing + unpacking, computing, returning
+        self.add(rank, Span(since, self.now(), *parts))
+        for function, figures in outcome.profile.items() if outcome.profile else ():
+            calls, total, own = self.profile.get(function, (0, 0.0, 0.0))
+            self.profile[function] = calls + figures[0], total + figures[1], own + figures[2]
+
+    def note_unpacked(self, rank: int, since: float, nbytes: int) -> None:
+        """Note that the kernel has rebuilt a worker's results."""
+        now = self.now()
+        self.result_bytes += nbytes
+        self.serving_seconds += now - since
+        self.add(rank, Span(since, now, 0.0, 0.0, 0.0, now - since))
+
+    def note_ended(self, rank: int, since: float) -> None:
+        """Note that a worker has checked its variables for lost writes."""
+        now = self.now()
+        self.variable_seconds += now - since
+        self.add(rank, Span(since, now, 0.0, 0.0, 0.0, now - since))
+
+    def note_item(self, rank: int, index: int, seconds: float, name: Callable[[], str]) -> None:
+        """Keep an item if it is among the slowest so far. Only then is its ``name`` needed."""
+        if len(self.slowest) < _SLOWEST_KEPT:
+            heapq.heappush(self.slowest, SlowItem(seconds, index, name(), rank))
+        elif seconds > self.slowest[0].seconds:
+            heapq.heapreplace(self.slowest, SlowItem(seconds, index, name(), rank))
+
+
+class FinishedRun(NamedTuple):
+    """This is a timeline, with the other facts that a report needs."""
+
+    timeline: Timeline
+    title: str
+    #: This is "item" or "rank", and `done` counts those.
+    noun: str
+    done: int
+    seconds: float
+    #: Whether the run ended early, and whether that was because an item or a rank failed.
+    was_stopped: bool
+    has_failed: bool
+    is_remote: bool
+    was_profiled: bool
+    #: This returns what the user calls a file of code.
+    file_label: Callable[[str], str]
+
+
+class LastRun:
+    """This holds the run that ended last, or the reason why there is none to report on."""
+
+    def __init__(self) -> None:
+        self.run: FinishedRun | str = "Nothing has run in the workers yet, so there is no report."
+
+    def note_no_workers(self) -> None:
+        self.run = "The last run had no workers, so it has no report. To profile it, use %%prun."
+
+
+LAST_RUN = LastRun()

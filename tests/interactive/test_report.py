@@ -1,0 +1,148 @@
+"""These tests run work that has one known limit, and read the report."""
+
+import re
+
+import pytest
+
+from nbpar.runtime.common.protocol import ChunkOutcome
+from nbpar.runtime.report import tables
+from nbpar.runtime.report.timeline import Span, Timeline
+
+SETUP = """
+    def spin(seconds):
+        end = time.process_time() + seconds
+        while time.process_time() < end: pass
+    def slowly(items):
+        for item in items:
+            time.sleep(0.1)
+            yield item
+"""
+
+
+@pytest.fixture
+def nb(nb):
+    nb.run(SETUP)
+    return nb
+
+
+#: Each case has a call, the limit's name, and what its sentence must say.
+CAUSES = [
+    ("nbpar.map(time.sleep, [0.01] * 8 + [1.0])", "straggler", "item 8 (1.0), which took 1.", "split it"),
+    ("nbpar.map(time.sleep, [0.1] * 8 + [0.8])", "straggler", "item 8 (0.8)", "put it first"),
+    ("nbpar.spawn(lambda rank: time.sleep(0.1 + rank))", "straggler", "rank 1", "more evenly"),
+    ("nbpar.map(time.sleep, [0.4] * 3)", "few items", "only 3 items", "smaller items"),
+    ("table = {n: [n] for n in range(300_000)}; nbpar.map(lambda n: table[n], range(4))", "large variable", "`table` (", "table = nbpar.share(table)"),
+    ("nbpar.map(abs, range(1_000_000))", "small items", "too small", "more work"),
+    ("nbpar.map(len, [[str(n) for n in range(200_000)] for _ in range(8)])", "large items", "MiB of items", "pass paths"),
+    ("nbpar.map(lambda n: [[0.5] * 10**6] , range(8)); None", "large results", "MiB of results", "return only"),
+    ("nbpar.map(time.sleep, slowly([0.01] * 8))", "notebook", "made the items", "move that work"),
+    ("nbpar.map(spin, [0.04] * (40 * cpus), workers=3 * cpus)", "too many workers", "took turns", "workers="),
+    ("nbpar.map(abs, range(4))", "too little work", "serial code would have been faster", "takes longer"),
+    ("nbpar.map(spin, [0.05] * 30)", "computing", "of the time in your code", ""),
+    ("nbpar.map(time.sleep, [0.05] * 30)", "computing", "seldom used a CPU", "more workers"),
+    ("nbpar.shutdown(); nbpar.map(time.sleep, [0.1] * 2)", "starting", "Starting the workers", "warm"),
+]  # fmt: skip
+
+
+@pytest.mark.once
+@pytest.mark.local
+@pytest.mark.alone
+@pytest.mark.full
+@pytest.mark.parametrize(("call", "limit", "cause", "remedy"), CAUSES, ids=[c[1] for c in CAUSES])
+def test_the_sentence_names_the_cause_and_its_remedy(nb, call, limit, cause, remedy):
+    nb.run("cpus = nbpar.system.granted_cpus()")
+    if nb.eval("cpus") > 8 and "cpus" in call:
+        pytest.skip("needs a machine whose CPUs a few workers can fill")
+    nb.run(f"nbpar.map(time.sleep, [0.1] * 24, workers={'3 * cpus' if 'cpus' in call else 2});")
+    nb.run(f"{call};")
+    found, sentence, text = nb.eval("r = nbpar.report(); r.limit, r.advice, str(r)")
+    assert found == limit, text
+    assert cause in sentence.partition(";")[0]
+    assert remedy in sentence.partition(";")[2]
+
+
+@pytest.mark.cluster_sample
+def test_the_report_has_the_runs_figures_as_data_text_and_a_picture(nb):
+    nb.run("""
+        import numpy as np
+        data, small = np.ones(1 << 18), 3
+        def work(name):
+            time.sleep(0.3 if "<" in name else 0.01)
+            return data[small]
+        nbpar.map(work, ["a", "<img src=x> $y$", "b", "c"])
+        r = nbpar.report()
+        """)
+    assert nb.eval("r.title, r.done, r.workers, len(r.lanes), r.profile") == (
+        "`work`",
+        4,
+        2,
+        2,
+        None,
+    )
+    assert nb.eval("list(r.time)") == ["starting", "sending", "computing", "returning", "waiting"]
+    assert nb.eval("sum(r.time.values()) / r.seconds") == pytest.approx(1, abs=0.02)
+    assert nb.eval("r.time['computing'] * 2 >= 0.33 and r.slowest[0].seconds >= 0.3")
+    assert nb.eval("r.slowest[0].name") == "item 1 ('<img src=x> $y$')"
+    assert nb.eval("[(v.label, v.shared) for v in r.sent]") == [("data", 2 << 20), ("small", 0)]
+    [shown] = nb.run("%nbpar report").displays
+    assert shown.keys() == {"text/plain", "text/html"}
+    assert len(re.findall(r"^worker \d +\|[s>#<.]{72}\|$", shown["text/plain"], re.MULTILINE)) == 2
+    assert "&lt;img src=x&gt;" in shown["text/html"]
+    assert not re.search("<(img|script|style|svg)", shown["text/html"])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "nbpar.map(outer, range(4), profile=True)",
+        "%%nbpar --profile\nfor x in range(2): outer(x)",
+        "%%nbpar --loop --profile\nfor x in range(4): outer(x)",
+        "nbpar.map(outer, range(4), profile=True, background=True).result()",
+    ],
+)
+def test_the_profile_is_merged_by_the_users_own_functions(nb, cell):
+    nb.run("""
+        def inner(x):
+            time.sleep(0.05)
+        def outer(x):
+            return sorted([1, 2], key=lambda _: inner(x) or 0) and spin(0.001)
+        """)
+    nb.run(cell)
+    rows = nb.eval("{f.name: (f.calls, f.seconds, f.own_seconds) for f in nbpar.report().profile}")
+    assert rows.keys() - {"(top level)", "outer.<locals>.<lambda>", "<lambda>"} == {
+        "inner",
+        "outer",
+        "spin",
+    }
+    assert next(iter(rows)) == "inner"
+    assert (rows["inner"][0], rows["outer"][0]) == (8, 4)
+    assert rows["outer"][1] > rows["inner"][2] >= 0.39 > rows["outer"][2]
+    assert re.search(r"`inner` \(Cell In\[\d+\], line 1\)", nb.run("print(nbpar.report())").stdout)
+
+
+@pytest.mark.once
+def test_a_run_that_failed_or_had_no_workers_claims_no_cause(nb):
+    nb.fail("nbpar.map(lambda x: 1 / x, [0, 1])", "ZeroDivisionError")
+    assert nb.eval("r = nbpar.report(); r.limit, r.was_stopped") == ("stopped", True)
+    nb.run("nbpar.map(abs, [1], workers=0)")
+    assert "had no workers" in nb.fail("%nbpar report", "UsageError").message
+
+
+def test_a_timeline_of_a_million_items_stays_small_and_keeps_its_totals():
+    timeline, outcome = Timeline(), ChunkOutcome(1, 1e-7, [], 0.0, times=(0.0, 0.0, 1e-7, 0.0))
+    for index in range(1_000_000):
+        if index % 10 == 0:
+            timeline.note_chunk(0, timeline.now(), 0.0, outcome)
+        timeline.note_item(0, index, index, str)
+    assert len(timeline.lanes[0]) < 400
+    assert sum(span.computing for span in timeline.lanes[0]) == pytest.approx(0.01)
+    assert sorted(item.position for item in timeline.slowest) == list(range(999_995, 1_000_000))
+
+
+def test_a_lane_shows_long_spans_in_order_and_short_ones_in_proportion():
+    assert tables.columns([Span(0, 8, 2, 1, 4, 1)], 10, 10) == [
+        *["starting"] * 2, "sending", *["computing"] * 4, "returning", *["waiting"] * 2
+    ]  # fmt: skip
+    shown = tables.columns([Span(n, n + 1, computing=0.3) for n in range(1000)], 1000, 100)
+    assert shown.count("computing") == pytest.approx(30, abs=1)

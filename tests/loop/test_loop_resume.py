@@ -238,3 +238,15 @@ def test_an_object_that_all_the_items_hold_is_still_the_notebooks(nb):
     loop = "for x, held in [(x, config) for x in range(9)]:\n    out.append((work(x), held))"
     stop_and_resume(nb, f"config, out = {{}}, []\n{loop}", "-n 2")
     assert nb.eval("[y for y, held in out if held is config]") == SQUARES
+
+
+@pytest.mark.parametrize(
+    ("test", "expected"),
+    [("x == 2", 2), ("x in (2, 7)", 7), ("x == 5 and 5 in work.__code__.co_consts", None)],
+    ids=["by a reused iteration", "by a later one too", "only by the iteration that failed"],
+)
+def test_a_name_that_only_some_iterations_set_ends_as_in_the_plain_cell(nb, test, expected):
+    cell = f"hit, out = -1, []\nfor x in range(9):\n    if {test}:\n        hit = abs(x)\n    out.append(work(x))"
+    reply = stop_and_resume(nb, cell)
+    assert nb.eval("[globals().get('hit')]") == [expected]
+    assert ("`hit` could not be brought" in reply.stderr) == (expected is None)

@@ -52,6 +52,8 @@ class LoopRecord:
         self.items: ItemDigests | None = None
         #: The run that resumes this one passes over so many iterations, which have taken effect.
         self.continues_at = 0
+        #: See `LastValueFetcher.last_set`.
+        self.last_set: dict[str, tuple[int, Any]] = {}
         self._state = StoppedState(namespace)
         self._in_kernel: list[ast.stmt] = []
         #: These are digests of the copies before the loop, and of other data when it stopped.
@@ -98,6 +100,7 @@ class LoopRecord:
             warn(f"{listed(changed)} {verb} changed, which the reused iterations do not reflect.")
         if problem or not self.items:
             self.chunks.drop(0, math.inf)
+            self.last_set.clear()
         self.observed, self._in_kernel = plan.observed, plan.split.in_kernel
         self._copies, self._data = copies, {}
         self._carried = {*plan.analysis.carried, *program.copied}

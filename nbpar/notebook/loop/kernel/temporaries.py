@@ -28,8 +28,13 @@ class LastValueFetcher:
         self._plan, self._items, self._replay, self._driver = plan, items, replay, driver
         #: These workers have sent results, and these names could not be brought back.
         self.workers, self.lost = workers, list[str]()
-        #: No worker knows what these iterations set, since they come from a run that had stopped.
+        #: These iterations come from a run that had stopped, which never learnt what `unknown` set.
+        self.reused: list[range] = []
         self.unknown: list[range] = []
+        #: By name, this has the iteration that last set a temporary, and the value. A run that
+        #: resumes starts with the stopped run's, since its cell may have set those names anew.
+        self.last_set: dict[str, tuple[int, Any]] = {}
+        self._indices: dict[str, int] = {}
         self._small_at, self._small_values = -1, dict[str, Any]()
 
     def note_chunk(self, start: int, result: ChunkResult) -> None:
@@ -39,8 +44,10 @@ class LastValueFetcher:
     def bind(self, line: int, *, failed: bool) -> None:
         """Set the names for a loop that stopped at a kernel ``line``, which is 0 at its end."""
         plan = self._plan
-        for name, value in sorted(self._last_values(self._replay.begun - 1, line, failed).items()):
+        last = self._replay.begun - 1
+        for name, value in sorted(self._last_values(last, line, failed).items()):
             plan.namespace[name] = value
+            self.last_set[name] = self._indices.get(name, last), value
             if isinstance(value, NoValue):
                 del plan.namespace[name]
             if value is NoValue.LOST and name not in plan.hidden:
@@ -89,8 +96,13 @@ class LastValueFetcher:
         for name, limit in query.limits.items():
             found = ((reply.indices[name], worker) for worker, reply in replies.items())
             index, worker = max(found, default=(-1, 0))
+            stopped_at, stopped_value = self.last_set.get(name, (-1, None))
+            self._indices[name] = max(index, stopped_at)
             if any(index < span[-1] and span[0] <= limit for span in self.unknown):
                 values[name] = NoValue.LOST
+            elif stopped_at > index:
+                is_reused = any(stopped_at in span for span in self.reused) and stopped_at <= limit
+                values[name] = stopped_value if is_reused and everyone else NoValue.LOST
             elif index == limit >= 0:
                 values[name] = replies[worker].values[name]
             elif index >= 0 or (not everyone and limit >= 0):

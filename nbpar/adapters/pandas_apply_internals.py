@@ -40,6 +40,13 @@ def group_of(data: Any, rows: slice, key: Any) -> Any:
     return group
 
 
+def with_data(grouped: Any, data: Any) -> Any:
+    """Return a GroupBy with the same groups, over a copy of its data."""
+    changed = copy.copy(grouped)
+    changed.obj, changed._cache = data, {}
+    return changed
+
+
 class Groups(NamedTuple):
     """This says which rows are in each group."""
 

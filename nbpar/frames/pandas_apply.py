@@ -1,6 +1,5 @@
 """This module runs the `apply` of a pandas DataFrame, Series or GroupBy."""
 
-import copy
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -38,10 +37,7 @@ def snapshot(data: Any) -> Any:
 
 
 def snapshot_groups(grouped: Any) -> Any:
-    copied = copy.copy(grouped)
-    vars(copied).pop("_cache", None)
-    copied.obj = snapshot(grouped.obj)
-    return copied
+    return internals.with_data(grouped, snapshot(grouped.obj))
 
 
 def to_frame(frame: Any, call: ApplyCall) -> Any:

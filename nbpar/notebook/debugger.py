@@ -1,5 +1,6 @@
 """This module is `%nbpar debug`, which runs a failed item in the notebook under the debugger."""
 
+import itertools
 import traceback
 from collections.abc import Callable
 from types import FrameType
@@ -27,6 +28,11 @@ def _debugger(shell: Any) -> Any:
             file = frame.f_code.co_filename
             is_due = self.has_entered or is_users_file(file)
             return is_due and not file.startswith(PACKAGE_FOLDER) and super().stop_here(frame)
+
+        def get_stack(self, frame: Any, link: Any) -> tuple[list[Any], int]:
+            stack, at = super().get_stack(frame, link)
+            is_shown = [not f.f_code.co_filename.startswith(PACKAGE_FOLDER) for f, _ in stack]
+            return list(itertools.compress(stack, is_shown)), sum(is_shown[:at])
 
         def user_call(self, frame: FrameType, arguments: Any) -> None:
             if self.has_entered:

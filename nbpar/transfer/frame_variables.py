@@ -10,6 +10,7 @@ file. And a value whose library the kernel has not imported is only described.
 """
 
 import contextlib
+import inspect
 import io
 import math
 import sys
@@ -143,12 +144,14 @@ def _frames_of(error: BaseException) -> Iterator[FrameType]:
 
 
 def _names_and_values(frame: FrameType) -> dict[str, Any]:
-    """Return a frame's variables. At a cell's top level, those are the data that its code names."""
-    code, found = frame.f_code, dict(frame.f_locals)
-    if code.co_name == "<module>":
-        scope = {**frame.f_globals, **found}
-        names = [name for name in sorted(names_in(code).mentioned) if name in scope]
-        found = {name: scope[name] for name in names if not is_code(scope[name])}
+    """Return a frame's variables, and the plain globals that it reads, which may be a rank's own."""
+    code, found, scope = frame.f_code, dict(frame.f_locals), frame.f_globals
+    if not code.co_flags & inspect.CO_NEWLOCALS:  # This is a cell's or a module's top level.
+        names = sorted(found, key=lambda name: name not in code.co_names)
+        found = {name: found[name] for name in names if not is_code(found[name])}
+    elif scope.get("__name__") == "__main__":
+        reads = (name for name in names_in(code).reads if name in scope and name not in found)
+        found |= {name: scope[name] for name in reads if type(scope[name]) in ATOMS}
     shown = [n for n in found if n.isidentifier() and not n.startswith(("__", "_nbpar_"))]
     return {name: found[name] for name in shown[:_MOST_NAMES]}
 

@@ -44,16 +44,23 @@ def test_debug_shows_the_failed_frames_variables(nb, cell):
 
 
 @pytest.mark.once
+def test_a_cells_own_variables_are_the_workers(nb):
+    nb.run("zero = 'the notebook has this'")
+    nb.fail("%%nbpar -n 1\nzero = rank * 5\n5 / zero", "ZeroDivisionError")
+    assert "[0, 0]" in nb.type_into("%debug", "p [zero, rank]", "q").stdout
+    assert nb.eval("zero") == "the notebook has this"
+
+
+@pytest.mark.once
 def test_verbose_tracebacks_show_them(nb):
     nb.run("%xmode Verbose")
     try:
         text = nb.fail("nbpar.map(work, range(5))", "ZeroDivisionError").traceback
-        in_cell = nb.fail("%%nbpar -n 1\nzero = 0\n5 / zero", "ZeroDivisionError").traceback
+        plain = nb.fail("work(3)", "ZeroDivisionError").traceback
     finally:
         nb.run("%xmode Context")
     assert "ratio(a=3, b=3)" in text
-    assert "gap = 0" in text
-    assert "zero = 0" in in_cell.partition("5 / zero")[2]
+    assert plain[plain.index("in work(") :] in text
 
 
 @pytest.mark.once
@@ -196,6 +203,8 @@ def test_apply_can_be_debugged_without_keeping_the_frame(nb, call, name):
     text = nb.type_into("%nbpar debug", "c").stdout
     assert f"Running {name}" in text
     assert "got 3 5" in text
+    if "--loop" in call:
+        nb.run("%nbpar stop")  # A loop that can be resumed keeps its data.
     nb.fail("1 / 0", "ZeroDivisionError")
     assert nb.eval("ref = weakref.ref(df); del df; gc.collect(); ref() is None")
 

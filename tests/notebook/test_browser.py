@@ -1,13 +1,12 @@
 """These tests watch the widget in JupyterLab and Notebook 7. With CI set, they need a browser."""
 
-import os
 import re
 
 import nbformat
 import psutil
 import pytest
-from support import browser, marks
-from support.browser import WIDGET, Lab, Server, command, find_chromium
+from support import marks
+from support.browser import WIDGET, Lab, Server, command
 from support.dashboard import WAIT
 from support.kernel import wait_until
 
@@ -21,14 +20,6 @@ CELLS = [
         kept.append((b"x" * (1 << 20), open(os.devnull))); time.sleep(0.1)
 nbpar.map(grow, ["<img src=x onerror=document.title='markup'>", "b"], workers=2)""",
 ]
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    if not find_chromium():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH")
-    with browser.chromium() as launched:
-        yield launched
 
 
 @pytest.fixture(scope="module")

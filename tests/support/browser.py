@@ -62,11 +62,17 @@ def install_wheel(folder):
 
 
 class Server:
-    def __init__(self, folder, python=None):
-        """Start the server on ``python``, which has nbpar, or on this Python with a new wheel."""
+    def __init__(self, folder, python=None, packages=()):
+        """Start the server on ``python``, which has nbpar, or on this Python with a new wheel.
+
+        The ``packages`` are installed beside that wheel, and so replace this Python's versions.
+        """
         self.folder = folder / "notebooks"
         self.folder.mkdir()
         self.site = "" if python else install_wheel(folder)
+        if packages:
+            pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", self.site]
+            subprocess.run([*pip, *packages], check=True, capture_output=True, timeout=120)
         self.token = secrets.token_hex(16)
         own = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
         env = {**os.environ, **{name: str(folder / name) for name in own}}

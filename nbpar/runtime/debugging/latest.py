@@ -35,8 +35,8 @@ def remember(value: Any, namespace: dict[str, Any]) -> Latest:
     if isinstance(value, FunctionType):
         module: Any = sys.modules.get(value.__module__)
         home = vars(module) if users_file(module) else namespace
-        if home.get(value.__name__) is value:
-            return functools.partial(_look_up, home, value.__name__)
+        if home.get(own_name := value.__name__) is value:
+            return functools.partial(_look_up, home, own_name)
     is_wrapper = kind in (functools.partial, MethodType) or _is_own_wrapper(kind)
     if not is_wrapper and (name := name_in(namespace, value)):
         return functools.partial(_look_up, namespace, name)

@@ -21,6 +21,7 @@ from nbpar.runtime.run.worker_driver import WorkerDriver
 
 #: Cancelling waits this many seconds for the job's thread, which may be combining the results.
 _CANCEL_SECONDS = 5.0
+_AWAIT_SECONDS = 0.02
 
 T = TypeVar("T")
 
@@ -36,9 +37,6 @@ class Job(Generic[T]):
         self._work: Work[T] | None = work
         self._driver = work.driver if isinstance(work.driver, WorkerDriver) else None
         self._ended = background.TickingEvent()
-        #: This finishes together with the job, and lets an event loop wait for that.
-        self._future: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._future.set_running_or_notify_cancel()
         self._error: BaseException | None = None
         self._traceback: TracebackType | None = None
         self._partial: Mapping[int, Any] = {}
@@ -68,7 +66,8 @@ class Job(Generic[T]):
         import asyncio
 
         with self._being_waited_for():
-            yield from asyncio.wrap_future(self._future).__await__()
+            while not self.done():  # Waking now and then also lets ipykernel see an interrupt.
+                yield from asyncio.sleep(_AWAIT_SECONDS).__await__()
         with hidden_frames():
             return self.result()
 
@@ -154,7 +153,6 @@ class Job(Generic[T]):
             self._partial = self.partial
         self._last_progress, self._work, self._driver = self._progress(), None, None
         self._ended.set()
-        self._future.set_result(None)
 
 
 #: These are in the order in which they began. A running job's thread keeps it alive.

@@ -18,6 +18,8 @@ _LEAST_SHARE, _LEAST_SECONDS = 0.2, 0.02
 _LARGE_VARIABLE = 1 << 20
 #: Items are small if there are this many, and each has less work and data than this.
 _MANY_ITEMS, _SMALL_SECONDS, _SMALL_BYTES = 1000, 100e-6, 4 << 10
+#: Merely calling a function and handing on its result takes up to this many seconds.
+_CALL_SECONDS = 1e-6
 #: The CPUs count as full if the user's code kept them busy for this share of its time.
 _FULL_CPUS = 0.6
 
@@ -88,11 +90,14 @@ class _Causes:
         moving = self._time["sending"] + self._time["returning"] - self._variables
         nbytes, each = figures.item_bytes + figures.result_bytes, self._work / count
         if count >= _MANY_ITEMS and each < _SMALL_SECONDS and nbytes < _SMALL_BYTES * count:
-            seconds = moving + max(0.0, self._time["waiting"] - self._in_kernel)
+            seconds = moving + self._time["waiting"] - self._waiting_for_notebook()
+            seconds += self._time["computing"] if each < _CALL_SECONDS else 0.0
             cause = (
                 f"The items were too small, at {duration(each)} each, to be worth passing around"
             )
-            remedy = "give each item more work, such as a whole slice of the data"
+            remedy = (
+                "give each item more work, such as a whole slice of the data, or use a plain loop"
+            )
             yield Limit("small items", cause, remedy, seconds)
         elif nbytes >= _LARGE_VARIABLE:
             took = f"took {duration(moving)} {self._of_all}"
@@ -105,9 +110,14 @@ class _Causes:
                 cause = f"Moving the data {took}, with {size} of results"
                 yield Limit("large results", cause, "return only what you need", moving)
 
-    def _notebook(self) -> Iterator[Limit]:
+    def _waiting_for_notebook(self) -> float:
+        """Return the waiting that the kernel's part explains, unless that may be nbpar's own."""
         seconds = min(self._in_kernel, self._time["waiting"] - self._idle_at_end)
-        if self._figures.noun == "item" and seconds >= 5 * _LEAST_SECONDS:
+        least = max(5 * _LEAST_SECONDS, _CALL_SECONDS * self._figures.done)
+        return seconds if self._figures.noun == "item" and seconds >= least else 0.0
+
+    def _notebook(self) -> Iterator[Limit]:
+        if seconds := self._waiting_for_notebook():
             cause = (
                 f"The workers waited for {duration(seconds)} {self._of_all} while the notebook "
                 "made the items or used the results"

@@ -14,6 +14,7 @@ import loader
 import loop
 import overheads
 import peers
+import reporting
 import scaling
 import settings
 import watching
@@ -29,6 +30,7 @@ OTHERS = {
     "scaling": scaling.main,
     "loader": loader.main,
     "watching": watching.main,
+    "report": reporting.main,
     "loop": loop.main,
     "cluster": cluster.main,
     "data": datasets_and_store.main,

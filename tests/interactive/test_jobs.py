@@ -147,6 +147,7 @@ def test_output_and_a_failure_show_under_the_jobs_own_cell(nb):
     assert "Raised on item 2" in started.traceback
     first, second = (nb.fail("job.result()", "ZeroDivisionError").traceback for _ in range(2))
     assert first.count("in work(") == second.count("in work(") == 1
+    assert "last_value" not in started.traceback
     assert "job.py" not in first + started.traceback
     assert nb.eval("sys.last_value.partial, job.partial") == ({0: -3, 1: -6},) * 2
     assert "failed with ZeroDivisionError" in nb.run("job").value

@@ -69,7 +69,7 @@ def test_the_report_has_the_runs_figures_as_data_text_and_a_picture(nb):
         def work(name):
             time.sleep(0.3 if "<" in name else 0.01)
             return data[small]
-        nbpar.map(work, ["a", "<img src=x> $y$", "b", "c"])
+        nbpar.map(work, ["a", "<img src=x> `y`", "b", "c"])
         r = nbpar.report()
         """)
     assert nb.eval("r.title, r.done, r.workers, len(r.lanes), r.profile") == (
@@ -82,12 +82,12 @@ def test_the_report_has_the_runs_figures_as_data_text_and_a_picture(nb):
     assert nb.eval("list(r.time)") == ["starting", "sending", "computing", "returning", "waiting"]
     assert nb.eval("sum(r.time.values()) / r.seconds") == pytest.approx(1, abs=0.02)
     assert nb.eval("r.time['computing'] * 2 >= 0.33 and r.slowest[0].seconds >= 0.3")
-    assert nb.eval("r.slowest[0].name") == "item 1 ('<img src=x> $y$')"
+    assert nb.eval("r.slowest[0].name") == "item 1 ('<img src=x> `y`')"
     assert nb.eval("[(v.label, v.shared) for v in r.sent]") == [("data", 2 << 20), ("small", 0)]
     [shown] = nb.run("%nbpar report").displays
     assert shown.keys() == {"text/plain", "text/html"}
     assert len(re.findall(r"^worker \d +\|[s>#<.]{72}\|$", shown["text/plain"], re.MULTILINE)) == 2
-    assert "&lt;img src=x&gt;" in shown["text/html"]
+    assert "&lt;img src=x&gt; &#96;y&#96;" in shown["text/html"]
     assert not re.search("<(img|script|style|svg)", shown["text/html"])
 
 

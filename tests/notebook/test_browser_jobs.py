@@ -71,7 +71,9 @@ def in_both_themes(lab, element, name):
     seen = set()
     for theme in ("Dark", "Light"):
         command(lab.page, "apputils:change-theme", theme=f"JupyterLab {theme}")
-        lab.page.locator(f"body[data-jp-theme-name='JupyterLab {theme}']").wait_for()
+        lab.page.locator(f"body[data-jp-theme-name='JupyterLab {theme}']").wait_for(
+            state="attached"
+        )
         lab.page.locator("#jupyterlab-splash").wait_for(state="detached")
         seen.add(element.evaluate("e => getComputedStyle(e).color"))
         if folder := os.environ.get("NBPAR_SCREENSHOTS"):

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, Generic, NoReturn, TypeVar
 
 from nbpar import system, units
-from nbpar.errors import NbparError
+from nbpar.errors import NbparError, add_note
 from nbpar.runtime.common import background, interrupts
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.user_frames import hidden_frames, users_part
@@ -143,6 +143,8 @@ class Job(Generic[T]):
             self._error = error.with_traceback(self._traceback)
         try:
             if self._error is not None and not isinstance(self._error, JobCancelled):
+                if vars(self._error).get("partial"):
+                    add_note(self._error, "The job's `.partial` has the finished results too.")
                 self._reporter.note_failed_job(self._error)
         finally:
             self._end()

@@ -23,8 +23,12 @@ _COLOURS = {
 _COLUMNS, _ALL_COLUMNS = 300, 4000
 
 
-def _markup(text: str) -> str:
-    return re.sub("`([^`]+)`", r"<code>\1</code>", html.escape(text))
+def _markup(text: str, figures: Figures) -> str:
+    """Escape a text, and show what is between backticks as code, except in an item's own name."""
+    markup = html.escape(text)
+    for name in (html.escape(item.name) for item in figures.slowest):
+        markup = markup.replace(name, name.replace("`", "&#96;"))
+    return re.sub("`([^`]+)`", r"<code>\1</code>", markup)
 
 
 def _div(content: str, style: str, more: str = "") -> str:
@@ -64,11 +68,11 @@ def _legend(figures: Figures) -> str:
     return _div("".join(entries), "margin-top: 4px", ' title="The time of the average worker"')
 
 
-def _table(table: tables.Table) -> str:
+def _table(table: tables.Table, figures: Figures) -> str:
     rows = []
     for number, cells in enumerate(table.rows):
         tag, sides = "td" if number else "th", ["left"] + ["right"] * len(cells)
-        pairs = zip(sides, map(_markup, cells), strict=False)
+        pairs = zip(sides, (_markup(cell, figures) for cell in cells), strict=False)
         style = "padding: 2px 8px; text-align:"
         rows.append(
             "".join(f'<{tag} style="{style} {side}">{text}</{tag}>' for side, text in pairs)
@@ -76,16 +80,16 @@ def _table(table: tables.Table) -> str:
     head, body = f"<tr>{rows[0]}</tr>", "".join(f"<tr>{row}</tr>" for row in rows[1:])
     style = "width: 100%; margin: 12px 0 2px 0; table-layout: auto"
     markup = f'<table style="{style}"><thead>{head}</thead><tbody>{body}</tbody></table>'
-    return markup + _div(_markup(table.note), "font-size: 12px; padding: 0 8px")
+    return markup + _div(_markup(table.note, figures), "font-size: 12px; padding: 0 8px")
 
 
 def as_html(figures: Figures, sentence: str) -> str:
     parts = [
-        _div(_markup(tables.heading(figures)), "font-weight: bold"),
-        _div(_markup(sentence), "margin: 4px 0 10px 0"),
+        _div(_markup(tables.heading(figures), figures), "font-weight: bold"),
+        _div(_markup(sentence, figures), "margin: 4px 0 10px 0"),
         _lanes(figures),
         _legend(figures),
-        *map(_table, tables.tables(figures)),
+        *(_table(table, figures) for table in tables.tables(figures)),
     ]
     classes = ' class="nbpar-report tex2jax_ignore mathjax_ignore"'
     return _div("".join(parts), "max-width: 860px; font-size: 13px", classes)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -74,7 +75,8 @@ def attach_partial(error: BaseException, results: dict[int, Any], remedy: str = 
             verb = "is" if len(results) == 1 else "are"
             finished = units.count(len(results), "finished result")
             remedy = f"{finished} {verb} in this error's `.partial`. {remedy}".strip()
-            if hasattr(sys, "ps1"):  # Python is interactive, so the error may have no name.
+            # If Python is interactive, the error may have no name. A job's is not the last value.
+            if hasattr(sys, "ps1") and threading.current_thread() is threading.main_thread():
                 remedy += "\nTo keep that, run next: import sys; finished = sys.last_value.partial"
     if remedy:
         add_note(error, remedy.strip())

@@ -1,7 +1,7 @@
 """This benchmark finds what the recording for `%nbpar report` costs, and what a job costs.
 
-A difference of 1% is lost in the noise of two runs' times. So the recording's own functions are timed,
-in the kernel during real calls and in a loop for a worker's part, and set against the call's time.
+A difference of 1% is lost in the noise of two runs' times. So the recording's own functions get their
+CPU time measured, in the kernel during real calls and in a loop for a worker's part, and set against the call's time.
 """
 
 from __future__ import annotations
@@ -21,18 +21,22 @@ SETUP = """
     spent, chunks = [], []
     def timed(function, counts=None):
         def call(*args, **kwargs):
-            began = time.perf_counter()
+            began = time.thread_time()
             try:
                 return function(*args, **kwargs)
             finally:
-                spent.append(time.perf_counter() - began)
+                spent.append(time.thread_time() - began)
                 if counts is not None: counts.append(1)
         return call
     for name in "__init__ note_variables note_up note_loaded note_unpacked note_ended".split():
         setattr(Timeline, name, timed(getattr(Timeline, name)))
-    recording.note_results = timed(recording.note_results, chunks)
+    Timeline.note_chunk = timed(Timeline.note_chunk, chunks)
+    recording.note_slowest = timed(recording.note_slowest)
     recording.note_unfinished = timed(recording.note_unfinished)
     run.Run.for_report = timed(run.Run.for_report)
+
+    for _ in range(10_000): timed(int)()
+    each_timing = sorted(spent)[5000]
 
     def one_chunk():
         timer = ItemTimer(); time.process_time(); timer.finished(0); time.process_time(); timer.slowest()
@@ -48,7 +52,7 @@ SETUP = """
         seconds = time.perf_counter() - began
         looks = min(len(call[1]), 4 * nbpar.report().time["computing"] / STEP_SECONDS)
         in_workers = (len(chunks) * each_chunk + looks * each_look) / min(4, nbpar.system.granted_cpus())
-        return (sum(spent) + in_workers) / seconds
+        return (sum(spent) - len(spent) * each_timing + in_workers) / seconds
 
     def seconds(background, count, items):
         began = time.perf_counter()

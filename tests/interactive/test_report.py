@@ -1,6 +1,7 @@
 """These tests run work that has one known limit, and read the report."""
 
 import re
+import time
 
 import pytest
 
@@ -133,10 +134,10 @@ def test_a_timeline_of_a_million_items_stays_small_and_keeps_its_totals():
     timeline, outcome = Timeline(), ChunkOutcome(1, 1e-7, [], 0.0, times=(0.0, 0.0, 1e-7, 0.0))
     for index in range(1_000_000):
         if index % 10 == 0:
-            timeline.note_chunk(0, timeline.now(), 0.0, outcome)
+            timeline.note_chunk(0, time.perf_counter(), 0.0, outcome)
         timeline.note_item(0, index, index, str)
     assert len(timeline.lanes[0]) < 400
-    assert sum(span.computing for span in timeline.lanes[0]) == pytest.approx(0.01)
+    assert sum(Span(*span).computing for span in timeline.lanes[0]) == pytest.approx(0.01)
     assert sorted(item.position for item in timeline.slowest) == list(range(999_995, 1_000_000))
 
 

@@ -70,7 +70,9 @@ def _profile_of(run: FinishedRun) -> list[ProfiledFunction]:
 
 def figures_of(run: FinishedRun) -> Figures:
     timeline = run.timeline
-    lanes = [list(timeline.lanes.get(n, ())) for n in range(max(timeline.lanes, default=0) + 1)]
+    raw = (timeline.lanes.get(n, ()) for n in range(max(timeline.lanes, default=0) + 1))
+    began = timeline.began
+    lanes = [[Span(span[0] - began, span[1] - began, *span[2:]) for span in lane] for lane in raw]
     return Figures(
         title=run.title,
         noun=run.noun,

@@ -1,9 +1,13 @@
-"""This module records what a run's workers spend their time on, in a bounded amount of memory."""
+"""This module records what a run's workers spend their time on, in a bounded amount of memory.
+
+The kernel does this between two messages, so it keeps plain tuples of `perf_counter`'s times.
+"""
 
 import heapq
-import time
+import operator
 from collections import defaultdict
 from collections.abc import Callable
+from time import perf_counter
 from typing import NamedTuple
 
 from nbpar.runtime.common.protocol import ChunkOutcome, Profile
@@ -28,6 +32,10 @@ class Span(NamedTuple):
     returning: float = 0.0
 
 
+#: This has the fields of a `Span`, with its start and end as `perf_counter` gave them.
+RawSpan = tuple[float, ...]
+
+
 class SlowItem(NamedTuple):
     """This is one of the items that took longest. A batch counts as its first item."""
 
@@ -37,12 +45,12 @@ class SlowItem(NamedTuple):
     worker: int
 
 
-def _joined(spans: list[Span]) -> list[Span]:
+def _joined(spans: list[RawSpan]) -> list[RawSpan]:
     """Join the neighbours that are short, and keep their totals."""
-    shortest, joined = 4 * spans[-1].end / _MOST_SPANS, spans[:1]
+    shortest, joined = 4 * (spans[-1][1] - spans[0][0]) / _MOST_SPANS, spans[:1]
     for span in spans[1:]:
-        if span.end - (last := joined[-1]).start < shortest:
-            joined[-1] = Span(last.start, span.end, *map(float.__add__, last[2:], span[2:]))
+        if span[1] - (last := joined[-1])[0] < shortest:
+            joined[-1] = last[0], span[1], *map(operator.add, last[2:], span[2:])
         else:
             joined.append(span)
     return joined
@@ -52,8 +60,8 @@ class Timeline:
     """This is the record of one run. It holds none of the user's objects."""
 
     def __init__(self) -> None:
-        self._began = time.perf_counter()
-        self.lanes: defaultdict[int, list[Span]] = defaultdict(list)
+        self.began = perf_counter()
+        self.lanes: defaultdict[int, list[RawSpan]] = defaultdict(list)
         #: This is a heap, with the quickest of the slow items first.
         self.slowest: list[SlowItem] = []
         self.profile: Profile = {}
@@ -68,54 +76,53 @@ class Timeline:
         #: The seconds in which the kernel waited for the workers, or moved data to and from them.
         self.serving_seconds = 0.0
 
-    def now(self) -> float:
-        return time.perf_counter() - self._began
-
-    def add(self, rank: int, span: Span) -> None:
+    def add(self, rank: int, span: RawSpan) -> None:
+        """Add a span, and keep its lane short. The methods for a run's other spans only append."""
         (lane := self.lanes[rank]).append(span)
         if len(lane) >= _MOST_SPANS:
             self.lanes[rank] = _joined(lane)
 
     def note_variables(self, variables: list[VariableCost], since: float) -> None:
         """Note that the kernel has pickled the variables, which every worker has waited for."""
-        self.variables, self.pickling_seconds = variables, self.now() - since
+        self.variables, self.pickling_seconds = variables, perf_counter() - since
         self.serving_seconds += self.pickling_seconds
 
     def note_up(self, rank: int, since: float, *, was_warm: bool) -> None:
         """Note that a worker, which was asked for at ``since``, can now be sent the variables."""
-        now, pickling = self.now(), 0.0 if self.lanes[rank] else self.pickling_seconds
+        now, pickling = perf_counter(), 0.0 if self.lanes[rank] else self.pickling_seconds
         sending = now - since if was_warm else min(pickling, now - since)
         self.variable_seconds += sending
-        self.add(rank, Span(since, now, now - since - sending, sending))
+        self.lanes[rank].append((since, now, now - since - sending, sending, 0.0, 0.0))
 
     def note_loaded(self, rank: int, since: float, preparing: float, loading: float) -> None:
         self.variable_seconds += loading
-        self.add(rank, Span(since, self.now(), preparing, loading))
+        self.lanes[rank].append((since, perf_counter(), preparing, loading, 0.0, 0.0))
 
     def note_chunk(self, rank: int, since: float, packing: float, outcome: ChunkOutcome) -> None:
         """Note a finished chunk, which the kernel began to pack at ``since``."""
         importing, unpacking, computing, cpu = outcome.times
-        returning = max(0.0, outcome.seconds - importing - unpacking - computing)
+        returning = outcome.seconds - importing - unpacking - computing
         self.cpu_seconds += cpu
         self.serving_seconds += packing
-        parts = importing, packing + unpacking, computing, returning
-        self.add(rank, Span(since, self.now(), *parts))
+        self.add(
+            rank, (since, perf_counter(), importing, packing + unpacking, computing, returning)
+        )
         for function, figures in outcome.profile.items() if outcome.profile else ():
             calls, total, own = self.profile.get(function, (0, 0.0, 0.0))
             self.profile[function] = calls + figures[0], total + figures[1], own + figures[2]
 
     def note_unpacked(self, rank: int, since: float, nbytes: int) -> None:
         """Note that the kernel has rebuilt a worker's results."""
-        now = self.now()
+        now = perf_counter()
         self.result_bytes += nbytes
         self.serving_seconds += now - since
-        self.add(rank, Span(since, now, 0.0, 0.0, 0.0, now - since))
+        self.lanes[rank].append((since, now, 0.0, 0.0, 0.0, now - since))
 
     def note_ended(self, rank: int, since: float) -> None:
         """Note that a worker has checked its variables for lost writes."""
-        now = self.now()
+        now = perf_counter()
         self.variable_seconds += now - since
-        self.add(rank, Span(since, now, 0.0, 0.0, 0.0, now - since))
+        self.lanes[rank].append((since, now, 0.0, 0.0, 0.0, now - since))
 
     def note_item(self, rank: int, index: int, seconds: float, name: Callable[[], str]) -> None:
         """Keep an item if it is among the slowest so far. Only then is its ``name`` needed."""

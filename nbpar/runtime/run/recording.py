@@ -1,10 +1,11 @@
-"""This module puts on a run's timeline what its workers have done with their chunks."""
+"""This module puts on a run's timeline its slow items, and the work that was cut off."""
 
 import functools
+import time
 
 from nbpar.runtime.common.protocol import ChunkOutcome
 from nbpar.runtime.common.status_page import Stage
-from nbpar.runtime.report.timeline import Span, Timeline
+from nbpar.runtime.report.timeline import Timeline
 from .feed import Chunk, Feed
 from .worker_handle import Phase, WorkerHandle
 
@@ -21,22 +22,21 @@ def _note_item(
         timeline.note_item(rank, start, seconds, functools.partial(name, chunk, start))
 
 
-def note_results(
+def note_slowest(
     timeline: Timeline, handle: WorkerHandle, feed: Feed, chunk: Chunk, outcome: ChunkOutcome
 ) -> None:
-    timeline.note_chunk(handle.rank, handle.asked_at, handle.packing_seconds, outcome)
     for seconds, index in outcome.slowest:
         _note_item(timeline, handle.rank, feed, chunk, index, seconds)
 
 
 def note_unfinished(timeline: Timeline, handle: WorkerHandle, feed: Feed) -> None:
     """Record what a worker was doing when it died, or when its run was stopped."""
-    since, now = handle.asked_at, timeline.now()
+    since, now = handle.asked_at, time.perf_counter()
     if handle.phase is Phase.STARTING and not handle.worker.greeted:
-        timeline.add(handle.rank, Span(since, now, starting=now - since))
+        timeline.add(handle.rank, (since, now, now - since, 0.0, 0.0, 0.0))
     elif (chunk := handle.chunk) and handle.status.stage == Stage.RUNNING:
         packing = handle.packing_seconds
-        timeline.add(handle.rank, Span(since, now, 0.0, packing, now - since - packing))
+        timeline.add(handle.rank, (since, now, 0.0, packing, now - since - packing, 0.0))
         if handle.clock >= _WORTH_NAMING:
             _note_item(
                 timeline, handle.rank, feed, chunk, handle.current_index(chunk), handle.clock

@@ -63,7 +63,7 @@ class Run(GuardedRun):
             title,
             scheduler.noun,
             scheduler.done,
-            timeline.now(),
+            time.perf_counter() - timeline.began,
             was_stopped=was_stopped,
             has_failed=bool(scheduler.errors),
             is_remote=self.workers.lease.backend.remote,

@@ -120,7 +120,7 @@ class Scheduler(abc.ABC):
         """Return a chunk's results, and its errors by index. The list is empty if it was lost."""
         sender, payloads = self._workers.sender, iter(reply.message.payloads)
         errors: dict[int, BaseException] = {}
-        began = self._workers.timeline.now()
+        began = time.perf_counter()
         try:
             results = sender.unpack(next(payloads))
         except Exception as error:

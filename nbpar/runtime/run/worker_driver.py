@@ -116,7 +116,7 @@ class WorkerDriver(Driver):
         backend.watch(self.run, self.reporter.hint)
         MONITOR.watch(self.run)
 
-        began = workers.timeline.now()
+        began = time.perf_counter()
         self._lease.define(task, sender)
         if read_by_setups := sender.variables((), SETUPS.reads()):
             sender.define(read_by_setups)

@@ -110,6 +110,8 @@ class WorkerGroup:
         self.lease.acquire(self.size, self.options, self._leased)
         title, noun = self.lease.title, self._feed.process_noun
         self.handles = [WorkerHandle(at, w, title, noun) for at, w in enumerate(self._leased)]
+        for handle in self.handles:
+            handle.asked_at = self.timeline.began
 
     def shrink_to(self, count: int) -> None:
         """Before the run begins, give back all but the first ``count`` workers."""
@@ -127,7 +129,7 @@ class WorkerGroup:
     def _begin(self, handle: WorkerHandle, *, was_warm: bool = True) -> None:
         if handle.worker.greeted:
             self.timeline.note_up(handle.rank, handle.asked_at, was_warm=was_warm)
-            handle.asked_at = self.timeline.now()
+            handle.asked_at = time.perf_counter()
         if handle.worker.greeted and not self.ending:
             handle.definitions_sent = 1
             message = Message(Kind.BEGIN, self._begins[handle.rank], self.sender.definitions[:1])
@@ -137,9 +139,9 @@ class WorkerGroup:
         self, handle: WorkerHandle, chunk: Chunk, time_limit: float, *, keep_going: bool = False
     ) -> ChunkCost:
         """Give an idle worker a chunk, and return what that took. May raise `TransferError`."""
-        began, known = self.timeline.now(), len(self.sender.definitions)
+        began, known = time.perf_counter(), len(self.sender.definitions)
         payloads = chunk.pack(self.sender)
-        handle.asked_at, handle.packing_seconds = began, self.timeline.now() - began
+        handle.asked_at, handle.packing_seconds = began, time.perf_counter() - began
         # New definitions are sent once in a run, so their time says nothing of later chunks.
         seconds = handle.packing_seconds if len(self.sender.definitions) == known else 0.0
         definitions = self._new_definitions(handle)
@@ -162,7 +164,7 @@ class WorkerGroup:
 
     def send_end(self) -> None:
         for handle in self.having(Phase.IDLE):
-            handle.asked_at = self.timeline.now()
+            handle.asked_at = time.perf_counter()
             self._send(handle, Phase.ENDING, Message(Kind.END))
 
     def _new_definitions(self, handle: WorkerHandle) -> list[Payload]:
@@ -181,7 +183,7 @@ class WorkerGroup:
         self, timeout: float, on_alarm: Callable[[], None], wakeup: system.WakeupPipe | None
     ) -> list[Reply | WorkerLost]:
         """Wait for the workers for at most ``timeout`` seconds, and return what has happened."""
-        began, since = time.monotonic(), self.timeline.now()
+        began, since = time.monotonic(), time.perf_counter()
         live = [handle for handle in self.handles if handle.phase not in (Phase.DONE, Phase.GONE)]
         sources: list[Any] = [wakeup.output] if wakeup else []
         for handle in live:
@@ -208,7 +210,7 @@ class WorkerGroup:
                 events.append(self._check_time(handle))
         if news := self.shortage.news():
             self.console.hint(news)
-        self.timeline.serving_seconds += self.timeline.now() - since
+        self.timeline.serving_seconds += time.perf_counter() - since
         return [event for event in events if event]
 
     def _receive(self, handle: WorkerHandle) -> Reply | WorkerLost | None:
@@ -238,7 +240,11 @@ class WorkerGroup:
                 self.busy_seconds += message.body.seconds
                 self._crashes.in_a_row = 0
                 handle.chunks_done += 1
-                recording.note_results(self.timeline, handle, self._feed, chunk, message.body)
+                self.timeline.note_chunk(
+                    handle.rank, handle.asked_at, handle.packing_seconds, message.body
+                )
+                if message.body.slowest:
+                    recording.note_slowest(self.timeline, handle, self._feed, chunk, message.body)
             return Reply(handle, chunk, message)
         if kind == Kind.HELLO:
             handle.worker.greeted = True
@@ -307,7 +313,6 @@ class WorkerGroup:
         # A cluster that has lost a host may have room for only some.
         for old, worker in zip(gone, self._leased[had:], strict=False):
             self.handles[old.rank] = WorkerHandle(old.rank, worker, noun=self._feed.process_noun)
-            self.handles[old.rank].asked_at = self.timeline.now()
             self._begin(self.handles[old.rank])
 
     def try_again(self, lost: WorkerLost) -> None:
@@ -329,5 +334,6 @@ class WorkerGroup:
             warm = self.lease.keep_warm(clean, self.sender, failed=failed)
             self.lease.backend.kill([w for w in workers if w not in warm], orphans=True)
         for handle in self.handles:
-            recording.note_unfinished(self.timeline, handle, self._feed)
+            if handle.phase is not Phase.DONE:
+                recording.note_unfinished(self.timeline, handle, self._feed)
             self._output.finish(handle)

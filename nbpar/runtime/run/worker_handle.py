@@ -1,6 +1,7 @@
 """This module defines what the kernel knows of one worker during one run."""
 
 import enum
+import time
 
 from nbpar.runtime.pool.worker import Worker
 from .feed import Chunk
@@ -48,9 +49,9 @@ class WorkerHandle:
         self.running_at: float | None = None
         #: The seconds for which the worker has not noted its line.
         self.unseen_seconds, self._samples = 0.0, 0
-        #: On the run's timeline, when the worker was asked for, or was last sent a request. For a
-        #: chunk, the kernel had then still to pack it, which took `packing_seconds`.
-        self.asked_at = self.packing_seconds = 0.0
+        #: By `perf_counter`, when the worker was asked for, or was last sent a request. For a chunk,
+        #: the kernel had then still to pack it, which took `packing_seconds`.
+        self.asked_at, self.packing_seconds = time.perf_counter(), 0.0
         self._position, self._position_since = (0, 0), self.status.now()
 
     def enter(self, phase: Phase) -> None:

@@ -111,10 +111,9 @@ class Timeline:
             calls, total, own = self.profile.get(function, (0, 0.0, 0.0))
             self.profile[function] = calls + figures[0], total + figures[1], own + figures[2]
 
-    def note_unpacked(self, rank: int, since: float, nbytes: int) -> None:
+    def note_unpacked(self, rank: int, since: float) -> None:
         """Note that the kernel has rebuilt a worker's results."""
         now = perf_counter()
-        self.result_bytes += nbytes
         self.serving_seconds += now - since
         self.lanes[rank].append((since, now, 0.0, 0.0, 0.0, now - since))
 

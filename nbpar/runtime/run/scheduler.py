@@ -23,6 +23,8 @@ from .worker_handle import Phase
 
 #: After a failure, the other workers get this many seconds to finish their items or fail too.
 GRACE_SECONDS = 1.0
+#: Results that were rebuilt in fewer seconds than this get no span of their own on the timeline.
+_WORTH_RECORDING = 2e-4
 
 
 class Scheduler(abc.ABC):
@@ -129,7 +131,9 @@ class Scheduler(abc.ABC):
         for failure in reply.message.body.failures:
             errors[failure.item] = failures.exception_of(failure, payloads, sender)
         nbytes = reply.message.payloads[0].nbytes
-        self._workers.timeline.note_unpacked(reply.handle.rank, began, nbytes)
+        self._workers.timeline.result_bytes += nbytes
+        if time.perf_counter() - began > _WORTH_RECORDING:
+            self._workers.timeline.note_unpacked(reply.handle.rank, began)
         if results and self.holds_results:
             self.result_bytes += nbytes
         return results, errors

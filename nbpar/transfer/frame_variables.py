@@ -12,6 +12,7 @@ file. And a value whose library the kernel has not imported is only described.
 import contextlib
 import inspect
 import io
+import keyword
 import math
 import sys
 import time
@@ -152,7 +153,8 @@ def _names_and_values(frame: FrameType) -> dict[str, Any]:
     elif scope.get("__name__") == "__main__":
         reads = (name for name in names_in(code).reads if name in scope and name not in found)
         found |= {name: scope[name] for name in reads if type(scope[name]) in ATOMS}
-    shown = [n for n in found if n.isidentifier() and not n.startswith(("__", "_nbpar_"))]
+    names = [n for n in found if n.isidentifier() and not keyword.iskeyword(n)]
+    shown = [name for name in names if not name.startswith(("__", "_nbpar_"))]
     return {name: found[name] for name in shown[:_MOST_NAMES]}
 
 

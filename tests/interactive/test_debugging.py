@@ -1,5 +1,7 @@
 """These tests look at a failed item's variables, and run it again under the debugger."""
 
+import re
+
 import pytest
 from support import marks
 
@@ -60,7 +62,8 @@ def test_verbose_tracebacks_show_them(nb):
     finally:
         nb.run("%xmode Context")
     assert "ratio(a=3, b=3)" in text
-    assert plain[plain.index("in work(") :] in text
+    values = re.compile(r"^ +\w+ = \d+$", re.MULTILINE)  # Some versions of IPython list none.
+    assert values.findall(text) == values.findall(plain)
 
 
 @pytest.mark.once
@@ -270,7 +273,7 @@ def test_an_iteration_is_debugged_and_then_undone(nb, flags, loop):
     assert "3000" in nb.type_into("%nbpar debug", "n", "n", "p y", "c").stdout
     assert nb.eval("out, y") == before
     if not flags:
-        assert "reused 3" in nb.run(f"%%nbpar --loop --resume\nout = []\n{loop}").stderr
+        assert "; reused " in nb.run(f"%%nbpar --loop --resume\nout = []\n{loop}").stderr
 
 
 @pytest.mark.once

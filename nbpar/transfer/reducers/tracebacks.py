@@ -8,12 +8,21 @@ import ast
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
-from types import FrameType, FunctionType, TracebackType
+from types import CellType, CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
-from nbpar.transfer.code.code_names import PACKAGE_FOLDER
+from nbpar.transfer.code.code_names import PACKAGE_FOLDER, nested
 
 _DEEPEST = 200
+#: This function ends with only the given variables. `raise None` fails without looking up a name.
+_FUNCTION = """
+def outer(__values):
+    def stub({arguments}):
+        nonlocal __values
+        [{names}] = __values
+        del __values
+        raise None
+"""
 
 
 class Frame(NamedTuple):
@@ -95,32 +104,34 @@ def traceback_of(
 
 def _raise_at(frame: Frame, variables: FrameVariables | None = None) -> TracebackType:
     """Make a real frame, which only running code can do, by running a `raise` at the same spot."""
-    line, last_line, column, last_column = frame.span
-    in_function = frame.function != "<module>"
     arguments, values = variables or ([], {})
-    head = f"def stub({', '.join(arguments)}):\n " * in_function
-    tree = ast.parse(f"{head}raise None")  # This needs no name, so no variable can get in its way.
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.stmt, ast.expr)):
-            node.lineno, node.end_lineno = line, last_line
-            node.col_offset, node.end_col_offset = column, last_column
-    tree.body[0].lineno = min(frame.first_line, line) if in_function else line
-    code = compile(tree, frame.file, "exec", dont_inherit=True)
-    if in_function:
-        code = next(c for c in code.co_consts if isinstance(c, type(code)))
-    names: Any = {n: frame.function for n in ("co_name", "co_qualname") if hasattr(code, n)}
     # A debugger finds in the frame's globals what this process has under the module's name.
     module = sys.modules.get(frame.module) if variables else None
     scope = getattr(module, "__dict__", None) or {"__name__": frame.module}
     try:
-        if in_function:
-            FunctionType(code.replace(**names), scope)(*map(values.get, arguments))
+        if frame.function == "<module>":
+            exec(_compiled_at(frame, "raise None"), scope, dict(values))
         else:
-            exec(code.replace(**names), scope, {})
+            source = _FUNCTION.format(arguments=", ".join(arguments), names=", ".join(values))
+            cell = CellType(list(values.values()))
+            stub = FunctionType(_compiled_at(frame, source), scope, closure=(cell,))
+            stub(*map(values.get, arguments))
     except TypeError as error:
         link = error.__traceback__
     assert link
     assert link.tb_next
-    if values:
-        link.tb_next.tb_frame.f_locals.update(values)
     return link.tb_next
+
+
+def _compiled_at(frame: Frame, source: str) -> CodeType:
+    """Return the source's innermost code, with the frame's names and positions."""
+    line, last_line, column, last_column = frame.span
+    for node in ast.walk(tree := ast.parse(source)):
+        if isinstance(node, (ast.stmt, ast.expr)):
+            node.lineno, node.end_lineno = line, last_line
+            node.col_offset, node.end_col_offset = column, last_column
+        if isinstance(node, ast.FunctionDef):
+            node.lineno = min(frame.first_line, line)
+    *_, code = nested(compile(tree, frame.file, "exec", dont_inherit=True))
+    names: Any = {n: frame.function for n in ("co_name", "co_qualname") if hasattr(code, n)}
+    return code.replace(**names)

@@ -6,12 +6,14 @@ library's `apply` twice, on a snapshot of the data: up to the callback, and late
 """
 
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any
 
 from . import arguments, frames
 from .errors import add_note
 from .frames.items import ApplyCall, Items, WithArguments
+from .runtime.report.timeline import LAST_RUN
 from .runtime.run import failures, partial
 from .runtime.run.feed import Feed
 from .runtime.run.work import Work
@@ -43,7 +45,7 @@ class Apply:
 
     def prepare(self, cleanup: contextlib.ExitStack) -> Work[Any]:
         if not self.options.as_job:
-            return Work(lambda: self._apply(self._run_map))
+            return Work(self._run_here)
         self._data = self._kind.snapshot(self._data)
 
         def leave(function: Function, items: Items) -> list[Any]:
@@ -64,6 +66,11 @@ class Apply:
         shared = [] if items.shared is None else [(items.shared, self._label or "data")]
         call = self._checked.call(function, feed, [*shared, *self._args])
         return arguments.map_work(call, self._given, cleanup)
+
+    def _run_here(self) -> Any:
+        began, value = time.perf_counter(), self._apply(self._run_map)
+        LAST_RUN.note_apply(began)
+        return value
 
     def _run_map(self, function: Function, items: Items) -> Any:
         with contextlib.ExitStack() as cleanup:

@@ -93,6 +93,8 @@ def run(shell: Any, expression: str) -> None:
             return
         with item.rerun() as function:
             print(f"Running {item.name} again, in the notebook. {_KEYS}")
+            if item.caution:
+                print(item.caution)
             _run(shell, item, function)
     except StdinNotImplementedError:
         raise UsageError("The debugger needs a keyboard, and this front end has none.") from None

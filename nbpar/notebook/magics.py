@@ -19,7 +19,7 @@ from nbpar.runtime.common.options import DEFAULTS
 from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.runtime.debugging.failed_items import LAST_FAILURES
-from nbpar.runtime.jobs.job import all_jobs
+from nbpar.runtime.jobs.job import cancel_all
 from nbpar.runtime.pool.local import POOL, start_method
 from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.sync.setups import SETUPS
@@ -230,7 +230,7 @@ def _clear_setup() -> str:
 def _stop() -> str:
     count = len(POOL.idle) + len(POOL.leased)
     count += sum(each.worker_count() for each in list(cluster.connected))
-    jobs = sum(not job.done() for job in all_jobs())
+    jobs = cancel_all()
     top.close()
     resume.forget()
     LAST_FAILURES.forget()

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbpar import units
 from nbpar.errors import NbparError, TransferError, add_note
+from nbpar.runtime.report.timeline import LAST_RUN
 from nbpar.runtime.run import reporter
 from nbpar.runtime.run.driver import Driver
 from nbpar.runtime.run.feed import Chunk, Feed
@@ -109,6 +110,7 @@ class _StoringMap:
         if self._feed.error:
             raise self._feed.error
         if self._feed.exhausted:
+            LAST_RUN.note_no_work()
             return None
         backend = self._call.lease.backend
         self._state.begin_writing(backend.hosts_lacking if backend.remote else None)

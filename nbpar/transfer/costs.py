@@ -19,6 +19,8 @@ class VariableCost:
     kind: str
     shared: int
     copied: int
+    #: So many of the shared bytes came from `nbpar.share`, and so cost nothing to send.
+    already_shared: int = 0
 
 
 class _LimitedSink(Discard):

@@ -19,11 +19,11 @@ import time
 import traceback
 from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from nbpar import units
-from .code.code_names import PACKAGE_FOLDER, is_users_file, names_in
-from .objects.type_checks import ATOMS, is_code
+from .code.code_names import PACKAGE_FOLDER, is_users_file
+from .objects.type_checks import ATOMS, is_code, is_instance
 from .packing import payload_of
 from .payload import Payload, Unpacker, current_unpacker
 from .pickler import Pickler
@@ -38,6 +38,7 @@ _MOST_FRAMES, _MOST_NAMES = 100, 100
 _PICKLING_METHODS = "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getattr__"
 _SIZED = list, tuple, dict, set, frozenset, str, bytes, bytearray
 _ARRAY_PACKAGES = {"numpy", "torch", "pandas", "polars", "pyarrow", "xarray", "scipy"}
+_REMEDY = "To have all of it, run the item again with %nbpar debug."
 
 
 class Unsent:
@@ -48,6 +49,20 @@ class Unsent:
 
     def __repr__(self) -> str:
         return f"<{vars(self)['_nbpar_description']}, left in the worker>"
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        if (length := vars(self).get("_nbpar_length")) is None:
+            raise TypeError(f"{self!r} has no length here. {_REMEDY}")
+        return int(length)
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise TypeError(f"{self!r} cannot be looked into. {_REMEDY}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"`{name}` was left in the worker. {_REMEDY}")
 
 
 class _Packed(NamedTuple):
@@ -91,6 +106,16 @@ def _describe(value: Any) -> str:
     if base := next((base for base in _SIZED if issubclass(kind, base)), None):
         return f"{kind.__name__} of {units.count(base.__len__(value), 'item')}"
     return f"module {value.__name__}" if kind is ModuleType else kind.__name__
+
+
+def _sizes_of(value: Any) -> dict[str, Any]:
+    """Return the attributes for an `Unsent` that say how large a container or an array is."""
+    if shape := _shape_of(value):
+        sizes = {"shape": shape, "ndim": len(shape), "_nbpar_length": shape[0]}
+        if is_instance(value, "pandas", "DataFrame") and shape[-1] <= _MOST_NAMES * 10:
+            sizes["columns"] = [c if type(c) in ATOMS else repr(c)[:80] for c in value.columns]
+        return sizes
+    return {"_nbpar_length": len(value)} if type(value) in _SIZED else {}
 
 
 def _is_safe_to_copy(kind: type) -> bool:
@@ -144,25 +169,30 @@ def _frames_of(error: BaseException) -> Iterator[FrameType]:
         chain += [link for link in links if link is not None and not any(link is e for e in chain)]
 
 
-def _names_and_values(frame: FrameType) -> dict[str, Any]:
-    """Return a frame's variables, and the plain globals that it reads, which may be a rank's own."""
-    code, found, scope = frame.f_code, dict(frame.f_locals), frame.f_globals
-    if not code.co_flags & inspect.CO_NEWLOCALS:  # This is a cell's or a module's top level.
-        names = sorted(found, key=lambda name: name not in code.co_names)
-        found = {name: found[name] for name in names if not is_code(found[name])}
-    elif scope.get("__name__") == "__main__":
-        reads = (name for name in names_in(code).reads if name in scope and name not in found)
-        found |= {name: scope[name] for name in reads if type(scope[name]) in ATOMS}
-    names = [n for n in found if n.isidentifier() and not keyword.iskeyword(n)]
+def _shown(variables: dict[str, Any]) -> dict[str, Any]:
+    names = [n for n in variables if n.isidentifier() and not keyword.iskeyword(n)]
     shown = [name for name in names if not name.startswith(("__", "_nbpar_"))]
-    return {name: found[name] for name in shown[:_MOST_NAMES]}
+    return {name: variables[name] for name in shown[:_MOST_NAMES]}
+
+
+def _locals_and_globals(frame: FrameType) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a frame's own variables, and the notebook's data that it reads, as this worker has it."""
+    code, own, scope = frame.f_code, dict(frame.f_locals), frame.f_globals
+    if not code.co_flags & inspect.CO_NEWLOCALS:  # This is a cell's or a module's top level.
+        own, names = {}, sorted(scope, key=lambda name: name not in code.co_names)
+    elif scope.get("__name__") == "__main__" and code.co_name != "<module>":
+        names = [name for name in code.co_names if name in scope and name not in own]
+    else:  # This includes a loop's body, whose variables the loop itself brings back.
+        names = []
+    return _shown(own), _shown({name: scope[name] for name in names if not is_code(scope[name])})
 
 
 class FailedFrames:
     """This holds the variables of the frames that have failed in a worker's current chunk."""
 
-    def __init__(self, tokens: dict[int, int]) -> None:
-        self._tokens = tokens
+    def __init__(self, tokens: dict[int, int], received: list[tuple[Any, str, Any]]) -> None:
+        """``received`` has the home, name and value of each variable that the kernel has sent."""
+        self._tokens, self._received = tokens, received
         self.variables: dict[FrameType, FrameVariables] = {}
         self._run_bytes, self._run_seconds = _RUN_BYTES, _RUN_SECONDS
         self._bytes, self._deadline = 0, 0.0
@@ -178,13 +208,21 @@ class FailedFrames:
             frames = [frame for frame in _frames_of(error) if frame not in self.variables]
             frames.sort(key=lambda frame: not is_users_file(frame.f_code.co_filename))
             for frame in dict.fromkeys(frames[:_MOST_FRAMES]):
-                code, found = frame.f_code, _names_and_values(frame)
-                arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-                values = {name: self._pack(value, depth=1) for name, value in found.items()}
-                self.variables[frame] = FrameVariables([n for n in arguments if n in found], values)
+                self.variables[frame] = self._pack_frame(frame)
         self._packed.clear()
         self._run_bytes -= max(VALUE_BYTES, _ERROR_BYTES - self._bytes)
         self._run_seconds -= time.perf_counter() - began
+
+    def _pack_frame(self, frame: FrameType) -> FrameVariables:
+        code, (own, shared) = frame.f_code, _locals_and_globals(frame)
+        values = {name: self._pack(value, depth=1) for name, value in (own | shared).items()}
+        # The notebook's own large object tells more than a description of the copy that it sent.
+        for home, name, value in self._received:
+            is_as_sent = home is frame.f_globals and name in shared and shared[name] is value
+            if is_as_sent and type(packed := values.get(name)) is _Packed and not packed.pickle:
+                del values[name]
+        arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        return FrameVariables([name for name in arguments if name in own], values)
 
     def _pack(self, value: Any, depth: int) -> Any:
         if type(value) in ATOMS and (size := sys.getsizeof(value)) < 200:
@@ -214,8 +252,8 @@ class FailedFrames:
     def _described(self, value: Any, depth: int) -> _Packed:
         description, attributes = type(value).__name__, {}
         with contextlib.suppress(Exception):
-            description = _describe(value)
+            description, attributes = _describe(value), _sizes_of(value)
             if depth and self._has_budget() and not is_code(value):
                 own = list(object.__getattribute__(value, "__dict__").items())[:_MOST_NAMES]
-                attributes = {name: self._pack(part, 0) for name, part in own if name[:1] != "_"}
+                attributes |= {name: self._pack(part, 0) for name, part in own if name[:1] != "_"}
         return _Packed(description, attributes=attributes)

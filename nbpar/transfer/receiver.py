@@ -60,7 +60,7 @@ class Receiver(Endpoint):
         self.in_chunk = TableIndex()
         #: In a pool's worker, these came with the function of the latest map.
         self.of_function = TableIndex()
-        self.failed_frames = FailedFrames(self.tokens)
+        self.failed_frames = FailedFrames(self.tokens, self.bound)
 
     @gc_pause.paused
     def define(self, payload: Payload) -> Any:

@@ -34,7 +34,7 @@ from .extras import Extras
 from .identity.outgoing import CapturedObjects
 from .identity.returning import unchanged_objects
 from .memory.segment_cache import Place, Segment, SegmentCache
-from .memory.views import FOREIGN, SMALL, Region
+from .memory.views import FOREIGN, IN_HEAP, SMALL, Region
 from .objects import numpy_nan
 from .objects.numbering import ObjectTable
 from .objects.type_checks import is_code
@@ -99,6 +99,7 @@ class Sender(Endpoint):
         self._skipped: set[tuple[int, str]] = set()
         self._shared: Counter[str] = Counter()
         self._copied: Counter[str] = Counter()
+        self._in_heap: Counter[str] = Counter()
         self._sources_sent: set[str] = set()
         self._warned: set[object] = set()
         self._epoch = object()
@@ -193,6 +194,8 @@ class Sender(Endpoint):
             for region in regions:
                 sizes = self._shared if region.size > SMALL else self._copied
                 sizes[region.view.label] += region.size
+                if region.kinds & IN_HEAP:
+                    self._in_heap[region.view.label] += region.size
             warn_of(pickler, "the data", self._warned)
         self.add_known(pickler.defined)
         if pickler.table:
@@ -291,7 +294,9 @@ class Sender(Endpoint):
             if shared or copied > FRAMES or not is_code(value):
                 if exact and copied <= FRAMES:
                     copied = small_size(value, self.tokens) or copied
-                rows.append(VariableCost(label, type(value).__name__, shared, copied))
+                rows.append(
+                    VariableCost(label, type(value).__name__, shared, copied, self._in_heap[label])
+                )
         return sorted(rows, key=lambda row: -row.shared - row.copied)
 
     def _place(self, least: int, regions: list[Region]) -> dict[Region, Place]:

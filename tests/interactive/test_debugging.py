@@ -46,6 +46,46 @@ def test_debug_shows_the_failed_frames_variables(nb, cell):
 
 
 @pytest.mark.once
+def test_globals_are_the_workers_unless_they_are_large_and_as_sent(nb):
+    nb.run("""
+        model, large_model, cache, table = None, None, {}, list(range(100_000))
+        def lazy(i):
+            global model, large_model
+            model, large_model, cache[i] = {"w": 0}, table * 2, 5
+            return 1 / model["w"]
+        """)
+    nb.fail("nbpar.map(lazy, [3])", "ZeroDivisionError")
+    text = nb.type_into("%debug", "p model, cache, table[-1]", "p large_model", "q").stdout
+    assert "({'w': 0}, {3: 5}, 99999)" in text
+    assert "<list of 200,000 items, left in the worker>" in text
+
+
+@pytest.mark.once
+def test_each_rerun_gets_the_item_as_it_was(nb):
+    nb.fail("nbpar.map(lambda d: 1 / d.pop('k'), [{'k': 0}])", "ZeroDivisionError")
+    for _ in range(2):
+        assert "ZeroDivisionError" in nb.type_into("%nbpar debug", "c", "q").stdout
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("flags", ["", "--errors collect"])
+def test_an_iteration_starts_from_the_state_that_it_found(nb, flags):
+    loop = (
+        "total, out = 0, []\nfor x in range(6):\n    total += x\n    out.append(x)\n    y = work(x)"
+    )
+    nb.attempt(f"%%nbpar --loop {flags}\n{loop}")
+    left = nb.eval("total, out")
+    text = nb.type_into("%nbpar debug", "c", "p total, out", "q").stdout
+    assert "(6, [0, 1, 2, 3])" in text
+    assert "as the loop left it" not in text
+    assert nb.eval("total, out") == left
+    nb.fail(
+        "%%nbpar --loop\nfor x in range(6):\n    total += 1\n    out[abs(x) * 9] = 0", "IndexError"
+    )
+    assert "`out`, `total` is as the loop left it" in nb.type_into("%nbpar debug", "q").stdout
+
+
+@pytest.mark.once
 def test_a_cells_own_variables_are_the_workers(nb):
     nb.run("zero = 'the notebook has this'")
     nb.fail("%%nbpar -n 1\nzero = rank * 5\n5 / zero", "ZeroDivisionError")
@@ -99,6 +139,8 @@ def test_what_is_large_or_unsafe_is_described_and_causes_no_second_error(nb):
     assert shown["text"].startswith("<str of length 2,000,000 that starts with 'abab")
     for name in ("lock", "lazy", "slow", "fragile", "final", "foreign", "nested", "wave"):
         assert shown[name].endswith(left), name
+    assert nb.eval("v['big'].shape, len(v['big']), len(v['long'])") == ((1000, 1000), 1000, 10**6)
+    assert "%nbpar debug" in nb.fail("v['big'].sum()", "AttributeError").message
     assert nb.eval("type(v['plain']) is Plain, v['plain'].n, v['slow'].path") == (True, 4, "a.tif")
     assert nb.eval("'wave' in sys.modules, os.path.exists(f'deleted in {os.getpid()}')") == (
         False,
@@ -202,10 +244,10 @@ def test_apply_can_be_debugged_without_keeping_the_frame(nb, call, name):
         """)
     nb.fail(call, "AssertionError")
     assert nb.eval("int(np.sum(frames()['f']['part'].a))") == 3
-    nb.run("def f(part, n): print('got', np.sum(part.a), n)")
+    nb.run("def f(part, n): print('got', np.sum(part.a), n, part.name)")
     text = nb.type_into("%nbpar debug", "c").stdout
     assert f"Running {name}" in text
-    assert "got 3 5" in text
+    assert f"got 3 5 {9 if 'group' in call else 'c'}" in text
     if "--loop" in call:
         nb.run("%nbpar stop")  # A loop that can be resumed keeps its data.
     nb.fail("1 / 0", "ZeroDivisionError")

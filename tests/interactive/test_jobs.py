@@ -45,7 +45,8 @@ def test_a_job_returns_at_once_and_gives_its_results_later(nb):
     assert nb.eval("nbpar.map(abs, [-1, -2])") == [1, 2]
     assert "2 of 4 items done" in nb.fail("job.result(timeout=0.05)", "TimeoutError").message
     assert "job = <Job for `held`: running, 2 of 4 items" in nb.run("%nbpar status").stdout
-    assert "job.result()" in nb.fail("list(job)", "TypeError").message
+    for mistake in ("list(job)", "job[0]", "len(job)"):
+        assert "job.result()" in nb.fail(mistake, "TypeError").message
     assert nb.eval("go(); await job") == [0, 10, 20, 30]
     assert nb.eval("job.done(), job.result(), len(job.partial), job.cancel()") == (
         True,
@@ -134,14 +135,22 @@ def test_output_and_a_failure_show_under_the_jobs_own_cell(nb):
         def work(x):
             held(x)
             if x == 2:
-                print("printed"); display(HTML("<b>shown</b>"))
+                print("printed"); display(HTML("<b>shown</b>")); __import__("warnings").warn("warned")
             return 6 // (x - 2)
         job = nbpar.map(work, range(3), background=True)
         """)
     other = nb.run("%%capture captured\ngo(); until(job.done)")
-    assert (other.stdout, other.traceback, nb.eval("captured.stdout")) == ("", "", "")
+    assert (
+        other.stdout,
+        other.traceback,
+        nb.eval("captured.stdout + captured.stderr, captured.outputs"),
+    ) == ("", "", ("", []))
+    assert (
+        "ZeroDivisionError: integer" in other.displays[-1]["text/plain"]
+    )  # This is for nbconvert.
     nb.hear(started, lambda reply: reply.traceback)
     assert "] printed" in started.stdout
+    assert "] warned" in started.stderr
     assert any(data.get("text/html") == "<b>shown</b>" for data in started.displays)
     assert "return 6 // (x - 2)" in started.traceback
     assert "Raised on item 2" in started.traceback
@@ -233,6 +242,7 @@ def test_a_script_waits_for_a_job_or_stops_it_at_exit(script):
         nbpar.map(time.sleep, [600], background=True)
         """)
     assert (done.returncode, done.stdout) == (0, "[[1], [2]]\n")
+    assert "stopped 1 unfinished job at exit" in done.stderr
     assert done.stderr.count("Traceback") == done.stderr.count("ZeroDivisionError") == 1
 
 

@@ -4,6 +4,7 @@ import re
 import time
 
 import pytest
+from support import marks
 
 from nbpar.runtime.common.protocol import ChunkOutcome
 from nbpar.runtime.report import tables
@@ -41,6 +42,11 @@ CAUSES = [
     ("nbpar.map(abs, range(4))", "too little work", "serial code would have been faster", "takes longer"),
     ("nbpar.map(spin, [0.05] * 30)", "computing", "of the time in your code", ""),
     ("nbpar.map(time.sleep, [0.05] * 30)", "computing", "seldom used a CPU", "more workers"),
+    ("nbpar.map(lambda b: [spin(0.01) for _ in b], range(50), batch_size=50)", "few items", "only 1 call", "smaller batch_size"),
+    ("import subprocess; nbpar.map(lambda _: subprocess.call([sys.executable, '-Sc', 'sum(range(10**7))']), range(12))", "computing", "in your code", ""),
+    ("job = nbpar.map(spin, [30] * cpus, workers=cpus, background=True); nbpar.map(spin, [0.03] * 20 * cpus, workers=cpus); r = nbpar.report(); job.cancel()", "other run", "Another run", "wait for it"),
+    ("nbpar.spawn(lambda rank: spin(0.7) if rank else time.sleep(0.7))", "straggler", "Rank 1 used a CPU", "if they wait"),
+    ("nbpar.map(lambda _: spin(0.1) or os._exit(1), range(4), errors='collect')", "stopped", "Too little of the work succeeded", ""),
     ("nbpar.shutdown(); nbpar.map(time.sleep, [0.1] * 2)", "starting", "Starting the workers", "warm"),
 ]  # fmt: skip
 
@@ -51,15 +57,46 @@ CAUSES = [
 @pytest.mark.full
 @pytest.mark.parametrize(("call", "limit", "cause", "remedy"), CAUSES, ids=[c[1] for c in CAUSES])
 def test_the_sentence_names_the_cause_and_its_remedy(nb, call, limit, cause, remedy):
-    nb.run("cpus = nbpar.system.granted_cpus()")
-    if nb.eval("cpus") > 8 and "cpus" in call:
-        pytest.skip("needs a machine whose CPUs a few workers can fill")
+    nb.run("cpus, r = nbpar.system.granted_cpus(), None")
+    if (cpus := nb.eval("cpus")) < 2 or (cpus > 8 and "cpus" in call):
+        pytest.skip("needs two CPUs, and few enough for some workers to fill")
     nb.run(f"nbpar.map(time.sleep, [0.1] * 24, workers={'3 * cpus' if 'cpus' in call else 2});")
     nb.run(f"{call};")
-    found, sentence, text = nb.eval("r = nbpar.report(); r.limit, r.advice, str(r)")
+    found, sentence, text = nb.eval("r = r or nbpar.report(); r.limit, r.advice, str(r)")
+    assert ("seldom" in sentence) == ("seldom" in cause)
     assert found == limit, text
     assert cause in sentence.partition(";")[0]
     assert remedy in sentence.partition(";")[2]
+
+
+@pytest.mark.once
+@pytest.mark.local
+def test_data_that_is_already_shared_is_not_blamed(nb):
+    nb.run(
+        "import numpy as np; x = nbpar.share(np.ones(1 << 23)); nbpar.map(lambda i: x[i::512].sum(), range(4));"
+    )
+    assert nb.eval("r = nbpar.report(); r.sent[0].already_shared, 'share' in r.advice") == (
+        64 << 20,
+        False,
+    )
+
+
+@marks.pandas
+@pytest.mark.once
+def test_the_report_of_an_apply_covers_the_librarys_part(nb):
+    nb.run("""
+        import pandas as pd
+        class Slow(pd.Series):
+            def apply(self, function):
+                time.sleep(0.3)
+                return super().apply(function)
+        nbpar.map(abs, [1, 2]); nbpar.apply(Slow([1, 2]), abs)
+        """)
+    assert nb.eval("r = nbpar.report(); r.seconds > 0.6, r.lanes[0][0].start > 0.3, r.title") == (
+        True,
+        True,
+        "`abs`",
+    )
 
 
 @pytest.mark.cluster_sample
@@ -128,6 +165,8 @@ def test_a_run_that_failed_or_had_no_workers_claims_no_cause(nb):
     assert nb.eval("r = nbpar.report(); r.limit, r.was_stopped") == ("stopped", True)
     nb.run("nbpar.map(abs, [1], workers=0)")
     assert "had no workers" in nb.fail("%nbpar report", "UsageError").message
+    nb.run("nbpar.map(abs, [])")
+    assert "nothing to compute" in nb.fail("%nbpar report", "UsageError").message
 
 
 def test_a_timeline_of_a_million_items_stays_small_and_keeps_its_totals():

@@ -76,15 +76,14 @@ class _Output:
         """Show this data. Only if it ``is_urgent`` may that set off a waiting `clear_output`."""
         self._data = data
         if not self.is_missing():
-            self._send(Display(data, {}, self._id, update=True))
+            self._send(self.as_update())
         elif is_urgent:
             self._display()
         else:
             self.restore()
 
-    def repeat(self) -> None:
-        if self._id:
-            publish(Display(self._data, {}, self._id, update=True))
+    def as_update(self) -> Display:
+        return Display(self._data, {}, self._id, update=True)
 
     def restore(self) -> None:
         if self._data is not _NOTHING and self.is_missing() and self._clears.can_add_to(self._mark):
@@ -152,9 +151,8 @@ class Dashboard:
         if self._widget:
             self._widget.on_msg(lambda *_: callback())
 
-    def repeat_text(self) -> None:
-        """Send the text again, as an update from the running cell."""
-        self._text.repeat()
+    def text_as_update(self) -> Display:
+        return self._text.as_update()
 
     def is_erased(self) -> bool:
         return self._text.is_missing()

@@ -7,6 +7,7 @@ capturing all output. So every message is sent straight to the front end, as a r
 import contextlib
 import copy
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,7 @@ from .view import ViewBuilder
 
 #: The widget sends this on the kernel's control channel, which is read even while a cell runs.
 _CANCEL_REQUEST = "nbpar_cancel_request"
+_TO_DEBUG = "To use %debug on this error, first call the job's result()."
 #: By the marker of its dashboard, this has the reporter of each job.
 _reporters: weakref.WeakValueDictionary[str, "JobReporter"] = weakref.WeakValueDictionary()
 
@@ -46,20 +48,28 @@ class JobReporter(RichReporter):
         self._dashboard: Dashboard | None = None
         self._views = ViewBuilder()
         self._cancel: Callable[[], None] | None = None
-        self._line = ""
+        self._line, self._has_ended = "", False
 
-    def _send(self, kind: str, **content: Any) -> None:
-        kernel = self.shell.kernel
-        watcher_of(kernel.session).send_unwatched(kernel.iopub_socket, kind, content, self._parent)
+    def _send(self, kind: str, content: dict[str, Any], parent: Any = None) -> None:
+        kernel, parent = self.shell.kernel, parent or self._parent
+        watcher_of(kernel.session).send_unwatched(kernel.iopub_socket, kind, content, parent)
 
     def _emit(self, parts: list[tuple[str, str]]) -> None:
         for stream, text in parts:
-            self._send("stream", name=stream, text=text)
+            self._send("stream", {"name": stream, "text": text})
 
-    def _publish(self, shown: Display) -> None:
+    def _publish(self, shown: Display, parent: Any = None) -> None:
         kind = "update_display_data" if shown.update else "display_data"
         transient = {"display_id": shown.display_id} if shown.display_id else {}
-        self._send(kind, data=shown.data, metadata=shown.metadata, transient=transient)
+        self._send(
+            kind, {"data": shown.data, "metadata": shown.metadata, "transient": transient}, parent
+        )
+
+    def show_warning(self, text: str, category: type[Warning], file: str, line: int) -> None:
+        if getattr(warnings.showwarning, "__module__", "") in ("warnings", "_py_warnings"):
+            self._emit([("stderr", warnings.formatwarning(text, category, file, line))])
+        else:  # The user sends warnings somewhere else, such as to a log.
+            super().show_warning(text, category, file, line)
 
     def hint(self, text: str) -> None:
         if not self.quiet:
@@ -97,8 +107,8 @@ class JobReporter(RichReporter):
 
     def _after_cell(self, _: object) -> None:
         """Send the last line again. nbconvert takes only the messages of the cell that is running."""
-        if self._line and self._dashboard:
-            self._dashboard.repeat_text()
+        if self._has_ended and self._dashboard:
+            self._publish(self._dashboard.text_as_update(), self.shell.get_parent().get("header"))
             # IPython may be going through its list of callbacks, so that list must stay as it is.
             callbacks = self.shell.events.callbacks
             callbacks["post_run_cell"] = [
@@ -112,7 +122,14 @@ class JobReporter(RichReporter):
         with super().waiting_for_job() if is_own_cell else contextlib.nullcontext():
             yield
 
+    def end_job(self, error: BaseException | None) -> None:
+        super().end_job(error)
+        self._has_ended = True
+
     def show_failure(self, error: BaseException) -> None:
         formatter = copy.copy(self.shell.InteractiveTB)  # It keeps the traceback, for `%debug`.
         lines = formatter.structured_traceback(type(error), error, error.__traceback__, 0)
-        self._send("error", ename=type(error).__name__, evalue=text_of(error), traceback=lines)
+        name, text = type(error).__name__, text_of(error)
+        self._send("error", {"ename": name, "evalue": text, "traceback": [*lines, _TO_DEBUG]})
+        if self._dashboard:  # nbconvert keeps only this line.
+            self._dashboard.collapse(f"{self._line} · {name}: {' '.join(text.split())[:200]}")

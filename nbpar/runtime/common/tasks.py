@@ -1,18 +1,18 @@
 """A task is what a run asks its workers to call, once for each item or rank."""
 
+import contextlib
 import difflib
 import functools
 import sys
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
-from inspect import ismethod
 from types import CodeType
 from typing import Any
 
 from nbpar.errors import warn
-from nbpar.transfer.code.code_names import names_in
+from nbpar.transfer.code.code_names import is_users_module, names_in
 from nbpar.transfer.code.variables import NOTEBOOK, Variable
-from nbpar.transfer.objects.type_checks import is_code, is_instance
+from nbpar.transfer.objects.type_checks import is_instance
 from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers.base import Discard
 from nbpar.transfer.sender import Sender
@@ -45,11 +45,10 @@ class Task:
             function = function.func
         if self.label or function is None:
             return self.label or "the call"
-        name = (
-            function.__name__
-            if is_code(function) or ismethod(function)
-            else type(function).__name__
-        )
+        name = type(function).__name__
+        if not is_users_module(type(function).__module__):  # The user's `__getattr__` must not run.
+            with contextlib.suppress(Exception):
+                name = function.__name__
         return "a lambda" if name == "<lambda>" else f"`{name}`"
 
     def define(self, sender: Sender) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,8 @@ from nbpar.runtime.run.feed import Feed
 from nbpar.runtime.run.inline import InlineDriver
 from nbpar.runtime.run.item_scheduler import ItemScheduler
 from nbpar.transfer.objects.type_checks import is_tensor
-from .latest import Latest, as_it_is, remember
+from nbpar.transfer.pickler import dump_plain
+from .latest import Latest, remember
 
 #: A run's failed items are kept up to this number, and while keeping them has taken less than this.
 _MOST_ITEMS, _MOST_SECONDS = 10_000, 0.25
@@ -40,6 +42,8 @@ class FailedItem(NamedTuple):
     is_seeded: bool
     #: The error itself is not kept, since its `.partial` holds all the results.
     error_id: int = 0
+    #: This says how a rerun differs from what the item met in its run.
+    caution: str = ""
 
 
 class FailedItems:
@@ -52,19 +56,24 @@ class FailedItems:
         self.is_cut = False
         self._seconds = 0.0
 
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[bool]:
+        """Say whether the block may keep something. If it fails, that is only not kept."""
+        began = time.thread_time()
+        has_room = len(self.items) < _MOST_ITEMS and self._seconds < _MOST_SECONDS
+        with contextlib.suppress(Exception):  # It may be the very item that cannot be built.
+            yield has_room
+        self._seconds += time.thread_time() - began
+
     def add(self, make: Callable[[], FailedItem]) -> None:
         """Keep an item if there is room, and if `%nbpar debug` could ever ask for it."""
         if "IPython" not in sys.modules:
             return
-        LAST_FAILURES.run, began = self, time.thread_time()
-        if len(self.items) >= _MOST_ITEMS or self._seconds > _MOST_SECONDS:
-            self.is_cut = True
-            return
-        try:
-            self.items.append(make())
-        except Exception:  # It may be the very item that cannot be built.
-            self.is_cut = True
-        self._seconds += time.thread_time() - began
+        LAST_FAILURES.run, count = self, len(self.items)
+        with self.keeping() as has_room:
+            if has_room:
+                self.items.append(make())
+        self.is_cut |= len(self.items) == count
 
     @contextlib.contextmanager
     def seeded(
@@ -121,7 +130,17 @@ def _detached(part: Any) -> Any:
         return list(map(_detached, part))
     if is_tensor(part):
         return part.clone()
-    return part.copy() if batches.is_sliced(part) and hasattr(type(part), "copy") else part
+    if not (batches.is_sliced(part) and hasattr(type(part), "copy")):
+        return part
+    copy = part.copy()
+    if "name" in getattr(part, "__dict__", ()):  # pandas gives a group its key in this way.
+        object.__setattr__(copy, "name", part.name)
+    return copy
+
+
+def anew(value: Any) -> Latest:
+    """Return a function that gives a copy of plain data each time, since a rerun may change it."""
+    return lambda: pickle.loads(data) if (data := dump_plain(value)) else _detached(value)
 
 
 class DatasetReader:
@@ -135,7 +154,7 @@ class DatasetReader:
     def keep(self, read: Callable[[Any], Any]) -> Latest:
         """Return a function that gives ``read(dataset)``."""
         if (latest := self.latest) is None:
-            return as_it_is(_detached(read(self._dataset)))
+            return anew(_detached(read(self._dataset)))
         return lambda: read(latest())
 
 
@@ -155,7 +174,7 @@ class MapFailures:
 
     def _argument(self, at: int, column: Sequence[Any]) -> Latest:
         if at not in self._readers:
-            return as_it_is(list(column) if self._is_batch else column[0])
+            return anew(list(column) if self._is_batch else column[0])
         if self._is_batch:
             return self._readers[at].keep(lambda dataset: batches.batch_of(dataset, column))
         return self._readers[at].keep(lambda dataset: dataset[column[0]])

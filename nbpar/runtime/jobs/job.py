@@ -4,9 +4,10 @@ import atexit
 import concurrent.futures
 import contextlib
 import contextvars
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -65,10 +66,10 @@ class Job(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
 
-        with self._being_waited_for():
-            while not self.done():  # Waking now and then also lets ipykernel see an interrupt.
-                yield from asyncio.sleep(_AWAIT_SECONDS).__await__()
         with hidden_frames():
+            with self._being_waited_for():
+                while not self.done():  # Waking now and then also lets ipykernel see an interrupt.
+                    yield from asyncio.sleep(_AWAIT_SECONDS).__await__()
             return self.result()
 
     @property
@@ -97,10 +98,20 @@ class Job(Generic[T]):
     def _is_not_the_result(self, *_: object) -> NoReturn:
         raise TypeError("This is a job, not its results. Use job.result(), or job.partial.")
 
-    __iter__ = __getitem__ = _is_not_the_result
+    __iter__ = __getitem__ = __len__ = _is_not_the_result
 
-    def _being_waited_for(self) -> contextlib.AbstractContextManager[None]:
-        return self._reporter.waiting_for_job() if self._reporter else contextlib.nullcontext()
+    def __bool__(self) -> bool:
+        return True
+
+    @contextlib.contextmanager
+    def _being_waited_for(self) -> Iterator[None]:
+        try:
+            with self._reporter.waiting_for_job() if self._reporter else contextlib.nullcontext():
+                yield
+        except BaseException as interrupt:
+            if not self.done():
+                add_note(interrupt, "Only the waiting was stopped, and the job goes on.")
+            raise
 
     def _progress(self) -> str:
         if (driver := self._driver) is None:
@@ -142,10 +153,10 @@ class Job(Generic[T]):
             self._traceback = users_part(error.__traceback__)
             self._error = error.with_traceback(self._traceback)
         try:
-            if self._error is not None and not isinstance(self._error, JobCancelled):
-                if vars(self._error).get("partial"):
-                    add_note(self._error, "The job's `.partial` has the finished results too.")
-                self._reporter.note_failed_job(self._error)
+            failure = None if isinstance(self._error, JobCancelled) else self._error
+            if failure is not None and vars(failure).get("partial"):
+                add_note(failure, "The job's `.partial` has the finished results too.")
+            self._reporter.end_job(failure)
         finally:
             self._end()
 
@@ -184,13 +195,24 @@ def all_jobs() -> list[Job[Any]]:
     return [job for reference in _jobs.keyrefs() if (job := reference())]
 
 
-@atexit.register
-def cancel_all() -> None:
+def cancel_all() -> int:
+    """Cancel the jobs that are running, and return how many there were."""
     running = [job for job in all_jobs() if not job.done()]
     for job in running:
         job._ask_to_stop()
     for job in running:
         job.cancel()
+    return len(running)
+
+
+@atexit.register
+def _cancel_at_exit() -> None:
+    if count := cancel_all():
+        stopped = units.count(count, "unfinished job")
+        print(
+            f"nbpar: stopped {stopped} at exit. To wait for one, call its result().",
+            file=sys.stderr,
+        )
 
 
 system.after_fork(_jobs.clear)

@@ -82,7 +82,7 @@ def figures_of(run: FinishedRun) -> Figures:
         workers=len(lanes),
         cpus=None if run.is_remote else system.granted_cpus(),
         time=seconds_by_activity(lanes, run.seconds),
-        cpu_seconds=timeline.cpu_seconds,
+        cpu_seconds=sum(timeline.cpu_seconds.values()),
         lanes=lanes,
         slowest=sorted(timeline.slowest, reverse=True),
         sent=list(timeline.variables),

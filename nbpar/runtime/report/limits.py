@@ -5,6 +5,8 @@ costliest is named if it took a good part of the run. If none did, the run was l
 by having too little to do, or by the work itself.
 """
 
+import math
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -35,7 +37,13 @@ class Limit(NamedTuple):
 
 class _Causes:
     def __init__(self, run: FinishedRun, figures: Figures) -> None:
-        self._timeline, self._figures, self._time = run.timeline, figures, figures.time
+        self._run, self._figures, self._time = run, figures, figures.time
+        self._calls = math.ceil(figures.done / run.batch_size)
+        self._split = (
+            "use a smaller batch_size"
+            if run.batch_size > 1
+            else "split the work into more and smaller items"
+        )
         self._of_all = f"of the {duration(figures.seconds)}"
         self._work = figures.time["computing"] * figures.workers
         self._variables = run.timeline.variable_seconds / figures.workers
@@ -55,7 +63,13 @@ class _Causes:
         costly = [limit for limit in found if limit.seconds >= least]
         if costly:
             return max(costly, key=lambda limit: limit.seconds)
-        return full or self._too_little_work() or self._the_work_itself()
+        return (
+            full
+            or self._too_little_work()
+            or self._busiest_rank()
+            or self._other_run()
+            or self._the_work_itself()
+        )
 
     def is_slower_than_serial(self) -> bool:
         return self._work + self._in_kernel < self._figures.seconds and self._work < self._warm / 2
@@ -64,6 +78,10 @@ class _Causes:
     def _warm(self) -> float:
         """The seconds that the run would have taken with workers that were already up."""
         return self._figures.seconds - self._time["starting"]
+
+    @property
+    def _few(self) -> str:
+        return units.count(self._calls, "call" if self._run.batch_size > 1 else "item")
 
     def _starting(self) -> Iterator[Limit]:
         if not self.is_slower_than_serial():
@@ -75,18 +93,26 @@ class _Causes:
 
     def _variable(self) -> Iterator[Limit]:
         # A byte that is pickled costs many times as much as one in shared memory.
-        largest = max(self._figures.sent, key=lambda v: 10 * v.copied + v.shared, default=None)
-        if largest and (size := largest.copied + largest.shared) >= _LARGE_VARIABLE:
+        sent = self._figures.sent
+        largest = max(sent, key=lambda v: 10 * v.copied + v.shared - v.already_shared, default=None)
+        if (
+            largest
+            and (size := largest.copied + largest.shared - largest.already_shared)
+            >= _LARGE_VARIABLE
+        ):
             name, seconds = largest.label, self._variables
             cause = (
-                f"Sending the variables took {duration(seconds)} {self._of_all}, and the large "
+                f"Sending and checking the variables took {duration(seconds)} {self._of_all}, and the large "
                 f"`{name}` ({units.size(size)}) costs time in every run"
             )
-            remedy = f"send it once with `{name} = nbpar.share({name})`"
+            has_name = name.partition(".")[0] in vars(sys.modules["__main__"])
+            remedy = "send it once with " + (
+                f"`{name} = nbpar.share({name})`" if has_name else "nbpar.share"
+            )
             yield Limit("large variable", cause, remedy, seconds)
 
     def _items(self) -> Iterator[Limit]:
-        figures, count = self._figures, max(1, self._figures.done)
+        figures, count = self._figures, max(1, self._calls)
         moving = self._time["sending"] + self._time["returning"] - self._variables
         nbytes, each = figures.item_bytes + figures.result_bytes, self._work / count
         if count >= _MANY_ITEMS and each < _SMALL_SECONDS and nbytes < _SMALL_BYTES * count:
@@ -117,7 +143,10 @@ class _Causes:
         return seconds if self._figures.noun == "item" and seconds >= least else 0.0
 
     def _notebook(self) -> Iterator[Limit]:
-        if seconds := self._waiting_for_notebook():
+        if (seconds := self._waiting_for_notebook()) and self._run.is_apply:
+            cause = f"Splitting the data and combining the results in the notebook took {duration(seconds)} {self._of_all}"
+            yield Limit("notebook", cause, "pass only the columns that the function needs", seconds)
+        elif seconds:
             cause = (
                 f"The workers waited for {duration(seconds)} {self._of_all} while the notebook "
                 "made the items or used the results"
@@ -129,7 +158,7 @@ class _Causes:
         if not figures.slowest or figures.workers == 1:
             return
         slowest, is_rank = figures.slowest[0], figures.noun == "rank"
-        others = (self._work - slowest.seconds) / max(1, figures.done - (not figures.was_stopped))
+        others = (self._work - slowest.seconds) / max(1, self._calls - (not figures.was_stopped))
         seconds = min(self._idle_at_end, slowest.seconds)
         if slowest.seconds > (1.5 if is_rank else 3) * others:
             cause = (
@@ -141,8 +170,8 @@ class _Causes:
                 remedy = f"put it first, or {remedy}"
             yield Limit("straggler", cause, remedy, seconds)
         elif not is_rank:
-            cause = f"Some workers had nothing to do at the end, with only {figures.done:,} items"
-            yield Limit("few items", cause, "split the work into more and smaller items", seconds)
+            cause = f"Some workers had nothing to do at the end, with only {self._few}"
+            yield Limit("few items", cause, self._split, seconds)
 
     def _too_many_workers(self) -> Limit | None:
         workers, cpus = self._figures.workers, self._figures.cpus
@@ -160,16 +189,47 @@ class _Causes:
         cause = f"The work itself took only {duration(self._work)} {self._of_all}"
         return Limit("too little work", cause, "keep workers for work that takes longer")
 
+    def _busiest_rank(self) -> Limit | None:
+        """Find the rank that the others may wait for inside their own code, as at a barrier."""
+        used = self._run.timeline.cpu_seconds
+        if self._figures.noun != "rank" or len(used) < 2:
+            return None
+        rank = max(used, key=used.__getitem__)
+        others = (sum(used.values()) - used[rank]) / (len(used) - 1)
+        if used[rank] < 2 * others or used[rank] < self._time["computing"] / 2:
+            return None
+        cause = f"Rank {rank} used a CPU for {duration(used[rank])}, where the rest averaged {duration(others)}"
+        return Limit("straggler", cause, "if they wait for it, share the work out more evenly")
+
+    @property
+    def _cpu_share(self) -> float:
+        """The share of their working time in which the workers had a CPU, or 1 if that is unknown."""
+        return 1.0 if self._run.timeline.has_cut_chunk else self._figures.cpu_seconds / self._work
+
+    def _other_run(self) -> Limit | None:
+        if not (
+            self._run.timeline.had_company and self._figures.cpus and 0.25 <= self._cpu_share < 0.75
+        ):
+            return None
+        cause = f"Another run was going on too, and these workers had a CPU for only {self._cpu_share:.0%} of their working time"
+        return Limit(
+            "other run", cause, "if that run is busy, wait for it or give it fewer workers"
+        )
+
     def _the_work_itself(self) -> Limit:
         figures = self._figures
         cause = f"The workers spent {self._time['computing'] / figures.seconds:.0%} of the time in your code"
         where = "--profile (profile=True) shows where" if figures.profile is None else ""
         remedy = f"make the code faster: {where or 'the profile shows where'} its time goes"
-        has_spare_items = figures.noun == "item" and figures.done > figures.workers
-        if has_spare_items and figures.cpu_seconds < 0.25 * self._work and not figures.was_stopped:
+        has_spare_items = figures.noun == "item" and self._calls > figures.workers
+        has_spare_cpus = figures.noun == "item" and figures.workers < (figures.cpus or 0)
+        if has_spare_cpus and not has_spare_items and not figures.was_stopped:
+            cause = f"With only {self._few}, the run could not use all {figures.cpus} CPUs"
+            return Limit("few items", cause, self._split)
+        if has_spare_items and self._cpu_share < 0.25:
             cause += ", where they seldom used a CPU"
             remedy = "if it waits for a network or a disk, use more workers"
-        elif has_spare_items and figures.cpus and figures.workers < figures.cpus:
+        elif has_spare_items and has_spare_cpus:
             remedy = f"use more workers, since there are {figures.cpus} CPUs"
         return Limit("computing", cause, remedy)
 
@@ -177,7 +237,7 @@ class _Causes:
 def limit_of(run: FinishedRun, figures: Figures) -> tuple[str, str]:
     """Return the short name of what limited a run, and the sentence for it."""
     if run.has_failed or not figures.time["computing"]:
-        return "stopped", "The run stopped too early to tell what limits it."
+        return "stopped", "Too little of the work succeeded to tell what limits it."
     causes = _Causes(run, figures)
     limit = causes.main()
     is_slower = causes.is_slower_than_serial() and not run.was_stopped

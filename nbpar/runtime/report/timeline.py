@@ -67,8 +67,11 @@ class Timeline:
         self.profile: Profile = {}
         self.variables: list[VariableCost] = []
         self.item_bytes = self.result_bytes = 0
-        #: The workers' CPU time in the user's code.
-        self.cpu_seconds = 0.0
+        #: By worker, the CPU time of the user's code. It lacks that of a chunk that was cut off.
+        self.cpu_seconds: defaultdict[int, float] = defaultdict(float)
+        self.has_cut_chunk = False
+        #: Whether another run was going on when this one began or ended.
+        self.had_company = False
         #: The seconds in which the kernel pickled the variables.
         self.pickling_seconds = 0.0
         #: The seconds, added up over the workers, that went into getting and checking the variables.
@@ -102,7 +105,7 @@ class Timeline:
         """Note a finished chunk, which the kernel began to pack at ``since``."""
         importing, unpacking, computing, cpu = outcome.times
         returning = outcome.seconds - importing - unpacking - computing
-        self.cpu_seconds += cpu
+        self.cpu_seconds[rank] += cpu
         self.serving_seconds += packing
         self.add(
             rank, (since, perf_counter(), importing, packing + unpacking, computing, returning)
@@ -139,14 +142,18 @@ class FinishedRun(NamedTuple):
     #: This is "item" or "rank", and `done` counts those.
     noun: str
     done: int
+    #: How many items one call took.
+    batch_size: int
     seconds: float
-    #: Whether the run ended early, and whether that was because an item or a rank failed.
+    #: Whether the run ended early, and whether it did so at a failure or had mostly those.
     was_stopped: bool
     has_failed: bool
     is_remote: bool
     was_profiled: bool
     #: This returns what the user calls a file of code.
     file_label: Callable[[str], str]
+    #: Whether the timeline includes a library's splitting of a frame, and its combining.
+    is_apply: bool = False
 
 
 class LastRun:
@@ -157,6 +164,15 @@ class LastRun:
 
     def note_no_workers(self) -> None:
         self.run = "The last run had no workers, so it has no report. To profile it, use %%prun."
+
+    def note_no_work(self) -> None:
+        self.run = "The last call had nothing to compute, so it has no report."
+
+    def note_apply(self, since: float) -> None:
+        """Have the last run last from ``since`` until now, if it was part of that `apply`."""
+        if not isinstance(run := self.run, str) and run.timeline.began >= since:
+            run.timeline.began = since
+            self.run = run._replace(seconds=perf_counter() - since, is_apply=True)
 
 
 LAST_RUN = LastRun()

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import warnings
 
 from nbpar.runtime.common.protocol import Display
 
@@ -32,6 +33,9 @@ class Console:
         """Return whether there is room for a line that other code, such as logging, will print."""
         self.erase_status()
         return True
+
+    def show_warning(self, text: str, category: type[Warning], file: str, line: int) -> None:
+        warnings.showwarning(text, category, file, line)
 
     def hint(self, text: str) -> None:
         if not self.quiet:

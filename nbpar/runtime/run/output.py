@@ -50,11 +50,13 @@ class OutputRelay:
         elif message.body not in self._warned and self._console.has_room():
             self._warned.add(message.body)
             text, module, name, filename, lineno = message.body
-            category = getattr(sys.modules.get(module), name, None) or type(name, (Warning,), {})
+            category: Any = getattr(sys.modules.get(module), name, None) or type(
+                name, (Warning,), {}
+            )
             # After `logging.captureWarnings`, a warning is a log record, and may go to a file.
             is_logged = getattr(warnings.showwarning, "__module__", "") == "logging"
             label = "" if is_logged else handle.label
-            warnings.showwarning(label + text, category, filename, lineno)
+            self._console.show_warning(label + text, category, filename, lineno)
 
     def _log(self, label: str, record: logging.LogRecord) -> None:
         """Do as `Logger.handle` does, but label and limit what goes to the screen, and only that."""

@@ -35,7 +35,7 @@ def note_unfinished(timeline: Timeline, handle: WorkerHandle, feed: Feed) -> Non
     if handle.phase is Phase.STARTING and not handle.worker.greeted:
         timeline.add(handle.rank, (since, now, now - since, 0.0, 0.0, 0.0))
     elif (chunk := handle.chunk) and handle.status.stage == Stage.RUNNING:
-        packing = handle.packing_seconds
+        packing, timeline.has_cut_chunk = handle.packing_seconds, True
         timeline.add(handle.rank, (since, now, 0.0, packing, now - since - packing, 0.0))
         if handle.clock >= _WORTH_NAMING:
             _note_item(

@@ -77,8 +77,9 @@ class Reporter(Console):
         finally:
             self._waiters -= 1
 
-    def note_failed_job(self, error: BaseException) -> None:
-        if not self._waiters:
+    def end_job(self, error: BaseException | None) -> None:
+        """Note that the job is over, and show its error unless a caller is about to get that."""
+        if error is not None and not self._waiters:
             self.show_failure(error)
 
     def show_failure(self, error: BaseException) -> None:

@@ -58,14 +58,16 @@ class Run(GuardedRun):
     def for_report(self, title: str, *, was_stopped: bool) -> FinishedRun:
         """Return what a report needs of this run, which has just ended."""
         timeline, scheduler = self.workers.timeline, self.scheduler
+        timeline.had_company |= bool(MONITOR.runs)
         return FinishedRun(
             timeline,
             title,
             scheduler.noun,
             scheduler.done,
+            scheduler.feed.items_per_call,
             time.perf_counter() - timeline.began,
             was_stopped=was_stopped,
-            has_failed=bool(scheduler.errors),
+            has_failed=bool(scheduler.errors) or 2 * scheduler.failed > scheduler.done,
             is_remote=self.workers.lease.backend.remote,
             was_profiled=self.options.profile,
             file_label=self.console.file_label,

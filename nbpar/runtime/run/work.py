@@ -69,6 +69,7 @@ class MapCall(NamedTuple):
 
 def map_items(call: MapCall) -> Work[list[Any]]:
     if call.feed.exhausted:
+        LAST_RUN.note_no_work()
         return Work(list)
     driver = call.driver()
     return Work(lambda: driver.collect(COLLECT_REMEDY), driver, driver.finished)

@@ -114,6 +114,7 @@ class WorkerDriver(Driver):
         workers.acquire()  # This comes early, so that workers start while the data is pickled.
         budget, backend = POOL.budget_for(options), self._lease.backend
         backend.watch(self.run, self.reporter.hint)
+        workers.timeline.had_company = bool(MONITOR.runs)
         MONITOR.watch(self.run)
 
         began = time.perf_counter()

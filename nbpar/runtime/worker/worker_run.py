@@ -50,7 +50,7 @@ class WorkerRun:
         captured, split = self._receiver.generators, begin.split_generators
         self.seeder = Seeder(begin.seed, captured, split=split, streams=self._streams)
         self._seeds_each_item = begin.seed is not None and begin.split_generators
-        self._is_profiled = begin.profile
+        self._is_profiled, self._children_before = begin.profile, sum(os.times()[2:4])
         self._function: Any = None
         self._hooks = TaskHooks()
         self._baseline: Baseline | None = None
@@ -90,7 +90,7 @@ class WorkerRun:
         computing = (
             timer.finished(header.start + len(results) - 1) - STATE.import_seconds - computing
         )
-        cpu = time.process_time() - cpu
+        cpu = time.process_time() - cpu + (self._childrens_cpu() if computing > 0.01 else 0.0)
         draws = self._streams.end_chunk(len(results)) if self._streams else ()
         if self._items_changed is None:
             suspect = results[0] is None and not errors
@@ -112,6 +112,11 @@ class WorkerRun:
             slowest=timer.slowest(),
             profile=profiler and profiler.profile,
         )
+
+    def _childrens_cpu(self) -> float:
+        """Return the CPU time of the processes that the user's code has run since the last call."""
+        before, self._children_before = self._children_before, sum(os.times()[2:4])
+        return self._children_before - before
 
     def answer(self, payloads: Sequence[Payload]) -> Message:
         """Reply to a question. The reply is empty if the answer cannot be found or sent."""

@@ -77,7 +77,7 @@ class LoopRunner:
         task = Task(self._task, namespace, arguments, label=f"the loop on line {plan.loop.lineno}")
         self._failed = FailedIterations(plan, debugged, items, request.options)
         self._failures = Failures(self._failed.add, is_comprehension=RESULT in plan.hidden)
-        self.replay = Replay(plan, items, self._failures)
+        self.replay = Replay(plan, items, self._failures, self._failed.before_failing)
         used = functools.partial(getattr, self.replay, "begun")
         self.driver = WorkerDriver(task, scheduler, request.options, request.lease, count_used=used)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))

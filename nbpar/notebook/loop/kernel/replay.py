@@ -23,13 +23,24 @@ _RECENT_LOGS = 8
 LogReader = Callable[[], Any]
 
 
+def _is_error(entry: Any) -> bool:
+    return type(entry) is LogEvent and entry.kind == "raise"
+
+
 class Replay:
     """This reads logs for the kernel's program, which knows it as ``__replay``.
 
     It confirms what the worker assumed, acts on events, and applies changes to the item.
     """
 
-    def __init__(self, plan: Plan, items: LoopItems, failures: Failures) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        items: LoopItems,
+        failures: Failures,
+        before_failing: Callable[[int], None],
+    ) -> None:
+        self._before_failing = before_failing
         self._items, self._failures, self._namespace = items, failures, plan.namespace
         self._program, self.own = items.program, OwnObjects(plan, items)
         #: These are the last line that could have left the loop, the last exception that came
@@ -70,20 +81,27 @@ class Replay:
             self._waiting = itertools.repeat(iter(result.values).__next__, result.done)
             return self._waiting
         plain = self._items.are_simple and not result.has_events
-        return map(self._plain_reader, result.logs) if plain else self._full_readers(result.logs)
+        if plain:
+            return map(self._plain_reader, result.logs)
+        return self._full_readers(result.logs, ends_loop=result.ends)
 
     def _plain_reader(self, log: list[Any]) -> LogReader:
         self.own.recent[len(log) % _RECENT_LOGS] = self._given, log
         self._given += 1
         return iter(log).__next__
 
-    def _full_readers(self, logs: list[Any]) -> Iterator[LogReader]:
+    def _full_readers(self, logs: list[Any], *, ends_loop: bool) -> Iterator[LogReader]:
         for log in logs:
-            self._begin(log if type(log) is IterationLog else IterationLog(log))
-            first = self._log[0] if self._log else None
-            if type(first) is LogEvent and first.kind == "failed":
+            is_last = ends_loop and log is logs[-1]
+            log = log if type(log) is IterationLog else IterationLog(log)
+            first = log.entries[0] if log.entries else None
+            is_left_out = type(first) is LogEvent and first.kind == "failed"
+            if is_left_out or (is_last and any(map(_is_error, log.entries))):
+                self._before_failing(self._given)
+            self._begin(log)
+            if is_left_out:
                 index = self._given - 1
-                self._failures.add(index, self._items.name(index), first.body)
+                self._failures.add(index, self._items.name(index), log.entries[0].body)
             else:
                 yield self._read
             self._finish()

@@ -387,6 +387,7 @@ def test_the_view_groups_workers_by_host_and_dask_keeps_them(nb, dask_cluster, t
     assert view["rows"][0]["item"].startswith("2 workers · memory")
 
 
+@pytest.mark.full
 def test_a_loop_spans_hosts(nb):
     nb.run(f"seen, where = {{}}, lambda: {HOST}\nnbpar.spawn(abs, workers=4);")
     nb.run(

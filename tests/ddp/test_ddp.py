@@ -22,6 +22,7 @@ def test_ddp_ends_with_the_weights_of_one_process(nb, ranks):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_pasted_set_up_is_harmless_and_the_cell_can_be_run_again(nb):
     pasted = """
         from torch.distributed import init_process_group

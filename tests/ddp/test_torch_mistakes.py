@@ -7,6 +7,7 @@ from support import marks
 @pytest.mark.once
 @pytest.mark.local("Pools, processes and loaders stay on the kernel's machine.")
 @marks.torch
+@pytest.mark.full
 def test_each_mistake_gets_an_error_or_a_warning(nb):
     nb.run(
         "import torch\nfrom torch.utils.data import DataLoader\nnet = torch.nn.Linear(4, 1); opt = torch.optim.SGD(net.parameters(), 0.1)"

@@ -103,6 +103,7 @@ leaked = [os.open("script.py", os.O_RDONLY) for _ in range(700)]
 
 
 @marks.linux
+@pytest.mark.full
 def test_one_cpu(script):
     found = examined(script, "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])")
     assert found["CPUs"].startswith("warning 1 granted")
@@ -117,6 +118,7 @@ def test_one_cpu(script):
         ("open('/dev/shm/old', 'wb').write(bytes(64 << 20))", "0 B free .* locks and queues"),
     ],
 )
+@pytest.mark.full
 def test_a_small_or_full_dev_shm(confined_script, preparation, expected):
     found = examined(confined_script, preparation)
     assert re.match(f"warning {expected}", found["/dev/shm"])

@@ -149,6 +149,7 @@ def test_what_is_large_or_unsafe_is_described_and_causes_no_second_error(nb):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_variables_are_those_of_the_moment_and_reach_into_causes(nb):
     nb.run("""
         seen = []
@@ -235,6 +236,7 @@ def test_every_form_of_map_can_be_debugged_with_the_function_as_it_is_now(nb, ca
         ("%%nbpar --loop\nr = df.apply(f, axis=1, n=5)", "item 2"),
     ],
 )
+@pytest.mark.full
 def test_apply_can_be_debugged_without_keeping_the_frame(nb, call, name):
     nb.run("""
         import gc, weakref, numpy as np, pandas as pd

@@ -1,5 +1,7 @@
 """These tests start background jobs, and go on working in the notebook."""
 
+import re
+
 import pytest
 from support import marks
 from support.dashboard import WAIT, views
@@ -230,6 +232,7 @@ def test_the_kernels_end_stops_a_job(new_kernel):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_a_script_waits_for_a_job_or_stops_it_at_exit(script):
     done = script("""
         import asyncio, time, nbpar
@@ -357,6 +360,34 @@ def test_apply_on_polars(nb):
         [(21,), (22,), (23,)],
         [(1, 1), (2, 2)],
     ]
+
+
+@pytest.mark.local
+@pytest.mark.once
+@pytest.mark.full
+def test_a_guard_stops_only_the_job_that_passed_its_limit(nb):
+    nb.run("""
+        def hog(_):
+            kept = b"x" * (400 << 20)
+            time.sleep(30)
+        innocent = nbpar.map(held, [2], background=True)
+        greedy = nbpar.map(hog, [0], max_memory="200MB", background=True)
+        """)
+    nb.fail("greedy.result()", "MemoryLimitError")
+    assert nb.eval("go(); innocent.result()") == [20]
+
+
+@marks.posix
+@pytest.mark.local
+@pytest.mark.once
+def test_an_interrupt_while_a_job_starts_leaves_nothing(nb):
+    nb.run("def items():\n    yield 1\n    print('reading', flush=True)\n    held(2)")
+    nb.start("nbpar.map(abs, items(), to='out', background=True)")
+    nb.listen(lambda reply: "reading" in reply.stdout)
+    nb.manager.interrupt_kernel()
+    assert nb.listen().error == "KeyboardInterrupt"
+    assert re.search("0 busy|none running", nb.run("%nbpar status").stdout)
+    assert nb.eval("list(nbpar.map(abs, [1], to='out', background=True).result())") == [1]
 
 
 @pytest.mark.once

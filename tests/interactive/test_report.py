@@ -169,6 +169,7 @@ def test_a_run_that_failed_or_had_no_workers_claims_no_cause(nb):
     assert "nothing to compute" in nb.fail("%nbpar report", "UsageError").message
 
 
+@pytest.mark.full
 def test_a_timeline_of_a_million_items_stays_small_and_keeps_its_totals():
     timeline, outcome = Timeline(), ChunkOutcome(1, 1e-7, [], 0.0, times=(0.0, 0.0, 1e-7, 0.0))
     for index in range(1_000_000):

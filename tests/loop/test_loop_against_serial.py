@@ -73,6 +73,7 @@ def test_a_rare_hidden_change_gives_the_plain_result_or_a_refusal(nb, case):
 
 @marks.needs("sklearn")
 @each(state_cases.SKLEARN)
+@pytest.mark.full
 def test_splits_loops_that_fit_an_estimator_again(nb, case):
     check(nb, case, "parallel", state_cases.MODELS)
 

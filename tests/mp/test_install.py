@@ -82,6 +82,7 @@ def test_loading_patches_nothing_and_uninstall_restores_everything(new_kernel):
     assert nb.eval("%nbpar uninstall\nstate() == before")
 
 
+@pytest.mark.full
 def test_it_is_always_on_inside_workers(nb):
     assert nb.eval(
         "%%nbpar -n 1\nimport multiprocessing as mp\nwith mp.Pool(1) as p: got = p.map(scale, [Point(1)])\ngot == [Point(10)]"

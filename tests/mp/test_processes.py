@@ -213,6 +213,7 @@ def test_a_killed_kernel_leaves_no_semaphore_or_socket(new_kernel):
     wait_until(lambda: not running(family) and not named(), 2)
 
 
+@pytest.mark.full
 def test_a_script_waits_for_its_children(script):
     done = script(
         """

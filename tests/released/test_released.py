@@ -39,6 +39,7 @@ OPTION_FLAGS = (
 @marks.torch
 @marks.pandas
 @pytest.mark.once
+@pytest.mark.full
 def test_stored_results_open_and_resume(script, tmp_path):
     stores = shutil.copytree(HERE / "stores", tmp_path / "stores")
     assert len(list(stores.iterdir())) == 7

@@ -150,6 +150,7 @@ def test_a_map_that_calls_itself(nb):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_a_refusal_that_is_caught_two_levels_down_still_fails_the_cell(nb):
     nb.run(
         """

@@ -97,6 +97,7 @@ def test_the_kernel_is_never_forked_and_nothing_listens(new_kernel):
 
 
 @marks.posix
+@pytest.mark.full
 def test_a_forked_copy_of_the_caller_has_its_own_workers(script):
     done = script(
         """

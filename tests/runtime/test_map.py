@@ -216,6 +216,7 @@ def test_several_threads_at_once(nb):
     assert nb.eval(cell) == [[0, k, 2 * k] for k in range(6)]
 
 
+@pytest.mark.full
 def test_a_map_inside_a_worker(nb):
     assert nb.eval("k = 10\nnbpar.map(lambda n: nbpar.map(lambda i: i * k, range(n)), [2, 3])") == [
         [0, 10],
@@ -262,6 +263,7 @@ def test_an_unguarded_script_runs_once(script):
     assert (done.returncode, done.stdout, done.stderr) == (0, "top\n[rank 0] hello\n", "")
 
 
+@pytest.mark.full
 def test_terminal_ipython(script, tmp_path):
     done = script(
         """

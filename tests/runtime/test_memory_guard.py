@@ -44,6 +44,7 @@ def test_results_that_pile_up_are_named_as_the_cause(nb):
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_shared_data_counts_once(nb):
     nb.run("import numpy as np\ndata = np.ones(400 << 17)")
     assert (

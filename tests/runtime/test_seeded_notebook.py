@@ -87,6 +87,7 @@ def test_a_restart_repeats_a_seed_from_before_the_extension_and_says_so_once(new
 
 
 @pytest.mark.once
+@pytest.mark.full
 def test_nothing_is_said_unless_the_workers_drew_on_the_notebooks_seed(new_kernel):
     nb = new_kernel()
     nb.run(f"{IMPORTS}random.random(); f = lambda _: (random.random(), np.random.rand())")

@@ -67,6 +67,7 @@ def test_every_kind_of_input_and_none(nb):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("items", ["range(10, 30)", marks.full("iter(range(10, 30))")])
+@pytest.mark.full
 def test_a_resumed_call_computes_what_failed_and_names_true_indices(nb, tmp_path, workers, items):
     nb.run(WORK)
     call = f"nbpar.map(work, {items}, to='out', workers={workers}"
@@ -232,6 +233,7 @@ def test_classes_from_cells_are_stored_by_name(nb):
     assert "It holds a generator" in failed.message
 
 
+@pytest.mark.full
 def test_results_go_to_workers_to_their_workers_and_back(nb):
     nb.run(f"{WORK}\nresults = nbpar.map(work, [1, 2, 40], to='out')")
     nb.run("def inner(_): return nbpar.map(lambda r: len(r['a']), results, workers=1), results[1:]")

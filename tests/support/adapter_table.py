@@ -84,6 +84,12 @@ ONLY_IF = {
 }
 
 
+def used_groupby():
+    grouped = sys.modules["pandas"].Series([1]).groupby([1])
+    grouped.apply(len)
+    return grouped
+
+
 def spawn_context():
     return importlib.import_module("multiprocessing").get_context("spawn")
 
@@ -149,7 +155,7 @@ MAKERS = {
     "Block": lambda _: sys.modules["pandas"].DataFrame({"a": [1]})._mgr.blocks[0],
     "Connection": lambda _: spawn_context().Pipe()[0],
     "DefaultContext": lambda kind: kind(None),
-    "GroupBy": lambda _: sys.modules["pandas"].Series([1]).groupby([1]),
+    "GroupBy": lambda _: used_groupby(),
     "IMapIterator": lambda kind: in_pool(kind, lambda pool: pool.imap(abs, [])),
     "Finalize": lambda kind: kind(kind, int),
     "Index": lambda kind: kind([1]),

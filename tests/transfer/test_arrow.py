@@ -85,6 +85,7 @@ def test_tables_and_their_slices_arrive_unchanged_and_a_slice_travels_alone(nb):
 
 @marks.linux
 @pytest.mark.local("It reads the segments of this machine.")
+@pytest.mark.full
 def test_a_table_of_small_chunks_is_held_once_for_all_calls(nb):
     nb.run(METERS)
     nb.run(

@@ -38,6 +38,7 @@ def test_the_installed_library_has_the_names_that_we_rely_on(library):
         pytest.fail(check.stderr, pytrace=False)
 
 
+@pytest.mark.full
 def test_the_table_lists_every_private_name_and_patch():
     sources = {path: Source(path.read_text("utf-8")) for path in sorted(PACKAGE.rglob("*.py"))}
     if problems := list(unlisted_uses(sources)):

@@ -66,7 +66,7 @@ class JobReporter(RichReporter):
         )
 
     def show_warning(self, text: str, category: type[Warning], file: str, line: int) -> None:
-        if getattr(warnings.showwarning, "__module__", "") in ("warnings", "_py_warnings"):
+        if getattr(warnings.showwarning, "__module__", "") == warnings.WarningMessage.__module__:
             self._emit([("stderr", warnings.formatwarning(text, category, file, line))])
         else:  # The user sends warnings somewhere else, such as to a log.
             super().show_warning(text, category, file, line)

@@ -13,7 +13,7 @@ from targets import verdict
 
 SETUP = """
     %load_ext nbpar
-    import functools, time, timeit, nbpar
+    import functools, os, time, timeit, nbpar
     from nbpar.runtime.report.timeline import Timeline
     from nbpar.runtime.run import recording, run
     from nbpar.runtime.worker.item_timer import STEP_SECONDS, ItemTimer
@@ -26,7 +26,7 @@ SETUP = """
                 return function(*args, **kwargs)
             finally:
                 spent.append(time.thread_time() - began)
-                if counts is not None: counts.append(1)
+                if counts is not None: counts.append(args[-1].times[2] > 0.002)
         return call
     for name in "__init__ note_variables note_up note_loaded note_unpacked note_ended".split():
         setattr(Timeline, name, timed(getattr(Timeline, name)))
@@ -39,8 +39,9 @@ SETUP = """
     each_timing = sorted(spent)[5000]
 
     def one_chunk():
-        timer = ItemTimer(); time.process_time(); timer.finished(0); time.process_time(); timer.slowest()
+        timer = ItemTimer(); time.process_time(); timer.finished(0); timer.slowest()
     each_chunk = timeit.timeit(one_chunk, number=10_000) / 10_000
+    each_long_chunk = timeit.timeit(lambda: (time.process_time(), os.times()), number=10_000) / 10_000
     each_look = timeit.timeit(functools.partial(ItemTimer().finished, 0), number=10_000) / 10_000
 
     def spin(count):
@@ -50,8 +51,9 @@ SETUP = """
         began = time.perf_counter()
         nbpar.map(*call, workers=4, quiet=True)
         seconds = time.perf_counter() - began
-        looks = min(len(call[1]), 4 * nbpar.report().time["computing"] / STEP_SECONDS)
-        in_workers = (len(chunks) * each_chunk + looks * each_look) / min(4, nbpar.system.granted_cpus())
+        computing = 4 * nbpar.report().time["computing"]
+        looks, long_chunks = min(len(call[1]), computing / STEP_SECONDS), sum(chunks)
+        in_workers = (len(chunks) * each_chunk + long_chunks * each_long_chunk + looks * each_look) / min(4, nbpar.system.granted_cpus())
         return (sum(spent) - len(spent) * each_timing + in_workers) / seconds
 
     def seconds(background, count, items):

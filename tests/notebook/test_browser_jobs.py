@@ -77,7 +77,7 @@ def in_both_themes(lab, element, name):
         lab.page.locator("#jupyterlab-splash").wait_for(state="detached")
         seen.add(element.evaluate("e => getComputedStyle(e).color"))
         if folder := os.environ.get("NBPAR_SCREENSHOTS"):
-            lab.page.screenshot(path=Path(folder) / f"{name}-{theme}.png")
+            element.screenshot(path=Path(folder) / f"{name}-{theme}.png")
     assert len(seen) == 2
 
 

@@ -48,7 +48,9 @@ class _Causes:
         self._work = figures.time["computing"] * figures.workers
         self._variables = run.timeline.variable_seconds / figures.workers
         #: In these seconds, the kernel ran code that may be the user's, such as a generator.
-        self._in_kernel = max(0.0, figures.seconds - run.timeline.serving_seconds)
+        self._in_kernel = max(
+            0.0, figures.seconds - run.timeline.serving_seconds - run.timeline.moving_seconds
+        )
         working = [[span for span in lane if span.computing] for lane in figures.lanes]
         first = min((lane[0].start for lane in working if lane), default=0.0)
         ends = [lane[-1].end if lane else first for lane in working]
@@ -114,6 +116,7 @@ class _Causes:
     def _items(self) -> Iterator[Limit]:
         figures, count = self._figures, max(1, self._calls)
         moving = self._time["sending"] + self._time["returning"] - self._variables
+        moving = max(moving, self._run.timeline.moving_seconds)  # The other workers wait meanwhile.
         nbytes, each = figures.item_bytes + figures.result_bytes, self._work / count
         if count >= _MANY_ITEMS and each < _SMALL_SECONDS and nbytes < _SMALL_BYTES * count:
             seconds = moving + self._time["waiting"] - self._waiting_for_notebook()

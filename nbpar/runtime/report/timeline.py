@@ -76,11 +76,13 @@ class Timeline:
         self.pickling_seconds = 0.0
         #: The seconds, added up over the workers, that went into getting and checking the variables.
         self.variable_seconds = 0.0
-        #: The seconds in which the kernel waited for the workers, or moved data to and from them.
+        #: The seconds in which the kernel pickled items and rebuilt results, one chunk at a time.
+        self.moving_seconds = 0.0
+        #: The seconds in which the kernel pickled the variables or waited for the workers.
         self.serving_seconds = 0.0
 
     def add(self, rank: int, span: RawSpan) -> None:
-        """Add a span, and keep its lane short. The methods for a run's other spans only append."""
+        """Add a span for work that was cut off, which may happen any number of times."""
         (lane := self.lanes[rank]).append(span)
         if len(lane) >= _MOST_SPANS:
             self.lanes[rank] = _joined(lane)
@@ -92,8 +94,9 @@ class Timeline:
 
     def note_up(self, rank: int, since: float, *, was_warm: bool) -> None:
         """Note that a worker, which was asked for at ``since``, can now be sent the variables."""
-        now, pickling = perf_counter(), 0.0 if self.lanes[rank] else self.pickling_seconds
-        sending = now - since if was_warm else min(pickling, now - since)
+        sending = (now := perf_counter()) - since
+        if not was_warm:  # Only the first workers were starting while the kernel pickled.
+            sending = 0.0 if self.lanes[rank] else min(self.pickling_seconds, sending)
         self.variable_seconds += sending
         self.lanes[rank].append((since, now, now - since - sending, sending, 0.0, 0.0))
 
@@ -106,18 +109,23 @@ class Timeline:
         importing, unpacking, computing, cpu = outcome.times
         returning = outcome.seconds - importing - unpacking - computing
         self.cpu_seconds[rank] += cpu
-        self.serving_seconds += packing
-        self.add(
-            rank, (since, perf_counter(), importing, packing + unpacking, computing, returning)
-        )
-        for function, figures in outcome.profile.items() if outcome.profile else ():
+        self.moving_seconds += packing
+        lane = self.lanes[rank]
+        lane.append((since, perf_counter(), importing, packing + unpacking, computing, returning))
+        if len(lane) >= _MOST_SPANS:
+            self.lanes[rank] = _joined(lane)
+        if outcome.profile:
+            self._add_profile(outcome.profile)
+
+    def _add_profile(self, profile: Profile) -> None:
+        for function, figures in profile.items():
             calls, total, own = self.profile.get(function, (0, 0.0, 0.0))
             self.profile[function] = calls + figures[0], total + figures[1], own + figures[2]
 
     def note_unpacked(self, rank: int, since: float) -> None:
         """Note that the kernel has rebuilt a worker's results."""
         now = perf_counter()
-        self.serving_seconds += now - since
+        self.moving_seconds += now - since
         self.lanes[rank].append((since, now, 0.0, 0.0, 0.0, now - since))
 
     def note_ended(self, rank: int, since: float) -> None:

@@ -34,6 +34,8 @@ from .profiler import Profiler
 #: Each entry is an item's index, the stage at which it failed, and its exception.
 _Errors = list[tuple[int, Stage, BaseException]]
 _CALL = compile("__function(*__args)", __file__, "eval")
+#: A chunk that took less than this many seconds is taken to have had a CPU all the time.
+_CPU_SECONDS = 0.002
 
 T = TypeVar("T")
 
@@ -90,7 +92,7 @@ class WorkerRun:
         computing = (
             timer.finished(header.start + len(results) - 1) - STATE.import_seconds - computing
         )
-        cpu = time.process_time() - cpu + (self._childrens_cpu() if computing > 0.01 else 0.0)
+        cpu = self._cpu_since(cpu) if computing > _CPU_SECONDS else computing
         draws = self._streams.end_chunk(len(results)) if self._streams else ()
         if self._items_changed is None:
             suspect = results[0] is None and not errors
@@ -113,10 +115,10 @@ class WorkerRun:
             profile=profiler and profiler.profile,
         )
 
-    def _childrens_cpu(self) -> float:
-        """Return the CPU time of the processes that the user's code has run since the last call."""
+    def _cpu_since(self, process_time: float) -> float:
+        """Return the CPU time of a chunk, with that of the processes which its code has run."""
         before, self._children_before = self._children_before, sum(os.times()[2:4])
-        return self._children_before - before
+        return time.process_time() - process_time + self._children_before - before
 
     def answer(self, payloads: Sequence[Payload]) -> Message:
         """Reply to a question. The reply is empty if the answer cannot be found or sent."""

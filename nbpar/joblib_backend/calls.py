@@ -17,11 +17,12 @@ from joblib.externals.loky.process_executor import TerminatedWorkerError
 from nbpar import cluster, errors
 from nbpar.adapters import joblib_internals
 from nbpar.runtime.common import background
+from nbpar.runtime.common.background import RunThread
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.futures.calls import INTERRUPTED
 from nbpar.runtime.run.lease import Lease
-from nbpar.runtime.run.worker_driver import POLL_SECONDS, RunThread, WorkerDriver
+from nbpar.runtime.run.worker_driver import POLL_SECONDS, WorkerDriver
 from . import inputs
 from .batches import Batch, BatchFeed, BatchScheduler
 

@@ -16,6 +16,7 @@ from nbpar import system
 from nbpar.adapters.torch_internals import LOADER_COMMON, loader_arguments
 from nbpar.errors import ForkBombError, MemoryLimitError
 from nbpar.runtime.common import background
+from nbpar.runtime.common.background import RunThread
 from nbpar.runtime.common.options import DEFAULTS, Options
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.tasks import Task
@@ -25,7 +26,7 @@ from nbpar.runtime.pool.worker import Worker
 from nbpar.runtime.run.feed import Chunk, Feed
 from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.run.scheduler import RankScheduler
-from nbpar.runtime.run.worker_driver import POLL_SECONDS, RunThread, WorkerDriver
+from nbpar.runtime.run.worker_driver import POLL_SECONDS, WorkerDriver
 from nbpar.runtime.run.worker_group import Reply, WorkerGroup, WorkerLost
 from nbpar.runtime.run.worker_handle import Phase
 from nbpar.transfer.sender import Sender

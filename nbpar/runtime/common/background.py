@@ -91,3 +91,18 @@ class TickingEvent(threading.Event):
     def wait(self, timeout: float | None = None) -> bool:
         tick()
         return super().wait(timeout)
+
+
+class RunThread(threading.Thread):
+    """This is the thread of a background run."""
+
+    def __init__(self, target: Callable[[], None], name: str) -> None:
+        super().__init__(target=target, name=name, daemon=True)
+        #: This is set when the run has ended. Waiting for it keeps the dashboard live.
+        self.ended = TickingEvent()
+
+    def run(self) -> None:
+        try:
+            super().run()
+        finally:
+            self.ended.set()

@@ -162,7 +162,7 @@ class Job(Generic[T]):
 
     def _end(self) -> None:
         """Let go of the run and the data that it was sent, and wake those who wait."""
-        with contextlib.suppress(OSError):  # A folder of results may be gone.
+        with contextlib.suppress(OSError, NbparError):  # A folder of results may be gone.
             self._partial = self.partial
         self._last_progress, self._work, self._driver = self._progress(), None, None
         self._ended.set()

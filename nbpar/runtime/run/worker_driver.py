@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol
@@ -14,7 +13,7 @@ from typing import Any, Protocol
 from nbpar import system, units
 from nbpar.errors import ForkBombError, NbparError, add_note
 from nbpar.runtime.common import interrupts
-from nbpar.runtime.common.background import TickingEvent
+from nbpar.runtime.common.background import RunThread
 from nbpar.runtime.common.hooks import hooks_of
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Begin
@@ -43,21 +42,6 @@ from .worker_handle import Phase
 POLL_SECONDS = 0.05
 #: After a failure, the idle workers get this many seconds to finish cleanly and stay warm.
 _END_GRACE_SECONDS = 0.5
-
-
-class RunThread(threading.Thread):
-    """This is the thread of a background run."""
-
-    def __init__(self, target: Callable[[], None], name: str) -> None:
-        super().__init__(target=target, name=name, daemon=True)
-        #: This is set when the run has ended. Waiting for it keeps the dashboard live.
-        self.ended = TickingEvent()
-
-    def run(self) -> None:
-        try:
-            super().run()
-        finally:
-            self.ended.set()
 
 
 class ThreadWork(Protocol):

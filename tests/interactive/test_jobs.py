@@ -147,9 +147,7 @@ def test_output_and_a_failure_show_under_the_jobs_own_cell(nb):
         other.traceback,
         nb.eval("captured.stdout + captured.stderr, captured.outputs"),
     ) == ("", "", ("", []))
-    assert (
-        "ZeroDivisionError: integer" in other.displays[-1]["text/plain"]
-    )  # This is for nbconvert.
+    assert "· ZeroDivisionError: " in other.displays[-1]["text/plain"]  # This is for nbconvert.
     nb.hear(started, lambda reply: reply.traceback)
     assert "] printed" in started.stdout
     assert "] warned" in started.stderr

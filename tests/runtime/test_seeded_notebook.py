@@ -161,11 +161,11 @@ def test_a_retry_draws_new_numbers_that_repeat(nb):
     check_repeats(nb, "random.seed(0)", "nbpar.map(f, range(12), retries=40, workers={})")
 
 
-@pytest.mark.once
+@pytest.mark.local
 def test_a_first_draw_after_many_quick_items_is_reported(nb):
     # The last chunks are so short that their items may not count as quick. Neither may any
     # item in a worker that has yet to import numpy.random, so `module` brings that at the start.
-    nb.run(f"{IMPORTS}np.random.seed(0); module = np.random")
+    nb.run(f"{IMPORTS}nbpar.shutdown(); np.random.seed(0); module = np.random")
     nb.run("f = lambda i: i == 500_000 and module.rand()")
     assert "`np.random` may not repeat" in nb.run("nbpar.map(f, range(10**6));").stderr
 

@@ -67,6 +67,10 @@ class ItemStreams:
                 self._watched.append(name)
         return True
 
+    def has(self, name: str) -> bool:
+        """Return whether the generator of this name has a stream here."""
+        return name in self._active or name in self._idle
+
     def start_chunk(self, start: int, tries: int) -> Callable[[int], None] | None:
         """Begin a chunk. Return what to call with each item's index, if anything is needed."""
         self._chunk_start = self._index = start

@@ -64,6 +64,8 @@ class Seeder:
             rng.reseed(generator, stream, index)
 
     def seed_library(self, library: str) -> None:
+        if self._streams and self._streams.has(library):
+            return  # It was imported in this run. Another seed would pass for one of the user's.
         stream = _stream(self._seed, library)
         rng.reseed(rng.global_generator(library), stream, self._turn.index)
         torch = sys.modules[library]

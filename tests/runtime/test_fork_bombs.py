@@ -101,6 +101,30 @@ def test_a_bomb_is_stopped_quickly_and_completely(nb, kind):
     assert took < 2
 
 
+@pytest.mark.local("It holds up the kernel's own monitor.")
+@pytest.mark.once
+def test_a_bomb_is_stopped_while_a_reading_of_memory_is_blocked(nb):
+    nb.run(
+        """
+        import threading
+        from nbpar.runtime.monitor.monitor import MONITOR
+        unblocked = threading.Event()
+        def blocked(*args, sample=MONITOR._sampler.sample, **keywords):
+            open("blocked", "w").close()
+            unblocked.wait(60)
+            return sample(*args, **keywords)
+        def bomb(_):
+            while not os.path.exists("blocked"): time.sleep(0.01)
+            os.system("for i in $(seq 60); do sleep 10 & done; wait")
+        MONITOR._sampler.sample = blocked
+        """
+    )
+    reply = nb.attempt("nbpar.map(bomb, [0], max_procs=20, quiet=True, timeout=30)")
+    nb.run("del MONITOR._sampler.sample; unblocked.set()")
+    assert reply.error == "ForkBombError"
+    assert_no_stray_processes(nb)
+
+
 @pytest.mark.cluster_sample
 def test_a_process_over_the_budget_never_exists(nb, tmp_path):
     nb.run("import subprocess")

@@ -157,8 +157,8 @@ def test_where_parts_cannot_be_freed_descriptors_still_level_off(script):
         print(grown <= 27, [a[-1] for a in arrays] == list(range(500)))
         nbpar.shutdown()
         del arrays
-        # The monitor's thread has a file open while it takes its last sample.
-        [t.join() for t in threading.enumerate() if t.name == "nbpar-monitor"]
+        # These threads have a file open while they take their last look at the processes.
+        [t.join() for t in threading.enumerate() if t.name in ("nbpar-monitor", "nbpar-watchdog")]
         print(psutil.Process().num_fds() - before <= 1)
         """
     )

@@ -194,7 +194,11 @@ def _leftovers(tolerance):
     found = {
         "busy workers": len(POOL.leased),
         "processes": strays,
-        "threads": [name for name in threads if name not in ("nbpar-idle", "nbpar-monitor")],
+        "threads": [
+            name
+            for name in threads
+            if name not in ("nbpar-idle", "nbpar-monitor", "nbpar-watchdog")
+        ],
         "descriptors": max(0, _descriptors() - _held - tolerance),
         "interrupts ignored": signal.getsignal(signal.SIGINT) is not signal.default_int_handler,
     }

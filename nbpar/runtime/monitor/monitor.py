@@ -1,7 +1,7 @@
-"""The monitor is a thread that samples the process tree, and applies the guards.
+"""The monitor is a thread that samples the process tree, and applies the guard on memory.
 
-It is a thread, and not part of a run's wait loop, so that the guards also hold while the reader
-of an imap is away and between cells.
+It is a thread, and not part of a run's wait loop, so that the guard also holds while the reader
+of an imap is away. The `watchdog`, which guards the number of processes, runs for as long as it does.
 """
 
 import contextlib
@@ -22,7 +22,6 @@ from nbpar.runtime.pool.local import POOL
 from nbpar.system import usage
 from nbpar.system.tree import Tree
 from nbpar.transfer.memory.mappings import received_bytes
-from nbpar.watch import budget
 from nbpar.watch.history import SampleHistory
 from nbpar.watch.leaks import LeakFinder
 from nbpar.watch.sampler import Sample, Sampler
@@ -30,6 +29,7 @@ from nbpar.watch.stats import HostStats, Stats
 from . import guards
 from .growth import RunGrowth
 from .observations import observe
+from .watchdog import Watchdog
 
 #: The seconds between checks during a run, when memory is short, and with nothing running.
 _BUSY_PAUSE, _TIGHT_PAUSE, _IDLE_PAUSE = 0.2, 0.03, 0.6
@@ -58,9 +58,11 @@ class Monitor:
         self._growth = weakref.WeakKeyDictionary[GuardedRun, RunGrowth]()
         self._leaks = weakref.WeakKeyDictionary[GuardedRun, LeakFinder]()
         self._memory: system.Memory | None = None
-        #: The budget of the latest run, which goes on applying to what that run left running.
-        self._process_limit = 0
         self._incident: str | None = None
+        self.watchdog = Watchdog(lambda: self.runs, self._note_incident)
+
+    def _note_incident(self, text: str) -> None:
+        self._incident = text
 
     @property
     def warnings(self) -> dict[str, str]:
@@ -76,7 +78,7 @@ class Monitor:
         with self._lock:
             self.runs = [*self.runs, run]
             if workers:
-                self._process_limit = run.options.process_budget
+                self.watchdog.latest_limit = run.options.process_budget
             self.start()
         if incident := self._incident:
             self._incident = None
@@ -89,8 +91,10 @@ class Monitor:
     def start(self) -> None:
         with self._lock:
             if not self._running:
-                threading.Thread(target=self._loop, name="nbpar-monitor", daemon=True).start()
+                ended, count = threading.Event(), self.watchdog.count_until
+                threading.Thread(None, self._loop, "nbpar-monitor", (ended,), daemon=True).start()
                 self._running = True
+                threading.Thread(None, count, "nbpar-watchdog", (ended,), daemon=True).start()
 
     def stats(self, *, exact: bool = False, received: int = 0) -> Stats:
         """Return the figures, from the latest sample unless they must be ``exact``.
@@ -136,7 +140,7 @@ class Monitor:
             self.latest = self._sampler.sample(tree, exact=exact, held=received_bytes())
             return self.latest
 
-    def _loop(self) -> None:
+    def _loop(self, ended: threading.Event) -> None:
         pause = _BUSY_PAUSE / 2
         try:
             while True:
@@ -150,11 +154,13 @@ class Monitor:
                     pause = self._check(self.runs)
                 except OSError:
                     continue  # No descriptor was left, but there may be one next time.
-                except Exception as error:  # The guards must outlast one failed check.
+                except Exception as error:  # The guard must outlast one failed check.
                     self._incident = f"nbpar's monitor missed a look at the workers: {error!r}"
         except BaseException:
             self._running = False
             raise
+        finally:
+            ended.set()
 
     def _sleep(self, seconds: float) -> None:
         """Sleep, but wake when a run starts or when memory that was nearly short runs out."""
@@ -167,9 +173,7 @@ class Monitor:
                     return
 
     def _check(self, runs: list[GuardedRun]) -> float:
-        """Apply the guards once, and return the seconds until the next time."""
-        tree = Tree(os.getpid())
-        self.check_processes(runs, tree)
+        """Look at the memory once, and return the seconds until the next time."""
         if not (runs or self.viewers):
             return _IDLE_PAUSE
         memory = self._memory = system.memory()
@@ -178,7 +182,7 @@ class Monitor:
         )
         if time.monotonic() >= self._sample_after or memory.spare < 0:
             began = time.thread_time()
-            sample = self._sample(tree)
+            sample = self._sample(Tree(os.getpid()))
             # The exact readings have a share of their own.
             spent = time.thread_time() - began - self._sampler.exact_seconds
             rest = min(1.0, spent / _SAMPLING_SHARE - _BUSY_PAUSE)
@@ -190,28 +194,6 @@ class Monitor:
             for viewer in list(self.viewers):
                 viewer()
         return _TIGHT_PAUSE if tight and runs else _BUSY_PAUSE
-
-    def check_processes(self, runs: list[GuardedRun], tree: Tree) -> None:
-        """Stop the runs that have passed the budget of processes. Any thread may call this."""
-        runs = [run for run in runs if run.local_workers()]
-        limit = max((run.options.process_budget for run in runs), default=self._process_limit)
-        guilty = [run for run in runs if any(w.status.alarm for w in run.local_workers().values())]
-        # Inside a worker there is no need to count, because the outer kernel does.
-        counts = limit and not guilty and not budget.in_force()
-        if counts and tree.exceeds(limit, guards.budgeted(tree)):
-            time.sleep(0.02)  # Workers that were just replaced may not have ended yet.
-            tree = Tree(os.getpid())
-            if not tree.exceeds(limit, guards.budgeted(tree)):
-                return
-            parents = [run for run in runs if any(map(tree.children.get, guards.pids_of(run)))]
-            guilty = parents or runs
-            if not guilty:
-                POOL.kill_from_outside(w for w in list(POOL.idle) if tree.children.get(w.child.pid))
-                self._incident = (
-                    f"Processes left by an earlier run grew to more than {limit}, and were killed."
-                )
-        for run in guilty:
-            run.on_breach(guards.process_breach(run, tree, limit))
 
     def _check_memory(self, runs: list[GuardedRun], sample: Sample, memory: system.Memory) -> None:
         if memory.spare >= 0 and guards.over_own_limit(runs, sample):
@@ -235,4 +217,4 @@ def _danger_zone(memory: system.Memory) -> int:
 
 
 MONITOR = Monitor()
-system.after_fork(lambda: vars(MONITOR).update(vars(Monitor())))
+system.after_fork(lambda: Monitor.__init__(MONITOR))

@@ -27,7 +27,6 @@ from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.setups import SETUPS
 from nbpar.runtime.sync.supplier import Supplier
 from nbpar.system import descriptors
-from nbpar.system.tree import Tree
 from nbpar.transfer.costs import VariableCost
 from . import activity, advice, guard_errors, reporter
 from .driver import Driver
@@ -239,7 +238,7 @@ class WorkerDriver(Driver):
         return self._workers.poll(timeout, self._check_alarm, wakeup)
 
     def _check_alarm(self) -> None:
-        MONITOR.check_processes([self.run], Tree(os.getpid()))
+        MONITOR.watchdog.count([self.run])
 
     def step(self, timeout: float) -> None:
         """Wait for the workers for at most ``timeout`` seconds, and tell the scheduler the news."""

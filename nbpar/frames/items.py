@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from nbpar.runtime.common.batches import SlicedDataset
 from nbpar.runtime.common.coroutines import completed
 from nbpar.runtime.common.state import STATE
+from nbpar.runtime.common.tasks import FunctionWrapper
 from nbpar.transfer.objects.type_checks import is_instance
 
 #: A window has about this many cells at most, which bounds a worker's own memory.
@@ -47,10 +48,9 @@ class ApplyCall(NamedTuple):
 
 
 @dataclass
-class WithArguments:
+class WithArguments(FunctionWrapper):
     """This calls a function with the item first, and ``args`` after it."""
 
-    function: Callable[..., Any]
     args: tuple[Any, ...]
 
     def __call__(self, item: Any) -> Any:

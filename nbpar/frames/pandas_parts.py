@@ -2,12 +2,13 @@
 
 import bisect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from nbpar.adapters import pandas_apply_internals
 from nbpar.runtime.common.coroutines import completed
+from nbpar.runtime.common.tasks import FunctionWrapper
 from nbpar.sharing.lists import pack_list
 from nbpar.transfer.objects.numpy_nan import marked
 from .items import WindowedItems
@@ -98,13 +99,12 @@ class PandasRows(WindowedItems):
 
 
 @dataclass
-class RowFunction:
+class RowFunction(FunctionWrapper):
     """This calls a function on a row, and may be given that very row back.
 
     pandas refills one Series for all the rows, so such a result must be copied before the next.
     """
 
-    function: Callable[[Any], Any]
     #: This is the index of the last result that was a Series.
     _labels: Any = None
 

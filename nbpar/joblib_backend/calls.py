@@ -97,7 +97,7 @@ class ListCall:
         # writes. Any other callable may have state, of which each chunk must get a new copy.
         function = inspect.unwrap(self._function)
         arguments = [(function, "function")] if type(function) is FunctionType else []
-        task = Task(self._runner, vars(sys.modules["__main__"]), arguments)
+        task = Task(self._runner, vars(sys.modules["__main__"]), arguments, can_profile=False)
         options, backend = cluster.choose_backend(self._options)
         return WorkerDriver(task, scheduler, options, Lease(backend), background=in_background)
 

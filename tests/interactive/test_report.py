@@ -32,6 +32,8 @@ CAUSES = [
     ("nbpar.map(time.sleep, [0.01] * 8 + [1.0])", "straggler", "item 8 (1.0), which took 1.", "split it"),
     ("nbpar.map(time.sleep, [0.1] * 8 + [0.8])", "straggler", "item 8 (0.8)", "put it first"),
     ("nbpar.spawn(lambda rank: time.sleep(0.1 + rank))", "straggler", "rank 1", "more evenly"),
+    ("nbpar.map(time.sleep, [0.01] * 8 + [30], timeout=1, errors='collect')", "straggler", "item 8 (30), which was cut off after 1.", "did not finish"),
+    ("import joblib; joblib.Parallel(cpus, 'nbpar')(joblib.delayed(spin)(0.1) for _ in range(8 * cpus))", "computing", "in your code", "%prun"),
     ("nbpar.map(time.sleep, [0.4] * 3)", "few items", "only 3 items", "smaller items"),
     ("table = {n: [n] for n in range(300_000)}; nbpar.map(lambda n: table[n], range(4))", "large variable", "`table` (", "table = nbpar.share(table)"),
     ("nbpar.map(abs, range(1_000_000))", "small items", "too small", "more work"),

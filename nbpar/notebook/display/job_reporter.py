@@ -34,17 +34,12 @@ def _on_cancel_request(_stream: Any, _identity: Any, message: dict[str, Any]) ->
         reporter.cancel()
 
 
-def _request_of(shell: Any) -> str | None:
-    request: str | None = shell.get_parent().get("header", {}).get("msg_id")
-    return request
-
-
 class JobReporter(RichReporter):
     """This is made in the cell's thread, and from `start_job` on is used in the job's."""
 
     def __init__(self, shell: Any, *, quiet: bool) -> None:
         super().__init__(shell, quiet=quiet)
-        self._parent, self._request = shell.get_parent().get("header", {}), _request_of(shell)
+        self._parent = shell.get_parent().get("header", {})
         self._dashboard: Dashboard | None = None
         self._views = ViewBuilder()
         self._cancel: Callable[[], None] | None = None
@@ -118,7 +113,7 @@ class JobReporter(RichReporter):
     @contextlib.contextmanager
     def waiting_for_job(self) -> Iterator[None]:
         """Count only the job's own cell, which would show a failure twice."""
-        is_own_cell = _request_of(self.shell) == self._request
+        is_own_cell = self.shell.get_parent().get("header", {}) == self._parent
         with super().waiting_for_job() if is_own_cell else contextlib.nullcontext():
             yield
 

@@ -17,7 +17,7 @@ class LogEvent:
     """This is an entry of a log that the kernel acts on, instead of passing it to its program."""
 
     #: This is one of `output.KINDS`, or "raise", "bind" (some variables), "mark" (a position) or
-    #: "failed" (the error for which the iteration is left out).
+    #: "failed" (why the iteration is left out, and whether that took its worker down).
     kind: str
     body: Any
 

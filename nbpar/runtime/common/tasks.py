@@ -37,6 +37,8 @@ class Task:
     assigned: frozenset[str] = frozenset()
     #: This is what a report or a job calls the task, if not by the name of its last argument.
     label: str = ""
+    #: Whether the user has a way to ask for a profile of it.
+    can_profile: bool = True
 
     @property
     def title(self) -> str:
@@ -58,6 +60,13 @@ class Task:
             sender.keeps_identity = False  # A loop has references of its own.
         variables = [v for value, name in self.arguments for v in sender.labelled(value, name)]
         sender.define((variables + hooks.variables(sender), self.function))
+
+
+@dataclass
+class FunctionWrapper:
+    """This calls the user's function. `%nbpar debug` makes it anew, around the edited function."""
+
+    function: Callable[..., Any]
 
 
 @dataclass

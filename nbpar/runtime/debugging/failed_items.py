@@ -50,7 +50,7 @@ class FailedItems:
     """These are the failed items of one run. The first of them makes it the latest run's."""
 
     def __init__(self, options: Options) -> None:
-        self._options = dataclasses.replace(options, timeout=None, profile=False)
+        self._options = options
         self.items: list[FailedItem] = []
         #: Whether more items have failed than are kept.
         self.is_cut = False
@@ -80,7 +80,8 @@ class FailedItems:
         self, task: Task, index: int, tries: int, seeds: Mapping[str, int]
     ) -> Iterator[None]:
         """Give the kernel the random streams that an item had, for the length of the block."""
-        driver = InlineDriver(task, ItemScheduler(Feed([()])), self._options, seeds)
+        options = dataclasses.replace(self._options, timeout=None, profile=False)
+        driver = InlineDriver(task, ItemScheduler(Feed([()])), options, seeds)
         with driver:
             driver.seed(index, tries)
             yield
@@ -189,15 +190,13 @@ class MapFailures:
 
         @contextlib.contextmanager
         def rerun() -> Iterator[Callable[[], Any]]:
-            named = [*((dataset(), "dataset") for dataset in datasets), (function(), "function")]
-            with failures.seeded(Task(function(), namespace, named), start, tries, seeds):
-                yield functools.partial(_call, function(), arguments, count)
+            latest = function()
+            named = [*((dataset(), "dataset") for dataset in datasets), (latest, "function")]
+            with failures.seeded(Task(latest, namespace, named), start, tries, seeds):
+                yield functools.partial(_call, latest, arguments, count)
 
-        positions, is_fatal = (
-            range(start, start + (count or 1)),
-            isinstance(call.error, FATAL_ERRORS),
-        )
-        is_seeded = failures.is_seeded(seeds)
+        positions = range(start, start + (count or 1))
+        is_fatal, is_seeded = isinstance(call.error, FATAL_ERRORS), failures.is_seeded(seeds)
         return FailedItem(positions, name, rerun, is_fatal, is_seeded, id(call.error))
 
 

@@ -8,6 +8,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from nbpar.errors import NbparError
+from nbpar.runtime.common.tasks import FunctionWrapper
 from nbpar.transfer.code.code_names import name_in, users_file
 from nbpar.transfer.objects.type_checks import ATOMS
 
@@ -37,7 +38,7 @@ def remember(value: Any, namespace: dict[str, Any]) -> Latest:
         home = vars(module) if users_file(module) else namespace
         if home.get(own_name := value.__name__) is value:
             return functools.partial(_look_up, home, own_name)
-    is_wrapper = kind in (functools.partial, MethodType) or _is_own_wrapper(kind)
+    is_wrapper = kind in (functools.partial, MethodType) or issubclass(kind, FunctionWrapper)
     if not is_wrapper and (name := name_in(namespace, value)):
         return functools.partial(_look_up, namespace, name)
     if kind is MethodType:
@@ -52,10 +53,6 @@ def remember(value: Any, namespace: dict[str, Any]) -> Latest:
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return _call(kind, (), fields, namespace)
     return as_it_is(value)
-
-
-def _is_own_wrapper(kind: type) -> bool:
-    return str(kind.__module__).startswith("nbpar.frames") and dataclasses.is_dataclass(kind)
 
 
 def _call(make: Any, args: Any, keywords: dict[str, Any], namespace: dict[str, Any]) -> Latest:

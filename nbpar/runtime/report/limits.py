@@ -163,7 +163,14 @@ class _Causes:
         slowest, is_rank = figures.slowest[0], figures.noun == "rank"
         others = (self._work - slowest.seconds) / max(1, self._calls - (not figures.was_stopped))
         seconds = min(self._idle_at_end, slowest.seconds)
-        if slowest.seconds > (1.5 if is_rank else 3) * others:
+        is_slow = slowest.seconds > (1.5 if is_rank else 3) * others
+        if is_slow and slowest.position in self._run.timeline.unfinished:
+            cause = (
+                f"The other workers had to wait for {slowest.name}, which was cut off "
+                f"after {duration(slowest.seconds)}"
+            )
+            yield Limit("straggler", cause, "find out why it did not finish", seconds)
+        elif is_slow:
             cause = (
                 f"The other workers had to wait for {slowest.name}, which took "
                 f"{duration(slowest.seconds)} where the rest averaged {duration(max(0, others))}"
@@ -222,8 +229,9 @@ class _Causes:
     def _the_work_itself(self) -> Limit:
         figures = self._figures
         cause = f"The workers spent {self._time['computing'] / figures.seconds:.0%} of the time in your code"
-        where = "--profile (profile=True) shows where" if figures.profile is None else ""
-        remedy = f"make the code faster: {where or 'the profile shows where'} its time goes"
+        tool = "--profile (profile=True)" if self._run.can_profile else "%prun, with n_jobs=1,"
+        tool = tool if figures.profile is None else "the profile"
+        remedy = f"make the code faster: {tool} shows where its time goes"
         has_spare_items = figures.noun == "item" and self._calls > figures.workers
         has_spare_cpus = figures.noun == "item" and figures.workers < (figures.cpus or 0)
         if has_spare_cpus and not has_spare_items and not figures.was_stopped:

@@ -70,6 +70,8 @@ class Timeline:
         #: By worker, the CPU time of the user's code. It lacks that of a chunk that was cut off.
         self.cpu_seconds: defaultdict[int, float] = defaultdict(float)
         self.has_cut_chunk = False
+        #: The positions of the slowest items that were cut off, by a time-out, a crash or the run's end.
+        self.unfinished: set[int] = set()
         #: Whether another run was going on when this one began or ended.
         self.had_company = False
         #: The seconds in which the kernel pickled the variables.
@@ -157,6 +159,7 @@ class FinishedRun(NamedTuple):
     was_stopped: bool
     has_failed: bool
     is_remote: bool
+    can_profile: bool
     was_profiled: bool
     #: This returns what the user calls a file of code.
     file_label: Callable[[str], str]

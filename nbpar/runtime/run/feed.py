@@ -59,6 +59,14 @@ class Chunk:
         snapshots = {i: s for i, s in self.snapshots.items() if start <= i < end}
         return Chunk(start, self.items[start - self.start : end - self.start], snapshots)
 
+    @staticmethod
+    def joined(parts: Sequence[Chunk]) -> Chunk:
+        """Return consecutive chunks as one."""
+        if len(parts) == 1:
+            return parts[0]
+        snapshots = {index: each for part in parts for index, each in part.snapshots.items()}
+        return Chunk(parts[0].start, [item for part in parts for item in part.items], snapshots)
+
     def pack(self, sender: Sender) -> list[Payload]:
         """Pickle the items, with None in the place of each snapshot, and append the snapshots."""
         items, snapshots = self.items, []

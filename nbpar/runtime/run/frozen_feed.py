@@ -7,7 +7,6 @@ run opens, and keeps copies. Objects that several items share are copied once.
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 from nbpar import system, units
 from nbpar.errors import MemoryLimitError, TransferError
@@ -45,11 +44,10 @@ class FrozenFeed(Feed):
         while not source.exhausted:
             if chunk := source.take(most, sender):
                 count += len(chunk.items)
-                self._chunks.append(_joined(list(_copies(chunk, sender))))
+                self._chunks.append(Chunk.joined(list(_copies(chunk, sender))))
                 if not source.sliceable:
                     _require_room(count)
         self.length, self.error, self.exhausted = count, source.error, not self._chunks
-        self.taken = self._chunks[0].start if self._chunks else 0
 
     def take(self, most: int, sender: Sender) -> Chunk | None:
         if not self._chunks:
@@ -61,14 +59,6 @@ class FrozenFeed(Feed):
             self._chunks.popleft()
         self.exhausted = not self._chunks
         return first.part(start, self.taken)
-
-
-def _joined(parts: list[Chunk]) -> Chunk:
-    if len(parts) == 1:
-        return parts[0]
-    items: list[Any] = [item for part in parts for item in part.items]
-    errors = {index: error for part in parts for index, error in part.snapshots.items()}
-    return Chunk(parts[0].start, items, errors)
 
 
 def _require_room(count: int) -> None:

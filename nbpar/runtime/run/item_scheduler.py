@@ -234,12 +234,13 @@ class ItemScheduler(Scheduler):
         if self._tries[index] <= self.retries and not isinstance(error, TransferError):
             self._put_back(chunk.part(index, call.stop))
             return
+        name = self.feed.name_call(chunk, index)
         if rank is not None:
-            add_note(error, f"Raised on {self.feed.name_call(chunk, index)}, in worker {rank}.")
+            add_note(error, f"Raised on {name}, in worker {rank}.")
         if (tries := self._tries.pop(index)) > 1:
             add_note(error, f"The item was tried {tries} times.")
         if self.on_failure:
-            self.on_failure(self._failed_call(chunk.part(index, call.stop), error, tries - 1))
+            self.on_failure(self._failed_call(chunk.part(index, call.stop), name, error, tries - 1))
         if self.collect:
             self.failed += len(call)
             self._finish(index, [error] * len(call))
@@ -250,8 +251,8 @@ class ItemScheduler(Scheduler):
             if busy.chunk and busy.chunk.start > index:
                 busy.status.cancelled = 1
 
-    def _failed_call(self, call: Chunk, error: BaseException, tries: int) -> FailedCall:
-        items, name = call.items, self.feed.name_call(call, call.start)
+    def _failed_call(self, call: Chunk, name: str, error: BaseException, tries: int) -> FailedCall:
+        items = call.items
         if call.snapshots:  # The iterator may have changed these items since.
             with contextlib.suppress(TransferError):
                 items = call.copied_items(self._workers.sender)

@@ -33,10 +33,7 @@ class RangeScheduler(ItemScheduler):
         whole: list[Chunk] = []
         while chunk := self.feed.take(self.feed.length or 1 << 20, self._workers.sender):
             if whole and whole[-1].end == chunk.start:
-                last = whole.pop()
-                chunk = Chunk(
-                    last.start, [*last.items, *chunk.items], last.snapshots | chunk.snapshots
-                )
+                chunk = Chunk.joined([whole.pop(), chunk])
             whole.append(chunk)
         share = -(-sum(len(each.items) for each in whole) // self._workers.size)
         starts = ((each, at) for each in whole for at in range(each.start, each.end, share))

@@ -38,6 +38,8 @@ def note_unfinished(timeline: Timeline, handle: WorkerHandle, feed: Feed) -> Non
         packing, timeline.has_cut_chunk = handle.packing_seconds, True
         timeline.add(handle.rank, (since, now, 0.0, packing, now - since - packing, 0.0))
         if handle.clock >= _WORTH_NAMING:
-            _note_item(
-                timeline, handle.rank, feed, chunk, handle.current_index(chunk), handle.clock
-            )
+            index = feed.call_range(chunk, handle.current_index(chunk)).start
+            _note_item(timeline, handle.rank, feed, chunk, index, handle.clock)
+            timeline.unfinished = {index, *timeline.unfinished} & {
+                i.position for i in timeline.slowest
+            }

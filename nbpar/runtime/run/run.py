@@ -55,7 +55,7 @@ class Run(GuardedRun):
         lines = ((h.label, s.unfinished) for h in self.workers.handles for s in h.lines.values())
         return [label + text[-200:] for label, texts in lines for text in texts]
 
-    def for_report(self, title: str, *, was_stopped: bool) -> FinishedRun:
+    def for_report(self, title: str, *, can_profile: bool, was_stopped: bool) -> FinishedRun:
         """Return what a report needs of this run, which has just ended."""
         timeline, scheduler = self.workers.timeline, self.scheduler
         timeline.had_company |= bool(MONITOR.runs)
@@ -69,6 +69,7 @@ class Run(GuardedRun):
             was_stopped=was_stopped,
             has_failed=bool(scheduler.errors) or 2 * scheduler.failed > scheduler.done,
             is_remote=self.workers.lease.backend.remote,
+            can_profile=can_profile,
             was_profiled=self.options.profile,
             file_label=self.console.file_label,
         )

@@ -228,7 +228,9 @@ class WorkerDriver(Driver):
             MONITOR.unwatch(self.run)
             self._workers.release(failed=failed)
             if not self.run.background:
-                LAST_RUN.run = self.run.for_report(self.title, was_stopped=failed)
+                LAST_RUN.run = self.run.for_report(
+                    self.title, can_profile=self._task.can_profile, was_stopped=failed
+                )
             self.reporter.finish(self.run, failed=failed)
 
     def _poll(self, timeout: float) -> list[Reply | WorkerLost]:

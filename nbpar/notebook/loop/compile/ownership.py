@@ -81,11 +81,11 @@ class Ownership:
     def is_drawing(self, name: str) -> bool:
         return name in self.symbols.figures or name in self.figures or name == "plt"
 
-    def what_it_does(self, name: str) -> str:
-        """Return what a message says of a call that is in the kernel because of a name."""
+    def effect_behind(self, name: str) -> str | None:
+        """Return what a call does that is in the kernel for this name, unless it is a variable's."""
         if name == "open":
             return "uses a file that iterations share"
-        return "draws" if self.is_drawing(name) else f"needs `{name}`"
+        return "draws" if self.is_drawing(name) else None
 
     def is_kernel_only(self, name: str) -> bool:
         return name in self.symbols.kernel_only or name in self.figures or name in IMPLICIT

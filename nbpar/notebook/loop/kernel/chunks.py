@@ -13,6 +13,7 @@ from nbpar.errors import TransferError
 from nbpar.notebook.loop.errors import CannotSplit, describe_failure
 from nbpar.notebook.loop.iteration_log import ChunkResult, LogEvent
 from nbpar.notebook.loop.tracking.files import FileRegister
+from nbpar.runtime.debugging.failed_items import FATAL_ERRORS
 from nbpar.runtime.run.worker_driver import WorkerDriver
 from .items import LoopItems
 from .loop_record import LoopRecord
@@ -47,7 +48,7 @@ def _as_result(first: Any) -> ChunkResult:
     if isinstance(first, TransferError):
         return ChunkResult(_NO_WORKER, set(), _cannot_travel(first))
     if isinstance(first, BaseException):
-        log = [LogEvent("failed", describe_failure(first, 0))]
+        log = [LogEvent("failed", (describe_failure(first, 0), isinstance(first, FATAL_ERRORS)))]
         return ChunkResult(_NO_WORKER, set(), None, 1, logs=[log], has_events=True)
     return ChunkResult(*first)
 

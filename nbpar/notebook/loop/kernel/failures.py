@@ -7,10 +7,8 @@ from collections.abc import Callable
 from nbpar import units
 from nbpar.errors import warn
 from nbpar.notebook.loop.errors import describe_failure
-from nbpar.runtime.debugging.failed_items import FATAL_ERRORS
 
 _MOST_LISTED = 20
-_FATAL_NAMES = tuple(kind.__name__ for kind in FATAL_ERRORS)
 
 
 class Failures:
@@ -23,9 +21,9 @@ class Failures:
         self._keep, self._is_comprehension = keep, is_comprehension
         self.lines: list[str] = []
 
-    def add(self, index: int, item: str, description: str) -> None:
+    def add(self, index: int, item: str, description: str, is_fatal: bool = False) -> None:
         if self._keep:
-            self._keep(index, description.startswith(_FATAL_NAMES))
+            self._keep(index, is_fatal)
         self.lines.append(f"{item}: {description}")
 
     def add_partial(

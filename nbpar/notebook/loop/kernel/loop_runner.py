@@ -133,9 +133,7 @@ class LoopRunner:
             record.start(self.plan, items)
             items.feed.reused = ranges = record.reused_ranges()
             self.driver.scheduler.count_as_done(sum(end - start for start, end in ranges.items()))
-            self.fetcher.unknown = record.without_temporaries()
-            self.fetcher.reused = [range(*pair) for pair in ranges.items()]
-            self.fetcher.last_set = record.last_set
+            self.fetcher.continue_from(record)
             self._reused = record.continues_at
             self.replay.skip_to(record.continues_at)
 

@@ -77,7 +77,7 @@ def _check_work(plan: Plan) -> None:
     in_order = sorted(dependent, key=lambda each: syntax.callee(each.call) == "set_params")
     call, name, reason = first = (in_order or serial_calls)[0]
     if not dependent:
-        does = plan.programs.ownership.what_it_does(name)
+        does = plan.programs.ownership.effect_behind(name) or f"needs `{name}`"
         problem = f"`{plan.source.brief(call)}` {does}, and no other call is left for the workers"
         is_helper = syntax.callee(call) in plan.drawing_helpers()
         remedy = "Compute the values on a line of the loop, and pass them to the function."

@@ -101,7 +101,7 @@ class Replay:
             self._begin(log)
             if is_left_out:
                 index = self._given - 1
-                self._failures.add(index, self._items.name(index), log.entries[0].body)
+                self._failures.add(index, self._items.name(index), *log.entries[0].body)
             else:
                 yield self._read
             self._finish()

@@ -80,8 +80,8 @@ def division(plan: Plan, seconds: float, repeated: int) -> list[str]:
         rest = len({each.call.lineno for each in serial_calls}) - 1
         others = f", like calls on {units.count(rest, 'other line')}" if rest else ""
         which = f"`{plan.source.brief(call)}` on line {call.lineno}"
-        does = plan.programs.ownership.what_it_does(name)
-        cause = f"of `{name}`" if does.startswith("needs") else f"it {does}"
+        effect = plan.programs.ownership.effect_behind(name)
+        cause = f"it {effect}" if effect else f"of `{name}`"
         parts.append(f"{which} was not parallel because {cause}{others}")
     return parts
 

@@ -13,6 +13,7 @@ from nbpar.notebook.loop.messages import LastValuesQuery, NoValue
 from nbpar.notebook.loop.tracking import objects
 from nbpar.runtime.run.worker_driver import WorkerDriver
 from .items import LoopItems
+from .loop_record import LoopRecord
 from .replay import Replay
 
 #: An iteration that ran ahead gets this many seconds to end, beyond what one usually takes.
@@ -28,14 +29,19 @@ class LastValueFetcher:
         self._plan, self._items, self._replay, self._driver = plan, items, replay, driver
         #: These workers have sent results, and these names could not be brought back.
         self.workers, self.lost = workers, list[str]()
-        #: These iterations come from a run that had stopped, which never learnt what `unknown` set.
-        self.reused: list[range] = []
-        self.unknown: list[range] = []
+        #: These iterations come from a run that had stopped, which never learnt what `_unknown` set.
+        self._reused: list[range] = []
+        self._unknown: list[range] = []
         #: By name, this has the iteration that last set a temporary, and the value. A run that
         #: resumes starts with the stopped run's, since its cell may have set those names anew.
         self.last_set: dict[str, tuple[int, Any]] = {}
         self._indices: dict[str, int] = {}
         self._small_at, self._small_values = -1, dict[str, Any]()
+
+    def continue_from(self, record: LoopRecord) -> None:
+        """Take over what a stopped run knew of the temporaries, and keep its record up to date."""
+        self._reused = [range(*pair) for pair in record.reused_ranges().items()]
+        self._unknown, self.last_set = record.without_temporaries(), record.last_set
 
     def note_chunk(self, start: int, result: ChunkResult) -> None:
         """Keep the small values that came with a chunk, which may save asking for them."""
@@ -98,10 +104,10 @@ class LastValueFetcher:
             index, worker = max(found, default=(-1, 0))
             stopped_at, stopped_value = self.last_set.get(name, (-1, None))
             self._indices[name] = max(index, stopped_at)
-            if any(index < span[-1] and span[0] <= limit for span in self.unknown):
+            if any(index < span[-1] and span[0] <= limit for span in self._unknown):
                 values[name] = NoValue.LOST
             elif stopped_at > index:
-                is_reused = any(stopped_at in span for span in self.reused) and stopped_at <= limit
+                is_reused = any(stopped_at in span for span in self._reused) and stopped_at <= limit
                 values[name] = stopped_value if is_reused and everyone else NoValue.LOST
             elif index == limit >= 0:
                 values[name] = replies[worker].values[name]

@@ -6,14 +6,11 @@ Such an iteration is computed again: its input may be new, or the cell may have 
 import os
 
 from nbpar.notebook.loop.iteration_log import ChunkResult
+from nbpar.runtime.sync.staleness import Stamp, stamp
 
 
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return (status.st_size, status.st_mtime_ns) if os.path.isfile(path) else None
+def _stamp(path: str) -> Stamp:
+    return stamp(path) if os.path.isfile(path) else None  # A folder changes with every new file.
 
 
 class WorkerFiles:
@@ -21,7 +18,7 @@ class WorkerFiles:
 
     def __init__(self) -> None:
         self._users: dict[str, list[range]] = {}
-        self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._stamps: dict[str, Stamp] = {}
 
     def note_chunk(self, start: int, result: ChunkResult) -> None:
         for path in {path for path, _, _ in result.opened}:

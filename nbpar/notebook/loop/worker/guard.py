@@ -183,25 +183,31 @@ class WriteGuard:
 def explain_changes(changes: list[Change], lines: dict[str, int] | None = None) -> CannotSplit:
     """Return the error for hidden changes, with the remedy that suits the first one's cause."""
     change = min(changes, key=lambda change: (change.grew, change.label))
-    name, obj = _name_of(change), change.obj
+    name = _name_of(change)
+    line = (lines or {}).get(name, 0)
+    if not change.grew and (in_model := _explain_change_in_model(change)):
+        return CannotSplit(*in_model, line, name, refuse=True)  # No other split would help.
     problem = f"it changes `{change.label}` out of sight, through a function, a method or an alias"
     remedy = "Have the function return the value, and store it in the loop's own body."
     if change.grew:
         remedy += " If it is only a cache, give it a name with the word `cache` in it."
-    elif change.label.endswith(".training"):
+    changed = frozenset(map(_name_of, changes))
+    collecting = frozenset(_name_of(each) for each in changes if each.is_longer)
+    return CannotSplit(problem, remedy, line, name, not change.grew, changed, collecting)
+
+
+def _explain_change_in_model(change: Change) -> tuple[str, str] | None:
+    """Return the problem and the remedy, if the change is to a torch model's mode or gradients."""
+    name, obj = _name_of(change), change.obj
+    if change.label.endswith(".training"):
         problem = f"it switches `{name}` between training and evaluation"
-        remedy = f"Call {name}.eval() or {name}.train() before the loop."
-    elif objects.is_one_of(obj, "torch", "Tensor") and obj.is_leaf and obj.grad is not None:
-        problem = f"backward() leaves gradients in `{name}`"
-        remedy = (
+        return problem, f"Call {name}.eval() or {name}.train() before the loop."
+    if objects.is_one_of(obj, "torch", "Tensor") and obj.is_leaf and obj.grad is not None:
+        return f"backward() leaves gradients in `{name}`", (
             f"If only the input's gradient is wanted, add --private {name}. "
             "To train a model, use %%nbpar --ddp."
         )
-    found = CannotSplit(problem, remedy, (lines or {}).get(name, 0), name, refuse=not change.grew)
-    if "out of sight" in problem:  # Splitting a model's loop in another way would not help.
-        found.changed = frozenset(map(_name_of, changes))
-        found.collecting = frozenset(_name_of(each) for each in changes if each.is_longer)
-    return found
+    return None
 
 
 def _name_of(change: Change) -> str:

@@ -64,7 +64,7 @@ class Tries:
             if copies:  # The other workers count on its quick statements.
                 copies.catch_up(index, recorder)
                 recorder.rewind(start)
-            recorder.emit(LogEvent("failed", failure))
+            recorder.emit(LogEvent("failed", (failure, False)))
         try:
             if copies:
                 copies.check_fits()

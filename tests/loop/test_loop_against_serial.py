@@ -89,6 +89,55 @@ def test_refuses_fits_that_build_on_one_another(nb, case):
 def test_drawing_leaves_the_work_in_the_workers(nb, case):
     found = compare(nb, state_cases.FIGURE + case.setup, case.cell, after="drawn = drawn()")
     assert "iterations ran in" in found["said"]
+    assert case.says in found["said"]
+
+
+@marks.needs("matplotlib")
+@pytest.mark.local("Its module is in a folder that only the kernel has.")
+@each(state_cases.DRAWING_AS_A_WHOLE)
+def test_a_function_whose_lines_cannot_be_split_draws_as_a_whole(nb, case):
+    after = "drawn = drawn(); plt.rcdefaults()"
+    found = compare(nb, state_cases.FIGURE + case.setup, case.cell, after=after)
+    assert "; `charts.study(" in found["said"]
+
+
+@marks.needs("matplotlib")
+@marks.needs("sklearn")
+@pytest.mark.once
+@pytest.mark.full
+def test_a_librarys_call_that_computes_and_draws_computes_in_the_workers(nb):
+    setup = """
+from sklearn.inspection import DecisionBoundaryDisplay
+from sklearn.neighbors import KNeighborsClassifier
+class Model(KNeighborsClassifier):
+    def predict_proba(self, X):
+        there(0)
+        return super().predict_proba(X)
+X = np.arange(40.0).reshape(20, 2) % 7
+models = [Model(k).fit(X, X[:, 0] > 2) for k in (1, 3, 5, 7)]
+"""
+    cell = """
+for model, ax in zip(models, axes.flat):
+    shown = DecisionBoundaryDisplay.from_estimator(model, X, ax=ax, grid_resolution=5)
+    out.append((shown.response, shown.ax_ is ax))
+"""
+    found = compare(
+        nb, state_cases.FIGURE + setup, cell, after="drawn = drawn(); del models, model"
+    )
+    assert "4 iterations ran in" in found["said"]
+
+
+@marks.needs("matplotlib")
+@pytest.mark.once
+def test_settings_of_matplotlib_that_change_in_the_workers_are_named(nb):
+    nb.run("""
+        import matplotlib.pyplot as plt
+        def widen(x):
+            plt.rcParams["lines.linewidth"] = x + 2
+            plt.close(plt.figure())
+        """)
+    said = nb.run("%%nbpar --loop\nfor x in range(4): widen(x)").stderr
+    assert "`matplotlib.rcParams` changed in the workers only" in said
 
 
 @pytest.mark.once

@@ -505,6 +505,16 @@ def there(x):
     assert os.getpid() != here or not splitting
     return f(x)
 here = os.getpid()
+def module(text):
+    global charts
+    import importlib, pathlib, sys, textwrap
+    pathlib.Path("charts.py").write_text(textwrap.dedent(text))
+    sys.modules.pop("charts", None)
+    sys.path.insert(0, os.getcwd())
+    sys.dont_write_bytecode, before = True, sys.dont_write_bytecode
+    charts = importlib.import_module("charts")
+    sys.dont_write_bytecode = before
+    sys.path.remove(os.getcwd())
 """
 
 #: Each of these calls `there`, which fails if the loop is split and it runs in the notebook.
@@ -550,6 +560,49 @@ def study(x):
 --
 for x in xs[:4]:
     study(x)
+## a class method of a module, whose names the notebook uses for other things
+module('''
+    import math
+    SCALE = 3
+    class Chart:
+        @classmethod
+        def of(cls, work, x, *, ax, marks=(1, 2), **style):
+            y = math.sqrt(max(work(x), 2)) * SCALE
+            return cls().draw(ax, [0, y, len(marks)], **style)
+        def draw(self, ax, ys, **style):
+            ax.plot(ys, **style)
+            return ys
+    ''')
+SCALE = math = max = None
+--
+for x, ax in zip(xs, axes.flat):
+    out.append(charts.Chart.of(there, x, ax=ax, color="red"))
+## a module's function that changes an object by drawing it, and then uses it
+module('''
+    class Curve:
+        def __init__(self, y): self.y, self.titles = y, []
+        def show(self, ax): self.titles.append(ax.set_title(str(self.y)).get_text())
+    def study(work, x, ax):
+        curve = Curve(work(x))
+        curve.show(ax)
+        return sorted(curve.titles, key=int)
+    ''')
+--
+for x, ax in zip(xs, axes.flat):
+    titles = charts.study(there, x, ax)
+    out.append(titles)
+says: part of `charts.study(there, x, ax)` on line 3 was not parallel because it draws
+## a module's function that draws with pyplot
+module('''
+    import matplotlib.pyplot as plt
+    def study(work, x):
+        y = work(x)
+        plt.plot([0, y])
+    ''')
+study = charts.study
+--
+for x in xs[:4]:
+    study(there, x)
 ## a helper that imports pyplot itself
 def draw(y):
     import matplotlib.pyplot
@@ -600,6 +653,59 @@ for box in boxes:
     solve(box)
     draw(box, axes[0, 0])
     out.append(sum(box.y))
+""")
+
+#: The lines of these functions would give another figure if the workers ran some of them.
+DRAWING_AS_A_WHOLE = parse(r"""
+## a module's function that keeps state for its drawing
+module('''
+    _notes = []
+    def note(y): _notes.append(y)
+    def title(ax): ax.set_title(str(_notes))
+    def study(x, ax):
+        note(x)
+        title(ax)
+    ''')
+--
+for x, ax in zip(xs, axes.flat):
+    charts.study(there(x), ax)
+## a module's function that reads a global which another sets
+module('''
+    count = 0
+    def step():
+        global count
+        count += 1
+    def study(x, ax):
+        step()
+        ax.set_title(str(count))
+    ''')
+--
+for x, ax in zip(xs, axes.flat):
+    charts.study(there(x), ax)
+## a module's function that changes matplotlib's settings
+module('''
+    import matplotlib
+    def widen(x): matplotlib.rcParams["lines.linewidth"] = x
+    def study(x, ax):
+        widen(x)
+        ax.set_title(str(ax.plot([0, 1])[0].get_linewidth()))
+    ''')
+--
+for x, ax in zip(xs, axes.flat):
+    charts.study(there(x), ax)
+## a module that was edited after its import
+module("def study(x, ax):\n    y = pow(x, 2)\n    ax.set_title(str(y))")
+with open("charts.py", "w") as source:
+    source.write("def study(x, ax):\n    y = pow(x, 33)\n    ax.set_title(str(y))")
+--
+for x, ax in zip(xs, axes.flat):
+    charts.study(there(x), ax)
+## a module's function that is called in an inner block
+module("def study(x, ax):\n    y = pow(x, 2)\n    ax.set_title(str(y))")
+--
+for x, ax in zip(xs, axes.flat):
+    if there(x):
+        charts.study(x, ax)
 """)
 
 FRAMES = parse(r"""

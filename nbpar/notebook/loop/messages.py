@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 #: The variables that nbpar adds to the notebook for the length of a loop start with this.
 OWN_PREFIX = "_nbpar_"
+#: The variables of a module's function, whose lines stand in for its call, start with this.
+MODULE_PREFIX = f"{OWN_PREFIX}module"
 
 
 def is_own_name(name: str) -> bool:
@@ -15,7 +17,7 @@ def is_own_name(name: str) -> bool:
 
 def with_users_names(text: str) -> str:
     """Replace nbpar's own variables in a message by the names that they stand for."""
-    return re.sub(rf"(?<=`)_?{OWN_PREFIX}(each_|(late)?\d+_)?", "", text)
+    return re.sub(rf"(?<=`)_?{OWN_PREFIX}(each_|(late|module)?\d+_)?", "", text)
 
 
 class Copies(NamedTuple):

@@ -53,9 +53,10 @@ class LoopRewriter:
 
     def inline(self, functions: Collection[str]) -> None:
         if functions:
-            inliner = Inliner({*functions} - syntax.binds(self.loop), self._namespace)
+            inliner = Inliner(functions, self._namespace, syntax.binds(self.loop))
             self.loop = inliner.visit(syntax.copied(self.loop))
             self.added |= inliner.added
+            self.lookups |= inliner.lookups
 
     def store_late(self) -> None:
         if self._has_subscript:

@@ -30,6 +30,8 @@ class Ownership:
         self.captured = symbols.bound & symbols.choices.copied
         #: The loop binds these names to figures and axes.
         self.figures: set[str] = set()
+        #: These variables of a module's function are handed over, because its lines have drawn.
+        self.drawn_with: set[str] = set()
         calls = (node for node in syntax.own_nodes(*loop.body) if isinstance(node, ast.Call))
         self._paths = {ast.dump(_path(c)) for c in calls if _writes_shared_file(c, symbols.bound)}
         self._drawing = {_place(call) for call in self._drawing_calls(loop)}
@@ -79,7 +81,7 @@ class Ownership:
         return self.symbols.is_work(node, self.figures)
 
     def is_drawing(self, name: str) -> bool:
-        return name in self.symbols.figures or name in self.figures or name == "plt"
+        return name in self.symbols.figures | self.figures | self.drawn_with or name == "plt"
 
     def effect_behind(self, name: str) -> str | None:
         """Return what a call does that is in the kernel for this name, unless it is a variable's."""
@@ -88,7 +90,7 @@ class Ownership:
         return "draws" if self.is_drawing(name) else None
 
     def is_kernel_only(self, name: str) -> bool:
-        return name in self.symbols.kernel_only or name in self.figures or name in IMPLICIT
+        return name in self.symbols.kernel_only | self.figures | self.drawn_with or name in IMPLICIT
 
 
 def _place(node: ast.AST) -> tuple[int, ...]:

@@ -9,10 +9,11 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from nbpar.notebook.loop.analysis import syntax
+from nbpar.notebook.loop.analysis import inlinable, syntax
 from nbpar.notebook.loop.analysis.carried_state import NameAnalysis
 from nbpar.notebook.loop.analysis.catch_up import CatchUp
 from nbpar.notebook.loop.analysis.copyable import Copyable, fitted_by_body
+from nbpar.notebook.loop.analysis.inlinable import Inlinable
 from nbpar.notebook.loop.analysis.outline import Outline
 from nbpar.notebook.loop.analysis.symbols import Choices
 from nbpar.notebook.loop.messages import Copies
@@ -31,8 +32,11 @@ class Observations:
     drawing: frozenset[int] = frozenset()
     #: This is set if the copies can only be predicted by repeating an iteration.
     must_repeat: bool = False
-    #: The calls of these functions are replaced by their lines. It is None if that has failed.
-    inlined: frozenset[str] | None = frozenset()
+    #: The calls of these functions, named as the loop writes them, are replaced by their lines.
+    #: Some are functions of modules. For the last ones, that was tried and has failed.
+    inlined: frozenset[str] = frozenset()
+    from_modules: frozenset[str] = frozenset()
+    not_inlined: frozenset[str] = frozenset()
 
 
 class _Split(NamedTuple):
@@ -60,7 +64,12 @@ class Plan:
         self.source, self.outline, self.loop = source, outline, outline.loop
         self.namespace, self.hidden = namespace, hidden
         self.observed = observed = observed or Observations()
-        self._choices = Choices(private, changed=observed.changed, drawing=observed.drawing)
+        # Among the lines of a module's function, the names show which ones draw.
+        replaced = self._written_calls(observed.inlined & observed.from_modules)
+        drawing = observed.drawing - {
+            at for c in replaced for at in range(c.lineno, (c.end_lineno or 0) + 1)
+        }
+        self._choices = Choices(private, changed=observed.changed, drawing=drawing)
         self._plain = chosen = self._split(self._choices, None)
         copies = None
         required = set(observed.changed)
@@ -140,11 +149,26 @@ class Plan:
     def iterable_text(self) -> str:
         return self.source.brief(self.loop.iter)
 
-    def drawing_helpers(self) -> frozenset[str]:
-        """Return the user's functions that have to run in the kernel because they draw."""
-        is_drawing, users = self.programs.ownership.is_drawing, self.programs.symbols.user_callables
-        names = (syntax.callee(c.call) for c in self.split.serial_calls if is_drawing(c.name))
-        return frozenset(users.intersection(names) - self.hidden)
+    @functools.cached_property
+    def to_inline(self) -> dict[str, Inlinable]:
+        """The functions that run in the kernel because they draw, and whose lines are yet untried."""
+        is_drawing, observed = self.programs.ownership.is_drawing, self.observed
+        called = (each.call.func for each in self.split.serial_calls if is_drawing(each.name))
+        named = {ast.unparse(node): node for node in called if not syntax.reads(node) & self.hidden}
+        untried = named.keys() - observed.inlined - observed.not_inlined
+        found = {text: inlinable.find(named[text], self.namespace) for text in untried}
+        return {text: each for text, each in found.items() if each}
+
+    def is_from_inlining(self, call: ast.Call) -> bool:
+        """Return whether the call is among the lines that stand in for a function's call."""
+        place, inlined = (call.lineno, call.col_offset), self.observed.inlined
+        places = {(each.lineno, each.col_offset) for each in self._written_calls(inlined)}
+        return place in places and ast.unparse(call.func) not in inlined
+
+    def _written_calls(self, functions: frozenset[str]) -> list[ast.Call]:
+        """Return the calls of these functions in the cell as the user wrote it."""
+        calls = syntax.calls(self.source.tree) if functions else ()
+        return [call for call in calls if ast.unparse(call.func) in functions]
 
     @property
     def draws_on_current_figure(self) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.symbols import HEAVY
-from nbpar.notebook.loop.messages import is_own_name
+from nbpar.notebook.loop.messages import MODULE_PREFIX, is_own_name
 from .ownership import IMPLICIT, Ownership
 
 
@@ -128,6 +128,8 @@ class SplitResult:
         is_lookup = isinstance(getattr(node, "value", None), ast.Subscript)
         if ownership.is_drawing(name) or (is_lookup and ownership.is_kernel_only(name)):
             ownership.figures |= _made_by_drawing(rewritten, ownership)
+        if ownership.is_drawing(name) and any(map(self._is_work, ast.walk(rewritten))):
+            self._finish_function_here(node, why)
         if writes or self.serial_calls:
             self._written |= symbols.used_by(node) & symbols.mutated
         if self.inner_loops:  # The next pass repeats all the work of the outermost inner loop.
@@ -148,6 +150,18 @@ class SplitResult:
         from_log = self._assigned | ownership.handovers.keys()
         self.may_mutate |= any(write.depth or write.name in from_log for write in writes)
         self._note_jumps(node, name)
+
+    def _finish_function_here(self, node: ast.stmt, why: str) -> None:
+        """Keep the rest of a module's function in the kernel, once one of its lines has drawn.
+
+        The drawing may change any of its variables, and the user could not mend that conflict.
+        """
+        if any(name.startswith(MODULE_PREFIX) for name in syntax.reads(node)):
+            later = syntax.walk(*self._loop.body[self._ownership.at :])
+            same_call = (part for part in later if getattr(part, "lineno", 0) == node.lineno)
+            names = {n for n in syntax.reads(*same_call) if n.startswith(MODULE_PREFIX)}
+            self._hand_over(names, why)
+            self._ownership.drawn_with |= names & self._symbols.bound
 
     def _note_jumps(self, node: ast.stmt, name: str) -> None:
         jumps, at, body = syntax.jumps(node), self._ownership.at, self._loop.body

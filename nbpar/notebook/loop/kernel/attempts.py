@@ -74,7 +74,7 @@ class Attempts:
             rewriter.flatten(self.record.workers if self.record else request.options.worker_count)
             rewriter.take_own_elements(observed.changed, observed.not_copied)
             rewriter.index_parts(observed.not_copied)
-            rewriter.inline(observed.inlined or ())
+            rewriter.inline(observed.inlined)
             rewriter.store_late()
             self.items = rewriter.iterable(rewritten=False)
             namespace.update(rewriter.lookups)
@@ -94,9 +94,10 @@ class Attempts:
         carried = plan.analysis.carried.keys() - plan.programs.symbols.kernel_only
         if models := carried & rewriter.lookups.keys():
             raise CannotSplit("its items share a model", collecting=frozenset(models))
-        if _to_inline(plan):
+        if plan.to_inline:
             raise CannotSplit("a function both computes and draws")
-        if observed.inlined and (refusals.dependent_calls(plan) or not plan.split.has_calls):
+        is_held_up = any(plan.is_from_inlining(c.call) for c in refusals.dependent_calls(plan))
+        if observed.inlined and (is_held_up or not plan.split.has_calls):
             raise CannotSplit("a function's lines gain nothing")
         if not self.is_only and not plan.split.has_work and not refusals.dependent_calls(plan):
             raise NotSplit(None, self.items, self._runs > 0)
@@ -128,22 +129,21 @@ class Attempts:
             raise CannotSplit(str(error).partition("\n")[0]) from None
 
 
-def _to_inline(plan: Plan) -> frozenset[str]:
-    """Return the functions that draw, and whose lines have not yet been tried in their place."""
-    inlined = plan.observed.inlined
-    return frozenset() if inlined is None else plan.drawing_helpers() - inlined
-
-
 def _learn(plan: Plan, found: CannotSplit) -> Observations:
     """Return the observations after a try that failed. They are the same if nothing else can help."""
     old, copies, choices = plan.observed, plan.program.copies, plan.programs.symbols.choices
     changed = found.changed & (plan.namespace.keys() | plan.hidden)
     not_copied = old.not_copied | found.collecting | (changed & old.changed)
     new = replace(old, changed=old.changed | changed, not_copied=not_copied)
-    if helpers := _to_inline(plan):
-        return replace(new, inlined=helpers.union(old.inlined or ()))
+    if helpers := plan.to_inline:
+        from_modules = {text for text, each in helpers.items() if each.from_module is not None}
+        return replace(
+            new, inlined=old.inlined | {*helpers}, from_modules=old.from_modules | from_modules
+        )
     if old.inlined and new == old and not found.stale_copies:
-        return replace(old, inlined=None)  # A line now stands for several, so it says too little.
+        # A line now stands for several, so it says too little. The modules' functions go first.
+        failed = old.inlined & old.from_modules or old.inlined
+        return replace(old, inlined=old.inlined - failed, not_inlined=old.not_inlined | failed)
     new = replace(new, drawing=old.drawing | found.drawing)
     if new != old or not copies:
         return new

@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from nbpar.errors import TransferError
+from nbpar.notebook.loop.compile.plan import Plan
 from nbpar.notebook.loop.errors import CannotSplit, describe_failure
 from nbpar.notebook.loop.iteration_log import ChunkResult, LogEvent
 from nbpar.notebook.loop.tracking.files import FileRegister
@@ -63,9 +64,11 @@ class ChunkQueue:
         replay: Replay,
         files: FileRegister,
         record: LoopRecord | None,
-        seeding: SeedingCheck,
+        plan: Plan,
     ) -> None:
-        self.seeding = seeding
+        self.seeding = SeedingCheck(plan)
+        #: If both sides run lines of a module's function, the workers must leave modules unchanged.
+        self._shares_modules = bool(plan.observed.inlined & plan.observed.from_modules)
         self._driver, self._items, self._replay = driver, items, replay
         self._files, self._record, self._own = files, record, replay.own
         self._pending: deque[Arrival] = deque()
@@ -119,6 +122,8 @@ class ChunkQueue:
         if not is_reused and result.worker != _NO_WORKER:
             self.workers.add(result.worker)
         self.caches |= result.caches
+        if result.caches and self._shares_modules:
+            return CannotSplit(f"a function changes `{min(result.caches)}`, and then draws")
         if not (cannot_split := result.cannot_split or self._own.copies.confirm(result)):
             for opening in () if is_reused else result.opened:
                 self._files.note(*opening, result.worker)

@@ -40,7 +40,6 @@ from .loop_record import LoopRecord, Progress
 from .refusals import refusal
 from .replay import LogReader, Replay
 from .request import LoopRequest
-from .seeding import SeedingCheck
 from .temporaries import LastValueFetcher
 
 
@@ -81,9 +80,7 @@ class LoopRunner:
         used = functools.partial(getattr, self.replay, "begun")
         self.driver = WorkerDriver(task, scheduler, request.options, request.lease, count_used=used)
         self._files = files.FileRegister(map(namespace.get, plan.programs.used_in_kernel))
-        self._queue = ChunkQueue(
-            self.driver, items, self.replay, self._files, record, SeedingCheck(plan)
-        )
+        self._queue = ChunkQueue(self.driver, items, self.replay, self._files, record, plan)
         self.fetcher = LastValueFetcher(plan, items, self.replay, self.driver, self._queue.workers)
         self._kernel_seconds, self._reused = 0.0, 0
         #: While this is set, an error comes from the run itself, and not from an iteration.

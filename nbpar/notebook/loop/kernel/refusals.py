@@ -79,7 +79,8 @@ def _check_work(plan: Plan) -> None:
     if not dependent:
         does = plan.programs.ownership.effect_behind(name) or f"needs `{name}`"
         problem = f"`{plan.source.brief(call)}` {does}, and no other call is left for the workers"
-        is_helper = syntax.callee(call) in plan.drawing_helpers()
+        is_helper = syntax.callee(call) in plan.programs.symbols.user_callables - plan.hidden
+        is_helper &= plan.programs.ownership.is_drawing(name)
         remedy = "Compute the values on a line of the loop, and pass them to the function."
         raise CannotSplit(problem, remedy * is_helper, call.lineno)
     problem = f"`{plan.source.brief(call)}` depends on `{name}`, which {reason}"

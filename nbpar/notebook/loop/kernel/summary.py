@@ -82,6 +82,8 @@ def division(plan: Plan, seconds: float, repeated: int) -> list[str]:
         which = f"`{plan.source.brief(call)}` on line {call.lineno}"
         effect = plan.programs.ownership.effect_behind(name)
         cause = f"it {effect}" if effect else f"of `{name}`"
+        if plan.is_from_inlining(call):
+            which = f"part of {which}"
         parts.append(f"{which} was not parallel because {cause}{others}")
     return parts
 

@@ -53,6 +53,7 @@ class WriteGuard:
         self._modules = Snapshot(self._snapshot.seen, receiver.mapped)
         self._module_globals: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._add_modules()
+        self._plot_settings = _plot_settings()
         self.shared.add(DATASET, dataset)
         self._snapshot.add("dataset", dataset, code=True)
         #: A quick check covers only these, which both programs read.
@@ -109,6 +110,8 @@ class WriteGuard:
         self._caches.update(change.label for change in self._modules.changes())
         for module, now, before in self._module_globals:
             self._caches.update(f"{module}.{name}" for name in rebound(before, now))
+        if self._plot_settings and self._plot_settings != _plot_settings():
+            self._caches.add("matplotlib.rcParams")
         self._raise_for(
             self._rebound() + self._snapshot.changes(caches=True), self._receiver.mapped
         )
@@ -178,6 +181,12 @@ class WriteGuard:
             if on_module and not same(value, vars(home).get(name, MISSING)):
                 found.append(Change(label, grew=value is None))
         return found
+
+
+def _plot_settings() -> dict[str, Any]:
+    """Return matplotlib's settings if it is loaded, without the backend that it chooses late."""
+    settings = getattr(sys.modules.get("matplotlib"), "rcParams", {})
+    return {name: value for name, value in dict.items(settings) if name != "backend"}
 
 
 def explain_changes(changes: list[Change], lines: dict[str, int] | None = None) -> CannotSplit:

@@ -90,6 +90,7 @@ def test_drawing_leaves_the_work_in_the_workers(nb, case):
     found = compare(nb, state_cases.FIGURE + case.setup, case.cell, after="drawn = drawn()")
     assert "iterations ran in" in found["said"]
     assert case.says in found["said"]
+    assert not case.never or case.never not in found["said"]
 
 
 @marks.needs("matplotlib")
@@ -125,6 +126,28 @@ for model, ax in zip(models, axes.flat):
         nb, state_cases.FIGURE + setup, cell, after="drawn = drawn(); del models, model"
     )
     assert "4 iterations ran in" in found["said"]
+
+
+@marks.needs("matplotlib")
+@pytest.mark.once
+def test_planning_a_loop_does_not_pickle_its_figure(nb):
+    nb.run("""
+        import matplotlib.pyplot as plt, numpy as np
+        class Spy:
+            def __reduce__(self):
+                pickled.append(1)
+                return int, ()
+        pickled, a, b = [], np.zeros(4), np.ones(4)
+        """)
+    nb.run("""
+        %%nbpar --loop
+        fig, axes = plt.subplots(2)
+        fig.spy = Spy()
+        for i in range(2):
+            a[0] = i
+            axes[i].plot(np.cumsum(a + b))
+        """)
+    assert nb.eval("pickled") == []
 
 
 @marks.needs("matplotlib")

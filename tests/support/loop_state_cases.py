@@ -535,6 +535,19 @@ def study(x, ax, scale=2):
 --
 for x, ax in zip(xs, axes.flat):
     y = study(x, ax)
+## a helper whose arguments come from a tuple
+def study(first, x, scale, last, ax):
+    ax.plot([first, there(x) * scale, last])
+--
+for pair, ax in zip([(1, 2), (3, 4), (5, 6)], axes.flat):
+    study(0, *pair, 9, ax=ax)
+## axes that are looked up, and changed through what they hold
+for i in range(2):
+    ax = axes[0, i]
+    ax.plot([0, there(i)])
+    axes[0, i].lines[0].remove()
+    ax.plot([1, there(i)])
+never: started again
 ## helpers within helpers
 def line(ax, y, **style):
     ax.plot([0, y], **style)

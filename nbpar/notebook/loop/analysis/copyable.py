@@ -100,10 +100,7 @@ class Copyable:
             return False
         arrays = [obj for obj in found if objects.dense_bytes(obj)]
         others = analysis.objects_of(n for n in analysis.used if not analysis.is_temporary(n))
-        return not any(
-            values.MutatedObjects([array]).overlaps([obj for obj in others if obj is not array])
-            for array in arrays
-        )
+        return not values.share_memory(arrays, others)
 
     def _in_modules(self) -> set[int]:
         """Return the ids of the globals of the user's modules, and of the modules of the values."""

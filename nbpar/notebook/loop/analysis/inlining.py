@@ -7,6 +7,7 @@ any others. The function's variables get new names, and so do the globals of a m
 import ast
 import builtins
 import inspect
+import itertools
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +15,8 @@ from nbpar.notebook.loop.messages import MODULE_PREFIX, OWN_PREFIX
 from . import inlinable, syntax
 from .syntax import Block
 
+#: This is a parameter's name, or the names of those that a ``*`` argument fills.
+_Target = str | tuple[str, ...]
 _LITERALS = int, float, bool, str, type(None)
 
 
@@ -61,7 +64,8 @@ class Inliner(ast.NodeTransformer):
         if (arguments := self._arguments(found, call, prefix)) is None:
             return []
         body = found.body
-        renamed = {name: prefix + name for name in {*arguments, *syntax.binds(*body)}}
+        parameters = inspect.signature(found.function, follow_wrapped=False).parameters
+        renamed = {name: prefix + name for name in {*parameters, *syntax.binds(*body)}}
         self.added.update(renamed.values())
         for name, value in (found.from_module or {}).items():
             is_builtin = value is vars(builtins).get(name, builtins)
@@ -76,8 +80,10 @@ class Inliner(ast.NodeTransformer):
             elif isinstance(part, ast.ExceptHandler) and part.name:
                 part.name = renamed[part.name]
         lines: Block = []
-        for name, value in arguments.items():
-            lines += syntax.template(f"{renamed[name]} = VALUE", call, VALUE=value)
+        for target, value in arguments.items():
+            is_one = isinstance(target, str)
+            text = f"{prefix}{target}" if is_one else "".join(f"{prefix}{n}, " for n in target)
+            lines += syntax.template(f"{text} = VALUE", call, VALUE=value)
         last = body[-1]
         lines += body[: -1 if isinstance(last, ast.Return) else None]
         result = last.value if isinstance(last, ast.Return) else None
@@ -88,7 +94,7 @@ class Inliner(ast.NodeTransformer):
 
     def _arguments(
         self, found: inlinable.Inlinable, call: ast.Call, prefix: str
-    ) -> dict[str, ast.expr] | None:
+    ) -> dict[_Target, ast.expr] | None:
         """Return each parameter's expression, in the order in which the call evaluates them."""
 
         def held(name: str, value: Any) -> ast.expr:
@@ -97,24 +103,43 @@ class Inliner(ast.NodeTransformer):
             self.lookups[new := f"{prefix}{name}_"] = value
             return syntax.expression(new, call)
 
-        if any(isinstance(a, ast.Starred) for a in call.args) or not all(
-            k.arg for k in call.keywords
-        ):
-            return None
         signature = inspect.signature(found.function, follow_wrapped=False)
-        keywords, parameters = {str(k.arg): k.value for k in call.keywords}, signature.parameters
+        keywords, parameters = (
+            {k.arg: k.value for k in call.keywords if k.arg},
+            signature.parameters,
+        )
+        values = [*(held("cls", kind) for kind in found.bound), *call.args]
+        counts = _parameters_taken(
+            values, [p for p in parameters.values() if p.name not in keywords]
+        )
+        if counts is None or len(keywords) < len(call.keywords):
+            return None
         try:
-            signature.bind(*found.bound, *call.args, **keywords)
+            signature.bind(*range(sum(counts)), **keywords)
         except TypeError:
             return None
-        positional = [*(held("cls", kind) for kind in found.bound), *call.args]
-        given = dict(zip(parameters, positional, strict=False)) | keywords
-        for name, parameter in parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                others = [key for key in keywords if key not in parameters]
+        names, given = iter(parameters), dict[_Target, ast.expr]()
+        for value, count in zip(values, counts, strict=True):
+            if isinstance(value, ast.Starred):
+                given[tuple(itertools.islice(names, count))] = value.value
+            else:
+                given[next(names)] = value
+        given.update({name: value for name, value in keywords.items() if name in parameters})
+        for name in (name for name in names if name not in keywords):
+            if parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+                others = {key: value for key, value in keywords.items() if key not in parameters}
                 keys: list[Any] = [syntax.expression(repr(key), call) for key in others]
-                rest = ast.Dict(keys, [given.pop(key) for key in others])
-                given[name] = ast.copy_location(rest, call)
-            elif name not in given:
-                given[name] = held(name, parameter.default)
+                given[name] = ast.copy_location(ast.Dict(keys, [*others.values()]), call)
+            else:
+                given[name] = held(name, parameters[name].default)
         return given
+
+
+def _parameters_taken(values: list[ast.expr], left: list[inspect.Parameter]) -> list[int] | None:
+    """Return how many parameters each positional argument fills, or None if a ``*`` hides that."""
+    stars = [isinstance(value, ast.Starred) for value in values]
+    open_ = [p for p in left if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = len(open_) - len(values) + 1
+    if any(stars) and (sum(stars) > 1 or rest < 1 or any(p.default is not p.empty for p in open_)):
+        return None
+    return [rest if is_star else 1 for is_star in stars]

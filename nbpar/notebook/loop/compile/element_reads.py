@@ -53,7 +53,7 @@ class ElementReads:
         for name, columns in symbols.unaliased.items():
             writes = [(at, _written(loop.body[at], w)) for at, w in every if w.name == name]
             elements = [e for _, e in writes if e and syntax.reads(e.key) & symbols.bound]
-            if not writes or len(elements) < len(writes):
+            if not writes or len(elements) < len(writes) or name in symbols.kernel_only:
                 continue
             if columns is not None and not any(element.indexer for element in elements):
                 self._names[name] = writes[0][0], None

@@ -65,10 +65,7 @@ class Plan:
         self.namespace, self.hidden = namespace, hidden
         self.observed = observed = observed or Observations()
         # Among the lines of a module's function, the names show which ones draw.
-        replaced = self._written_calls(observed.inlined & observed.from_modules)
-        drawing = observed.drawing - {
-            at for c in replaced for at in range(c.lineno, (c.end_lineno or 0) + 1)
-        }
+        drawing = observed.drawing - self.lines_calling(observed.inlined & observed.from_modules)
         self._choices = Choices(private, changed=observed.changed, drawing=drawing)
         self._plain = chosen = self._split(self._choices, None)
         copies = None
@@ -164,6 +161,10 @@ class Plan:
         place, inlined = (call.lineno, call.col_offset), self.observed.inlined
         places = {(each.lineno, each.col_offset) for each in self._written_calls(inlined)}
         return place in places and ast.unparse(call.func) not in inlined
+
+    def lines_calling(self, functions: frozenset[str]) -> set[int]:
+        calls = self._written_calls(functions)
+        return {at for call in calls for at in range(call.lineno, (call.end_lineno or 0) + 1)}
 
     def _written_calls(self, functions: frozenset[str]) -> list[ast.Call]:
         """Return the calls of these functions in the cell as the user wrote it."""

@@ -140,7 +140,8 @@ def _learn(plan: Plan, found: CannotSplit) -> Observations:
         return replace(
             new, inlined=old.inlined | {*helpers}, from_modules=old.from_modules | from_modules
         )
-    if old.inlined and new == old and not found.stale_copies:
+    draws_elsewhere = found.drawing - old.drawing - plan.lines_calling(old.inlined)
+    if old.inlined and new == old and not (found.stale_copies or draws_elsewhere):
         # A line now stands for several, so it says too little. The modules' functions go first.
         failed = old.inlined & old.from_modules or old.inlined
         return replace(old, inlined=old.inlined - failed, not_inlined=old.not_inlined | failed)

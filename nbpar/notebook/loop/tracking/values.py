@@ -102,7 +102,20 @@ class MutatedObjects:
 
 
 def _memory_of(obj: Any) -> list[tuple[int, int]]:
-    return mutations.spans_of(obj) if objects.nature(type(obj)) == objects.OPAQUE else []
+    """Return where an object's arrays lie. For a part of a figure, that would pickle all of it."""
+    has_arrays = objects.nature(type(obj)) == objects.OPAQUE and not is_figure_part(obj)
+    return mutations.spans_of(obj) if has_arrays else []
+
+
+def share_memory(arrays: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Return whether any of the arrays has memory in common with another object of the others."""
+    own = [(array, span) for array in arrays for span in _memory_of(array)]
+    spans = ((obj, span) for obj in others for span in _memory_of(obj)) if own else ()
+    return any(
+        obj is not array and low < end and start < high
+        for obj, (low, high) in spans
+        for array, (start, end) in own
+    )
 
 
 def is_progress_bar(value: Any) -> bool:

@@ -97,7 +97,7 @@ def test_drawing_leaves_the_work_in_the_workers(nb, case):
 @pytest.mark.local("Its module is in a folder that only the kernel has.")
 @each(state_cases.DRAWING_AS_A_WHOLE)
 def test_a_function_whose_lines_cannot_be_split_draws_as_a_whole(nb, case):
-    after = "drawn = drawn(); plt.rcdefaults()"
+    after = f"drawn = drawn(); plt.rcdefaults(); {case.after}"
     found = compare(nb, state_cases.FIGURE + case.setup, case.cell, after=after)
     assert "; `charts.study(" in found["said"]
 
@@ -126,6 +126,28 @@ for model, ax in zip(models, axes.flat):
         nb, state_cases.FIGURE + setup, cell, after="drawn = drawn(); del models, model"
     )
     assert "4 iterations ran in" in found["said"]
+
+
+@marks.needs("matplotlib")
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("body", "call", "error", "says"),
+    [
+        ("if x < 2: y = pow(x, 2)\n ax.plot([y])", "x", "UnboundLocalError", "'y'"),
+        ("if x < 2: y = pow(x, 2)\n y += 1\n ax.plot([0])", "x", "UnboundLocalError", "'y'"),
+        ("y = pow(x, 2)\n if x < 2: t = ax.title\n t.set_text(y)", "x", "UnboundLocalError", "'t'"),
+        ("ax.plot([pow(x, 2)])", "*[x] * (1 + x // 2)", "TypeError", "study() needs 1"),
+        ("ax.plot([1 / (x - 2)])\n if x: return", "x", "ZeroDivisionError", "division"),
+    ],
+)  # fmt: skip
+def test_a_helper_that_draws_fails_as_in_a_plain_cell(nb, body, call, error, says):
+    nb.run(f"import matplotlib.pyplot as plt\ndef study(x, ax):\n {body}")
+    loop = f"for x, ax in enumerate(plt.subplots(4)[1]):\n    study({call}, ax=ax)\n    done = x"
+    reply = nb.fail(f"%%nbpar --loop\n{loop}", error)
+    assert says in reply.message
+    assert "During handling" not in reply.traceback
+    assert "((2, 2))" not in reply.traceback
+    assert nb.eval("x") == 2
 
 
 @marks.needs("matplotlib")

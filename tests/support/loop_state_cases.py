@@ -548,6 +548,15 @@ for i in range(2):
     axes[0, i].lines[0].remove()
     ax.plot([1, there(i)])
 never: started again
+## a helper whose variable is set in an inner loop
+def study(x, ax):
+    for step in range(1 + x):
+        y = there(step)
+    ax.plot([0, y])
+    return y
+--
+for x, ax in zip(xs, axes.flat):
+    out.append(study(x, ax))
 ## helpers within helpers
 def line(ax, y, **style):
     ax.plot([0, y], **style)
@@ -702,6 +711,57 @@ module('''
     def study(x, ax):
         widen(x)
         ax.set_title(str(ax.plot([0, 1])[0].get_linewidth()))
+    ''')
+--
+for x, ax in zip(xs, axes.flat):
+    charts.study(there(x), ax)
+## a module's function that changes a library's setting
+module('''
+    import numpy as np
+    def study(x, ax):
+        np.set_printoptions(precision=x)
+        ax.set_title(str(np.array([np.pi])))
+    ''')
+--
+for x, ax in zip(xs, axes.flat):
+    charts.study(there(x), ax)
+after: np.set_printoptions(precision=8)
+## a module's function whose class keeps a count
+module('''
+    class Count:
+        n = 0
+        @classmethod
+        def next(cls):
+            cls.n += 1
+            return cls.n
+    def study(x, ax):
+        y = pow(x, Count.next())
+        ax.plot([0, y])
+    ''')
+--
+for x, ax in zip(xs, axes.flat):
+    charts.study(there(x), ax)
+## a function that handles an error of its drawing
+module('''
+    def study(x, ax):
+        try:
+            y = pow(x, 2)
+            ax.plot([0, y], color="none such" if x == 2 else "red")
+        except ValueError:
+            print("failed", x)
+    ''')
+--
+for x, ax in zip(xs, axes.flat):
+    charts.study(there(x), ax)
+## a function whose formula names its own variable
+module('''
+    import sys
+    def fit(text):
+        caller = sys._getframe(1)
+        return eval(text.partition("~")[2], caller.f_globals, caller.f_locals)
+    def study(total, ax):
+        y = fit("y ~ abs(total)")
+        ax.plot([0, y])
     ''')
 --
 for x, ax in zip(xs, axes.flat):

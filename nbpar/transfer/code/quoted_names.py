@@ -42,6 +42,20 @@ _RUNS_PYTHON = frozenset({"eval", "exec", "globals"})
 #: The class of a table has one of these attributes.
 _TABLE_MARKS = "__arrow_c_stream__", "__dataframe__", "__array_interface__", "columns", "schema"
 _SMALL_BYTES = 64 << 10
+#: A function that mentions one of these may be handed a formula or a query to evaluate.
+_EVALUATORS = re.compile(r"formula|dmatri|model_matrix|patsy|numexpr|duckdb|sql", re.IGNORECASE)
+
+
+def may_quote_own_names(function: FunctionType) -> bool:
+    """Return whether a library may look up the function's variables by the words in a string."""
+    code, scope = function.__code__, function.__globals__
+    names = names_in(code)
+    used = (value for name in names.reads if is_code(value := scope.get(name)) or callable(value))
+    homes = (str(getattr(value, part, "")) for value in used for part in ("__name__", "__module__"))
+    texts = (text for text, use in strings_in(code).strings if not _SHOWS.fullmatch(use))
+    return any(map(_EVALUATORS.search, (*names.mentioned, *code.co_varnames, *homes))) or any(
+        read_constant(text).syntax in (Syntax.FORMULA, Syntax.SQL) for text in texts
+    )
 
 
 class QuotedNames:

@@ -15,7 +15,11 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from nbpar.notebook.loop.tracking.objects import is_simple
+from nbpar.notebook.loop.tracking.values import is_plotter
+from nbpar.runtime.sync.libraries.known import CARRIED_NAMES
+from nbpar.runtime.sync.libraries.verbs import verb_of
 from nbpar.transfer.code.code_names import nested
+from nbpar.transfer.code.quoted_names import may_quote_own_names
 from . import syntax
 
 #: A function with one of these means something else when its variables are the notebook's.
@@ -49,6 +53,8 @@ def find(called: ast.expr, namespace: dict[str, Any]) -> Inlinable | None:
     if not isinstance(node, ast.FunctionDef) or node.args.vararg:
         return None
     if any(_needs_its_function(part, node) for part in syntax.walk(*node.body)):
+        return None
+    if may_quote_own_names(function) or _changes_a_setting(node.body, function.__globals__):
         return None
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     if not all(map(_is_fixed, defaults)):
@@ -101,12 +107,27 @@ def _read_file(file: str, text: str) -> tuple[list[CodeType], set[str]]:
     return list(nested(compile(tree, file, "exec", dont_inherit=True))), rebound
 
 
+def _changes_a_setting(block: syntax.Block, scope: dict[str, Any]) -> bool:
+    """Return whether a line such as ``np.set_printoptions(2)`` would be lost with a worker."""
+    undone = {id(n) for w in syntax.walk(*block) if type(w) is ast.With for n in ast.walk(w)}
+    for node in syntax.walk(*block):
+        if type(node) is ast.Expr and type(node.value) is ast.Call and id(node) not in undone:
+            root, _ = syntax.root_of(node.value.func) or ("", 0)
+            name, owner = syntax.callee(node.value), scope.get(root)
+            is_setting = name in CARRIED_NAMES or verb_of(name).changes_state
+            if is_setting and isinstance(owner, ModuleType) and not is_plotter(owner):
+                return True
+    return False
+
+
 def _needs_its_function(part: ast.AST, definition: ast.FunctionDef) -> bool:
     """Return whether a part of a function would mean something else among the loop's own lines."""
     match part:
         case ast.Return():
             return part is not definition.body[-1]
         case ast.alias(name, None) if "." in name:
+            return True
+        case ast.Name(_, ast.Del()):
             return True
         case ast.ImportFrom(level=level):
             return level > 0

@@ -11,12 +11,16 @@ import itertools
 from collections.abc import Collection
 from typing import Any
 
+from nbpar.notebook import name_usage
+from nbpar.notebook.loop import inlined_calls
 from nbpar.notebook.loop.messages import MODULE_PREFIX, OWN_PREFIX
 from . import inlinable, syntax
 from .syntax import Block
 
 #: This is a parameter's name, or the names of those that a ``*`` argument fills.
 _Target = str | tuple[str, ...]
+#: The two underscores mark these as calls that take no time.
+_UNSET, _SPREAD = f"_{OWN_PREFIX}unset", f"_{OWN_PREFIX}spread"
 _LITERALS = int, float, bool, str, type(None)
 
 
@@ -71,6 +75,7 @@ class Inliner(ast.NodeTransformer):
             is_builtin = value is vars(builtins).get(name, builtins)
             if not is_builtin or name in self._namespace or name in self._bound:
                 renamed[name], self.lookups[prefix + name] = prefix + name, value
+        body = self._starting_unset(body, {*parameters}, call)
         for part in syntax.walk(*body):
             ast.copy_location(part, call)
             if isinstance(part, ast.Name):
@@ -81,9 +86,12 @@ class Inliner(ast.NodeTransformer):
                 part.name = renamed[part.name]
         lines: Block = []
         for target, value in arguments.items():
-            is_one = isinstance(target, str)
-            text = f"{prefix}{target}" if is_one else "".join(f"{prefix}{n}, " for n in target)
-            lines += syntax.template(f"{text} = VALUE", call, VALUE=value)
+            form = f"{prefix}{target} = VALUE"
+            if isinstance(target, tuple):
+                self.lookups[_SPREAD] = inlined_calls.spread
+                names = "".join(f"{prefix}{name}, " for name in target)
+                form = f"{names}= {_SPREAD}(VALUE, {len(target)}, {found.function.__name__!r})"
+            lines += syntax.template(form, call, VALUE=value)
         last = body[-1]
         lines += body[: -1 if isinstance(last, ast.Return) else None]
         result = last.value if isinstance(last, ast.Return) else None
@@ -91,6 +99,16 @@ class Inliner(ast.NodeTransformer):
         self.added.add(name)
         lines += syntax.template(f"{name} = VALUE", call, VALUE=value)
         return [*lines, syntax.with_name_for([call], name, statement)]
+
+    def _starting_unset(self, body: Block, parameters: set[str], call: ast.Call) -> Block:
+        """Return the lines so that no variable can be read with its value from an earlier call."""
+        names = name_usage.analyse(body).reads.keys() & syntax.binds(*body) - parameters
+        if not names:
+            return body
+        self.lookups[_UNSET] = inlined_calls.unset
+        resets = "".join(f"{name} = {_UNSET}\n" for name in sorted(names))
+        checked = _ReadChecker(names).visit(ast.Module(body, []))
+        return [*syntax.template(resets, call), *checked.body]
 
     def _arguments(
         self, found: inlinable.Inlinable, call: ast.Call, prefix: str
@@ -133,6 +151,28 @@ class Inliner(ast.NodeTransformer):
             else:
                 given[name] = held(name, parameters[name].default)
         return given
+
+
+class _ReadChecker(ast.NodeTransformer):
+    """This makes each read of one of the names fail if that has not been set."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+
+    def _checked(self, node: ast.Name) -> ast.expr:
+        form = f"{node.id} if {node.id} is not {_UNSET} else {_UNSET}({node.id!r})"
+        return syntax.expression(form, node)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return (
+            self._checked(node) if node.id in self._names and type(node.ctx) is ast.Load else node
+        )
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        self.generic_visit(node)
+        if isinstance(node.target, ast.Name) and node.target.id in self._names:
+            return [ast.Expr(self._checked(node.target)), node]
+        return node
 
 
 def _parameters_taken(values: list[ast.expr], left: list[inspect.Parameter]) -> list[int] | None:

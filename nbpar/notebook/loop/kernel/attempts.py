@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbpar.errors import TransferError
+from nbpar.notebook.loop.analysis import syntax
 from nbpar.notebook.loop.analysis.outline import outline_of
 from nbpar.notebook.loop.analysis.rewriter import LoopRewriter
 from nbpar.notebook.loop.compile.plan import Observations, Plan
@@ -62,8 +63,10 @@ class Attempts:
                 raise NotSplit(found, self.items, has_begun=True)
             # What the workers were seen to do explains more than what followed from it.
             seen = seen or (found if found.teaches else None)
-            if not self._plan or observed == (observed := _learn(self._plan, found)):
+            if not self._plan or (before := observed) == (observed := _learn(self._plan, found)):
                 break
+            if observed.not_inlined != before.not_inlined:
+                seen = None  # It may have been among lines that the workers no longer run.
         raise NotSplit(seen or found, self.items, self._runs > 0)
 
     def _try(self, observed: Observations) -> Outcome:
@@ -99,6 +102,9 @@ class Attempts:
         is_held_up = any(plan.is_from_inlining(c.call) for c in refusals.dependent_calls(plan))
         if observed.inlined and (is_held_up or not plan.split.has_calls):
             raise CannotSplit("a function's lines gain nothing")
+        tries = (n for n in syntax.walk(*plan.programs.kernel_body) if isinstance(n, ast.Try))
+        if observed.inlined and plan.lines_calling(observed.inlined) & {n.lineno for n in tries}:
+            raise CannotSplit("a function would handle the errors of both its work and its drawing")
         if not self.is_only and not plan.split.has_work and not refusals.dependent_calls(plan):
             raise NotSplit(None, self.items, self._runs > 0)
         refusals.check(plan)

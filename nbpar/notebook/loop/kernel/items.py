@@ -188,7 +188,12 @@ class LoopItems:
 
     def name(self, index: int) -> str:
         """Return what messages call an item."""
-        return self.feed.name(index, self[index])
+        item, target, hidden = self[index], self._plan.loop.target, self._plan.hidden
+        names = [getattr(part, "id", "") for part in getattr(target, "elts", ())]
+        if type(item) is tuple and len(names) == len(item) and not hidden.issuperset(names):
+            own = [part for name, part in zip(names, item, strict=True) if name not in hidden]
+            item = item if len(own) == len(item) else own[0] if len(own) == 1 else tuple(own)
+        return self.feed.name(index, item)
 
     def confirm(self, index: int, *, matters: bool, may_change: bool) -> None:
         """Raise unless the item is what a serial loop would get at this point.

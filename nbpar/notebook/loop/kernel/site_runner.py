@@ -65,15 +65,18 @@ class SiteRunner:
                 raise UsageError(f"--private {min(unknown)}: the notebook has no `{min(unknown)}`.")
         if request.options.worker_count == 0:
             return serial.run(request, loop, items)
+        outcome: summary.Outcome | NotSplit
         try:
             record = self.records.begin(site)
             outcome = Attempts(request, loop, items, hidden, record, is_only).run()
         except NotSplit as left:
-            self.records.discard(site)
-            return self._without_splitting(request, site, loop, left)
+            outcome = left.with_traceback(None)  # Here, the user's errors would be chained to it.
         except LoopError as error:
             self.refusal = error
             raise
+        if isinstance(outcome, NotSplit):
+            self.records.discard(site)
+            return self._without_splitting(request, site, loop, outcome)
         self.has_found_work = True
         self.summaries.add(site, outcome)
         self._note_time(site, time.monotonic() - began)

@@ -58,7 +58,7 @@ class WriteGuard:
         self._snapshot.add("dataset", dataset, code=True)
         #: A quick check covers only these, which both programs read.
         self._both = Snapshot(self._free, receiver.mapped)
-        self._both_names = [name for name in program.read_by_both if name in namespace]
+        self._both_names = [name for name in program.read_by_both if name in self._globals]
         for name in self._both_names:
             self._both.add(name, namespace[name], code=True)
         both = set(program.read_by_both)

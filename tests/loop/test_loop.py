@@ -352,3 +352,28 @@ def test_with_a_seed_no_two_runs_in_a_cell_draw_the_same_numbers(nb):
     """
     assert len(set(first := nb.eval(cell))) == 9
     assert nb.eval(cell) == first
+
+
+@pytest.mark.once
+def test_an_inner_loop_finds_out_only_once_how_it_can_be_split(nb):
+    nb.run("""
+        from nbpar.notebook.loop.kernel.loop_runner import LoopRunner
+        runs, execute = [], LoopRunner.execute
+        LoopRunner.execute = lambda runner: runs.append(1) or execute(runner)
+        box = {"x": 0}
+        def work(x):
+            box["x"] = x
+            return box["x"] * 2
+        """)
+    cell = "%%nbpar --loop\nwhile len(out) < rounds:\n    out.append([work(x) for x in range(4)])"
+    counts = []
+    try:
+        for rounds in (1, 4):
+            nb.run(f"out, rounds = [], {rounds}; runs.clear()")
+            nb.run(cell)
+            counts.append(nb.eval("len(runs)"))
+    finally:
+        nb.run("LoopRunner.execute = execute")
+    assert counts[0] > 1
+    assert counts[1] == counts[0] + 3
+    assert nb.eval("out, box") == ([[0, 2, 4, 6]] * 4, {"x": 3})

@@ -46,17 +46,20 @@ class Attempts:
     hidden: frozenset[str]
     record: LoopRecord | None
     #: Without this, a loop that has no work for the workers is left to run as it is.
-    is_only: bool = True
+    is_only: bool
+    #: This is what an earlier run of the same loop has shown. `run` adds to it.
+    observed: Observations
 
     def run(self) -> Outcome:
         """Run the loop, or raise `NotSplit`."""
-        observed = self.record.observed if self.record else Observations()
+        observed = self.record.observed if self.record else self.observed
         seen: CannotSplit | None = None
         self._runs = 0
         for _ in range(_MOST_TRIES):
             self._plan: Plan | None = None
             try:
-                return self._try(observed)
+                outcome, self.observed = self._try(observed), observed
+                return outcome
             except CannotSplit as caught:
                 found = caught.with_traceback(None)
             if found.is_final:

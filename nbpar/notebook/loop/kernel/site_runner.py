@@ -11,7 +11,7 @@ from nbpar.errors import LoopError
 from nbpar.notebook.loop.analysis import comprehensions, syntax
 from nbpar.notebook.loop.analysis.outline import Outline
 from nbpar.notebook.loop.analysis.sites import Site
-from nbpar.notebook.loop.compile.plan import Plan
+from nbpar.notebook.loop.compile.plan import Observations, Plan
 from nbpar.notebook.loop.tracking.undo import Undo
 from . import frame_apply, refusals, serial, summary
 from .attempts import Attempts, NotSplit
@@ -35,6 +35,8 @@ class SiteRunner:
         self.refusal: LoopError | None = None
         self.has_found_work = request.options.worker_count == 0
         self._quick_runs = dict.fromkeys(sites, 0)
+        #: A loop that runs many times need not find out each time how it can be split.
+        self._observed = dict.fromkeys(sites, Observations())
         #: This has the cell's own loop if it has one, and then each other run that has begun.
         top = [site for site in sites if site.node in request.source.tree.body]
         self._runs = top if len(top) == 1 else []
@@ -68,7 +70,8 @@ class SiteRunner:
         outcome: summary.Outcome | NotSplit
         try:
             record = self.records.begin(site)
-            outcome = Attempts(request, loop, items, hidden, record, is_only).run()
+            attempts = Attempts(request, loop, items, hidden, record, is_only, self._observed[site])
+            outcome, self._observed[site] = attempts.run(), attempts.observed
         except NotSplit as left:
             outcome = left.with_traceback(None)  # Here, the user's errors would be chained to it.
         except LoopError as error:

@@ -122,14 +122,11 @@ class Inliner(ast.NodeTransformer):
             return syntax.expression(new, call)
 
         signature = inspect.signature(found.function, follow_wrapped=False)
-        keywords, parameters = (
-            {k.arg: k.value for k in call.keywords if k.arg},
-            signature.parameters,
-        )
+        parameters = signature.parameters
+        keywords = {k.arg: k.value for k in call.keywords if k.arg}
         values = [*(held("cls", kind) for kind in found.bound), *call.args]
-        counts = _parameters_taken(
-            values, [p for p in parameters.values() if p.name not in keywords]
-        )
+        left = [parameter for name, parameter in parameters.items() if name not in keywords]
+        counts = _parameters_taken(values, left)
         if counts is None or len(keywords) < len(call.keywords):
             return None
         try:
@@ -164,9 +161,8 @@ class _ReadChecker(ast.NodeTransformer):
         return syntax.expression(form, node)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return (
-            self._checked(node) if node.id in self._names and type(node.ctx) is ast.Load else node
-        )
+        is_read = node.id in self._names and type(node.ctx) is ast.Load
+        return self._checked(node) if is_read else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         self.generic_visit(node)

@@ -129,7 +129,7 @@ def observe(setup, cell, flags, after, skipped=()):
             skipped = {*PYTHONS_OWN.split(), *skipped, *excused(said)}
             seen, names = {}, sorted(space.keys() - before.keys() - skipped)
             state = {name: describe(space[name], seen) for name in names}
-            for name in sorted(os.listdir()):
+            for name in sorted({*os.listdir()} - {"__pycache__"}):
                 with open(name) as file:
                     state[f"file {name}"] = file.read()
         finally:

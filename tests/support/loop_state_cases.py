@@ -511,9 +511,7 @@ def module(text):
     pathlib.Path("charts.py").write_text(textwrap.dedent(text))
     sys.modules.pop("charts", None)
     sys.path.insert(0, os.getcwd())
-    sys.dont_write_bytecode, before = True, sys.dont_write_bytecode
     charts = importlib.import_module("charts")
-    sys.dont_write_bytecode = before
     sys.path.remove(os.getcwd())
 """
 

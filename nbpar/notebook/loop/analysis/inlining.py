@@ -65,10 +65,10 @@ class Inliner(ast.NodeTransformer):
         if found.from_module is not None and self._depth > 1:
             return []  # The kernel can take over its variables only between the body's statements.
         prefix = f"{OWN_PREFIX if found.from_module is None else MODULE_PREFIX}{len(self.added)}_"
-        if (arguments := self._arguments(found, call, prefix)) is None:
+        signature = inspect.signature(found.function, follow_wrapped=False)
+        if (arguments := self._arguments(signature, found.bound, call, prefix)) is None:
             return []
-        body = found.body
-        parameters = inspect.signature(found.function, follow_wrapped=False).parameters
+        body, parameters = found.body, signature.parameters
         renamed = {name: prefix + name for name in {*parameters, *syntax.binds(*body)}}
         self.added.update(renamed.values())
         for name, value in (found.from_module or {}).items():
@@ -111,7 +111,7 @@ class Inliner(ast.NodeTransformer):
         return [*syntax.template(resets, call), *checked.body]
 
     def _arguments(
-        self, found: inlinable.Inlinable, call: ast.Call, prefix: str
+        self, signature: inspect.Signature, bound: tuple[type, ...], call: ast.Call, prefix: str
     ) -> dict[_Target, ast.expr] | None:
         """Return each parameter's expression, in the order in which the call evaluates them."""
 
@@ -121,10 +121,9 @@ class Inliner(ast.NodeTransformer):
             self.lookups[new := f"{prefix}{name}_"] = value
             return syntax.expression(new, call)
 
-        signature = inspect.signature(found.function, follow_wrapped=False)
         parameters = signature.parameters
         keywords = {k.arg: k.value for k in call.keywords if k.arg}
-        values = [*(held("cls", kind) for kind in found.bound), *call.args]
+        values = [*(held("cls", kind) for kind in bound), *call.args]
         left = [parameter for name, parameter in parameters.items() if name not in keywords]
         counts = _parameters_taken(values, left)
         if counts is None or len(keywords) < len(call.keywords):

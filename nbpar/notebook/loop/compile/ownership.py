@@ -81,7 +81,10 @@ class Ownership:
         return self.symbols.is_work(node, self.figures)
 
     def is_drawing(self, name: str) -> bool:
-        return name in self.symbols.figures | self.figures | self.drawn_with or name == "plt"
+        return name in self.symbols.figures or name == "plt" or self._comes_from_drawing(name)
+
+    def _comes_from_drawing(self, name: str) -> bool:
+        return name in self.figures or name in self.drawn_with
 
     def effect_behind(self, name: str) -> str | None:
         """Return what a call does that is in the kernel for this name, unless it is a variable's."""
@@ -90,7 +93,9 @@ class Ownership:
         return "draws" if self.is_drawing(name) else None
 
     def is_kernel_only(self, name: str) -> bool:
-        return name in self.symbols.kernel_only | self.figures | self.drawn_with or name in IMPLICIT
+        return (
+            name in self.symbols.kernel_only or name in IMPLICIT or self._comes_from_drawing(name)
+        )
 
 
 def _place(node: ast.AST) -> tuple[int, ...]:

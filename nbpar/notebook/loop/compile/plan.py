@@ -33,9 +33,10 @@ class Observations:
     #: This is set if the copies can only be predicted by repeating an iteration.
     must_repeat: bool = False
     #: The calls of these functions, named as the loop writes them, are replaced by their lines.
-    #: Some are functions of modules. For the last ones, that was tried and has failed.
     inlined: frozenset[str] = frozenset()
+    #: These among them are functions of modules.
     from_modules: frozenset[str] = frozenset()
+    #: For these, that was tried and has failed.
     not_inlined: frozenset[str] = frozenset()
 
 
@@ -65,7 +66,7 @@ class Plan:
         self.namespace, self.hidden = namespace, hidden
         self.observed = observed = observed or Observations()
         # Among the lines of a module's function, the names show which ones draw.
-        drawing = observed.drawing - self.lines_calling(observed.inlined & observed.from_modules)
+        drawing = observed.drawing - self.lines_calling(observed.from_modules)
         self._choices = Choices(private, changed=observed.changed, drawing=drawing)
         self._plain = chosen = self._split(self._choices, None)
         copies = None

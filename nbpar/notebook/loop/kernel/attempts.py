@@ -102,12 +102,8 @@ class Attempts:
             raise CannotSplit("its items share a model", collecting=frozenset(models))
         if plan.to_inline:
             raise CannotSplit("a function both computes and draws")
-        is_held_up = any(plan.is_from_inlining(c.call) for c in refusals.dependent_calls(plan))
-        if observed.inlined and (is_held_up or not plan.split.has_calls):
-            raise CannotSplit("a function's lines gain nothing")
-        tries = (n for n in syntax.walk(*plan.programs.kernel_body) if isinstance(n, ast.Try))
-        if observed.inlined and plan.lines_calling(observed.inlined) & {n.lineno for n in tries}:
-            raise CannotSplit("a function would handle the errors of both its work and its drawing")
+        if observed.inlined:
+            _check_inlining(plan)
         if not self.is_only and not plan.split.has_work and not refusals.dependent_calls(plan):
             raise NotSplit(None, self.items, self._runs > 0)
         refusals.check(plan)
@@ -138,6 +134,16 @@ class Attempts:
             raise CannotSplit(str(error).partition("\n")[0]) from None
 
 
+def _check_inlining(plan: Plan) -> None:
+    """Raise `CannotSplit` if the functions whose lines stand in the loop had better run whole."""
+    is_held_up = any(plan.is_from_inlining(each.call) for each in refusals.dependent_calls(plan))
+    if is_held_up or not plan.split.has_calls:
+        raise CannotSplit("a function's lines gain nothing")
+    tries = {n.lineno for n in syntax.walk(*plan.programs.kernel_body) if isinstance(n, ast.Try)}
+    if tries & plan.lines_calling(plan.observed.inlined):
+        raise CannotSplit("a function would handle the errors of both its work and its drawing")
+
+
 def _learn(plan: Plan, found: CannotSplit) -> Observations:
     """Return the observations after a try that failed. They are the same if nothing else can help."""
     old, copies, choices = plan.observed, plan.program.copies, plan.programs.symbols.choices
@@ -152,8 +158,9 @@ def _learn(plan: Plan, found: CannotSplit) -> Observations:
     draws_elsewhere = found.drawing - old.drawing - plan.lines_calling(old.inlined)
     if old.inlined and new == old and not (found.stale_copies or draws_elsewhere):
         # A line now stands for several, so it says too little. The modules' functions go first.
-        failed = old.inlined & old.from_modules or old.inlined
-        return replace(old, inlined=old.inlined - failed, not_inlined=old.not_inlined | failed)
+        failed = old.from_modules or old.inlined
+        left, not_inlined = old.inlined - failed, old.not_inlined | failed
+        return replace(old, inlined=left, from_modules=frozenset(), not_inlined=not_inlined)
     new = replace(new, drawing=old.drawing | found.drawing)
     if new != old or not copies:
         return new

@@ -68,7 +68,7 @@ class ChunkQueue:
     ) -> None:
         self.seeding = SeedingCheck(plan)
         #: If both sides run lines of a module's function, the workers must leave modules unchanged.
-        self._shares_modules = bool(plan.observed.inlined & plan.observed.from_modules)
+        self._shares_modules = bool(plan.observed.from_modules)
         self._driver, self._items, self._replay = driver, items, replay
         self._files, self._record, self._own = files, record, replay.own
         self._pending: deque[Arrival] = deque()

@@ -190,9 +190,10 @@ class LoopItems:
         """Return what messages call an item."""
         item, target, hidden = self[index], self._plan.loop.target, self._plan.hidden
         names = [getattr(part, "id", "") for part in getattr(target, "elts", ())]
-        if type(item) is tuple and len(names) == len(item) and not hidden.issuperset(names):
+        if type(item) is tuple and len(names) == len(item):
             own = [part for name, part in zip(names, item, strict=True) if name not in hidden]
-            item = item if len(own) == len(item) else own[0] if len(own) == 1 else tuple(own)
+            if 0 < len(own) < len(item):  # The other parts were added when the loop was rewritten.
+                item = own[0] if len(own) == 1 else tuple(own)
         return self.feed.name(index, item)
 
     def confirm(self, index: int, *, matters: bool, may_change: bool) -> None:

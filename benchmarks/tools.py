@@ -25,9 +25,9 @@ TOOLS = {
         from itertools import repeat
         from loky import get_reusable_executor
         def pmap(fn, items, *data):
-            pool, chunk = get_reusable_executor(4, timeout=300), max(1, len(items) // 64)
+            pool, chunk = get_reusable_executor(WORKERS, timeout=300), max(1, len(items) // 64)
             return list(pool.map(fn, items, *map(repeat, data), chunksize=chunk))
-        def close(): get_reusable_executor(4, timeout=300).shutdown()
+        def close(): get_reusable_executor(WORKERS, timeout=300).shutdown()
         """,
     "multiprocess": """
         import dill, multiprocess

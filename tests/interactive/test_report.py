@@ -33,6 +33,7 @@ CAUSES = [
     ("nbpar.map(time.sleep, [0.1] * 8 + [0.8])", "straggler", "item 8 (0.8)", "put it first"),
     ("nbpar.spawn(lambda rank: time.sleep(0.1 + rank))", "straggler", "rank 1", "more evenly"),
     ("nbpar.map(time.sleep, [0.01] * 8 + [30], timeout=1, errors='collect')", "straggler", "item 8 (30), which was cut off after 1.", "did not finish"),
+    ("nbpar.map(lambda n: time.sleep(0.01 if n < 8 else 1.5 if os.path.exists('tried') else 0.3) or (n == 8 and not os.path.exists('tried') and (open('tried', 'w'), os._exit(1))), range(9), retries=1)", "straggler", "item 8, which took 1.", "split it"),
     ("import joblib; joblib.Parallel(cpus, 'nbpar')(joblib.delayed(spin)(0.1) for _ in range(8 * cpus))", "computing", "in your code", "%prun"),
     ("nbpar.map(time.sleep, [0.4] * 3)", "few items", "only 3 items", "smaller items"),
     ("table = {n: [n] for n in range(300_000)}; nbpar.map(lambda n: table[n], range(4))", "large variable", "`table` (", "table = nbpar.share(table)"),

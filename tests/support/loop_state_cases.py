@@ -517,6 +517,14 @@ def module(text):
 
 #: Each of these calls `there`, which fails if the loop is split and it runs in the notebook.
 DRAWING = parse(r"""
+## a keyword with the name of a positional-only parameter
+def study(a, /, ax, **more):
+    y = pow(there(a), 2)
+    ax.plot([y, more["a"], more["more"]])
+    return y
+--
+for x, ax in zip(xs, axes.flat):
+    out.append(study(x, ax, a=10, more=20))
 ## a helper that only draws
 def draw(y):
     plt.figure()
@@ -718,6 +726,18 @@ module('''
     import numpy as np
     def study(x, ax):
         np.set_printoptions(precision=x)
+        ax.set_title(str(np.array([np.pi])))
+    ''')
+--
+for x, ax in zip(xs, axes.flat):
+    charts.study(there(x), ax)
+after: np.set_printoptions(precision=8)
+## a module's function that changes a library's setting inside a block that does not undo it
+module('''
+    import numpy as np
+    def study(x, ax):
+        with np.errstate(all="ignore"):
+            np.set_printoptions(precision=x)
         ax.set_title(str(np.array([np.pi])))
     ''')
 --

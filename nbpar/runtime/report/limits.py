@@ -164,7 +164,7 @@ class _Causes:
         others = (self._work - slowest.seconds) / max(1, self._calls - (not figures.was_stopped))
         seconds = min(self._idle_at_end, slowest.seconds)
         is_slow = slowest.seconds > (1.5 if is_rank else 3) * others
-        if is_slow and slowest.position in self._run.timeline.unfinished:
+        if is_slow and slowest.was_cut_off:
             cause = (
                 f"The other workers had to wait for {slowest.name}, which was cut off "
                 f"after {duration(slowest.seconds)}"

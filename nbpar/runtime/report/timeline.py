@@ -43,6 +43,8 @@ class SlowItem(NamedTuple):
     position: int
     name: str
     worker: int
+    #: Whether this try was cut off, by a time-out, a crash or the run's end.
+    was_cut_off: bool = False
 
 
 def _joined(spans: list[RawSpan]) -> list[RawSpan]:
@@ -70,8 +72,6 @@ class Timeline:
         #: By worker, the CPU time of the user's code. It lacks that of a chunk that was cut off.
         self.cpu_seconds: defaultdict[int, float] = defaultdict(float)
         self.has_cut_chunk = False
-        #: The positions of the slowest items that were cut off, by a time-out, a crash or the run's end.
-        self.unfinished: set[int] = set()
         #: Whether another run was going on when this one began or ended.
         self.had_company = False
         #: The seconds in which the kernel pickled the variables.
@@ -136,12 +136,14 @@ class Timeline:
         self.variable_seconds += now - since
         self.lanes[rank].append((since, now, 0.0, 0.0, 0.0, now - since))
 
-    def note_item(self, rank: int, index: int, seconds: float, name: Callable[[], str]) -> None:
+    def note_item(
+        self, rank: int, index: int, seconds: float, name: Callable[[], str], *, cut_off: bool
+    ) -> None:
         """Keep an item if it is among the slowest so far. Only then is its ``name`` needed."""
         if len(self.slowest) < _SLOWEST_KEPT:
-            heapq.heappush(self.slowest, SlowItem(seconds, index, name(), rank))
+            heapq.heappush(self.slowest, SlowItem(seconds, index, name(), rank, cut_off))
         elif seconds > self.slowest[0].seconds:
-            heapq.heapreplace(self.slowest, SlowItem(seconds, index, name(), rank))
+            heapq.heapreplace(self.slowest, SlowItem(seconds, index, name(), rank, cut_off))
 
 
 class FinishedRun(NamedTuple):

@@ -14,19 +14,19 @@ _WORTH_NAMING = 0.02
 
 
 def _note_item(
-    timeline: Timeline, rank: int, feed: Feed, chunk: Chunk, index: int, seconds: float
+    timeline: Timeline, rank: int, feed: Feed, chunk: Chunk, index: int, seconds: float, *, cut_off: bool
 ) -> None:
     if chunk.start <= index < chunk.end:
         name = feed.name_call if seconds >= _WORTH_NAMING else feed.name_quickly
         start = feed.call_range(chunk, index).start
-        timeline.note_item(rank, start, seconds, functools.partial(name, chunk, start))
+        timeline.note_item(rank, start, seconds, functools.partial(name, chunk, start), cut_off=cut_off)
 
 
 def note_slowest(
     timeline: Timeline, handle: WorkerHandle, feed: Feed, chunk: Chunk, outcome: ChunkOutcome
 ) -> None:
     for seconds, index in outcome.slowest:
-        _note_item(timeline, handle.rank, feed, chunk, index, seconds)
+        _note_item(timeline, handle.rank, feed, chunk, index, seconds, cut_off=False)
 
 
 def note_unfinished(timeline: Timeline, handle: WorkerHandle, feed: Feed) -> None:
@@ -38,8 +38,5 @@ def note_unfinished(timeline: Timeline, handle: WorkerHandle, feed: Feed) -> Non
         packing, timeline.has_cut_chunk = handle.packing_seconds, True
         timeline.add(handle.rank, (since, now, 0.0, packing, now - since - packing, 0.0))
         if handle.clock >= _WORTH_NAMING:
-            index = feed.call_range(chunk, handle.current_index(chunk)).start
-            _note_item(timeline, handle.rank, feed, chunk, index, handle.clock)
-            timeline.unfinished = {index, *timeline.unfinished} & {
-                i.position for i in timeline.slowest
-            }
+            index = handle.current_index(chunk)
+            _note_item(timeline, handle.rank, feed, chunk, index, handle.clock, cut_off=True)

@@ -11,6 +11,7 @@ import functools
 import inspect
 import linecache
 import textwrap
+from collections import defaultdict
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -26,6 +27,13 @@ from . import syntax
 _OWN_SCOPE = (*syntax.DEFINITIONS, ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Match)
 _LOOKS_AT_SCOPE = syntax.words("locals globals vars dir eval exec query _getframe currentframe")
 _CODE = type, ModuleType, FunctionType, BuiltinFunctionType
+#: By the name of a context manager, the calls whose effect ends with its block.
+_RESTORES: defaultdict[str, tuple[str, ...]] = defaultdict(
+    tuple,
+    catch_warnings=("simplefilter", "filterwarnings", "resetwarnings"),
+    errstate=("seterr",),
+    printoptions=("set_printoptions",),
+)
 
 
 class Inlinable(NamedTuple):
@@ -109,7 +117,7 @@ def _read_file(file: str, text: str) -> tuple[list[CodeType], set[str]]:
 
 def _changes_a_setting(block: syntax.Block, scope: dict[str, Any]) -> bool:
     """Return whether a line such as ``np.set_printoptions(2)`` would be lost with a worker."""
-    undone = {id(n) for w in syntax.walk(*block) if type(w) is ast.With for n in ast.walk(w)}
+    undone = {id(n) for w in syntax.walk(*block) if type(w) is ast.With for n in _undone_by(w)}
     for node in syntax.walk(*block):
         if type(node) is ast.Expr and type(node.value) is ast.Call and id(node) not in undone:
             root, _ = syntax.root_of(node.value.func) or ("", 0)
@@ -118,6 +126,13 @@ def _changes_a_setting(block: syntax.Block, scope: dict[str, Any]) -> bool:
             if is_setting and isinstance(owner, ModuleType) and not is_plotter(owner):
                 return True
     return False
+
+
+def _undone_by(block: ast.With) -> list[ast.AST]:
+    """Return the statements in a `with` block whose settings its managers put back."""
+    undone = {name for item in block.items for name in _RESTORES[syntax.callee(item.context_expr)]}
+    statements = (node for node in ast.walk(block) if type(node) is ast.Expr)
+    return [node for node in statements if syntax.callee(node.value) in undone]
 
 
 def _needs_its_function(part: ast.AST, definition: ast.FunctionDef) -> bool:

@@ -22,6 +22,7 @@ _Target = str | tuple[str, ...]
 #: The two underscores mark these as calls that take no time.
 _UNSET, _SPREAD = f"_{OWN_PREFIX}unset", f"_{OWN_PREFIX}spread"
 _LITERALS = int, float, bool, str, type(None)
+_BY_KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
 
 class Inliner(ast.NodeTransformer):
@@ -124,7 +125,9 @@ class Inliner(ast.NodeTransformer):
         parameters = signature.parameters
         keywords = {k.arg: k.value for k in call.keywords if k.arg}
         values = [*(held("cls", kind) for kind in bound), *call.args]
-        left = [parameter for name, parameter in parameters.items() if name not in keywords]
+        # A keyword with the name of a positional-only parameter, or of the `**` one, goes to `**`.
+        named = {n for n in keywords if n in parameters and parameters[n].kind in _BY_KEYWORD}
+        left = [parameter for name, parameter in parameters.items() if name not in named]
         counts = _parameters_taken(values, left)
         if counts is None or len(keywords) < len(call.keywords):
             return None
@@ -138,10 +141,10 @@ class Inliner(ast.NodeTransformer):
                 given[tuple(itertools.islice(names, count))] = value.value
             else:
                 given[next(names)] = value
-        given.update({name: value for name, value in keywords.items() if name in parameters})
-        for name in (name for name in names if name not in keywords):
+        given.update({name: value for name, value in keywords.items() if name in named})
+        for name in (name for name in names if name not in named):
             if parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
-                others = {key: value for key, value in keywords.items() if key not in parameters}
+                others = {key: value for key, value in keywords.items() if key not in named}
                 keys: list[Any] = [syntax.expression(repr(key), call) for key in others]
                 given[name] = ast.copy_location(ast.Dict(keys, [*others.values()]), call)
             else:

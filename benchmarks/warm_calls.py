@@ -49,7 +49,9 @@ def sleeps(start: str, rounds: int) -> None:
             runs = [kernel.eval(call) for _ in range(rounds)]
         seconds, cpu = map(statistics.median, zip(*runs, strict=True))
         share, each = ideal / seconds, cpu / _SLEEPS * 1e6
-        line = f"  {tool:<6}{share:.0%} of the ideal speed, {each:.0f} µs of the kernel's CPU an item"
+        line = (
+            f"  {tool:<6}{share:.0%} of the ideal speed, {each:.0f} µs of the kernel's CPU an item"
+        )
         if tool == "nbpar":
             line += f"; {verdict('95%', share >= 0.95)}; {verdict('60 µs', each <= 60)}"
         print(line)

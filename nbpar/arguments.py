@@ -8,6 +8,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
 from . import cluster
@@ -87,6 +88,8 @@ def hint_at_shared_names(
     given = [name for name, default in defaults.items() if arguments[name] is not default]
     if not given or options.quiet:
         return
+    if type(fn) is FunctionType and not vars(fn) and not {*given} & {*fn.__code__.co_varnames}:
+        return  # This is the usual case, and much quicker to see than a signature.
     try:
         signature = inspect.signature(fn)
         filled = {

@@ -22,7 +22,8 @@ from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.futures.calls import INTERRUPTED
 from nbpar.runtime.run.lease import Lease
-from nbpar.runtime.run.worker_driver import POLL_SECONDS, WorkerDriver
+from nbpar.runtime.run.scheduler import POLL_SECONDS
+from nbpar.runtime.run.worker_driver import WorkerDriver
 from . import inputs
 from .batches import Batch, BatchFeed, BatchScheduler
 

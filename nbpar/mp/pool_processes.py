@@ -14,7 +14,8 @@ from nbpar import system
 from nbpar.runtime.common import background
 from nbpar.runtime.futures.calls import CallScheduler, WorkerRoster
 from nbpar.runtime.futures.dispatcher import Dispatcher
-from nbpar.runtime.run.worker_driver import POLL_SECONDS, WorkerDriver
+from nbpar.runtime.run.scheduler import POLL_SECONDS
+from nbpar.runtime.run.worker_driver import WorkerDriver
 from nbpar.runtime.run.worker_handle import Phase, WorkerHandle
 from . import identity
 from .signals import Signals

@@ -13,13 +13,13 @@ from .handle import Handle
 from .launch import PAGE_RESERVED, PAGE_SIZE, after_fork
 
 if sys.platform == "win32":
-    from .windows.channel import Channel, Output, wait
+    from .windows.channel import Channel, Output, wait, waiter
     from .windows.interrupts import interrupt
     from .windows.launcher import Child, Launcher, describe_exit
     from .windows.memory import copy_handle, create_segment, map_segment, write_segment
     from .windows.pipes import Sentinel, WakeupPipe, attach_handles, collect_handles, widen_pipe
 else:
-    from .posix.channel import Channel, Output, wait
+    from .posix.channel import Channel, Output, wait, waiter
     from .posix.launcher import Child, Launcher, describe_exit, interrupt
     from .posix.memory import copy_handle, create_segment, map_segment, write_segment
     from .posix.pipes import Sentinel, WakeupPipe, attach_handles, collect_handles, widen_pipe
@@ -61,6 +61,7 @@ __all__ = [
     "map_segment",
     "memory",
     "wait",
+    "waiter",
     "widen_pipe",
     "write_segment",
 ]

@@ -10,7 +10,7 @@ from nbpar.runtime.gpus.worker_count import GpuItemLimit
 from nbpar.runtime.pool.worker import Host, Worker
 from nbpar.runtime.report.timeline import Timeline
 from nbpar.runtime.run.chunk_sizer import ChunkCost
-from nbpar.runtime.run.worker_group import Reply, WorkerLost
+from nbpar.runtime.run.events import Reply, WorkerLost
 from nbpar.runtime.run.worker_handle import Phase, WorkerHandle
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
@@ -45,8 +45,8 @@ class FakeWorkers:
     def having(self, *phases):
         return [handle for handle in self.handles if handle.phase in phases]
 
-    def send_chunk(self, handle, chunk, time_limit, *, keep_going=False):
-        handle.chunk, self._keep_going = chunk, keep_going
+    def send_chunk(self, handle, chunk, time_limit, *, keep_going=False, last=False):
+        handle.chunk, handle.time_limit, self._keep_going = chunk, time_limit, keep_going
         handle.status.item = chunk.start
         handle.enter(Phase.BUSY)
         self.sent.append(range(chunk.start, chunk.end))

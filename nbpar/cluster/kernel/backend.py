@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import queue
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from nbpar import system, units
@@ -128,8 +129,10 @@ class Cluster(Backend):
         for answer in answers:
             answer(deadline - time.monotonic())
 
-    def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]:
-        waited: list[RemoteStream] = list(sources)
+    def waiter(self, sources: Sequence[Any]) -> Callable[[float], list[Any]]:
+        return functools.partial(self._wait, sources)
+
+    def _wait(self, waited: Sequence[RemoteStream], timeout: float) -> list[Any]:
         processes, wakeup = {source.process for source in waited}, queue.SimpleQueue[None]()
         runs = [guards for guards in list(self._watched.values()) if guards.has_any(processes)]
         for guards in runs:

@@ -57,7 +57,7 @@ class MachineRows:
                     self._lines[handle.worker.child.pid] = activity.current_line(
                         handle, run.console
                     )
-                self._roles[handle.worker.child.pid] = handle.title, handle.phase.value, item
+                self._roles[handle.worker.child.pid] = handle.title, handle.activity.value, item
         self._roles.pop(0, None)
 
     def row(self, pid: int, depth: int, default_role: tuple[str, str, str]) -> Row:
@@ -87,7 +87,7 @@ class MachineRows:
     def workers(self, depth: int = 0) -> Iterator[Row]:
         for _, handle in self.handles:
             pid = handle.worker.child.pid
-            yield self.row(pid, depth, (handle.title, handle.phase.value, ""))
+            yield self.row(pid, depth, (handle.title, handle.activity.value, ""))
             yield from capped(list(self.descendants(pid, depth + 1)), _CHILD_ROWS)
 
 

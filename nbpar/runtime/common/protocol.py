@@ -8,6 +8,7 @@
     END                                      ENDED(FinalReport)
 
 READY has the seconds that the worker took to prepare itself, and to load the definitions.
+In a short run, one CHUNK can do the work of BEGIN and END too, and RESULTS that of their replies.
 A message's body is before the semicolon, and its payloads are after it. The kernel sends only to a
 worker that is waiting for it, so neither can block the other. During a run, a worker may also send
 DISPLAY, LOG and WARNING, which get no reply. It may also send NEED, with a `Need` and its
@@ -133,6 +134,10 @@ class ChunkHeader(NamedTuple):
     batch_size: int | None
     #: How often the chunk's first item has failed before.
     tries: int = 0
+    #: This is given if the worker has yet to begin the run. The definitions for that come first.
+    begin: Begin | None = None
+    #: Whether the worker may end its part in the run after this chunk.
+    may_end: bool = False
 
 
 class Failure(NamedTuple):
@@ -177,6 +182,11 @@ class ChunkOutcome(NamedTuple):
     #: The seconds and the index of each of the slowest items.
     slowest: Sequence[tuple[float, int]] = ()
     profile: Profile | None = None
+    #: If the chunk began the run, these are the seconds that READY would have had.
+    begin_seconds: tuple[float, float] | None = None
+    #: If the worker has ended its part in the run, this is its report and the seconds that it took.
+    report: "FinalReport | None" = None
+    end_seconds: float = 0.0
 
 
 class FinalReport(NamedTuple):

@@ -62,6 +62,9 @@ class StatusPage(ctypes.Structure):
     #: The kernel writes that no further item may start, and how many displays it has shown.
     cancelled: int
     displays_shown: int
+    #: The kernel sets this when a chunk brings the definitions, and the worker clears it once it
+    #: has loaded them.
+    is_loading: int
     #: The worker, or a fork of it, writes an `Alarm`.
     alarm: int
     #: The worker writes the bytes that torch holds on GPUs.
@@ -78,6 +81,7 @@ class StatusPage(ctypes.Structure):
             "importing",
             "cancelled",
             "displays_shown",
+            "is_loading",
             "alarm",
             "gpu_memory",
             "fixed_threads",

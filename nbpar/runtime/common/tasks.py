@@ -41,10 +41,16 @@ class Task:
     can_profile: bool = True
 
     @property
-    def title(self) -> str:
+    def users_function(self) -> Any:
+        """The function that the user passed, without its fixed arguments, or None."""
         function = self.arguments[-1][0] if self.arguments else None
         while isinstance(function, functools.partial):
             function = function.func
+        return function
+
+    @property
+    def title(self) -> str:
+        function = self.users_function
         if self.label or function is None:
             return self.label or "the call"
         name = type(function).__name__

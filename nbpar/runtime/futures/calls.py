@@ -14,9 +14,10 @@ from nbpar.runtime.common import background, interrupts
 from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.user_frames import hidden_frames
+from nbpar.runtime.run.events import Reply, WorkerLost
 from nbpar.runtime.run.feed import SHORT, Chunk, Feed
 from nbpar.runtime.run.item_scheduler import ItemScheduler
-from nbpar.runtime.run.worker_group import Reply, WorkerGroup, WorkerLost
+from nbpar.runtime.run.worker_group import WorkerGroup
 from nbpar.runtime.run.worker_handle import Phase, WorkerHandle
 from nbpar.runtime.worker.call_runner import CallRequest, PoolRank
 from nbpar.transfer.sender import Sender

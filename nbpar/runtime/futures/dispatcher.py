@@ -17,7 +17,8 @@ from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.run.notebook_seeds import NotebookSeeds
-from nbpar.runtime.run.worker_driver import POLL_SECONDS, WorkerDriver
+from nbpar.runtime.run.scheduler import POLL_SECONDS
+from nbpar.runtime.run.worker_driver import WorkerDriver
 from nbpar.runtime.worker.call_runner import CallRequest, CallRunner, SharedFunction, call_each
 from nbpar.transfer.call_messages import CallMessage
 from nbpar.transfer.reducers.rng import RepeatedGenerators

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from nbpar import system
@@ -42,8 +42,8 @@ class Backend(Protocol):
         """
 
     @abc.abstractmethod
-    def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]:
-        """Wait for the workers' channels and output streams, and return those that are ready."""
+    def waiter(self, sources: Sequence[Any]) -> Callable[[float], list[Any]]:
+        """Return a function of a time-out, which waits for these streams and returns the ready."""
 
     @abc.abstractmethod
     def memory(self, host: Host | None) -> system.Memory:

@@ -8,7 +8,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from nbpar import system
@@ -83,7 +83,7 @@ class LocalPool(Backend):
         with interrupts.deferred(), self._lock:
             options.require_room(len(self.leased) + count)
             launcher = self._refresh()
-            self._retire([worker for worker in self.idle if not self._is_reusable(worker)])
+            self._retire(self._unfit_idle())
             taken = [] if fresh else self._choose_idle(count, threads or options.thread_count)
             try:
                 if len(taken) < count:
@@ -123,8 +123,8 @@ class LocalPool(Backend):
         if launcher := self._launcher:
             launcher.kill([w.child for w in workers if w.launcher is launcher], orphans=True)
 
-    def wait(self, sources: Iterable[Any], timeout: float) -> list[Any]:
-        return system.wait(sources, timeout)
+    def waiter(self, sources: Sequence[Any]) -> Callable[[float], list[Any]]:
+        return system.waiter(sources)
 
     def memory(self, host: Host | None) -> system.Memory:
         return system.memory()
@@ -256,15 +256,21 @@ class LocalPool(Backend):
             self._retire(self.idle)
         return launcher
 
-    def _is_reusable(self, worker: Worker) -> bool:
-        """Return whether an idle worker is alive, and has the same code as the notebook."""
-        for stream in (worker.child.stdout, worker.child.stderr):
+    def _unfit_idle(self) -> list[Worker]:
+        """Return the idle workers that have died, or have other code than the notebook."""
+        children = [worker.child for worker in self.idle]
+        outputs = [stream for child in children for stream in (child.stdout, child.stderr)]
+        streams: list[Any] = [*outputs, *(child.channel for child in children)]
+        ready = set(system.wait(streams, 0))
+        for stream in ready.intersection(outputs):
             stream.read()  # A thread of an earlier run printed this, so it belongs to no cell.
-        return (
-            worker.generation == self._generation
-            and not (worker.greeted and system.wait([worker.child.channel], 0))
-            and all(staleness.stamp(path) == stamp for path, stamp in worker.stamps.items())
-        )
+        return [
+            worker
+            for worker in self.idle
+            if worker.generation != self._generation
+            or (worker.greeted and worker.child.channel in ready)
+            or any(staleness.stamp(path) != stamp for path, stamp in worker.stamps.items())
+        ]
 
     def _choose_idle(self, count: int, threads: int) -> list[Worker]:
         """Return idle workers that can use this many threads. Retire others to make way for new."""

@@ -67,7 +67,12 @@ class Worker:
     def join_run(self, rank: int, title: str | None = None) -> None:
         """Reset what an earlier run left here. Only a `Process` has a ``title`` of its own."""
         self.rank, self.title = None if title else rank, title or f"worker {rank}"
-        self.private_before = self.status.cancelled = 0
+        self.private_before = self.status.cancelled = self.status.is_loading = 0
+
+    def note_report(self, report: protocol.FinalReport) -> None:
+        """Take in what it has reported at the end of a run."""
+        self.stamps = {**(report.stamps or {}), **self.stamps}
+        self.is_clean &= report.is_clean
 
     def send(self, message: protocol.Message) -> None:
         protocol.send(self.child.channel, message)

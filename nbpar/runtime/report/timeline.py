@@ -112,8 +112,13 @@ class Timeline:
         returning = outcome.seconds - importing - unpacking - computing
         self.cpu_seconds[rank] += cpu
         self.moving_seconds += packing
+        preparing, loading = outcome.begin_seconds or (0.0, 0.0)
+        self.variable_seconds += loading + outcome.end_seconds
+        starting, sending = preparing + importing, loading + packing + unpacking
         lane = self.lanes[rank]
-        lane.append((since, perf_counter(), importing, packing + unpacking, computing, returning))
+        lane.append(
+            (since, perf_counter(), starting, sending, computing, returning + outcome.end_seconds)
+        )
         if len(lane) >= _MOST_SPANS:
             self.lanes[rank] = _joined(lane)
         if outcome.profile:

@@ -17,7 +17,7 @@ _BEFORE_WORK = {Phase.STARTING: "starting", Phase.LOADING: "receiving the code a
 
 def current_line(handle: WorkerHandle, console: Console) -> str:
     """Return where a busy worker is in the user's code, with that line's text, or ""."""
-    if handle.phase is not Phase.BUSY or handle.status.stage != Stage.RUNNING:
+    if handle.activity is not Phase.BUSY or handle.status.stage != Stage.RUNNING:
         return ""
     is_unseen = handle.unseen_seconds > _UNSEEN_SECONDS
     if not (line := handle.status.line()):
@@ -34,7 +34,7 @@ def describe_all(workers: WorkerGroup, noun: str, *, names_items: bool) -> str:
     """Return a few lines that say where each worker is. Workers in one place share a line."""
     groups: defaultdict[str, list[WorkerHandle]] = defaultdict(list)
     for handle in workers.having(Phase.BUSY, *_BEFORE_WORK):
-        groups[_BEFORE_WORK.get(handle.phase) or current_line(handle, workers.console)].append(
+        groups[_BEFORE_WORK.get(handle.activity) or current_line(handle, workers.console)].append(
             handle
         )
     lines: list[str] = []

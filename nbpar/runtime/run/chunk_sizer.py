@@ -4,6 +4,7 @@ No one size suits all work. Small chunks spend their time on messages, and large
 idle at the end or behind a slow item. So the size is measured. The first chunks hold one item.
 After each, the size moves towards as many items as take 20 ms, and it shrinks again near the end.
 A worker waits for about a millisecond between chunks, so in a long run they grow to 100 ms.
+The kernel serves one worker at a time, so with dozens of workers they grow to 250 ms.
 
 Some costs are paid once for a chunk of any length, and chunks grow until that *overhead* is a small
 part of their time. The usual cause is an object that all the items hold, such as their parent,
@@ -20,8 +21,10 @@ from nbpar import system
 from nbpar.runtime.common.protocol import ChunkOutcome
 from .feed import CHUNK_BYTES
 
-#: A chunk aims at this share of a worker's time so far, within these limits in seconds.
+#: A chunk aims at this share of a worker's time in the run, within these limits in seconds.
 _SHARE_OF_RUN, _FEWEST_SECONDS, _MOST_SECONDS = 0.1, 0.02, 0.1
+#: With many workers, the upper limit is this many seconds for each, up to a last limit.
+_SECONDS_PER_WORKER, _MOST_FOR_MANY = 0.004, 0.25
 #: A chunk is cut short once it has taken this many times as long as was aimed at.
 _LIMIT_FACTOR = 5
 #: A chunk is at most this many times as long as one that has been measured.
@@ -50,7 +53,6 @@ class ChunkSizer:
     """This learns from one run's chunks."""
 
     def __init__(self) -> None:
-        #: This only grows, so it is never less than what a busy worker was told.
         self.time_limit = _LIMIT_FACTOR * _FEWEST_SECONDS
         self._size = self._smallest = 1
         self._item_bytes = self._worked_seconds = 0.0
@@ -69,18 +71,28 @@ class ChunkSizer:
     def note_slow_item(self) -> None:
         self._size = self._trial_size = 1
 
-    def note(self, cost: ChunkCost, outcome: ChunkOutcome, workers: int, *, warm: bool) -> None:
+    def note(
+        self,
+        cost: ChunkCost,
+        outcome: ChunkOutcome,
+        workers: int,
+        *,
+        warm: bool,
+        share: int | None = None,
+    ) -> None:
         """Take in a finished chunk. A worker is ``warm`` after its first, which pays for imports."""
         self._costs[cost.items.bit_length()] = cost
         repeated = self._repeated_bytes(cost)
-        share = repeated / cost.nbytes if repeated and warm else 0.0
-        in_worker = outcome.chunk_overhead + share * outcome.transfer_seconds
+        part = repeated / cost.nbytes if repeated and warm else 0.0
+        in_worker = outcome.chunk_overhead + part * outcome.transfer_seconds
         # While the kernel pickles, it serves none of the other workers.
-        overhead = in_worker + share * cost.seconds * workers
+        overhead = in_worker + part * cost.seconds * workers
         rate = outcome.done / max(outcome.seconds - in_worker, 1e-6)
         # One slow item must not make the chunks longer, so no chunk counts for more than the most.
         self._worked_seconds += min(outcome.seconds, _MOST_SECONDS) / workers
-        aim = min(max(_FEWEST_SECONDS, _SHARE_OF_RUN * self._worked_seconds), _MOST_SECONDS)
+        whole = self._worked_seconds + ((share or 0) / rate if warm else 0.0)
+        most = min(max(_MOST_SECONDS, _SECONDS_PER_WORKER * workers), _MOST_FOR_MANY)
+        aim = min(max(_FEWEST_SECONDS, _SHARE_OF_RUN * whole), most)
         ideal = int(rate * max(aim, _OVERHEADS * overhead))
         # Items of very different sizes can look like repeated bytes, so large chunks grow slowly.
         growth = 2 if cost.nbytes - cost.reused_bytes > CHUNK_BYTES else _GROWTH

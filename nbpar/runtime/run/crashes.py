@@ -56,7 +56,7 @@ def last_line(handle: WorkerHandle, console: Console, *, with_start: bool = Fals
 def _doing(handle: WorkerHandle, item: str) -> str:
     if handle.phase is Phase.STARTING:
         return "while starting"
-    if handle.phase is Phase.LOADING:
+    if handle.activity is Phase.LOADING:
         return "while receiving the notebook's code and data"
     if handle.phase is not Phase.BUSY:
         return "while it had no work"

@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import reprlib
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ _CHUNK_HANDLES = 4
 _BATCH_HANDLES = 16
 #: From this size on, items may hold a large object in common, which is worth sending once.
 _LARGE_ITEM = 64 << 10
+_SMALL_ITEM = 1 << 10
 #: This shortens the reprs of items in messages.
 SHORT = reprlib.Repr()
 SHORT.maxstring = SHORT.maxother = 70
@@ -145,6 +147,15 @@ class Feed:
 
     def start(self, sender: Sender) -> None:
         """Get ready for the first chunk. The task has been pickled."""
+
+    def has_only_small_items(self) -> bool:
+        """Return whether the items are known to be numbers or short strings."""
+        columns = (column for column in self._columns if type(column) is not range)
+        return self.sliceable and all(
+            type(item) in ATOMS and sys.getsizeof(item) < _SMALL_ITEM
+            for column in columns
+            for item in column[: self.length]
+        )
 
     def sliced_items(self) -> Iterator[Any]:
         """Return a new iterator over the items of a sliceable feed."""

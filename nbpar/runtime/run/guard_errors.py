@@ -26,8 +26,8 @@ def _on(host: Host | None) -> str:
 
 def _activity(handle: WorkerHandle, workers: WorkerGroup, scheduler: Scheduler) -> str:
     item = workers.current_item(handle) if scheduler.many_per_worker else ""
-    item = item or "your code" * (handle.phase is Phase.BUSY)
-    return f"{handle.title} was {handle.phase.value} {item}".strip()
+    item = (item or "your code") * (handle.activity is Phase.BUSY)
+    return f"{handle.title} was {handle.activity.value} {item}".strip()
 
 
 def too_many_processes(

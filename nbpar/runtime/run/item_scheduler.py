@@ -21,10 +21,11 @@ from nbpar.runtime.common.protocol import ChunkOutcome, RankInfo
 from nbpar.runtime.common.status_page import Stage
 from . import failures
 from .chunk_sizer import ChunkCost, ChunkSizer
+from .events import Reply, WorkerLost
 from .failed_call import FailedCall, FailureListener
 from .feed import Chunk, Feed
+from .poller import CLOCK_SECONDS
 from .scheduler import Scheduler
-from .worker_group import Reply, WorkerLost
 from .worker_handle import Phase, WorkerHandle
 
 #: An item that was running on this many hosts when each was lost is taken to be the cause.
@@ -57,6 +58,8 @@ class ItemScheduler(Scheduler):
         #: The lowest index that has failed. No item from there on is sent.
         self._stop = math.inf
         self._sizer = ChunkSizer()
+        #: This is when to look for slow items next, if results keep coming.
+        self._look_at = 0.0
         #: By rank, what it took to send the chunk that the worker has.
         self._sent: dict[int, ChunkCost] = {}
 
@@ -68,9 +71,11 @@ class ItemScheduler(Scheduler):
         return RankInfo(siblings=size, gpu_shift=number)
 
     def is_over(self) -> bool:
+        if not self.errors and (self._has_fresh_items() or self._to_resend):
+            return False
         busy = self._workers.having(Phase.BUSY)
         if not self.errors:
-            return not (self._has_fresh_items() or self._to_resend or busy)
+            return not busy
         reached = self._has_reached_failure()
         # An imap owes its reader every result before the failed one, however long that takes.
         late = time.monotonic() > self._deadline
@@ -98,14 +103,17 @@ class ItemScheduler(Scheduler):
             raise self.feed.error
 
     def dispatch(self) -> None:
-        for handle in self._workers.having(Phase.IDLE):
+        idle = self._workers.having(Phase.IDLE) if self._has_more() else []
+        for at, handle in enumerate(idle):
             if self._workers.gpu_limit.admits(handle.rank):
-                self._give_chunk(handle)
-        more = (
-            self._can_resend() if self._to_resend else self._has_fresh_items() and not self.errors
-        )
-        if more and (gone := self._workers.having(Phase.GONE)):
+                self._give_chunk(handle, len(idle) - at - 1)
+        if self._has_more() and (gone := self._workers.having(Phase.GONE, Phase.DONE)):
             self._workers.replace(gone)
+
+    def _has_more(self) -> bool:
+        if self._to_resend:
+            return self._can_resend()
+        return self._has_fresh_items() and not self.errors
 
     def _has_fresh_items(self) -> bool:
         return not self.feed.exhausted
@@ -113,26 +121,36 @@ class ItemScheduler(Scheduler):
     def _can_resend(self) -> bool:
         return bool(self._to_resend) and self._to_resend[0][0] < self._stop
 
-    def _give_chunk(self, handle: WorkerHandle) -> None:
-        keep_going, send = self.collect or self.retries > 0, self._workers.send_chunk
+    def _give_chunk(self, handle: WorkerHandle, others_waiting: int) -> None:
+        feed = self.feed
         while chunk := self._next_chunk(handle):
-            chunk.tries = self._tries[chunk.start]
-            try:
-                cost = send(handle, chunk, self._sizer.time_limit, keep_going=keep_going)
-            except TransferError as error:
-                if self._is_one_call(chunk):
-                    self._fail(chunk, chunk.start, error, handle.rank)
-                else:
-                    self._put_back(chunk, len(chunk.items) // 2)
-            else:
-                self._sent[handle.rank] = cost
+            left = math.inf if feed.length is None or self.lazy else feed.length - feed.taken
+            is_last = not self._to_resend and left <= others_waiting * feed.items_per_call
+            if self._send(handle, chunk, self._sizer.time_limit, last=is_last):
                 return
 
+    def _send(self, handle: WorkerHandle, chunk: Chunk, time_limit: float, *, last: bool) -> bool:
+        """Send a chunk, and return whether its items could be pickled."""
+        keep_going, chunk.tries = self.collect or self.retries > 0, self._tries[chunk.start]
+        try:
+            self._sent[handle.rank] = self._workers.send_chunk(
+                handle, chunk, time_limit, keep_going=keep_going, last=last
+            )
+        except TransferError as error:
+            if self._is_one_call(chunk):
+                self._fail(chunk, chunk.start, error, handle.rank)
+            else:
+                self._put_back(chunk, len(chunk.items) // 2)
+            return False
+        return True
+
+    def _share(self) -> int | None:
+        """Return how many items are left for each worker, if that is known."""
+        length = self.feed.length
+        return None if length is None else (length - self.done) // self._workers.size
+
     def _next_chunk(self, handle: WorkerHandle) -> Chunk | None:
-        workers, feed = self._workers.size, self.feed
-        size = self._sizer.size(
-            None if feed.length is None else (feed.length - self.done) // workers
-        )
+        feed, size = self.feed, self._sizer.size(self._share())
         if self._can_resend():
             _, _, largest, chunk = heapq.heappop(self._to_resend)
             cut = chunk.start + feed.whole_calls(min(size, largest))
@@ -166,16 +184,22 @@ class ItemScheduler(Scheduler):
                 self._take_results(event, event.chunk)
             else:
                 self._recover(event, event.chunk)
-        self._take_back_waiting_items()
+        if not events or time.monotonic() > self._look_at:
+            self._look_at = time.monotonic() + CLOCK_SECONDS
+            self._take_back_waiting_items()
+
+    def take_back(self, chunk: Chunk) -> None:
+        self._put_back(chunk)
 
     def _take_back_waiting_items(self) -> None:
         """Queue again the items behind a slow one. Their worker will not start them."""
         for handle in self._workers.having(Phase.BUSY):
             chunk, status, now = handle.chunk, handle.status, handle.status.now()
-            if chunk is None or self._is_one_call(chunk) or status.stage != Stage.RUNNING:
+            is_running = not status.is_loading and status.stage == Stage.RUNNING
+            if chunk is None or self._is_one_call(chunk) or not is_running:
                 continue
             handle.running_at = handle.running_at or status.now()
-            overdue = now - handle.running_at > 1.5 * self._sizer.time_limit
+            overdue = now - handle.running_at > 1.5 * handle.time_limit
             if overdue and (cut := status.item + self.feed.items_per_call) < chunk.end:
                 handle.chunk = chunk.part(chunk.start, cut)
                 self._put_back(chunk.part(cut, chunk.end))
@@ -223,7 +247,9 @@ class ItemScheduler(Scheduler):
         if sent := self._sent.pop(reply.handle.rank, None):
             nbytes = sent.nbytes + reply.message.payloads[0].nbytes
             cost = sent._replace(nbytes=nbytes, seconds=sent.seconds + unpack_seconds)
-            self._sizer.note(cost, outcome, self._workers.size, warm=reply.handle.chunks_done > 1)
+            workers, warm = self._workers.size, reply.handle.chunks_done > 1
+            if self._has_more():
+                self._sizer.note(cost, outcome, workers, warm=warm, share=self._share())
 
     def _fail(self, chunk: Chunk, index: int, error: BaseException, rank: int | None) -> None:
         """Retry a call, collect its error or end the run. A crash's error needs no ``rank``."""

@@ -14,12 +14,21 @@ _WORTH_NAMING = 0.02
 
 
 def _note_item(
-    timeline: Timeline, rank: int, feed: Feed, chunk: Chunk, index: int, seconds: float, *, cut_off: bool
+    timeline: Timeline,
+    rank: int,
+    feed: Feed,
+    chunk: Chunk,
+    index: int,
+    seconds: float,
+    *,
+    cut_off: bool,
 ) -> None:
     if chunk.start <= index < chunk.end:
         name = feed.name_call if seconds >= _WORTH_NAMING else feed.name_quickly
         start = feed.call_range(chunk, index).start
-        timeline.note_item(rank, start, seconds, functools.partial(name, chunk, start), cut_off=cut_off)
+        timeline.note_item(
+            rank, start, seconds, functools.partial(name, chunk, start), cut_off=cut_off
+        )
 
 
 def note_slowest(

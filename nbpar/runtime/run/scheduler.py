@@ -16,11 +16,14 @@ from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.user_frames import rebuild_error, text_of
 from nbpar.runtime.pool.worker import Worker
 from . import failures, partial
+from .events import Reply, WorkerLost
 from .failed_call import FailureListener
-from .feed import Feed
-from .worker_group import Reply, WorkerGroup, WorkerLost
+from .feed import Chunk, Feed
+from .worker_group import WorkerGroup
 from .worker_handle import Phase
 
+#: The longest that a driver waits for the workers before it looks at the clocks again.
+POLL_SECONDS = 0.05
 #: After a failure, the other workers get this many seconds to finish their items or fail too.
 GRACE_SECONDS = 1.0
 #: Results that were rebuilt in fewer seconds than this get no span of their own on the timeline.
@@ -80,6 +83,15 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def handle(self, events: Sequence[Reply | WorkerLost]) -> None:
         """Take in the chunks that have finished, and those whose workers were lost."""
+
+    @abc.abstractmethod
+    def take_back(self, chunk: Chunk) -> None:
+        """Have a chunk sent again, because its worker was lost before it came to it."""
+
+    @property
+    def poll_seconds(self) -> float:
+        """The longest that the driver may wait for the workers before it calls `handle`."""
+        return POLL_SECONDS
 
     @abc.abstractmethod
     def is_over(self) -> bool:
@@ -164,6 +176,8 @@ class RankScheduler(Scheduler):
 
     def __init__(self, size: int) -> None:
         super().__init__(_Ranks([list(range(size))]))
+        #: By rank, the calls whose workers were lost before they came to them.
+        self._unstarted: dict[int, Chunk] = {}
 
     def workers_wanted(self, count: int) -> tuple[int, int]:
         return count, count
@@ -184,6 +198,12 @@ class RankScheduler(Scheduler):
             for handle in idle:
                 if chunk := self.feed.take(1, workers.sender):
                     workers.send_chunk(handle, chunk, math.inf)
+        for handle in workers.having(Phase.IDLE) if self._unstarted else ():
+            if chunk := self._unstarted.pop(handle.rank, None):
+                workers.send_chunk(handle, chunk, math.inf)
+
+    def take_back(self, chunk: Chunk) -> None:
+        self._unstarted[chunk.start] = chunk
 
     def handle(self, events: Sequence[Reply | WorkerLost]) -> None:
         for event in events:
@@ -200,7 +220,7 @@ class RankScheduler(Scheduler):
                 self._finish(rank, results)
 
     def is_over(self) -> bool:
-        running = not self.feed.exhausted or self._workers.having(Phase.BUSY)
+        running = not self.feed.exhausted or self._unstarted or self._workers.having(Phase.BUSY)
         return not running or time.monotonic() > self._deadline
 
     def raise_failure(self) -> None:

@@ -2,15 +2,18 @@
 
 import atexit
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.runtime.report.timeline import LAST_RUN
+from . import quick_scheduler
 from .driver import Driver
 from .failed_call import FailureListener
 from .feed import Feed
@@ -59,8 +62,11 @@ class MapCall(NamedTuple):
     on_failure: FailureListener | None
 
     def driver(self, *, lazy: bool = False, ordered: bool = True) -> Driver:
-        policy = ItemScheduler if ordered else UnorderedScheduler
+        policy: Callable[..., Scheduler] = ItemScheduler if ordered else UnorderedScheduler
         feed = FrozenFeed(self.feed) if self.options.as_job else self.feed
+        is_plain = not (lazy or self.options.as_job or isinstance(self.task.function, TaskHooks))
+        if is_plain and (key := quick_scheduler.key_for(self.task.users_function, feed)):
+            policy = functools.partial(quick_scheduler.QuickScheduler, key=key)
         scheduler = policy(
             feed, lazy=lazy, collect=self.collect, retries=self.retries, on_failure=self.on_failure
         )

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol
 
-from nbpar import system, units
+from nbpar import system
 from nbpar.errors import ForkBombError, NbparError, add_note
 from nbpar.runtime.common import interrupts
 from nbpar.runtime.common.background import RunThread
@@ -18,7 +18,6 @@ from nbpar.runtime.common.hooks import hooks_of
 from nbpar.runtime.common.options import Options
 from nbpar.runtime.common.protocol import Begin
 from nbpar.runtime.common.tasks import Task
-from nbpar.runtime.gpus import worker_count as gpu_workers
 from nbpar.runtime.monitor.monitor import MONITOR
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.report.timeline import LAST_RUN
@@ -27,18 +26,16 @@ from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.setups import SETUPS
 from nbpar.runtime.sync.supplier import Supplier
 from nbpar.system import descriptors
-from nbpar.transfer.costs import VariableCost
-from . import activity, advice, guard_errors, reporter
+from . import activity, advice, guard_errors, reporter, worker_limits
 from .driver import Driver
+from .events import Reply, WorkerLost
 from .lease import Lease
 from .notebook_seeds import NotebookSeeds
 from .run import Run
-from .scheduler import Scheduler
-from .worker_group import Reply, WorkerGroup, WorkerLost
+from .scheduler import POLL_SECONDS, Scheduler
+from .worker_group import WorkerGroup
 from .worker_handle import Phase
 
-#: The longest that the driver waits for the workers before it looks at the clocks again.
-POLL_SECONDS = 0.05
 #: After a failure, the idle workers get this many seconds to finish cleanly and stay warm.
 _END_GRACE_SECONDS = 0.5
 
@@ -104,12 +101,12 @@ class WorkerDriver(Driver):
         self._lease.define(task, sender)
         if read_by_setups := sender.variables((), SETUPS.reads()):
             sender.define(read_by_setups)
-        self._limit_gpu_workers()
+        worker_limits.limit_to_gpus(self.run)
         members = [handle.worker for handle in workers.handles]
         for wrapper in task.wrappers:
             sender.define(wrapper.prepared(lambda: backend.rendezvous(members, self._cleanup)))
         workers.timeline.note_variables(costs := sender.sent(), began)
-        self._limit_to_memory(costs)
+        worker_limits.limit_to_memory(self.run, costs)
         guard_errors.require_room_for_copies(costs, workers)
         supplier = Supplier(sender, is_open_ended=self.run.background, is_job=options.as_job)
         state = process_state.capture(POOL.modules.locations, supplier.libraries, supplier.setups)
@@ -118,20 +115,17 @@ class WorkerDriver(Driver):
         follows = options.seed is None and self.scheduler.follows_seeds
         split = self.scheduler.splits_generators
 
-        begin = functools.partial(
-            Begin,
-            process_state=state,
-            threads=options.thread_count,
-            seed=options.seed,
-            notebook_seeds=self.seeds.take(sender.generators, split=split) if follows else {},
-            split_generators=split,
-            budget=budget,
-            kernel_pid=os.getpid(),
-            isolated=hooks_of(task.function).isolated,
-            profile=options.profile,
-        )
-        rank_of, size = self.scheduler.rank_info, workers.size
-        workers.begin([begin(number=n, rank=rank_of(n, size)) for n in range(size)], supplier)
+        notebook_seeds = self.seeds.take(sender.generators, split=split) if follows else {}
+        hooks, rank_of, size = hooks_of(task.function), self.scheduler.rank_info, workers.size
+        common = options.thread_count, options.seed, notebook_seeds, split, budget, os.getpid()
+
+        def begin(rank: int) -> Begin:
+            return Begin(state, rank, rank_of(rank, size), *common, hooks.isolated, options.profile)
+
+        # The workers of any other run have time to load while they wait for their first chunk.
+        has_work_now = self.scheduler.feed.sliceable and not (self.run.background or options.as_job)
+        may_wait = has_work_now and not (backend.remote or task.wrappers)
+        workers.begin(begin, supplier, may_wait=may_wait)
         advice.before_run(self.run, costs)
         self.scheduler.start(workers)
 
@@ -140,33 +134,6 @@ class WorkerDriver(Driver):
         cleanup.callback(self._abandon)
         self.__enter__()
         self.seeds.advance_all()
-
-    def _limit_gpu_workers(self) -> None:
-        """If GPU data has been pickled and the user chose no number of workers, keep only a few."""
-        is_free = self.run.options.workers is None and self._lease.may_shrink
-        if not is_free or self.run.background or self._lease.backend.remote:
-            return
-        are_ranks = not self.scheduler.many_per_worker
-        most = gpu_workers.most_workers(self.sender.definitions, are_ranks=are_ranks)
-        if most is not None and most < self._workers.size:
-            self._workers.shrink_to(most)
-            self.reporter.hint(
-                f"the data is on a GPU, so the run uses {units.count(most, 'worker')}. "
-                "To choose the number, pass --workers (workers=)."
-            )
-
-    def _limit_to_memory(self, costs: list[VariableCost]) -> None:
-        """Give back the workers that have no room for what is sent, if the run can do without."""
-        workers = self._workers
-        if not workers.shortage.may_shrink or self._lease.backend.remote:
-            return
-        # Each copy is larger than its pickle, and the guard stops more workers if that matters.
-        if 0 < (fitting := guard_errors.workers_that_fit(costs, workers)) < workers.size:
-            self.reporter.hint(
-                f"there is no room for the data in {workers.size} workers, "
-                f"so the run uses {units.count(fitting, 'worker')}."
-            )
-            workers.shrink_to(fitting)
 
     def _close(self, error: BaseException | None) -> None:
         workers = self._workers
@@ -211,10 +178,10 @@ class WorkerDriver(Driver):
 
     def _send_end_and_wait(self, deadline: float) -> None:
         workers = self._workers
-        while workers.having(Phase.LOADING, Phase.IDLE, Phase.ENDING):
-            if time.monotonic() > deadline:
-                return
+        while time.monotonic() < deadline:
             workers.send_end()
+            if not any(h.activity in (Phase.LOADING, Phase.ENDING) for h in workers.handles):
+                return
             self._poll(POLL_SECONDS)
 
     def _abandon(self) -> None:
@@ -252,6 +219,8 @@ class WorkerDriver(Driver):
                 worker = event.handle.worker
                 if not (self._lease.replaceable and self.scheduler.can_replace(worker)):
                     raise event.error
+                if event.unstarted:
+                    self.scheduler.take_back(event.unstarted)
                 self._workers.try_again(event)
         self.scheduler.handle([event for event in events if event.chunk])
 
@@ -268,7 +237,7 @@ class WorkerDriver(Driver):
             elif scheduler.is_over():
                 return
             else:
-                self.step(POLL_SECONDS)
+                self.step(scheduler.poll_seconds)
 
     def cancel_chunks(self, wait_for: Collection[int], seconds: float) -> None:
         """Stop the chunks that are running, and wait a while for the workers with these keys."""

@@ -8,13 +8,20 @@ nothing is left to repair.
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbpar import system
 from nbpar.errors import MemoryLimitError, NbparError, TransferError
 from nbpar.runtime.common import interrupts
 from nbpar.runtime.common.options import Options
-from nbpar.runtime.common.protocol import Begin, ChunkHeader, FinalReport, Kind, Message
+from nbpar.runtime.common.protocol import (
+    Begin,
+    ChunkHeader,
+    ChunkOutcome,
+    FinalReport,
+    Kind,
+    Message,
+)
 from nbpar.runtime.gpus.worker_count import GpuItemLimit
 from nbpar.runtime.pool.worker import Worker
 from nbpar.runtime.report.timeline import Timeline
@@ -26,36 +33,16 @@ from . import failures, recording
 from .chunk_sizer import ChunkCost
 from .console import Console
 from .crashes import CrashTracker
+from .events import Reply, WorkerLost
 from .feed import Chunk, Feed
 from .lease import Lease
 from .output import OutputRelay
+from .poller import Poller
 from .shortage import Shortage
 from .worker_handle import Phase, WorkerHandle
 
 #: The seconds that a worker may take in each of these phases. The others have the run's time-out.
 _TIME_LIMITS = {Phase.STARTING: 300.0, Phase.ENDING: 30.0, Phase.IDLE: None}
-#: A wait that overruns by more than this many seconds was suspended, as a closed laptop is.
-_OVERRUN_SECONDS = 0.25
-
-
-class Reply(NamedTuple):
-    """A worker has sent the results of its ``chunk``, or the answer to a question."""
-
-    handle: WorkerHandle
-    chunk: Chunk | None
-    message: Message
-
-
-class WorkerLost(NamedTuple):
-    """A worker has died or timed out, at this stage of the item whose index is ``item``."""
-
-    handle: WorkerHandle
-    chunk: Chunk | None
-    error: NbparError
-    stage: int
-    item: int
-    #: Whether it only lacked the memory that other workers had, so that its items are not to blame.
-    excused: bool = False
 
 
 class WorkerGroup:
@@ -81,7 +68,10 @@ class WorkerGroup:
         self.ending = False
         #: The workers that must be returned or killed, whatever happens.
         self._leased: list[Worker] = []
-        self._begins: Sequence[Begin] = ()
+        self._poller = Poller(lease.backend)
+        #: This returns a rank's `Begin`. It may go out with the rank's first chunk.
+        self._begins: Callable[[int], Begin]
+        self.begins_with_chunks = False
         self._supplier: Supplier | None = None
         self.gpu_limit = GpuItemLimit(applies=options.workers is None and not lease.backend.remote)
 
@@ -91,7 +81,7 @@ class WorkerGroup:
 
     @property
     def notebook_seeds(self) -> dict[str, int]:
-        return self._begins[0].notebook_seeds if self._begins else {}
+        return self._begins(0).notebook_seeds
 
     def having(self, *phases: Phase) -> list[WorkerHandle]:
         return [handle for handle in self.handles if handle.phase in phases]
@@ -120,11 +110,19 @@ class WorkerGroup:
             del self._leased[count:], self.handles[count:]
             self.shortage.start_with(len(self.handles))
 
-    def begin(self, begins: Sequence[Begin], supplier: Supplier) -> None:
-        """Send each rank its BEGIN message: now if its worker is warm, or else when it is up."""
+    def begin(self, begins: Callable[[int], Begin], supplier: Supplier, *, may_wait: bool) -> None:
+        """Have each rank begin the run: now if its worker is warm, or else when it is up.
+
+        With ``may_wait``, warm workers begin only with their first chunk, which saves a round trip.
+        """
         self._begins, self._supplier = begins, supplier
+        self.begins_with_chunks = may_wait and all(h.worker.greeted for h in self.handles)
         for handle in self.handles:
-            self._begin(handle)
+            if self.begins_with_chunks:
+                self.timeline.note_up(handle.rank, handle.asked_at, was_warm=True)
+                handle.enter(Phase.IDLE)
+            else:
+                self._begin(handle)
 
     def _begin(self, handle: WorkerHandle, *, was_warm: bool = True) -> None:
         if handle.worker.greeted:
@@ -132,25 +130,37 @@ class WorkerGroup:
             handle.asked_at = time.perf_counter()
         if handle.worker.greeted and not self.ending:
             handle.definitions_sent = 1
-            message = Message(Kind.BEGIN, self._begins[handle.rank], self.sender.definitions[:1])
+            message = Message(Kind.BEGIN, self._begins(handle.rank), self.sender.definitions[:1])
             self._send(handle, Phase.LOADING, message)
 
     def send_chunk(
-        self, handle: WorkerHandle, chunk: Chunk, time_limit: float, *, keep_going: bool = False
+        self,
+        handle: WorkerHandle,
+        chunk: Chunk,
+        time_limit: float,
+        *,
+        keep_going: bool = False,
+        last: bool = False,
     ) -> ChunkCost:
-        """Give an idle worker a chunk, and return what that took. May raise `TransferError`."""
+        """Give an idle worker a chunk, and return what that took. May raise `TransferError`.
+
+        If it is likely to be the worker's ``last``, the worker may end its part in the run after it.
+        """
         began, known = time.perf_counter(), len(self.sender.definitions)
         payloads = chunk.pack(self.sender)
         handle.asked_at, handle.packing_seconds = began, time.perf_counter() - began
         # New definitions are sent once in a run, so their time says nothing of later chunks.
         seconds = handle.packing_seconds if len(self.sender.definitions) == known else 0.0
+        begin = None if handle.definitions_sent else self._begins(handle.rank)
         definitions = self._new_definitions(handle)
         self.gpu_limit.note(handle.rank, payloads, self.sender.definitions)
         snapshots = [index - chunk.start for index in chunk.snapshots]
         how = keep_going, time_limit, self._feed.batch_size, chunk.tries
-        header = ChunkHeader(chunk.start, len(definitions), snapshots, *how)
+        may_end, count = last and self.begins_with_chunks, len(definitions) - bool(begin)
+        header = ChunkHeader(chunk.start, count, snapshots, *how, begin, may_end)
         handle.chunk, handle.sent_at, handle.keep_alive = chunk, time.monotonic(), payloads[0].keep
-        handle.status.item = chunk.start
+        handle.time_limit = time_limit
+        handle.status.item, handle.status.is_loading = chunk.start, bool(begin)
         self.first_sent = self.first_sent or handle.sent_at
         self._send(handle, Phase.BUSY, Message(Kind.CHUNK, header, definitions + payloads))
         nbytes = sum(payload.nbytes for payload in payloads)
@@ -165,7 +175,10 @@ class WorkerGroup:
     def send_end(self) -> None:
         for handle in self.having(Phase.IDLE):
             handle.asked_at = time.perf_counter()
-            self._send(handle, Phase.ENDING, Message(Kind.END))
+            if handle.definitions_sent:
+                self._send(handle, Phase.ENDING, Message(Kind.END))
+            else:
+                handle.enter(Phase.DONE)
 
     def _new_definitions(self, handle: WorkerHandle) -> list[Payload]:
         definitions = self.sender.definitions[handle.definitions_sent :]
@@ -183,31 +196,20 @@ class WorkerGroup:
         self, timeout: float, on_alarm: Callable[[], None], wakeup: system.WakeupPipe | None
     ) -> list[Reply | WorkerLost]:
         """Wait for the workers for at most ``timeout`` seconds, and return what has happened."""
-        began, since = time.monotonic(), time.perf_counter()
-        live = [handle for handle in self.handles if handle.phase not in (Phase.DONE, Phase.GONE)]
-        sources: list[Any] = [wakeup.output] if wakeup else []
-        for handle in live:
-            child = handle.worker.child
-            sources += child.channel, child.stdout, child.stderr
-        ready = set(self.lease.backend.wait(sources, timeout))
-        waited = min(time.monotonic() - began, timeout + _OVERRUN_SECONDS)
-        if wakeup and wakeup.output in ready:
-            wakeup.output.read()
-        if any(h.status.alarm and h.worker.child.channel in ready for h in live):
+        since, ready = time.perf_counter(), self._poller.wait(self.handles, timeout, wakeup)
+        if any(handle.status.alarm for handle in ready.channels):
             on_alarm()  # The run could otherwise end before the monitor has seen the alarm.
         if self.guard_error:
             raise self.guard_error
-        events: list[Reply | WorkerLost | None] = []
-        for handle in live:
-            child = handle.worker.child
-            if child.stdout in ready or child.stderr in ready:
-                self._output.drain(handle)
-            if child.channel in ready:
-                events.append(self._receive(handle))
-            else:
-                # Time is counted only here, so the pauses of an imap's reader do not count.
-                handle.count_wait(waited)
-                events.append(self._check_time(handle))
+        for handle in ready.outputs:
+            self._output.drain(handle)
+        events = [self._receive(handle) for handle in ready.channels]
+        if ready.waited is not None:
+            for handle in self.handles:
+                if handle.phase not in (Phase.DONE, Phase.GONE) and handle not in ready.channels:
+                    # Time is counted only here, so the pauses of an imap's reader do not count.
+                    handle.count_wait(ready.waited)
+                    events.append(self._check_time(handle))
         if news := self.shortage.news():
             self.console.hint(news)
         self.timeline.serving_seconds += time.perf_counter() - since
@@ -237,19 +239,13 @@ class WorkerGroup:
             chunk, handle.chunk = handle.chunk, None
             handle.enter(Phase.IDLE)
             if chunk:
-                self.busy_seconds += message.body.seconds
-                self._crashes.in_a_row = 0
-                handle.chunks_done += 1
-                self.timeline.note_chunk(
-                    handle.rank, handle.asked_at, handle.packing_seconds, message.body
-                )
-                if message.body.slowest:
-                    recording.note_slowest(self.timeline, handle, self._feed, chunk, message.body)
+                self._note_chunk(handle, chunk, message.body)
             return Reply(handle, chunk, message)
         if kind == Kind.HELLO:
             handle.worker.greeted = True
             self._begin(handle, was_warm=False)
         elif kind in (Kind.READY, Kind.REFUSED):
+            handle.chunk = None
             handle.enter(Phase.IDLE)
             if kind == Kind.READY:
                 self.timeline.note_loaded(handle.rank, handle.asked_at, *message.body)
@@ -262,14 +258,28 @@ class WorkerGroup:
                 handle.worker.send(self._supplier.answer(message.body))
             handle.phase = phase
         elif kind == Kind.ENDED:
-            self.reports.append(report := message.body)
-            handle.worker.stamps = {**(report.stamps or {}), **handle.worker.stamps}
-            handle.worker.is_clean &= report.is_clean
+            self._take_report(handle, message.body)
             handle.enter(Phase.DONE)
             self.timeline.note_ended(handle.rank, handle.asked_at)
         else:
             self._output.pass_on(handle, message)
         return None
+
+    def _note_chunk(self, handle: WorkerHandle, chunk: Chunk, outcome: ChunkOutcome) -> None:
+        self.busy_seconds += outcome.seconds
+        self._crashes.in_a_row = 0
+        handle.chunks_done += 1
+        self.timeline.note_chunk(handle.rank, handle.asked_at, handle.packing_seconds, outcome)
+        if outcome.slowest:
+            recording.note_slowest(self.timeline, handle, self._feed, chunk, outcome)
+        if outcome.report:
+            self._take_report(handle, outcome.report)
+            handle.definitions_sent = 0  # If more work turns up, the worker begins anew.
+            handle.enter(Phase.IDLE if handle.worker.is_clean else Phase.DONE)
+
+    def _take_report(self, handle: WorkerHandle, report: FinalReport) -> None:
+        self.reports.append(report)
+        handle.worker.note_report(report)
 
     def _check_time(self, handle: WorkerHandle) -> WorkerLost | None:
         if not self.ending:
@@ -278,15 +288,17 @@ class WorkerGroup:
         if limit is None or handle.clock <= limit:
             return None
         error = self._crashes.timed_out(handle, self.current_item(handle), limit)
-        if handle.phase in (Phase.STARTING, Phase.LOADING) and not self.ending:
+        if handle.activity in (Phase.STARTING, Phase.LOADING) and not self.ending:
             handle.phase = Phase.BUSY  # This gets the worker killed.
             raise error
         return self._lose(handle, error)
 
     def _lose(self, handle: WorkerHandle, error: NbparError) -> WorkerLost:
-        chunk, stage = handle.chunk, handle.status.stage
+        is_loading, stage = handle.activity is Phase.LOADING, handle.status.stage
+        chunk, unstarted = (None, handle.chunk) if is_loading else (handle.chunk, None)
         index = handle.current_index(chunk) if chunk else 0
-        event = WorkerLost(handle, chunk, error, stage, index, self.shortage.excuses(handle, error))
+        excused = self.shortage.excuses(handle, error)
+        event = WorkerLost(handle, chunk, error, stage, index, excused, unstarted)
         was_shut_down = handle.worker not in self.lease.backend.leased
         self.dismiss(handle)
         if was_shut_down and not self.ending:
@@ -302,10 +314,14 @@ class WorkerGroup:
         with interrupts.deferred():
             self._leased.remove(handle.worker)
             handle.chunk, handle.phase = None, Phase.GONE
+            self._poller.reset()
             self.lease.backend.kill([handle.worker])
         self._output.finish(handle)
 
     def replace(self, gone: Sequence[WorkerHandle]) -> None:
+        for handle in gone:
+            if handle.phase is Phase.DONE:  # It has ended its part, and is unfit to begin anew.
+                self.dismiss(handle)
         had = len(self._leased)
         if (count := min(len(gone), self.size - had)) <= 0:
             return
@@ -313,6 +329,7 @@ class WorkerGroup:
         # A cluster that has lost a host may have room for only some.
         for old, worker in zip(gone, self._leased[had:], strict=False):
             self.handles[old.rank] = WorkerHandle(old.rank, worker, noun=self._feed.process_noun)
+            self._poller.reset()
             self._begin(self.handles[old.rank])
 
     def try_again(self, lost: WorkerLost) -> None:
@@ -324,11 +341,11 @@ class WorkerGroup:
     def release(self, *, failed: bool) -> None:
         """Keep warm the workers that finished cleanly or never began, and kill the rest."""
         self.busy_seconds += sum(time.monotonic() - h.sent_at for h in self.handles if h.chunk)
-        clean = [handle.worker for handle in self.having(Phase.DONE, Phase.STARTING)]
+        clean = [handle.worker for handle in self.handles if handle.is_outside_run]
         workers, self._leased, self._supplier = self._leased, [], None
         try:
             for handle in self.handles:
-                if handle.phase is not Phase.GONE:
+                if handle.phase not in (Phase.DONE, Phase.GONE):
                     self._output.drain(handle)
         finally:  # Writing fails if the kernel's own output is a closed pipe.
             warm = self.lease.keep_warm(clean, self.sender, failed=failed)

@@ -34,10 +34,12 @@ class WorkerHandle:
         self.title, self.label = worker.title, f"[{worker.title}] "
         self.phase = Phase.STARTING
         self.chunk: Chunk | None = None
+        #: After this many seconds, the worker starts no further item of its chunk.
+        self.time_limit = 0.0
         self.chunks_done = 0
         #: These objects must stay alive until the worker has unpacked the chunk.
         self.keep_alive: object = None
-        #: How many of the run's definitions the worker has been sent.
+        #: How many of the run's definitions the worker has been sent. With none, it has not begun.
         self.definitions_sent = 0
         self.lines = {"stdout": LineBuffer(self.label), "stderr": LineBuffer(self.label)}
         #: The end of its standard error, which may say why it failed to start.
@@ -52,11 +54,22 @@ class WorkerHandle:
         #: By `perf_counter`, when the worker was asked for, or was last sent a request. For a chunk,
         #: the kernel had then still to pack it, which took `packing_seconds`.
         self.asked_at, self.packing_seconds = time.perf_counter(), 0.0
-        self._position, self._position_since = (0, 0), self.status.now()
+        self._position, self._position_since = (0, 0, 0), self.status.now()
 
     def enter(self, phase: Phase) -> None:
         self.phase, self.clock, self.running_at = phase, 0.0, None
         self._position_since, self.unseen_seconds = self.status.now(), 0.0
+
+    @property
+    def activity(self) -> Phase:
+        """The phase, except that a worker may have a chunk while it is still loading."""
+        return Phase.LOADING if self.phase is Phase.BUSY and self.status.is_loading else self.phase
+
+    @property
+    def is_outside_run(self) -> bool:
+        """Whether the worker has ended the run, or never began it."""
+        is_waiting = self.phase is Phase.IDLE and not self.definitions_sent
+        return is_waiting or self.phase in (Phase.STARTING, Phase.DONE)
 
     def current_index(self, chunk: Chunk) -> int:
         """Return the index of the item of ``chunk`` that the worker is on."""
@@ -72,7 +85,7 @@ class WorkerHandle:
             self.unseen_seconds + seconds if status.samples == self._samples else 0
         )
         self._samples = status.samples
-        if (position := (status.stage, status.item)) != self._position:
+        if (position := (status.stage, status.item, status.is_loading)) != self._position:
             self._position, self._position_since, self.clock = position, now, 0.0
-        elif not (self.phase is Phase.LOADING and status.importing):
+        elif not (self.activity is Phase.LOADING and status.importing):
             self.clock = min(self.clock + seconds, now - self._position_since)

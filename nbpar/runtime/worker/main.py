@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -17,7 +18,7 @@ from nbpar.runtime import handles
 from nbpar.runtime.common import protocol
 from nbpar.runtime.common.at_import import ON_IMPORT
 from nbpar.runtime.common.import_hook import ImportHook
-from nbpar.runtime.common.protocol import Begin, Kind, Message
+from nbpar.runtime.common.protocol import Begin, ChunkHeader, Kind, Message
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import Stage, StatusPage
 from nbpar.runtime.sync import staleness, thread_limits, upgrades
@@ -77,7 +78,7 @@ class _Worker:
                     protocol.send(self.channel, reply)
                 # What torch shared by name must stay alive until the kernel has attached to it.
                 held = [payload.keep for payload in reply.payloads]
-                ended = reply.kind == Kind.ENDED
+                ended = self.run is None and reply.kind != Kind.HELLO
                 del reply
                 if ended:
                     self.preparation.tidy_up()
@@ -93,12 +94,26 @@ class _Worker:
     def handle(self, message: Message) -> Message:
         if message.kind == Kind.BEGIN:
             return self.begin(message.body, message.payloads[0])
-        assert self.run
         if message.kind == Kind.CHUNK:
-            return self.run.run_chunk(message.body, message.payloads)
+            return self.run_chunk(message.body, message.payloads)
+        assert self.run
         if message.kind == Kind.QUESTION:
             return self.run.answer(message.payloads)
         return self.end()
+
+    def run_chunk(self, header: ChunkHeader, payloads: Sequence[Payload]) -> Message:
+        """Run a chunk. Begin the run before it and end the run after it, if the header says so."""
+        more: dict[str, Any] = {}
+        if header.begin:
+            if (ready := self.begin(header.begin, payloads[0])).kind == Kind.REFUSED:
+                return ready
+            self.status.is_loading, more["begin_seconds"], payloads = 0, ready.body, payloads[1:]
+        assert self.run
+        reply = self.run.run_chunk(header, payloads)
+        if header.may_end and self.run.can_end_early() and not reply.body.failures:
+            began, more["report"] = time.perf_counter(), self.end().body
+            more["end_seconds"] = time.perf_counter() - began
+        return reply._replace(body=reply.body._replace(**more)) if more else reply
 
     def begin(self, begin: Begin, definitions: Payload) -> Message:
         began, self.status.stage = time.perf_counter(), Stage.LOADING

@@ -4,13 +4,14 @@ Python starts a collection by counting objects, not bytes, and an idle worker ma
 cycles that hold large arrays would stay for ever, and count against the next run's limit.
 
 Collecting after every run would slow warm calls: with torch imported it takes a tenth of a second.
-Reading the process's size takes microseconds, so the size decides. Much growth is dealt with before
+Reading the process's size is a thousand times quicker, so the size decides. Much growth is dealt with before
 the run ends. A little waits until the worker has been idle for a moment.
 """
 
 import contextlib
 import gc
 import sys
+import time
 
 import psutil
 
@@ -24,6 +25,8 @@ _COLLECT_BYTES = 32 << 20
 _TRIM_BYTES = 64 << 20
 #: After this much, both are done once no message has come for this many seconds.
 _IDLE_BYTES, _IDLE_SECONDS = 4 << 20, 0.25
+#: Between runs that follow each other more quickly than this, the size is not read each time.
+_READ_SECONDS = 0.005
 
 
 class Shrinker:
@@ -31,11 +34,14 @@ class Shrinker:
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._size = 0
+        self._size, self._read_at, self._is_size_old = 0, 0.0, False
         #: The worker's size after the last collection, and after it last gave pages back.
         self._collected = self._trimmed = self._measure()
 
     def end_run(self) -> None:
+        self._is_size_old = time.monotonic() - self._read_at < _READ_SECONDS
+        if self._is_size_old:
+            return
         if self._measure() - self._collected > _COLLECT_BYTES:
             gc.collect()
             self._collected = self._measure()
@@ -47,7 +53,9 @@ class Shrinker:
 
     def while_idle(self, channel: system.Channel) -> None:
         """Free the rest, unless a message comes soon."""
-        if self._size - self._trimmed > _IDLE_BYTES and not system.wait([channel], _IDLE_SECONDS):
+        may_have_grown = self._is_size_old or self._size - self._trimmed > _IDLE_BYTES
+        is_idle = may_have_grown and not system.wait([channel], _IDLE_SECONDS)
+        if is_idle and self._measure() - self._trimmed > _IDLE_BYTES:
             gc.collect()
             self._trim()
 
@@ -60,4 +68,5 @@ class Shrinker:
     def _measure(self) -> int:
         with contextlib.suppress(OSError, psutil.Error):  # No descriptor may be left.
             self._size = self._process.memory_info().rss
+        self._read_at = time.monotonic()
         return self._size

@@ -36,6 +36,8 @@ _Errors = list[tuple[int, Stage, BaseException]]
 _CALL = compile("__function(*__args)", __file__, "eval")
 #: A chunk that took less than this many seconds is taken to have had a CPU all the time.
 _CPU_SECONDS = 0.002
+#: A worker ends its part early only within this many seconds, so that beginning anew costs little.
+_SHORT_RUN_SECONDS = 0.02
 
 T = TypeVar("T")
 
@@ -53,6 +55,7 @@ class WorkerRun:
         self.seeder = Seeder(begin.seed, captured, split=split, streams=self._streams)
         self._seeds_each_item = begin.seed is not None and begin.split_generators
         self._is_profiled, self._children_before = begin.profile, sum(os.times()[2:4])
+        self._began = time.perf_counter()
         self._function: Any = None
         self._hooks = TaskHooks()
         self._baseline: Baseline | None = None
@@ -231,6 +234,11 @@ class WorkerRun:
             to.append(self._receiver.pack(error, "the exception"))
         name, sent = type(error).__name__, len(to) > before
         return Failure(item, int(stage), name, text, frames_of(error), sent)
+
+    def can_end_early(self) -> bool:
+        """Return whether the worker may end its part before the kernel tells it to."""
+        is_short = time.perf_counter() - self._began < _SHORT_RUN_SECONDS
+        return is_short and self._hooks is not self._function
 
     def report(self) -> protocol.FinalReport:
         mutated, rebound = self._baseline.changed() if self._baseline else (set(), set())

@@ -7,7 +7,7 @@ import select
 import socket
 import struct
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from nbpar.system.handle import Handle
@@ -101,10 +101,25 @@ class Output:
 Source = TypeVar("Source", bound=Channel | Output)
 
 
-def wait(sources: Iterable[Source], timeout: float) -> list[Source]:
-    """Return the sources that have something to read, after at most ``timeout`` seconds."""
+def waiter(sources: Iterable[Source]) -> Callable[[float], list[Source]]:
+    """Return a function that does as `wait` does, for waiting on the same sources many times."""
     poller = select.poll()
     by_fd = {fd: source for source in sources if (fd := source.fileno()) >= 0}
     for fd in by_fd:
         poller.register(fd, select.POLLIN)
-    return [by_fd[fd] for fd, _ in poller.poll(max(0.0, timeout) * 1000)]
+
+    def wait(timeout: float) -> list[Source]:
+        ready = []
+        for fd, _ in poller.poll(max(0.0, timeout) * 1000):
+            if by_fd[fd].fileno() == fd:
+                ready.append(by_fd[fd])
+            else:  # It has been closed since, and its number may be another file's by now.
+                poller.unregister(fd)
+        return ready
+
+    return wait
+
+
+def wait(sources: Iterable[Source], timeout: float) -> list[Source]:
+    """Return the sources that have something to read, after at most ``timeout`` seconds."""
+    return waiter(sources)(timeout)

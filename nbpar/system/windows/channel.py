@@ -5,9 +5,10 @@ from __future__ import annotations
 import _winapi
 import array
 import contextlib
+import functools
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing import connection
 from typing import Any, TypeVar
 
@@ -98,6 +99,10 @@ class Output:
 
 
 Source = TypeVar("Source", bound=Channel | Output)
+
+
+def waiter(sources: Iterable[Source]) -> Callable[[float], list[Source]]:
+    return functools.partial(wait, list(sources))
 
 
 def wait(sources: Iterable[Source], timeout: float) -> list[Source]:

@@ -16,6 +16,7 @@ from .runtime.common.tasks import SpawnedFunction, Task
 from .runtime.common.user_frames import hidden_frames
 from .runtime.debugging.failed_items import LAST_FAILURES
 from .runtime.handles import PerWorker
+from .runtime.held import pins
 from .runtime.jobs.job import Job, cancel_all, perform
 from .runtime.monitor.monitor import MONITOR
 from .runtime.pool.local import POOL
@@ -232,6 +233,18 @@ def per_worker(factory: Callable[[], T]) -> T:
     """
     require_callable(factory, "nbpar.per_worker(lambda: sqlite3.connect(path))")
     return cast(T, PerWorker(factory))
+
+
+def pin(obj: T) -> T:
+    """Return a copy of ``obj`` that each worker receives once, and keeps for later calls and cells.
+
+        model = nbpar.pin(model)
+
+    Use it for a model, a vocabulary or a compiled function. The copy is fixed as it is now, so pin it
+    again after a change. The workers free it when the notebook drops it.
+    """
+    with hidden_frames():
+        return cast(T, pins.pin(obj, namespace()))
 
 
 @overload

@@ -19,6 +19,7 @@ from nbpar.runtime.common.options import DEFAULTS
 from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.runtime.debugging.failed_items import LAST_FAILURES
+from nbpar.runtime.held import pins
 from nbpar.runtime.jobs.job import cancel_all
 from nbpar.runtime.pool.local import POOL, start_method
 from nbpar.runtime.run.lease import Lease
@@ -119,7 +120,7 @@ def cell_magic(line: str, cell: str) -> Any:
 def line_magic(line: str) -> None:
     """Look at or change nbpar's workers.
 
-        %nbpar status                 the workers, the jobs, the shared memory and the set-ups
+        %nbpar status                 the workers, the jobs, the shared memory, the pins and the set-ups
         %nbpar top                    a live view of every process below the kernel
         %nbpar report                 where the last run's time went, and what limited it
         %nbpar debug                  run the failed item again here, under the debugger
@@ -199,8 +200,14 @@ def _status() -> str:
             for line in cell_jobs.status_lines(get_ipython().user_global_ns)
         )
         + "".join(f"\ncluster        {each.status()}" for each in list(cluster.connected))
+        + "".join(f"\npinned         {_describe_pin(pin)}" for pin in pins.pinned())
         + "".join(f"\nset up by      {setup.title}" for setup in SETUPS.entries)
     )
+
+
+def _describe_pin(pin: pins.Pin) -> str:
+    holders = units.count(sum(pin.key in worker.held for worker in POOL.workers()), "worker")
+    return f"`{pin.label}`, {units.size(pin.nbytes)}, held by {holders} on this machine"
 
 
 def _config() -> str:

@@ -38,6 +38,8 @@ BUDGET = 0.05
 _MOST_BYTES = 16 << 20
 #: Two pickles that differ get this many seconds to show a difference that counts.
 _DIFF_SECONDS = 0.25
+#: Where arrays are sampled, one is read whole up to this size, and then only so many of its bytes.
+_SUMMED_BYTES, _SAMPLED_BYTES = 256 << 10, 1024
 _SIZED = (list, dict, set, bytearray)
 _INERT = {*ATOMS, ModuleType}
 
@@ -167,8 +169,9 @@ class _Chunks(Discard):
 class _RecordPickler(_DataPickler):
     """This writes pickles for `pickle_diff`, in which no part depends on the parts before it."""
 
-    def __init__(self, sink: _Chunks) -> None:
+    def __init__(self, sink: _Chunks, *, samples_arrays: bool) -> None:
         super().__init__(sink)
+        self._samples_arrays = samples_arrays
         self.by_id: dict[int, Any] = {}
         #: By id, these are clones of the large polars frames, which a write leaves as they were.
         self.clones: dict[int, Any] = {}
@@ -192,18 +195,29 @@ class _RecordPickler(_DataPickler):
     def add_view(self, view: View) -> Any:
         """Return the view's bytes or its address, in place of its position among the views."""
         super().add_view(view)
-        return view.low if _by_address(view) else bytes(borrow(view.low, view.span))
+        if not _by_address(view):
+            return bytes(borrow(view.low, view.span))
+        if self._samples_arrays and view.span == view.nbytes and not shared_heap.holds(view.low):
+            data, step = borrow(view.low, view.span), view.span // _SAMPLED_BYTES | 1
+            return b"%d" % zlib.crc32(data if view.span <= _SUMMED_BYTES else bytes(data[::step]))
+        return view.low
 
 
 class Record:
-    """This is a value's data at one moment. It is empty if that could not be read in time."""
+    """This is a value's data at one moment. It is empty if that could not be read in time.
 
-    def __init__(self, value: Any, deadline: float | None = None) -> None:
+    A large array counts by its address, or with ``samples_arrays`` by some of its bytes.
+    """
+
+    def __init__(
+        self, value: Any, deadline: float | None = None, *, samples_arrays: bool = False
+    ) -> None:
         if isinstance(value, type):
             kinds = {*_INERT, *_SIZED}
             value = {k: v for k, v in vars(value).items() if k[0] != "_" and type(v) in kinds}
         sink = _Chunks(deadline or time.perf_counter() + BUDGET)
-        pickler = _RecordPickler(sink)
+        pickler = _RecordPickler(sink, samples_arrays=samples_arrays)
+        self._samples_arrays = samples_arrays
         self._chunks = sink.chunks if pickler.survey(value) else []
         self._buffers = pickler.buffers[::2] if self._chunks else []
         self._by_id, self.size = pickler.by_id, sink.size if self._chunks else 0
@@ -213,11 +227,17 @@ class Record:
         #: Whether `differs` had to compare the pickles part by part.
         self.was_compared = False
 
-    @gc_pause.paused
     def differs(self, value: Any, deadline: float | None = None) -> bool:
         """Return whether the value is known to have been written to since."""
-        if not self._chunks or not (now := Record(value, deadline))._chunks:
-            return False
+        return bool(self.compare(value, deadline))
+
+    @gc_pause.paused
+    def compare(self, value: Any, deadline: float | None = None) -> bool | None:
+        """Return whether the value has been written to since, or None if that cannot be told."""
+        if not self._chunks:
+            return None
+        if not (now := Record(value, deadline, samples_arrays=self._samples_arrays))._chunks:
+            return None
         kept = self._clones.keys() & now._clones.keys()
         if any(polars_frames.differ(self._clones[at], now._clones[at]) for at in kept):
             return True
@@ -227,11 +247,12 @@ class Record:
         try:
             old, new = self._picture(), now._picture()
         except Exception:  # Nothing shows that the difference is more than a cache.
-            return False
+            return None
         comparison = pickle_diff.Comparison(CacheRules())
-        found = comparison.differ(old, new, time.perf_counter() + _DIFF_SECONDS)
+        found = comparison.differ(old, new, until := time.perf_counter() + _DIFF_SECONDS)
         self.reordered = comparison.reordered
-        return found
+        # Pickles can differ for no reason that shows, as when 1 has become 1.0.
+        return found if found or (comparison.met_cache and time.perf_counter() < until) else None
 
     def _picture(self) -> Any:
         buffers = (repr(buffer).encode() for buffer in self._buffers)
@@ -256,7 +277,8 @@ class Baseline:
         kept = 0
         # Short containers come first, because they are the likely accumulators.
         for at in sorted(data, key=lambda at: self._lengths.get(at, 1000)):
-            if (now := time.perf_counter()) < deadline and kept < _MOST_BYTES:
+            has_room = (now := time.perf_counter()) < deadline and kept < _MOST_BYTES
+            if has_room and id(data[at]) not in receiver.pinned:
                 self._records[at] = Record(data[at], now + (deadline - now) / 2)
                 kept += self._records[at].size
 

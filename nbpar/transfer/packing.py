@@ -33,8 +33,10 @@ def _no_room(what: str, error: OSError) -> TransferError:
 
 def pack_plain(obj: object, what: str) -> Payload | None:
     """Return the payload of plain data, or None if the object needs the full pickler."""
-    if (stream := dump_plain(obj)) is None:
-        return None
+    return None if (stream := dump_plain(obj)) is None else payload_of_plain(stream, what)
+
+
+def payload_of_plain(stream: memoryview, what: str) -> Payload:
     if len(stream) <= INLINE:
         return Payload(bytes(stream), nbytes=len(stream))
     try:

@@ -51,6 +51,8 @@ class Receiver(Endpoint):
         self.watched: list[Binding] = []
         self.mapped: list[MappedSegment] = []
         self.files: set[str] = set()
+        #: These are the ids of the pinned objects in the run, which have a check of their own.
+        self.pinned: set[int] = set()
         #: These are the globals and attributes that were set, each as its home, name and value.
         self.bound: list[tuple[Any, str, Any]] = []
         self._originals: dict[tuple[Any, str], Any] = {}

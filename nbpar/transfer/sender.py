@@ -28,9 +28,12 @@ from .code import late_names, own_variables
 from .code.code_names import name_in
 from .code.modules import ReachedModules
 from .code.variables import NOTEBOOK, Variable
-from .costs import FRAMES, VariableCost, small_size
+from .costs import FRAMES, VariableCost, is_for_sharing, small_size
 from .explain import explain
 from .extras import Extras
+from .held.compiled import DigestSink
+from .held.offers import OFFERS, PinOffer
+from .held.selection import HeldSelection, PickleAgain
 from .identity.outgoing import CapturedObjects
 from .identity.returning import unchanged_objects
 from .memory.segment_cache import Place, Segment, SegmentCache
@@ -87,6 +90,11 @@ class Sender(Endpoint):
         self._final: list[VariableCost] | None = None
         self._repeats = RepeatedGenerators()
         self.standalone = standalone
+        #: This says whether the receivers can ask for a pinned object. These are the ones sent so far.
+        self.refers_to_pins = False
+        self.pins: dict[PinOffer, bool] = {}
+        #: While this is set, the definitions may have other values that the workers hold.
+        self.held: HeldSelection | None = None
         #: Sockets may be sent if the data was passed to a process or a queue, which may expect one.
         self.sockets = standalone
         #: This says whether objects that compare by identity are numbered (`transfer.identity`).
@@ -136,7 +144,7 @@ class Sender(Endpoint):
     def forget_values(self) -> None:
         """Let go of the values, once the only worker has them, but remember what they cost."""
         self._final = self.sent(exact=True)
-        self.definitions, self._bound, self.generators = [], {}, []
+        self.definitions, self._bound, self.generators, self.pins = [], {}, [], {}
         self.captured, self.tables = CapturedObjects(), []
 
     def names_sent(self) -> set[str]:
@@ -155,6 +163,8 @@ class Sender(Endpoint):
         own_name = getattr(value, "__name__", fallback) if callable(value) else fallback
         label = name_in(self.namespace, value) or own_name
         self.extras.note_argument(value)
+        if self.held:
+            self.held.leave_out(value)
         return [*parts, Variable(label, value, watched=not parts)]
 
     @gc_pause.paused
@@ -166,11 +176,27 @@ class Sender(Endpoint):
             modules = self.modules.snapshot()
             try:
                 pickler.dump((self.extras.with_ordered_arguments(obj), Tail()))
+            except PickleAgain:
+                self.modules = modules
             except Exception as error:
                 self._leave_out(pickler, obj, error)
                 self.modules = modules
             else:
                 return self._record(pickler)
+
+    def key_of(self, function: Any) -> str | None:
+        """Return a digest of a function and all that it reads, or None if it can have none."""
+        pickler = DefiningPickler(Sender(self.namespace, None), sink := DigestSink())
+        key = sink.digest(pickler, (function, Tail()))
+        # The pickle of one that is among its own globals cannot be wrapped in another call.
+        reads = pickler.sender.read_by_functions
+        return None if any(self.namespace.get(name) is function for name in reads) else key
+
+    def _note_pins(self, payload: Payload) -> None:
+        for pin in [pin for pin, is_noted in self.pins.items() if not is_noted]:
+            self.pins[pin] = True
+            pin.warn_of_changes()
+            payload.gpu_bytes = dict(Counter(payload.gpu_bytes) + Counter(pin.gpu_bytes))
 
     def _leave_out(self, pickler: Pickler, obj: Any, error: Exception) -> None:
         """Leave the innermost optional variable out of the next try, or raise if there is none."""
@@ -190,6 +216,7 @@ class Sender(Endpoint):
             placer = functools.partial(self._place, _KEEP_ITEMS if self.standalone else 0)
             payload, regions = payload_of(pickler, placer, "The data")
             self.definitions.append(payload)
+            self._note_pins(payload)
             self._copied.update(pickler.sizes)
             for region in regions:
                 sizes = self._shared if region.size > SMALL else self._copied
@@ -235,6 +262,7 @@ class Sender(Endpoint):
         else:
             payload = payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
         payload.reused_bytes = self._reused_bytes
+        self._note_pins(payload)
         objects = pickler.numbering.objects
         if self._originals:
             objects = [self._originals.get(id(obj), (obj, obj))[1] for obj in objects]
@@ -292,10 +320,17 @@ class Sender(Endpoint):
         for label, value in values.items():
             shared, copied = self._shared[label], self._copied[label]
             if shared or copied > FRAMES or not is_code(value):
-                if exact and copied <= FRAMES:
+                if exact and copied <= FRAMES and id(value) not in OFFERS.pins:
                     copied = small_size(value, self.tokens) or copied
                 rows.append(
-                    VariableCost(label, type(value).__name__, shared, copied, self._in_heap[label])
+                    VariableCost(
+                        label,
+                        type(value).__name__,
+                        shared,
+                        copied,
+                        self._in_heap[label],
+                        copied > FRAMES and is_for_sharing(value),
+                    )
                 )
         return sorted(rows, key=lambda row: -row.shared - row.copied)
 

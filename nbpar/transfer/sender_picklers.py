@@ -12,6 +12,8 @@ from .code.modules import ReachedModules
 from .code.variables import NOTEBOOK, Variable, is_small_constant
 from .extras import Extras
 from .hashing.string_hash import own_hash
+from .held.offers import OFFERS, PinOffer
+from .held.selection import HeldSelection
 from .identity.outgoing import CapturedObjects, Numbering
 from .objects.numbering import ObjectTable
 from .objects.type_checks import CachedFunction, is_code
@@ -28,6 +30,7 @@ class SenderView(Protocol):
     extras: Extras
     modules: ReachedModules
     files: set[str]
+    pins: dict[PinOffer, bool]
     read_by_functions: set[str]
     frozen: bool
     keeps_identity: bool
@@ -35,6 +38,8 @@ class SenderView(Protocol):
     is_seeded_by_item: Callable[[Any], bool] | None
     sockets: bool
     standalone: bool
+    refers_to_pins: bool
+    held: HeldSelection | None
 
     def variables(self, reads: Iterable[str]) -> list[Variable]: ...
     def pending(self) -> list[Any]: ...
@@ -56,6 +61,26 @@ class _SenderPickler(Pickler):
         process_objects.dump_as_if_spawning(self.handles, functools.partial(super().dump, obj))
 
     def choose(self, kind: type) -> Any:
+        usual = self.choose_unpinned(kind)
+        if not (OFFERS.pins and self.sender.refers_to_pins):
+            return usual
+        if not any(type(pin.target()) is kind for pin in OFFERS.live_pins()):
+            return usual
+        return lambda pickler, obj: pickler._reduce_pinned(obj) or usual(pickler, obj)
+
+    def _reduce_pinned(self, obj: Any) -> Any:
+        sender, pin = self.sender, OFFERS.pins.get(id(obj))
+        # A loop's workers need their own copy-on-write view of shared memory in each run.
+        if pin is None or (pin.has_shared_memory and not sender.keeps_identity):
+            return None
+        self.keep.append((pin, obj))
+        sender.pins.setdefault(pin, False)
+        sender.files |= pin.files
+        sender.modules.add_names(pin.names, direct=True)
+        return pin.reference()
+
+    def choose_unpinned(self, kind: type) -> Any:
+        """Return the reducer for the objects of a type that are not pinned."""
         reducer = process_objects.reducer_for(kind, sockets=self.sender.sockets)
         if reducer:
             return lambda _, obj: reducer(obj)
@@ -110,21 +135,25 @@ class DefiningPickler(_SenderPickler):
             self._note_inherited(vars(kind).values())
         return definitions.reduce_class(kind, fresh=True)
 
-    def choose(self, kind: type) -> Any:
+    def choose_unpinned(self, kind: type) -> Any:
         if self.sender.is_seeded_by_item and lazy_rng.can_wait(kind):
             return functools.partial(lazy_rng.reduce_generator, self.sender.is_seeded_by_item)
         if self.sender.is_seeded_by_item and kind is MethodType:
-            return functools.partial(lazy_rng.reduce_method, super().choose(kind))
+            return functools.partial(lazy_rng.reduce_method, super().choose_unpinned(kind))
         if kind is ObjectTable:
             return lambda pickler, table: pickler.numbering.reduce_table(table)
-        return DefiningPickler._reduce_tail if kind is Tail else super().choose(kind)
+        if kind is Tail:
+            return DefiningPickler._reduce_tail
+        usual = super().choose_unpinned(kind)
+        return self.sender.held.reducer_for(kind, usual) if self.sender.held else usual
 
     def _reduce_variable(self, variable: Variable) -> Any:
         self.numbering.note_value(variable.value)
         return super()._reduce_variable(variable)
 
     def value_of(self, variable: Variable) -> Any:
-        return self.sender.extras.prepared(variable)
+        value, held = self.sender.extras.prepared(variable), self.sender.held
+        return held.stand_in(self, value) if held else value
 
     def _reduce_tail(self, _: Tail) -> Any:
         sender = self.sender
@@ -135,6 +164,8 @@ class DefiningPickler(_SenderPickler):
         more = [v for v in more if not (isinstance(v, Variable) and v.key in self.bound)]
         if more:
             return _last, (more, Tail())
+        if sender.held:
+            sender.held.require_separate(self)
         if self.numbering.objects:
             self.table = ObjectTable.register(self.numbering.objects)
         return _last, (self.table, (list(self.defined), list(self.generators), sender.sources()))

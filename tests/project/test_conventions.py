@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_public_surface():
-    functions = "Executor Job apply configure get_context imap install load map per_worker report setup shard share shutdown spawn stats uninstall"
+    functions = "Executor Job apply configure get_context imap install load map per_worker pin report setup shard share shutdown spawn stats uninstall"
     errors = "ForkBombError MemoryLimitError NbparError TaskTimeout TransferError WorkerDied"
     errors += " LoopError"
     assert sorted(nbpar.__all__) == sorted(f"{functions} {errors}".split())

@@ -12,7 +12,8 @@ In a short run, one CHUNK can do the work of BEGIN and END too, and RESULTS that
 A message's body is before the semicolon, and its payloads are after it. The kernel sends only to a
 worker that is waiting for it, so neither can block the other. During a run, a worker may also send
 DISPLAY, LOG and WARNING, which get no reply. It may also send NEED, with a `Need` and its
-arguments, and then waits for the kernel's SUPPLY.
+arguments, and then waits for the kernel's SUPPLY. Between runs, the kernel may send a NOTICE, which
+gets no reply either.
 """
 
 import enum
@@ -42,6 +43,7 @@ class Kind(enum.IntEnum):
     END, ENDED = 9, 10
     DISPLAY, LOG, WARNING = 11, 12, 13
     NEED, SUPPLY = 14, 15
+    NOTICE = 16
 
 
 class Need(enum.Enum):
@@ -51,6 +53,8 @@ class Need(enum.Enum):
     DESCRIPTION, VALUES, WARNING = range(3)
     #: These are a set-up, one of the notebook's variables, and the names of all of them.
     SETUP, NAME, NAMES = 3, 4, 5
+    #: This is a value that the worker will hold (`transfer.held`).
+    HELD = 6
 
 
 OUTPUT_KINDS = (Kind.DISPLAY, Kind.LOG, Kind.WARNING)
@@ -116,6 +120,17 @@ class Begin(NamedTuple):
     #: Whether writes to `nbpar.share`'s arrays stay in the worker.
     isolated: bool
     profile: bool
+    #: The keys of the values that the worker may go on holding.
+    held: frozenset[str]
+
+
+class Notice(NamedTuple):
+    """This tells an idle worker what to do while it waits."""
+
+    #: It drops the held values that do not have one of these keys.
+    held: frozenset[str]
+    #: It imports these libraries.
+    modules: Sequence[str] = ()
 
 
 class ChunkHeader(NamedTuple):
@@ -205,6 +220,8 @@ class FinalReport(NamedTuple):
     versions: dict[str, str | None] | None = None
     #: Whether the worker is as good as new. If not, no other run may have it.
     is_clean: bool = True
+    #: The keys of the values that it holds.
+    held: frozenset[str] = frozenset()
 
 
 def send(channel: system.Channel, message: Message) -> None:

@@ -7,7 +7,7 @@ reach the next run. The other fields of `STATE` outlive a run on purpose.
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,11 +75,11 @@ class WorkerState:
     #: The seconds that this worker's main thread has spent on imports, in all its runs.
     import_seconds: float = 0.0
 
-    def end_run(self) -> None:
-        """Undo what the run set up, and forget all of its state."""
+    def end_run(self, held_classes: Set[type]) -> None:
+        """Undo what the run set up, and forget all of its state, but for the classes still in use."""
         self.run.cleanup.close()
         if self.run.globals:
-            self.run.globals.receiver.close(self.kept.classes)
+            self.run.globals.receiver.close(self.kept.classes | held_classes)
         self.run = RunState()
 
     @property

@@ -24,6 +24,7 @@ from nbpar.runtime.sync import environment, staleness
 from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.upgrades import UpgradeWatch
 from nbpar.system import descriptors, named_resources, ports
+from nbpar.transfer.held.offers import OFFERS
 from nbpar.watch import budget
 from .backend import Backend
 from .worker import Host, Worker, close_when_ended
@@ -288,11 +289,20 @@ class LocalPool(Backend):
         with self._lock:
             while self._launcher is launcher:
                 launcher.clean_up_if_dead()
+                self._free_held_values()
                 left = self.seconds_to_release()
                 if left == 0:
                     self.shutdown()
                 else:
                     self._lock.wait(min(left or DEFAULTS.options.idle_timeout, _LOOK_SECONDS))
+
+    def _free_held_values(self) -> None:
+        if holding := [worker for worker in self.idle if worker.held]:
+            with contextlib.suppress(OSError):  # No descriptor may be left to read the memory with.
+                wanted = OFFERS.for_idle_workers()
+                for worker in (worker for worker in holding if worker.held - wanted):
+                    worker.held &= wanted
+                    worker.notify()
 
     def reset_after_fork(self) -> None:
         """Start empty in a forked copy of the kernel. The processes belong to the original."""

@@ -1,5 +1,6 @@
 """This module defines the kernel's records of a worker process and of its host."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -52,6 +53,8 @@ class Worker:
     private_before: int = 0
     #: By path, the user's source files as they were when it imported them.
     stamps: dict[str, Stamp] = field(default_factory=dict)
+    #: The keys of the values that it holds.
+    held: frozenset[str] = frozenset()
     #: This is None on the kernel's machine.
     host: Host | None = None
 
@@ -73,9 +76,15 @@ class Worker:
         """Take in what it has reported at the end of a run."""
         self.stamps = {**(report.stamps or {}), **self.stamps}
         self.is_clean &= report.is_clean
+        self.held = report.held
 
     def send(self, message: protocol.Message) -> None:
         protocol.send(self.child.channel, message)
+
+    def notify(self, modules: Sequence[str] = ()) -> None:
+        """Tell an idle worker which values to go on holding, and which libraries to import."""
+        with contextlib.suppress(EOFError):  # The next lease finds that it has died.
+            self.send(protocol.Message(protocol.Kind.NOTICE, protocol.Notice(self.held, modules)))
 
     def receive(self) -> protocol.Message:
         return protocol.receive(self.child.channel)

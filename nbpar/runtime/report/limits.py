@@ -109,7 +109,7 @@ class _Causes:
             )
             has_name = name.partition(".")[0] in vars(sys.modules["__main__"])
             remedy = "send it once with " + (
-                f"`{name} = nbpar.share({name})`" if has_name else "nbpar.share"
+                f"`{name} = {largest.remedy}({name})`" if has_name else largest.remedy
             )
             yield Limit("large variable", cause, remedy, seconds)
 

@@ -16,9 +16,10 @@ _LARGE_COPY = 8 << 20
 def before_run(run: Run, costs: list[VariableCost]) -> None:
     for cost in costs if run.workers.size > 1 else ():
         if cost.copied >= _LARGE_COPY:
+            aim = "hold it once" if cost.remedy == "nbpar.share" else "send it only once"
             run.console.hint(
                 f"`{cost.label}` is copied into every worker ({units.size(cost.copied)} pickled, and more "
-                f"in memory). To hold it once: {cost.label} = nbpar.share({cost.label})"
+                f"in memory). To {aim}: {cost.label} = {cost.remedy}({cost.label})"
             )
 
 

@@ -21,6 +21,8 @@ class Lease:
     replaceable = True
     #: Whether the run may begin with fewer workers than it has leased.
     may_shrink = True
+    #: Whether the workers may hold long containers and compiled functions for later runs.
+    may_hold = True
 
     def __init__(self, backend: Backend = POOL, *, sockets: bool = False) -> None:
         """With ``sockets``, the task may bring sockets, as the arguments of a process may."""
@@ -29,6 +31,7 @@ class Lease:
     def new_sender(self, task: Task, options: Options) -> Sender:
         sender = Sender(task.namespace, SEGMENT_CACHE, options.max_memory)
         sender.remote, sender.sockets = self.backend.remote, self._sockets
+        sender.refers_to_pins = True
         return sender
 
     def acquire(self, count: int, options: Options, into: list[Worker]) -> None:
@@ -48,7 +51,7 @@ class Lease:
 class KeptLease(Lease):
     """Under this lease, the workers hold `--keep` variables, so they stay leased between cells."""
 
-    may_shrink = False
+    may_shrink = may_hold = False
 
     def __init__(self) -> None:
         super().__init__()

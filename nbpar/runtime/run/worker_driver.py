@@ -26,6 +26,8 @@ from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.setups import SETUPS
 from nbpar.runtime.sync.supplier import Supplier
 from nbpar.system import descriptors
+from nbpar.transfer.held.offers import OFFERS
+from nbpar.transfer.held.selection import HeldSelection
 from . import activity, advice, guard_errors, reporter, worker_limits
 from .driver import Driver
 from .events import Reply, WorkerLost
@@ -98,7 +100,7 @@ class WorkerDriver(Driver):
         MONITOR.watch(self.run)
 
         began = time.perf_counter()
-        self._lease.define(task, sender)
+        held = self._define_task()
         if read_by_setups := sender.variables((), SETUPS.reads()):
             sender.define(read_by_setups)
         worker_limits.limit_to_gpus(self.run)
@@ -120,7 +122,9 @@ class WorkerDriver(Driver):
         common = options.thread_count, options.seed, notebook_seeds, split, budget, os.getpid()
 
         def begin(rank: int) -> Begin:
-            return Begin(state, rank, rank_of(rank, size), *common, hooks.isolated, options.profile)
+            return Begin(
+                state, rank, rank_of(rank, size), *common, hooks.isolated, options.profile, held
+            )
 
         # The workers of any other run have time to load while they wait for their first chunk.
         has_work_now = self.scheduler.feed.sliceable and not (self.run.background or options.as_job)
@@ -128,6 +132,19 @@ class WorkerDriver(Driver):
         workers.begin(begin, supplier, may_wait=may_wait)
         advice.before_run(self.run, costs)
         self.scheduler.start(workers)
+
+    def _define_task(self) -> frozenset[str]:
+        """Pickle the task, and return the keys of the values that the workers may go on holding."""
+        sender, lease, selection = self.sender, self._lease, HeldSelection(self.sender.key_of)
+        is_brief = not (self.run.background or hooks_of(self._task.function).isolated)
+        has_limit = self.run.options.max_memory or lease.backend.remote
+        sender.held = selection if lease.may_hold and is_brief and not has_limit else None
+        try:
+            lease.define(self._task, sender)
+        finally:
+            sender.held = None
+        plain = ((each.offer.key, each.value) for each in selection.containers())
+        return frozenset(OFFERS.for_run(plain, sender.namespace))
 
     def open_ahead(self, cleanup: contextlib.ExitStack) -> None:
         """Open the run for another thread to drive. ``cleanup`` ends it if that never happens."""

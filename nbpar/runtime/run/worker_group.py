@@ -343,6 +343,7 @@ class WorkerGroup:
         self.busy_seconds += sum(time.monotonic() - h.sent_at for h in self.handles if h.chunk)
         clean = [handle.worker for handle in self.handles if handle.is_outside_run]
         workers, self._leased, self._supplier = self._leased, [], None
+        vars(self).pop("_begins", None)  # It refers back to this group, by way of the scheduler.
         try:
             for handle in self.handles:
                 if handle.phase not in (Phase.DONE, Phase.GONE):

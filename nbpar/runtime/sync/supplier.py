@@ -12,6 +12,7 @@ from nbpar.runtime.common.state import STATE
 from nbpar.transfer.code import own_variables
 from nbpar.transfer.code.variables import NOTEBOOK, Variable
 from nbpar.transfer.explain import nature_of
+from nbpar.transfer.held.offers import OFFERS
 from nbpar.transfer.objects.type_checks import ATOMS, is_code
 from nbpar.transfer.sender import Sender
 from .libraries.tracker import TRACKER
@@ -57,6 +58,9 @@ class Supplier:
             own = [name for name in list(self._namespace) if not _SHELL_NAME.match(str(name))]
             return Message(Kind.SUPPLY, own + (above.body if above else []))
         need, key, *more = request
+        if need is Need.HELD:
+            offer = OFFERS.by_key.get(key)
+            return Message(Kind.SUPPLY, None, [offer.payload(remote=self._remote)] if offer else ())
         has_it = key in (self._namespace if need is Need.NAME else {**self._taken, **self._setups})
         if not has_it:
             return STATE.ask_kernel(request) or Message(Kind.SUPPLY)

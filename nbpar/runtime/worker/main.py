@@ -21,6 +21,7 @@ from nbpar.runtime.common.import_hook import ImportHook
 from nbpar.runtime.common.protocol import Begin, ChunkHeader, Kind, Message
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.common.status_page import Stage, StatusPage
+from nbpar.runtime.held.worker_store import HeldValues
 from nbpar.runtime.sync import staleness, thread_limits, upgrades
 from nbpar.runtime.sync.libraries import known
 from nbpar.runtime.sync.process_state import ProcessState
@@ -55,6 +56,7 @@ class _Worker:
         self.preparation = Preparation()
         self.exit_handlers = ExitHandlers(vars(self.main))
         self.shrinker = Shrinker()
+        self.held = HeldValues()
         self.line_tracker = LineTracker(self.status)
         self.modules_seen = 0
         watched = {*known.LIBRARIES, *rng.LIBRARIES, *thread_limits.LIBRARIES, *PATCHES}
@@ -82,14 +84,24 @@ class _Worker:
                 del reply
                 if ended:
                     self.preparation.tidy_up()
-                    if live_mappings():
-                        gc.collect()  # A cycle holds a segment that the kernel may want to free.
-                    self.shrinker.while_idle(self.channel)
-                message = protocol.receive(self.channel)
+                    self.held.tidy_up()
+                    self.free_memory()
+                while (message := protocol.receive(self.channel)).kind == Kind.NOTICE:
+                    self.take_notice(message.body)
             self.page[WAITING_AT] = False
             del held
             reply = self.handle(message)
             del message
+
+    def free_memory(self) -> None:
+        if live_mappings() > self.held.mappings():
+            gc.collect()  # A cycle holds a segment that the kernel may want to free.
+        self.shrinker.while_idle(self.channel)
+
+    def take_notice(self, notice: protocol.Notice) -> None:
+        if self.held.copies.keys() - notice.held:
+            self.held.keep_only(notice.held)
+            self.shrinker.free_all()
 
     def handle(self, message: Message) -> Message:
         if message.kind == Kind.BEGIN:
@@ -122,7 +134,8 @@ class _Worker:
         self.line_tracker.active.set()
         namespace = vars(self.main)
         namespace.update(vars(ModuleType("__main__")), __builtins__=builtins)
-        run = self.run = WorkerRun(begin, namespace, self.status)
+        self.held.keep_only(begin.held)
+        run = self.run = WorkerRun(begin, namespace, self.status, self.held)
         budget.enforce(begin.budget, self.line_tracker)
         stage = Stage.LOADING
         try:
@@ -148,7 +161,9 @@ class _Worker:
             handles.flush_all()
         except Exception as error:
             warn(f"A per_worker handle could not be flushed: {error!r}")
-        report = report._replace(is_clean=self.preparation.end_run())
+        report = report._replace(
+            is_clean=self.preparation.end_run(), held=frozenset(self.held.copies)
+        )
         self.exit_handlers.end_run()
         self.run.close()
         self.run = None
@@ -162,7 +177,8 @@ class _Worker:
         self.modules_seen = len(sys.modules)
         self.preparation.process.folder.leave()
         self.status.fixed_threads = self.preparation.process.threads.fixed
-        self.shrinker.end_run()
+        self.shrinker.end_run(is_growth_wanted=self.held.has_grown)
+        self.held.has_grown = False
         return Message(Kind.ENDED, report)
 
     def exit(self) -> NoReturn:

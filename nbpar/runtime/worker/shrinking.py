@@ -38,8 +38,10 @@ class Shrinker:
         #: The worker's size after the last collection, and after it last gave pages back.
         self._collected = self._trimmed = self._measure()
 
-    def end_run(self) -> None:
-        self._is_size_old = time.monotonic() - self._read_at < _READ_SECONDS
+    def end_run(self, *, is_growth_wanted: bool) -> None:
+        if is_growth_wanted:
+            self._collected = self._measure()  # The garbage, if any, waits for an idle moment.
+        self._is_size_old = is_growth_wanted or time.monotonic() - self._read_at < _READ_SECONDS
         if self._is_size_old:
             return
         if self._measure() - self._collected > _COLLECT_BYTES:
@@ -56,8 +58,11 @@ class Shrinker:
         may_have_grown = self._is_size_old or self._size - self._trimmed > _IDLE_BYTES
         is_idle = may_have_grown and not system.wait([channel], _IDLE_SECONDS)
         if is_idle and self._measure() - self._trimmed > _IDLE_BYTES:
-            gc.collect()
-            self._trim()
+            self.free_all()
+
+    def free_all(self) -> None:
+        gc.collect()
+        self._trim()
 
     def _trim(self) -> None:
         if arrow_pool := getattr(sys.modules.get("pyarrow"), "default_memory_pool", None):

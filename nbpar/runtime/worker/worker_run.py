@@ -18,6 +18,7 @@ from nbpar.runtime.common.protocol import Begin, ChunkHeader, Failure, Kind, Mes
 from nbpar.runtime.common.state import STATE, RunState
 from nbpar.runtime.common.status_page import Stage, StatusPage
 from nbpar.runtime.gpus import context as gpu_context
+from nbpar.runtime.held.worker_store import HeldValues
 from nbpar.runtime.sync.item_streams import ItemStreams
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
@@ -45,7 +46,10 @@ T = TypeVar("T")
 class WorkerRun:
     """This lives from a run's BEGIN message to its END, and builds the replies in between."""
 
-    def __init__(self, begin: Begin, namespace: dict[str, Any], status: StatusPage) -> None:
+    def __init__(
+        self, begin: Begin, namespace: dict[str, Any], status: StatusPage, held: HeldValues
+    ) -> None:
+        self._held = held
         self._number, self._status = begin.number, status
         self._receiver = Receiver(namespace, remote=bool(begin.rank.host), isolated=begin.isolated)
         self._globals = WorkerGlobals(self._receiver, begin.kernel_pid)
@@ -65,6 +69,7 @@ class WorkerRun:
     def load(self, definitions: Payload) -> None:
         """Rebuild the task's function, with the notebook's variables that it uses."""
         _, self._function = self._receiver.define(definitions)
+        self._held.after_loading()
         self._hooks = hooks_of(self._function)
         self._hooks.status = self._status
         if self._hooks is self._function:
@@ -242,13 +247,15 @@ class WorkerRun:
 
     def report(self) -> protocol.FinalReport:
         mutated, rebound = self._baseline.changed() if self._baseline else (set(), set())
+        if (written := self._held.end_run()) and self._baseline:
+            mutated |= {each.label for each in self._receiver.watched if id(each.value) in written}
         used = set() if self._seeds_each_item else self.seeder.used_generators()
         checksums = STATE.run.shard_checksums
         return protocol.FinalReport(mutated, rebound, used, checksums, bool(self._items_changed))
 
     def close(self) -> None:
         self._function, self._baseline, self._hooks = None, None, TaskHooks()
-        STATE.end_run()
+        STATE.end_run(self._held.classes())
 
 
 def _call_below(namespace: dict[str, Any], function: Callable[..., T], *args: Any) -> T:

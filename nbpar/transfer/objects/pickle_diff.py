@@ -123,6 +123,8 @@ class Comparison:
         self._rules = rules
         #: Whether an object has put its arrays in order, which leaves its value as it was.
         self.reordered = False
+        #: Whether a part was passed over because it is a cache.
+        self.met_cache = False
 
     def differ(self, old: Any, new: Any, deadline: float) -> bool:
         """Return whether a difference that counts was found in time."""
@@ -157,6 +159,7 @@ class Comparison:
         library = rules.is_library(kind)
         yield type(old), type(new), internal
         if internal and rules.is_cache_class(kind):
+            self.met_cache = True
             return
         yield old.args, new.args, internal
         yield old.items, new.items, internal
@@ -175,6 +178,7 @@ class Comparison:
         for name in before | after:
             was, now = before.get(name, ABSENT), after.get(name, ABSENT)
             if rules.is_cache(kind, name, was, now) or (internal and library and was is ABSENT):
+                self.met_cache = True
                 continue
             if reordered:
                 was, now = _in_any_order(was), _in_any_order(now)

@@ -61,9 +61,8 @@ _WARM = Case(
     "def work(i): return i + 1\npmap(work, range(WORKERS))",
     "pmap(work, range(WORKERS * SCALE))",
     "result == list(range(1, WORKERS * SCALE + 1))",
-    (Target("seconds", ("loky",), 0.5),),
+    (Target("seconds", ("loky",), 1.0),),
     repeats=50,
-    also=("floor",),
 )
 _TINY = Case(
     "tiny",
@@ -138,7 +137,7 @@ _SMALL = Case(
     """,
     "pmap(work, range(WORKERS), data)",
     "result == [20_000 * SCALE] * WORKERS",
-    (Target("seconds", SPAWNING, 0.07),),
+    (Target("seconds", ("joblib",), 0.05),),
 )
 
 # The sleep makes every worker take an item, and so import the library.

@@ -22,7 +22,7 @@ def cell(start: str, rounds: int) -> None:
         plain, ours = (statistics.median(seconds) * 1e3 for seconds in times.values())
         print(
             f"  after `{imports}`: {ours:.1f} ms, {ours - plain:.1f} ms over a plain cell; "
-            + verdict("5 ms", ours - plain <= 5)
+            + verdict("3 ms", ours - plain <= 3)
         )
 
 

@@ -10,13 +10,17 @@ import cluster
 import datasets_and_store
 import frame_apply
 import grid_search
+import large_batches
 import loader
 import loop
 import overheads
 import peers
+import portable
+import repeated_data
 import reporting
 import scaling
 import settings
+import warm_calls
 import watching
 from cases import CASES
 
@@ -25,6 +29,12 @@ from tools import TOOLS
 #: Each takes the start method and the number of rounds, and prints its own report.
 OTHERS = {
     "cell": overheads.cell,
+    "turns": warm_calls.warm,
+    "sleeps": warm_calls.sleeps,
+    "repeated": repeated_data.main,
+    "images": large_batches.images,
+    "pass": large_batches.one_pass,
+    "portable": portable.main,
     "descriptors": overheads.descriptors,
     "settings": settings.main,
     "scaling": scaling.main,

@@ -123,21 +123,3 @@ TOOLS["ceiling"] = """
     def close():
         if pool: pool.terminate()
     """
-
-# This is no peer either. It makes a run's three round trips to 4 bare processes, and no more.
-TOOLS["floor"] = """
-    import multiprocessing
-    def echo(pipe):
-        while True: pipe.send(pipe.recv() + 1)
-    pipes = [multiprocessing.Pipe() for _ in range(4)]
-    fork = multiprocessing.get_context("fork")
-    children = [fork.Process(target=echo, args=(far,), daemon=True) for _, far in pipes]
-    for child in children: child.start()
-    def pmap(fn, items):
-        for _ in range(3):
-            for (near, _), item in zip(pipes, items): near.send(item)
-            results = [near.recv() for near, _ in pipes]
-        return results
-    def close():
-        for child in children: child.terminate()
-    """

@@ -14,6 +14,7 @@ from tools import TOOLS
 _TIMED = """
 import time
 def work(i): return i + 1
+def nap(i): time.sleep(0.003)
 def timed(function, items):
     began, cpu = time.perf_counter(), time.process_time()
     pmap(function, items)
@@ -24,20 +25,21 @@ _SLEEPS, _SLEEP_SECONDS, _MANY = 6400, 0.02, 64
 
 
 def warm(start: str, rounds: int) -> None:
-    print("\nwarm: one trivial item for each worker, in turns with the peer")
+    print("\nturns: warm calls with one item for each worker, in turns with loky")
     for workers, calls in ((4, 100), (_MANY, 10)):
-        times: dict[str, list[float]] = {"nbpar": [], "loky": []}
         with contextlib.ExitStack() as stack:
-            cells = {tool: (f"WORKERS = {workers}", TOOLS[tool], _TIMED) for tool in times}
-            kernels = {t: stack.enter_context(fresh_kernel(start, *cells[t])) for t in times}
-            for _ in range(5 * rounds):
-                for tool, kernel in kernels.items():
-                    found = kernel.eval(f"[timed(work, range(WORKERS))[0] for _ in range({calls})]")
-                    times[tool].append(statistics.median(found))
-        ours, theirs = (statistics.median(seconds) * 1e3 for seconds in times.values())
-        found, text = ratio(*times.values())
-        outcome = verdict("1.0x", found <= 1)
-        print(f"  {workers} workers: {ours:.2f} ms, {text} loky's {theirs:.2f} ms; {outcome}")
+            cells = [(f"WORKERS = {workers}", TOOLS[tool], _TIMED) for tool in ("nbpar", "loky")]
+            kernels = [stack.enter_context(fresh_kernel(start, *each)) for each in cells]
+            for title, function in (("trivial items", "work"), ("sleeps of 3 ms", "nap")):
+                code = f"[timed({function}, range(WORKERS))[0] for _ in range({calls})]"
+                turns = [
+                    [statistics.median(k.eval(code)) for k in kernels] for _ in range(3 * rounds)
+                ]
+                ours, theirs = zip(*turns, strict=True)
+                found, text = ratio(ours, theirs)
+                line = f"{statistics.median(ours) * 1e3:.2f} ms, {text} loky's"
+                outcome = f"; {verdict('1.0x', found <= 1)}" * (function == "work")
+                print(f"  {workers} {title}: {line}{outcome}")
 
 
 def sleeps(start: str, rounds: int) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -114,10 +115,20 @@ def loader_arguments(process: Any) -> dict[str, Any] | None:
     return arguments if {*LOADER_COMMON, "data_queue", "worker_id"} <= arguments.keys() else None
 
 
-def collate_in_ordinary_memory() -> None:
-    """Keep the default collate from putting each batch in /dev/shm, with its own descriptor."""
-    storage = sys.modules["torch"].UntypedStorage
-    storage._new_shared = classmethod(lambda cls, size, *, device="cpu": cls(size, device=device))
+def collate_in(allocate: Callable[[int], memoryview | None]) -> None:
+    """Have the default collate make its batches in memory from ``allocate``, or else in ordinary memory.
+
+    By itself it would put each batch in /dev/shm, with a descriptor of its own.
+    """
+    torch = sys.modules["torch"]
+
+    def new_storage(kind: Any, size: int, *, device: Any = "cpu") -> Any:
+        memory = allocate(size) if str(device) == "cpu" else None
+        if memory is None:
+            return kind(size, device=device)
+        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+
+    torch.UntypedStorage._new_shared = classmethod(new_storage)
 
 
 def _compiler_settings(context: Any) -> dict[str, Any] | None:

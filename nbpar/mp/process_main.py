@@ -14,6 +14,7 @@ from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.state import STATE
 from nbpar.runtime.gpus import lost_writes as gpu_writes
 from nbpar.runtime.worker import forwarding
+from nbpar.transfer.memory import reusable
 from nbpar.transfer.worker_globals import WorkerGlobals
 
 
@@ -40,7 +41,7 @@ class ProcessMain(TaskHooks):
         process = self.process or item
         if self.common:
             process._args, process._kwargs = (), {**process._kwargs, **self.common}
-            torch_internals.collate_in_ordinary_memory()
+            torch_internals.collate_in(_batch_memory)
         parent = system.Sentinel()  # This is never set, since the process ends with its parent.
         given = _given_tensors([*process._args, *process._kwargs.values()])
         versions = [tensor._version for tensor in given]
@@ -59,6 +60,11 @@ class ProcessMain(TaskHooks):
             STATE.run.after_item.pop()()
         forwarding.flush()
         os._exit(code)
+
+
+def _batch_memory(nbytes: int) -> memoryview | None:
+    is_worthwhile = system.PIPES_CARRY_HANDLES and nbytes >= reusable.LEAST
+    return reusable.BATCH_SEGMENTS.allocate(nbytes) if is_worthwhile else None
 
 
 def after_fork() -> None:

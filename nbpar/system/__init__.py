@@ -10,7 +10,7 @@ import sys
 
 from .capacity import Memory, granted_cpus, memory
 from .handle import Handle
-from .launch import PAGE_RESERVED, PAGE_SIZE, after_fork
+from .launch import PAGE_RESERVED, PAGE_SIZE, after_fork, before_fork
 
 if sys.platform == "win32":
     from .windows.channel import Channel, Output, wait, waiter
@@ -52,6 +52,7 @@ __all__ = [
     "WakeupPipe",
     "after_fork",
     "attach_handles",
+    "before_fork",
     "collect_handles",
     "copy_handle",
     "create_segment",

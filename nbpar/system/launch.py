@@ -37,6 +37,12 @@ def resolve(entry: str) -> Any:
     return getattr(importlib.import_module(module), function)
 
 
+def before_fork(note: Callable[[], object]) -> None:
+    """Call ``note`` whenever this process is about to fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=note)
+
+
 def after_fork(reset: Callable[[], object]) -> None:
     """Call ``reset`` in each forked copy of this process. Windows has no fork."""
     if hasattr(os, "register_at_fork"):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbpar import system
 from nbpar.system.address import address_of, borrow
-from .memory import shared_heap
+from .memory import reusable, shared_heap
 from .memory.mappings import count_received, may_map
 from .memory.segment_cache import Place, Segment, fill
 from .memory.views import ALIGNMENT, IN_HEAP, SMALL, Position, Region, View, plan
@@ -44,20 +44,22 @@ class Payload:
     serial: int = 0
     #: For results, this has by key the digest of each object that came from the notebook.
     digests: dict[int, bytes | None] | None = None
+    #: These are the numbers of the segments that the sender would like back (`memory.reusable`).
+    lent: Sequence[int] = ()
     #: For items, so many of the bytes are in segments that were sent earlier in the run.
     reused_bytes: int = 0
     #: In the sender, these are by device the bytes that the receiver will put on a GPU.
     gpu_bytes: dict[str, int] = field(default_factory=dict)
 
     def wire(self) -> tuple[Any, ...]:
-        identity = self.serial, self.digests
-        return self.stream, self.table, self.segments, len(self.handles), self.nbytes, *identity
+        more = self.serial, self.digests, self.lent
+        return self.stream, self.table, self.segments, len(self.handles), self.nbytes, *more
 
     @classmethod
     def from_wire(cls, wire: tuple[Any, ...], handles: list[system.Handle]) -> Payload:
         """Rebuild a payload, and remove its handles from the front of ``handles``."""
-        stream, table, segments, count, nbytes, serial, digests = wire
-        payload = cls(stream, table, segments, handles[:count], nbytes, None, serial, digests)
+        stream, table, segments, count, nbytes, *more = wire
+        payload = cls(stream, table, segments, handles[:count], nbytes, None, *more)
         del handles[:count]
         return payload
 
@@ -119,6 +121,7 @@ def make_payload(
     if rows:
         payload.table = carried(pickle.dumps((rows, positions, buffers), 5))
     payload.segments = [segment.size for segment in numbers]
+    payload.lent = [number for segment, number in numbers.items() if segment.is_lent]
     payload.handles = handles + locks + [segment.handle for segment in numbers]
     return payload, regions
 
@@ -212,6 +215,8 @@ class Unpacker:
             count_received(system.map_segment(handle, size, "private"))
             for handle, size in zip(self.segments, payload.segments, strict=True)
         ]
+        for at in payload.lent:
+            reusable.give_back_after(self.mappings[at], self.segments[at])
         self._copies_out = not may_map()
         self._stream = payload.stream
         table: Any = pickle.loads(self._read(payload.table)) if payload.table else ((), (), ())

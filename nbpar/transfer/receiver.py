@@ -50,6 +50,8 @@ class Receiver(Endpoint):
         self.generators: list[tuple[str, Any]] = []
         self.watched: list[Binding] = []
         self.mapped: list[MappedSegment] = []
+        #: These are the segments that were lent with the current chunk.
+        self.lent: list[MappedSegment] = []
         self.files: set[str] = set()
         #: These are the ids of the pinned objects in the run, which have a check of their own.
         self.pinned: set[int] = set()
@@ -77,7 +79,8 @@ class Receiver(Endpoint):
 
     @gc_pause.paused
     def unpack(self, payload: Payload) -> Any:
-        loaded = Unpacker(payload, self, self._copies).load()
+        loaded = (unpacker := Unpacker(payload, self, self._copies)).load()
+        self.lent += unpacker.mapped() if payload.lent else ()
         if not payload.serial:
             return loaded
         items, objects = loaded
@@ -88,6 +91,7 @@ class Receiver(Endpoint):
     def end_chunk(self) -> None:
         """Let go of the chunk's items, once its results and errors have been pickled."""
         self.failed_frames.variables.clear()
+        self.lent.clear()
         if self.in_chunk.tables:
             self.in_chunk = TableIndex()
 

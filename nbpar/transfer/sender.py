@@ -36,13 +36,14 @@ from .held.offers import OFFERS, PinOffer
 from .held.selection import HeldSelection, PickleAgain
 from .identity.outgoing import CapturedObjects
 from .identity.returning import unchanged_objects
+from .memory.reusable import BATCH_SEGMENTS
 from .memory.segment_cache import Place, Segment, SegmentCache
 from .memory.views import FOREIGN, IN_HEAP, SMALL, Region
 from .objects import numpy_nan
 from .objects.numbering import ObjectTable
 from .objects.type_checks import is_code
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
-from .payload import Endpoint, Payload, Unpacker
+from .payload import Endpoint, Payload, Placer, Unpacker
 from .pickler import Pickler
 from .reducers.base import Discard
 from .reducers.rng import RepeatedGenerators
@@ -236,11 +237,18 @@ class Sender(Endpoint):
 
     @gc_pause.paused
     def pack(
-        self, obj: object, what: str, items: range = range(1), *, inline: bool = False
+        self,
+        obj: object,
+        what: str,
+        items: range = range(1),
+        *,
+        inline: bool = False,
+        placer: Placer | None = None,
     ) -> Payload:
         """Pickle the items with these indices. This may add definitions.
 
-        With ``inline``, the payload takes no segment, and so no descriptor, at any size.
+        With ``inline``, the payload takes no segment, and so no descriptor, at any size. A ``placer``
+        takes the place of the segment cache.
         """
         if self.extras.note_items(obj):
             self._define_pending()
@@ -260,7 +268,8 @@ class Sender(Endpoint):
         if inline:
             payload = payload_of(pickler, None, what, math.inf)[0]
         else:
-            payload = payload_of(pickler, functools.partial(self._place, _KEEP_ITEMS), what)[0]
+            placer = placer or functools.partial(self._place, _KEEP_ITEMS)
+            payload = payload_of(pickler, placer, what)[0]
         payload.reused_bytes = self._reused_bytes
         self._note_pins(payload)
         objects = pickler.numbering.objects
@@ -340,6 +349,8 @@ class Sender(Endpoint):
         An Arrow table's buffers count together, since a large table may have only small ones.
         """
         assert self._segment_cache
+        if lent := BATCH_SEGMENTS.lend(regions):
+            return lent | self._place(least, [region for region in regions if region not in lent])
         foreign: Counter[int] = Counter()
         for region in regions:
             foreign[id(region.view.owner)] += region.size if region.kinds & FOREIGN else 0

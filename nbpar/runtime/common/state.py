@@ -30,6 +30,8 @@ class RunState:
     has_changed_worker: bool = False
     #: The index after the current chunk's last item. A dataset may prepare its items up to there.
     chunk_end: int = 0
+    #: By an input's position, the index of the first of its rows that came with the chunk, and those.
+    rows: dict[int, tuple[int, Any]] = field(default_factory=dict)
     #: These are called, once each, before the current item counts as finished.
     after_item: list[Callable[[], object]] = field(default_factory=list)
     #: This is offered each display, log and warning, and returns True to keep it from the kernel.

@@ -26,6 +26,7 @@ from nbpar.runtime.sync.upgrades import UpgradeWatch
 from nbpar.system import descriptors, named_resources, ports
 from nbpar.transfer.held.offers import OFFERS
 from nbpar.watch import budget
+from . import spares
 from .backend import Backend
 from .worker import Host, Worker, close_when_ended
 
@@ -63,7 +64,8 @@ class LocalPool(Backend):
         #: The import-time variables that new workers get. It is None until workers are prepared.
         self._environment: dict[str, str] | None = None
         self._is_outdated = self._is_stuck = False
-        self._generation = 0
+        self._generation, self._spares = 0, spares.Spares()
+        self._is_forking = True
         self._named_resources: set[named_resources.NamedResource] = set()
         self._last_used = time.monotonic()
 
@@ -79,13 +81,13 @@ class LocalPool(Backend):
         fresh: bool = False,
         threads: int = 0,
     ) -> None:
-        """With ``fresh``, every worker is a new one. ``threads`` overrides the options' count."""
+        """With ``fresh``, no worker has been used before. ``threads`` overrides the options' count."""
         budget.admit(count if fresh else max(0, count - len(self.idle)))
         with interrupts.deferred(), self._lock:
             options.require_room(len(self.leased) + count)
             launcher = self._refresh()
             self._retire(self._unfit_idle())
-            taken = [] if fresh else self._choose_idle(count, threads or options.thread_count)
+            taken = self._choose_idle(count, threads or options.thread_count, fresh=fresh)
             try:
                 if len(taken) < count:
                     descriptors.raise_limit()
@@ -96,10 +98,17 @@ class LocalPool(Backend):
                     f"  Use fewer workers. {descriptors.describe_open()}"
                 ) from None
             self.idle = [worker for worker in self.idle if worker not in taken]
-            for child in started:
-                taken.append(Worker(child, launcher, self._generation, StatusPage.over(child.page)))
+            taken += map(self._new_worker, started)
             self.leased.update(taken)
+            for worker in taken:
+                worker.is_unused, worker.is_for_process = False, fresh
+            if fresh:
+                self._spares.note_processes(sum(worker.is_for_process for worker in self.leased))
             into += taken
+
+    def _new_worker(self, child: system.Child) -> Worker:
+        assert self._launcher
+        return Worker(child, self._launcher, self._generation, StatusPage.over(child.page))
 
     def give_back(self, workers: Sequence[Worker]) -> None:
         with self._lock:
@@ -135,8 +144,11 @@ class LocalPool(Backend):
         return Rendezvous(ports.reserve("127.0.0.1", cleanup), ["127.0.0.1"] * size, [0] * size)
 
     def warm(self, *, only_if_running: bool = False) -> None:
-        """Let the template catch up with the notebook's imports, in the background."""
-        if start_method() == "template" and (self._environment is not None or not only_if_running):
+        """Let the template or the spares catch up with the notebook's imports, in the background."""
+        if only_if_running and self._environment is None and not self._spares.expects_runs:
+            return
+        self._spares.expects_runs = True
+        if start_method() == "template" or spares.are_worthwhile(self._libraries()):
             with interrupts.deferred(), self._lock:
                 self._refresh()
 
@@ -168,7 +180,7 @@ class LocalPool(Backend):
                 launcher.close(is_stuck=self._is_stuck)
             for worker in idle:
                 worker.child.close()
-            self._environment = None
+            self._environment, self._spares = None, spares.Spares()
             self._lock.notify_all()
             while final and self._named_resources:
                 named_resources.remove(self._named_resources.pop())
@@ -247,7 +259,7 @@ class LocalPool(Backend):
             self._environment, self._is_outdated = now.import_time, False
             inherited = {"PYTHONHASHSEED": self.hash_seed, **now.variables}
             launcher.renew(environment.for_worker(inherited, 1), fork=forking)
-        wanted = [name for name in PRELOADED if forking and name in self.notebook_modules]
+        wanted, self._is_forking = self._libraries() if forking else [], forking
         if template_changed := renew or wanted != self.preloaded:
             launcher.preload(wanted)
             self.preloaded = wanted
@@ -256,6 +268,9 @@ class LocalPool(Backend):
             self._generation += 1
             self._retire(self.idle)
         return launcher
+
+    def _libraries(self) -> list[str]:
+        return [name for name in PRELOADED if name in self.notebook_modules]
 
     def _unfit_idle(self) -> list[Worker]:
         """Return the idle workers that have died, or have other code than the notebook."""
@@ -269,14 +284,15 @@ class LocalPool(Backend):
             worker
             for worker in self.idle
             if worker.generation != self._generation
-            or (worker.greeted and worker.child.channel in ready)
+            or (worker.child.channel in ready if worker.greeted else not worker.child.running())
             or any(staleness.stamp(path) != stamp for path, stamp in worker.stamps.items())
         ]
 
-    def _choose_idle(self, count: int, threads: int) -> list[Worker]:
+    def _choose_idle(self, count: int, threads: int, *, fresh: bool) -> list[Worker]:
         """Return idle workers that can use this many threads. Retire others to make way for new."""
-        others = [w for w in self.idle if w.status.fixed_threads not in (0, threads)]
-        chosen = [worker for worker in self.idle if worker not in others][:count]
+        idle = [worker for worker in self.idle if worker.is_unused] if fresh else self.idle
+        others = [worker for worker in idle if worker.status.fixed_threads not in (0, threads)]
+        chosen = [worker for worker in idle if worker not in others][:count]
         self._retire(others[: count - len(chosen)])
         return chosen
 
@@ -289,7 +305,9 @@ class LocalPool(Backend):
         with self._lock:
             while self._launcher is launcher:
                 launcher.clean_up_if_dead()
-                self._free_held_values()
+                with contextlib.suppress(OSError):  # No descriptor may be left.
+                    self._free_held_values()
+                    self._prepare_spares(launcher)
                 left = self.seconds_to_release()
                 if left == 0:
                     self.shutdown()
@@ -298,11 +316,20 @@ class LocalPool(Backend):
 
     def _free_held_values(self) -> None:
         if holding := [worker for worker in self.idle if worker.held]:
-            with contextlib.suppress(OSError):  # No descriptor may be left to read the memory with.
-                wanted = OFFERS.for_idle_workers()
-                for worker in (worker for worker in holding if worker.held - wanted):
-                    worker.held &= wanted
-                    worker.notify()
+            wanted = OFFERS.for_idle_workers()
+            for worker in (worker for worker in holding if worker.held - wanted):
+                worker.held &= wanted
+                worker.notify()
+
+    def _prepare_spares(self, launcher: system.Launcher) -> None:
+        if self._is_forking or self._environment is None or self._is_outdated:
+            return
+        plan = self._spares.plan(self.idle, len(self.leased), libraries := self._libraries())
+        self._retire(plan.to_end)
+        self.idle += (started := list(map(self._new_worker, launcher.start(plan.to_start))))
+        for worker in (*plan.to_prepare, *started):
+            worker.libraries.update(libraries)
+            worker.notify(libraries)
 
     def reset_after_fork(self) -> None:
         """Start empty in a forked copy of the kernel. The processes belong to the original."""

@@ -43,6 +43,11 @@ class Worker:
     status: StatusPage
     #: Whether its HELLO message has arrived.
     greeted: bool = False
+    #: Whether it has never been leased, and whether it was leased for a `Process`.
+    is_unused: bool = True
+    is_for_process: bool = False
+    #: It has been told to import these ahead of need.
+    libraries: set[str] = field(default_factory=set)
     #: Whether every run has left it as good as new.
     is_clean: bool = True
     #: Its number in its latest run. It is None if the worker stands for a `Process`.

@@ -15,6 +15,10 @@ from typing import Any
 from nbpar import system, units
 from nbpar.errors import TransferError
 from nbpar.runtime.common import batches
+from nbpar.runtime.common.row_windows import RowWindow, WithRows, is_worth_a_window
+from nbpar.runtime.common.segments import SEGMENT_CACHE
+from nbpar.transfer.code.code_names import name_in
+from nbpar.transfer.memory.reusable import ReusableSegments
 from nbpar.transfer.objects.type_checks import ATOMS, is_dataset
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
@@ -144,6 +148,25 @@ class Feed:
         self.skipped: dict[int, int] = {}
         #: The items of a batch that is waiting for the input to give the rest.
         self._begun_batch: Chunk | None = None
+        #: By position, the name and value of each input whose rows travel with the chunks.
+        self._windowed: dict[int, tuple[str, Any]] = {}
+
+    def pack(self, chunk: Chunk, sender: Sender) -> list[Payload]:
+        """Pickle one of this feed's chunks."""
+        if not self._windowed:
+            return chunk.pack(sender)
+        items = WithRows(chunk.items, chunk.start, self._windowed)
+        return [sender.pack(items, "the item", placer=self._segments.lend_copies)]
+
+    def open_windows(self, namespace: dict[str, Any], workers: int) -> dict[int, RowWindow]:
+        """Have the chunks bring the rows of very large arrays, and return stand-ins for those."""
+        self._windowed = {
+            at: (name_in(namespace, data) or "dataset", data)
+            for at, data in self.datasets.items()
+            if self.sliceable and is_worth_a_window(data, SEGMENT_CACHE)
+        }
+        self._segments = ReusableSegments(2 * workers * len(self._windowed))
+        return {at: RowWindow(at) for at in self._windowed}
 
     def start(self, sender: Sender) -> None:
         """Get ready for the first chunk. The task has been pickled."""

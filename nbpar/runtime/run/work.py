@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Generator, Mapping
@@ -10,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from nbpar.runtime.common.hooks import TaskHooks
 from nbpar.runtime.common.options import Options
-from nbpar.runtime.common.tasks import Task
+from nbpar.runtime.common.tasks import MappedFunction, Task
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.runtime.report.timeline import LAST_RUN
 from . import quick_scheduler
@@ -73,11 +74,25 @@ class MapCall(NamedTuple):
         return _driver_for(self.task, scheduler, self.options, self.lease)
 
 
+def _with_row_windows(call: MapCall) -> MapCall:
+    """Return the call with a stand-in for each very large array whose rows are its items."""
+    task, function, count = call.task, call.task.function, call.options.worker_count
+    # A job must not read the array after the call has returned, since the user may change it.
+    is_here_and_now = count and not (call.options.as_job or call.lease.backend.remote)
+    if not (is_here_and_now and call.feed.datasets and isinstance(function, MappedFunction)):
+        return call
+    windows = call.feed.open_windows(task.namespace, count)
+    replaced = {id(function.datasets[at]) for at in windows}
+    function = dataclasses.replace(function, datasets=function.datasets | windows)
+    named = [each for each in task.arguments if id(each[0]) not in replaced]
+    return call._replace(task=dataclasses.replace(task, function=function, arguments=named))
+
+
 def map_items(call: MapCall) -> Work[list[Any]]:
     if call.feed.exhausted:
         LAST_RUN.note_no_work()
         return Work(list)
-    driver = call.driver()
+    driver = _with_row_windows(call).driver()
     return Work(lambda: driver.collect(COLLECT_REMEDY), driver, driver.finished)
 
 

@@ -147,7 +147,7 @@ class WorkerGroup:
         If it is likely to be the worker's ``last``, the worker may end its part in the run after it.
         """
         began, known = time.perf_counter(), len(self.sender.definitions)
-        payloads = chunk.pack(self.sender)
+        payloads = self._feed.pack(chunk, self.sender)
         handle.asked_at, handle.packing_seconds = began, time.perf_counter() - began
         # New definitions are sent once in a run, so their time says nothing of later chunks.
         seconds = handle.packing_seconds if len(self.sender.definitions) == known else 0.0

@@ -26,12 +26,12 @@ from nbpar.runtime.sync import staleness, thread_limits, upgrades
 from nbpar.runtime.sync.libraries import known
 from nbpar.runtime.sync.process_state import ProcessState
 from nbpar.system.ending import WAITING_AT
-from nbpar.transfer.memory.mappings import live_mappings
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.reducers import rng
 from nbpar.watch import budget
 from . import forwarding
 from .exiting import ExitHandlers
+from .idle_work import IdleWork
 from .line_tracker import LineTracker
 from .main_module import MainModule
 from .preparation import Preparation
@@ -59,6 +59,7 @@ class _Worker:
         self.held = HeldValues()
         self.line_tracker = LineTracker(self.status)
         self.modules_seen = 0
+        self.idle_work = IdleWork(channel, self.status, self.preparation, self.held, self.shrinker)
         watched = {*known.LIBRARIES, *rng.LIBRARIES, *thread_limits.LIBRARIES, *PATCHES}
         self.import_hook = ImportHook(watched, self.on_import, self.preparation.importing)
         STATE.send_output, STATE.ask_kernel = self.send_output, self.ask_kernel
@@ -83,25 +84,20 @@ class _Worker:
                 ended = self.run is None and reply.kind != Kind.HELLO
                 del reply
                 if ended:
-                    self.preparation.tidy_up()
-                    self.held.tidy_up()
-                    self.free_memory()
-                while (message := protocol.receive(self.channel)).kind == Kind.NOTICE:
-                    self.take_notice(message.body)
+                    self.idle_work.tidy_up()
+                message = self.next_request()
             self.page[WAITING_AT] = False
             del held
             reply = self.handle(message)
             del message
 
-    def free_memory(self) -> None:
-        if live_mappings() > self.held.mappings():
-            gc.collect()  # A cycle holds a segment that the kernel may want to free.
-        self.shrinker.while_idle(self.channel)
-
-    def take_notice(self, notice: protocol.Notice) -> None:
-        if self.held.copies.keys() - notice.held:
-            self.held.keep_only(notice.held)
-            self.shrinker.free_all()
+    def next_request(self) -> Message:
+        while True:
+            if self.run is None:
+                self.idle_work.import_ahead(has_worked=bool(self.modules_seen))
+            if (message := protocol.receive(self.channel)).kind != Kind.NOTICE:
+                return message
+            self.idle_work.take(message.body)
 
     def handle(self, message: Message) -> Message:
         if message.kind == Kind.BEGIN:

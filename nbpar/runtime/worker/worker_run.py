@@ -22,7 +22,7 @@ from nbpar.runtime.held.worker_store import HeldValues
 from nbpar.runtime.sync.item_streams import ItemStreams
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
-from nbpar.transfer.mutations import Baseline, Record
+from nbpar.transfer.mutations import Baseline, Record, written_labels
 from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.receiver import Receiver
@@ -65,6 +65,8 @@ class WorkerRun:
         self._baseline: Baseline | None = None
         #: Whether the function changes its items in place. It is None until one has been checked.
         self._items_changed: bool | None = None
+        #: The names of the arrays whose rows came with a chunk, and were written to.
+        self._written: set[str] = set()
 
     def load(self, definitions: Payload) -> None:
         """Rebuild the task's function, with the notebook's variables that it uses."""
@@ -106,6 +108,9 @@ class WorkerRun:
             suspect = results[0] is None and not errors
             self._items_changed = bool(suspect and before and before.differs(items[0]))
         del items
+        if STATE.run.rows:
+            STATE.run.rows = {}
+            self._written |= written_labels(self._receiver.lent)
         status.item, status.stage = header.start + max(0, len(results) - 1), Stage.RETURNING
         self._hooks.finish_chunk(results)
         finished = time.perf_counter()
@@ -251,7 +256,9 @@ class WorkerRun:
             mutated |= {each.label for each in self._receiver.watched if id(each.value) in written}
         used = set() if self._seeds_each_item else self.seeder.used_generators()
         checksums = STATE.run.shard_checksums
-        return protocol.FinalReport(mutated, rebound, used, checksums, bool(self._items_changed))
+        return protocol.FinalReport(
+            mutated | self._written, rebound, used, checksums, bool(self._items_changed)
+        )
 
     def close(self) -> None:
         self._function, self._baseline, self._hooks = None, None, TaskHooks()

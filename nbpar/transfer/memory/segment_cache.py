@@ -43,6 +43,8 @@ class Segment:
     size: int
     live: int = 0  # This many of its bytes still have an original, in the storages `owners`.
     owners: set[int] = field(default_factory=set)
+    #: Whether it is one of the few that do change, once the receiver is done with it (`reusable`).
+    is_lent: bool = False
 
 
 class Place(NamedTuple):
@@ -129,6 +131,9 @@ class SegmentCache:
             raise
         finally:
             self._forget_dead_if_unlocked()
+
+    def has_copy_of(self, storage: object) -> bool:
+        return id(storage) in self._owners
 
     def sizes(self) -> list[int]:
         return [segment.size for segment in list(self._segments)]

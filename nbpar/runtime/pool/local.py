@@ -145,12 +145,11 @@ class LocalPool(Backend):
 
     def warm(self, *, only_if_running: bool = False) -> None:
         """Let the template or the spares catch up with the notebook's imports, in the background."""
-        if only_if_running and self._environment is None and not self._spares.expects_runs:
-            return
-        self._spares.expects_runs = True
-        if start_method() == "template" or spares.are_worthwhile(self._libraries()):
-            with interrupts.deferred(), self._lock:
-                self._refresh()
+        with interrupts.deferred(), self._lock:
+            if self._environment is not None or self._spares.expects_runs or not only_if_running:
+                self._spares.expects_runs = True
+                if start_method() == "template" or spares.are_worthwhile(self._libraries()):
+                    self._refresh()
 
     def outdate(self) -> None:
         """Have the next lease start a new template and new workers, as after a reload."""

@@ -34,7 +34,7 @@ CAUSES = [
     ("nbpar.spawn(lambda rank: time.sleep(0.1 + rank))", "straggler", "rank 1", "more evenly"),
     ("nbpar.map(time.sleep, [0.01] * 8 + [30], timeout=1, errors='collect')", "straggler", "item 8 (30), which was cut off after 1.", "did not finish"),
     ("nbpar.map(lambda n: time.sleep(0.01 if n < 8 else 1.5 if os.path.exists('tried') else 0.3) or (n == 8 and not os.path.exists('tried') and (open('tried', 'w'), os._exit(1))), range(9), retries=1)", "straggler", "item 8, which took 1.", "split it"),
-    ("import joblib; joblib.Parallel(cpus, 'nbpar')(joblib.delayed(spin)(0.1) for _ in range(8 * cpus))", "computing", "in your code", "%prun"),
+    ("import joblib; [joblib.Parallel(cpus, 'nbpar')(joblib.delayed(spin)(0.1) for _ in range(8 * cpus)) for warm in (False, True)]", "computing", "in your code", "%prun"),
     ("nbpar.map(time.sleep, [0.4] * 3)", "few items", "only 3 items", "smaller items"),
     ("table = {n: [n] for n in range(300_000)}; nbpar.map(lambda n: table[n], range(4))", "large variable", "`table` (", "table = nbpar.share(table)"),
     ("nbpar.map(abs, range(1_000_000))", "small items", "too small", "more work"),
@@ -178,7 +178,7 @@ def test_a_timeline_of_a_million_items_stays_small_and_keeps_its_totals():
     for index in range(1_000_000):
         if index % 10 == 0:
             timeline.note_chunk(0, time.perf_counter(), 0.0, outcome)
-        timeline.note_item(0, index, index, str)
+        timeline.note_item(0, index, index, str, cut_off=False)
     assert len(timeline.lanes[0]) < 400
     assert sum(Span(*span).computing for span in timeline.lanes[0]) == pytest.approx(0.01)
     assert sorted(item.position for item in timeline.slowest) == list(range(999_995, 1_000_000))

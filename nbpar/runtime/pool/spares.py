@@ -21,7 +21,7 @@ _SPARE_BYTES, _MEMORY_SHARE = 256 << 20, 0.25
 _PAUSE_SECONDS, _BUSY_PAUSE_SECONDS = 0.5, 2.0
 
 
-class Plan(NamedTuple):
+class SparePlan(NamedTuple):
     """This is what the pool should do now."""
 
     to_start: int = 0
@@ -46,18 +46,18 @@ class Spares:
         """Note that a `Process` has taken a new worker, and that so many such are now running."""
         self._processes, self._asked_at = running, time.monotonic()
 
-    def plan(self, idle: Sequence[Worker], busy: int, libraries: Collection[str]) -> Plan:
+    def plan(self, idle: Sequence[Worker], busy: int, libraries: Collection[str]) -> SparePlan:
         pause = _BUSY_PAUSE_SECONDS if busy else _PAUSE_SECONDS
         if not are_worthwhile(libraries) or time.monotonic() - self._asked_at < pause:
-            return Plan()
+            return SparePlan()
         options, unused = DEFAULTS.options, [worker for worker in idle if worker.is_unused]
         for_runs = self.expects_runs and not busy and options.on in (None, LOCAL)
         missing = max(self._processes - len(unused), options.worker_count * for_runs - len(idle), 0)
         ready = [worker for worker in idle if worker.libraries.issuperset(libraries)]
         lacking = [worker for worker in idle if for_runs or worker.is_unused if worker not in ready]
         if not (missing or lacking or unused):
-            return Plan()
+            return SparePlan()
         free = system.memory().spare + _SPARE_BYTES * len(ready)
         if (room := int(_MEMORY_SHARE * free / _SPARE_BYTES) - len(ready)) < 0:
-            return Plan(to_end=unused[room:])
-        return Plan(min(missing, max(0, room - len(lacking))), lacking[:room])
+            return SparePlan(to_end=unused[room:])
+        return SparePlan(min(missing, max(0, room - len(lacking))), lacking[:room])

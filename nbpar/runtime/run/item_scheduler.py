@@ -103,7 +103,8 @@ class ItemScheduler(Scheduler):
             raise self.feed.error
 
     def dispatch(self) -> None:
-        idle = self._workers.having(Phase.IDLE) if self._has_more() else []
+        has_items = self._to_resend or self._has_fresh_items()
+        idle = self._workers.having(Phase.IDLE) if has_items else []
         for at, handle in enumerate(idle):
             if self._workers.gpu_limit.admits(handle.rank):
                 self._give_chunk(handle, len(idle) - at - 1)

@@ -53,7 +53,7 @@ class Poller:
                 for child in [handle.worker.child]
                 for stream in (child.channel, child.stdout, child.stderr)
             }
-            self._wakeup = wakeup
+            self._wakeup, self._ready = wakeup, []
             self._wait = self._backend.waiter([*self._owners, *([wakeup.output] if wakeup else ())])
         if not self._ready:
             began, self._ready = time.monotonic(), self._wait(timeout)

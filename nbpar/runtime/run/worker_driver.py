@@ -117,19 +117,25 @@ class WorkerDriver(Driver):
         follows = options.seed is None and self.scheduler.follows_seeds
         split = self.scheduler.splits_generators
 
-        notebook_seeds = self.seeds.take(sender.generators, split=split) if follows else {}
-        hooks, rank_of, size = hooks_of(task.function), self.scheduler.rank_info, workers.size
-        common = options.thread_count, options.seed, notebook_seeds, split, budget, os.getpid()
-
-        def begin(rank: int) -> Begin:
-            return Begin(
-                state, rank, rank_of(rank, size), *common, hooks.isolated, options.profile, held
-            )
-
+        begin = functools.partial(
+            Begin,
+            process_state=state,
+            threads=options.thread_count,
+            seed=options.seed,
+            notebook_seeds=self.seeds.take(sender.generators, split=split) if follows else {},
+            split_generators=split,
+            budget=budget,
+            kernel_pid=os.getpid(),
+            isolated=hooks_of(task.function).isolated,
+            profile=options.profile,
+            held=held,
+        )
+        rank_of, size = self.scheduler.rank_info, workers.size
+        begins = [begin(number=n, rank=rank_of(n, size)) for n in range(size)]
         # The workers of any other run have time to load while they wait for their first chunk.
         has_work_now = self.scheduler.feed.sliceable and not (self.run.background or options.as_job)
         may_wait = has_work_now and not (backend.remote or task.wrappers)
-        workers.begin(begin, supplier, may_wait=may_wait)
+        workers.begin(begins, supplier, may_wait=may_wait)
         advice.before_run(self.run, costs)
         self.scheduler.start(workers)
 

@@ -69,8 +69,8 @@ class WorkerGroup:
         #: The workers that must be returned or killed, whatever happens.
         self._leased: list[Worker] = []
         self._poller = Poller(lease.backend)
-        #: This returns a rank's `Begin`. It may go out with the rank's first chunk.
-        self._begins: Callable[[int], Begin]
+        self._begins: Sequence[Begin] = ()
+        #: Whether a warm worker gets its `Begin` only with its first chunk.
         self.begins_with_chunks = False
         self._supplier: Supplier | None = None
         self.gpu_limit = GpuItemLimit(applies=options.workers is None and not lease.backend.remote)
@@ -81,7 +81,7 @@ class WorkerGroup:
 
     @property
     def notebook_seeds(self) -> dict[str, int]:
-        return self._begins(0).notebook_seeds
+        return self._begins[0].notebook_seeds if self._begins else {}
 
     def having(self, *phases: Phase) -> list[WorkerHandle]:
         return [handle for handle in self.handles if handle.phase in phases]
@@ -110,7 +110,7 @@ class WorkerGroup:
             del self._leased[count:], self.handles[count:]
             self.shortage.start_with(len(self.handles))
 
-    def begin(self, begins: Callable[[int], Begin], supplier: Supplier, *, may_wait: bool) -> None:
+    def begin(self, begins: Sequence[Begin], supplier: Supplier, *, may_wait: bool) -> None:
         """Have each rank begin the run: now if its worker is warm, or else when it is up.
 
         With ``may_wait``, warm workers begin only with their first chunk, which saves a round trip.
@@ -130,7 +130,7 @@ class WorkerGroup:
             handle.asked_at = time.perf_counter()
         if handle.worker.greeted and not self.ending:
             handle.definitions_sent = 1
-            message = Message(Kind.BEGIN, self._begins(handle.rank), self.sender.definitions[:1])
+            message = Message(Kind.BEGIN, self._begins[handle.rank], self.sender.definitions[:1])
             self._send(handle, Phase.LOADING, message)
 
     def send_chunk(
@@ -151,7 +151,7 @@ class WorkerGroup:
         handle.asked_at, handle.packing_seconds = began, time.perf_counter() - began
         # New definitions are sent once in a run, so their time says nothing of later chunks.
         seconds = handle.packing_seconds if len(self.sender.definitions) == known else 0.0
-        begin = None if handle.definitions_sent else self._begins(handle.rank)
+        begin = None if handle.definitions_sent else self._begins[handle.rank]
         definitions = self._new_definitions(handle)
         self.gpu_limit.note(handle.rank, payloads, self.sender.definitions)
         snapshots = [index - chunk.start for index in chunk.snapshots]
@@ -343,7 +343,6 @@ class WorkerGroup:
         self.busy_seconds += sum(time.monotonic() - h.sent_at for h in self.handles if h.chunk)
         clean = [handle.worker for handle in self.handles if handle.is_outside_run]
         workers, self._leased, self._supplier = self._leased, [], None
-        vars(self).pop("_begins", None)  # It refers back to this group, by way of the scheduler.
         try:
             for handle in self.handles:
                 if handle.phase not in (Phase.DONE, Phase.GONE):

@@ -8,9 +8,8 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from nbpar import system
 from nbpar.errors import warn
@@ -103,19 +102,20 @@ class _Worker:
         if message.kind == Kind.BEGIN:
             return self.begin(message.body, message.payloads[0])
         if message.kind == Kind.CHUNK:
-            return self.run_chunk(message.body, message.payloads)
+            return self.run_chunk(message.body, cast(list[Payload], message.payloads))
         assert self.run
         if message.kind == Kind.QUESTION:
             return self.run.answer(message.payloads)
         return self.end()
 
-    def run_chunk(self, header: ChunkHeader, payloads: Sequence[Payload]) -> Message:
+    def run_chunk(self, header: ChunkHeader, payloads: list[Payload]) -> Message:
         """Run a chunk. Begin the run before it and end the run after it, if the header says so."""
         more: dict[str, Any] = {}
         if header.begin:
-            if (ready := self.begin(header.begin, payloads[0])).kind == Kind.REFUSED:
+            # The definitions leave the message, so that their descriptors close before the work.
+            if (ready := self.begin(header.begin, payloads.pop(0))).kind == Kind.REFUSED:
                 return ready
-            self.status.is_loading, more["begin_seconds"], payloads = 0, ready.body, payloads[1:]
+            self.status.is_loading, more["begin_seconds"] = 0, ready.body
         assert self.run
         reply = self.run.run_chunk(header, payloads)
         if header.may_end and self.run.can_end_early() and not reply.body.failures:

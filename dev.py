@@ -11,7 +11,7 @@ python dev.py test --full        run every test; --rest runs only what the quick
 python dev.py test --on-cluster  run every test that applies on a Dask cluster
 
 python dev.py libraries  run the tests of libraries that are slow to install
-python dev.py docs       run the manual's examples
+python dev.py docs       run the manual's examples, and build its site
 python dev.py course     run the course's notebooks
 python dev.py install    install a wheel, an sdist and a git URL into clean environments
 python dev.py soak       run cells with random faults, and send a 3 GiB argument
@@ -43,7 +43,7 @@ TASKS = {
     ],
     "bench": [["benchmarks/run.py"]],
     "libraries": [["-m", "pytest", "-n", "2", "--libraries"]],
-    "docs": [["-m", "pytest", "-n", "2", "tests/project/test_docs.py"]],
+    "docs": [["-m", "pytest", "-n", "2", "tests/project/test_docs.py"], ["-m", "mkdocs", "build"]],
     "course": [["tools/course.py"]],
     "install": [["-m", "pytest", "-n", "2", "tools/install.py"]],
     "soak": [["tools/soak.py"]],

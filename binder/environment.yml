@@ -7,6 +7,7 @@ dependencies:
   - pytorch-cpu=2.13
   - distributed
   - matplotlib-base
+  - pandas
   - pillow
   - scikit-learn
   - scipy

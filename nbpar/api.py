@@ -83,26 +83,29 @@ def map(
     Several iterables give several arguments, as with the built-in ``map``. For a map-style
     dataset, an array or a tensor, ``dataset[i]`` itself runs in the workers.
 
-    kwargs: keywords for every call of ``fn``, which may be an ``async def`` function too.
-    batch_size: ``fn`` gets this many items at once, as a list or as a slice of an array or a
-        frame, and returns one result for each.
-    to: a folder. The results are written there, and come back as a lazy sequence in place of a
-        list. The same call again computes only what is missing. See also `load`.
-    if_changed: what to do when the folder's results came from another function, other values or
-        other items: "raise", "resume" (keep them) or "restart" (discard them).
-    workers: how many processes; by default or with -1, the CPUs granted, or fewer if memory runs
-        short. 0 runs in this process.
-    errors: "collect" puts a failed item's exception in its place, and goes on.
-    retries: how many more tries an item gets after it raises, crashes or times out.
-    timeout: seconds for each item.
-    seed: makes random draws repeat, whatever the number of workers.
-    threads: BLAS and torch threads for each worker.
-    max_memory: the most that the run may use, such as "2GB"; by default, nearly all that is free.
-    max_procs: the most processes that may be alive at once, the workers' own children included.
-    quiet: no progress and no hints.
-    on: a Dask client or a scheduler's address, to run on that cluster; "local" for this machine.
-    profile: time your own functions in the workers, for `report`.
-    background: return a `Job` at once, and go on working while it runs.
+    Args:
+        fn: The function, which may be an ``async def``.
+        kwargs: Keywords for every call of ``fn``.
+        batch_size: ``fn`` gets this many items at once, as a list or as a slice of an array or a
+            frame, and returns one result for each.
+        to: A folder. The results are written there, and come back as a lazy sequence in place of
+            a list. The same call again computes only what is missing. See also `load`.
+        if_changed: What to do when the folder's results came from another function, other values
+            or other items: "raise", "resume" (keep them) or "restart" (discard them).
+        workers: How many processes. By default or with -1, that is the CPUs granted, or fewer if
+            memory runs short. With 0, everything runs in this process.
+        errors: "collect" puts a failed item's exception in its place, and goes on.
+        retries: How many more tries an item gets after it raises, crashes or times out.
+        timeout: The seconds that each item may take.
+        seed: Makes random draws repeat, whatever the number of workers.
+        threads: The threads that BLAS and torch may use in each worker.
+        max_memory: The most that the run may use, such as "2GB". By default, that is nearly all
+            that is free.
+        max_procs: The most processes that may be alive at once, with the workers' own children.
+        quiet: Hides the progress and the hints.
+        on: A Dask client or a scheduler's address, to run on that cluster, or "local".
+        profile: Times your own functions in the workers, for `report`.
+        background: Returns a `Job` at once, so that you can go on working.
     """
     with hidden_frames():
         given = dict(locals())
@@ -169,11 +172,13 @@ def apply(
 
     For polars, that is `map_rows`, `map_elements` or `map_groups`.
 
-    axis: for a pandas DataFrame, 0 (the default) gives ``fn`` each column, and 1 each row.
-    args, kwargs: further arguments for ``fn``.
-
     The library's own ``result_type``, ``raw``, ``include_groups``, ``return_dtype``,
     ``skip_nulls`` and ``inference_size`` are passed on. The other keywords are those of `map`.
+
+    Args:
+        axis: For a pandas DataFrame, 0 (the default) gives ``fn`` each column, and 1 each row.
+        args: Further arguments for ``fn``.
+        kwargs: Keywords for ``fn``.
     """
     with hidden_frames():
         call = Apply(apply, dict(locals()))
@@ -229,7 +234,12 @@ def spawn(
 def per_worker(factory: Callable[[], T]) -> T:
     """Return a stand-in for a handle that cannot be sent: a database, an HDF5 file, a lock.
 
-    ``factory()`` runs once in each process that uses the stand-in, on first use.
+    ``factory()`` runs once in each process that uses the stand-in, on first use. The stand-in passes
+    on attributes, indexing, iteration, calls and ``with``.
+
+    A worker keeps its handle for later cells, while the factory and all that it reads are unchanged.
+    Handles are flushed after each run but not closed, so open a file that needs closing in a
+    ``with`` block instead.
     """
     require_callable(factory, "nbpar.per_worker(lambda: sqlite3.connect(path))")
     return cast(T, PerWorker(factory))

@@ -11,11 +11,13 @@ _NOT_USER_CODE = {"nbpar", "IPython", "contextlib", "cloudpickle", "threading", 
 
 
 class NbparError(Exception):
-    """This is the base of every error that nbpar itself raises."""
+    """This is the base of every error that nbpar itself raises.
+
+    Its ``partial`` has the results that had finished when the run failed, by item or rank.
+    """
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        #: The results that had finished when the run failed, by item or rank.
         self.partial: dict[int, Any] = {}
 
 

@@ -64,9 +64,11 @@ def shard(
     A sequence, array, table, dict or dataset is cut into consecutive parts whose sizes differ by
     at most one. Any other iterable is dealt out in turn. Outside a rank, it is all of ``seq``.
     The part of a pandas, polars, pyarrow, xarray, scipy.sparse or Hugging Face object has its type.
+    An xarray object is cut along its first dimension.
 
-    shuffle: cut up a random order, which is the same on every rank for one seed and epoch.
-    even: leave out the last few items, so that every rank has as many. Collectives need that.
+    Args:
+        shuffle: Cuts up a random order, which is the same on every rank for one seed and epoch.
+        even: Leaves out the last few items, so that every rank has as many. Training needs that.
     """
     if isinstance(seq, Set) and not isinstance(seq, type({}.keys()) | type({}.items())):
         remedy = "Use nbpar.shard(sorted(items))."

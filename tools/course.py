@@ -154,6 +154,18 @@ def cluster(kernel, cells):
     assert addresses == {"127.0.0.1"}, addresses
 
 
+def tables_and_jobs(kernel, cells):
+    assert kernel.eval("depths.equals(wines['color_intensity'] / wines['hue'])")
+    assert float(re.search(r"([\d.]+)% right", cells["search"].stdout)[1]) >= ACCURACY
+    assert int(cells["peek"].stdout.split()[0]) < 178
+    assert cells["result"].result is True
+    assert "row 40" in cells["failure"].traceback
+    assert "'unknown'" in kernel.type_into("%nbpar debug", 'p wine["hue"]', "q").stdout
+    assert "wait for item 20" in shown(cells["report"])
+    assert "put it first" in shown(cells["report"])
+    assert "put it first" not in shown(cells["solution"])
+
+
 #: For each notebook, this has its check, and by cell id the errors that it shows on purpose.
 LESSONS = {
     "1_first_steps": (first_steps, {"textbook": "BrokenProcessPool"}),
@@ -168,6 +180,7 @@ LESSONS = {
         {"bomb": "ForkBombError", "memory": "MemoryLimitError", "crash": "WorkerDied"},
     ),
     "6_cluster": (cluster, {}),
+    "7_tables_and_jobs": (tables_and_jobs, {"failure": "TypeError"}),
 }
 #: Only these cells may show a warning. Their text explains it.
 WARNINGS = {("2_stop_and_resume", "progress"), ("3_memory", "lost")}

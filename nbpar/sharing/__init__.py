@@ -26,12 +26,13 @@ def share(obj: Any) -> Any:
 
     Sending it to workers then costs the same at any size. It is freed with its last reference.
 
-    An array, tensor or torch module: writes are seen by every process.
-    A list, tuple, dict or generator: a read-only sequence or mapping, whose items are copies.
-    A pandas DataFrame, Series or Index: the same, with strings held by Arrow.
-    A polars, pyarrow or xarray object, or a Hugging Face dataset: a new one of the same type.
-    A dataset or other object: its arrays, tensors, frames, and lists and dicts of 1,000 items or
-    more are shared in place, and the same object is returned.
+    - An array, tensor, torch module or xarray object can be written to, and every process sees that.
+      A module, or a tensor that is no view, is moved in place.
+    - A list, tuple, dict or generator becomes a read-only sequence or mapping, whose items are copies.
+    - A pandas, polars or pyarrow object, or a Hugging Face dataset, gives a new one of the same type.
+    - For a dataset or any other object, you get the same object back. Its arrays, tensors and frames
+      are shared in place, and so are its lists and dicts of 1,000 items or more. Shorter containers,
+      modules and your own objects inside it are searched too.
     """
     with hidden_frames():
         label = name_in(vars(sys.modules["__main__"]), obj) or type(obj).__name__

@@ -1,1 +1,4 @@
-"""This package keeps the results of `nbpar.map(..., to=)` on disk. docs/store.md has the format."""
+"""This package keeps the results of `nbpar.map(..., to=)` on disk.
+
+docs/internals/store-format.md has the format.
+"""

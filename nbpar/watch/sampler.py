@@ -20,8 +20,13 @@ _FIRST_READINGS = 8
 class ProcessStats:
     """These are one process's figures.
 
-    `private_bytes` has no shared data and no mapped data files. The kernel's has the segments that
-    its results arrived in, since nothing else holds those.
+    Attributes:
+        pid: Its id. It also has a ``parent``, a ``name``, a ``state`` and a ``cpu_percent``.
+        private_bytes: Its memory without shared data and mapped files, which are ``shared_bytes``.
+            The kernel's includes the segments that its results arrived in.
+        fds: Its open descriptors (handles on Windows). ``fd_limit`` is their limit, or None.
+        rank: The rank that a worker has or last had, and None for any other process.
+        gpu_memory: The bytes that torch holds on GPUs in a worker, without its CUDA context.
     """
 
     pid: int
@@ -31,12 +36,9 @@ class ProcessStats:
     cpu_percent: float
     private_bytes: int
     shared_bytes: int
-    #: These are the open descriptors (handles on Windows), and their limit where there is one.
     fds: int
     fd_limit: int | None
-    #: This is the rank that a worker has or last had, and None for any other process.
     rank: int | None = None
-    #: These are the bytes that torch holds on GPUs in a worker, without its CUDA context.
     gpu_memory: int = 0
 
     def __setstate__(self, state: dict[str, object]) -> None:

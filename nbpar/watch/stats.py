@@ -7,23 +7,30 @@ from .sampler import ProcessStats
 
 @dataclass(frozen=True)
 class Stats:
-    """These are the memory and processes of the kernel and all its descendants, at one moment."""
+    """These are the memory and processes of the kernel and all its descendants, at one moment.
+
+    Attributes:
+        kernel: The kernel's own figures.
+        processes: Every descendant of the kernel, whoever started it, each before its children.
+        total_bytes: The memory of them all, with shared data counted once.
+        limit_bytes: The memory limit, of which ``free_bytes`` are left.
+        limited_by: Whose limit that is, "container" or "machine".
+        segments: How many pieces of shared memory are kept for reuse. They have ``segment_bytes``.
+        dev_shm_bytes: What is used of ``/dev/shm``, whose size is ``dev_shm_limit``, or None.
+        procs: The processes that count against the budget, which is ``max_procs``.
+        warnings: The widget's warnings, during a run.
+    """
 
     kernel: ProcessStats
-    #: Every descendant of the kernel, whoever started it, each parent before its children.
     processes: list[ProcessStats]
-    #: The kernel and its descendants together, with shared data counted once.
     total_bytes: int
-    #: The container's memory limit or the machine's memory, and what is still free of it.
     limit_bytes: int
     free_bytes: int
-    limited_by: str  # "container" or "machine"
-    #: The segments that are kept for reuse.
+    limited_by: str
     segments: int
     segment_bytes: int
     dev_shm_bytes: int | None
     dev_shm_limit: int | None
-    #: The processes that count against the budget, and the budget.
     procs: int
     max_procs: int
     warnings: list[str]

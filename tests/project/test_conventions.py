@@ -29,7 +29,7 @@ def test_only_the_system_package_asks_which_system_it_is_on():
 
 def test_nothing_says_to_fetch_nbpar_by_name():
     """The name on PyPI is another project's. An extra is safe: pip keeps the installed nbpar."""
-    files = [*(ROOT / "nbpar").rglob("*.py"), *(ROOT / "docs").glob("*.md"), ROOT / "README.md"]
+    files = [*(ROOT / "nbpar").rglob("*.py"), *(ROOT / "docs").rglob("*.md"), ROOT / "README.md"]
     by_name = re.compile(r"""pip install( -\S+)* ["']?nbpar(?!\[\w+\]["'])""")
     assert [path.name for path in files if by_name.search(path.read_text("utf-8"))] == []
 

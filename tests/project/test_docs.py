@@ -15,8 +15,10 @@ pytestmark = pytest.mark.docs
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
-MANUAL = sorted(ROOT.glob("docs/*.md"))
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [README, *MANUAL, *ROOT.glob("demo_notebooks/*.md"), *ROOT.glob("binder/*.md")]
+#: A new user starts with one of these, so its kernel is given no help.
+FROM_SCRATCH = README, ROOT / "docs/guide/start.md"
 OPTIONAL = ("torch", "pandas", "sklearn", "joblib", "distributed")
 MAGICS = (magics.cell_magic, magics.line_magic)
 
@@ -38,10 +40,9 @@ def test_the_examples_run(page, tmp_path):
     for library in re.findall(r"^\s*(?:import|from) (\w+)", code, re.MULTILINE):
         if library in OPTIONAL and not importlib.util.find_spec(library):
             pytest.skip(f"needs {library}")
-    # A new user has only the README, so it gets no help.
-    kernel = Kernel(tmp_path, load=page != README)
+    kernel = Kernel(tmp_path, load=page not in FROM_SCRATCH)
     try:
-        if page != README:
+        if page not in FROM_SCRATCH:
             kernel.run("nbpar.configure(workers=2)")
         for cell in cells:
             docs_pages.check(kernel, cell)
@@ -54,9 +55,24 @@ def test_links_lead_somewhere(page):
     assert docs_pages.broken_links(page) == []
 
 
-def test_the_readme_lists_every_page():
-    linked = {link.partition("#")[0] for link in docs_pages.links(read(README))}
-    assert {name(page) for page in MANUAL} <= linked
+def test_the_index_lists_every_page():
+    linked = {f"docs/{link}" for link in docs_pages.links(read(ROOT / "docs/index.md"))}
+    assert {name(page) for page in MANUAL} == {*linked, "docs/index.md"}
+
+
+def test_the_guide_is_short():
+    assert sum(len(read(page).split()) for page in ROOT.glob("docs/guide/*.md")) < 4000
+
+
+def test_the_readmes_example_shows_its_result_and_one_line(tmp_path):
+    kernel = Kernel(tmp_path, load=False)
+    try:
+        first, second, *_ = (kernel.run(cell.code) for cell in docs_pages.cells(read(README)))
+    finally:
+        kernel.close()
+    assert (first.stdout, first.stderr, first.value, second.stdout) == ("", "", None, "")
+    assert second.value
+    assert len(second.stderr.splitlines()) == 1
 
 
 @pytest.mark.local("Nothing in it depends on where the workers are.")
@@ -87,11 +103,13 @@ def test_a_wrong_link_is_caught(tmp_path):
 
 
 def test_the_reference_covers_every_public_name_flag_and_command():
-    reference = read(ROOT / "docs/reference.md")
+    reference = read(ROOT / "docs/reference/magics.md")
     flags = re.findall(r"--(?!no-)[\w-]+", " ".join(m.parser.format_usage() for m in MAGICS))
     commands = re.findall(r"^ +%nbpar (\w+)", magics.line_magic.__doc__, re.MULTILINE)
     assert "--workers" in flags
     assert "doctor" in commands
-    wanted = [*nbpar.__all__, *flags, *commands]
+    members = re.search(r"members: \[(.*)\]", read(ROOT / "docs/reference/api.md"))[1]
+    assert sorted(members.split(", ")) == sorted(nbpar.__all__)
+    wanted = [*flags, *commands]
     code = " ".join(re.findall(r"`[^`\n]+`", reference))
     assert [word for word in wanted if not re.search(rf"[` ]{word}\b", code)] == []

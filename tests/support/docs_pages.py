@@ -93,6 +93,8 @@ def broken_links(page):
     for link in links(page.read_text("utf-8")):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
+        if anchor.startswith("nbpar."):
+            continue  # It is made from a docstring, and building the site checks it.
         if not target.exists() or (anchor and anchor not in anchors(target.read_text("utf-8"))):
             broken.append(link)
     return broken

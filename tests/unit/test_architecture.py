@@ -1,4 +1,4 @@
-"""These tests hold the source to the rules of docs/architecture.md that import-linter cannot check."""
+"""These tests hold the source to the rules of the architecture that import-linter cannot check."""
 
 import ast
 import collections
@@ -78,8 +78,8 @@ def test_nothing_assigns_to_the_fields_of_a_run_from_outside():
     assert written == []
 
 
-def test_the_architecture_page_names_only_files_that_exist():
-    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+def test_the_internals_pages_name_only_files_that_exist():
+    page = "".join(path.read_text("utf-8") for path in ROOT.glob("docs/internals/*.md"))
     paths = set(re.findall(r"`([\w/]+(?:/|\.py))`", page))
     assert len(paths) > 40
     assert [p for p in sorted(paths) if not ((PACKAGE / p).exists() or (ROOT / p).exists())] == []

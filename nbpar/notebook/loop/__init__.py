@@ -17,7 +17,7 @@ The syntax only guides the split, since any call may change anything. What makes
 both sides take snapshots of the objects that they assume unchanged. If one does change, the loop
 is split in another way or refused, or the rest of it runs in the kernel. The checks miss state inside
 imported modules, files that C code opens, and some changes that one chunk both makes and reverts
-(see docs/loop.md).
+(see docs/reference/loop.md).
 
 A loop passes through `analysis` and `compile`, and is then run by `kernel` and `worker`. Workers
 import part of this package, so this file imports nothing.

@@ -32,7 +32,10 @@ class JobCancelled(NbparError, concurrent.futures.CancelledError):
 
 
 class Job(Generic[T]):
-    """This is a call that goes on in the background. ``background=True`` returns one."""
+    """This is a call that goes on in the background. ``background=True`` returns one.
+
+    You can also ``await`` it. After `cancel`, `result` raises `concurrent.futures.CancelledError`.
+    """
 
     def __init__(self, work: Work[T]) -> None:
         self._work: Work[T] | None = work

@@ -11,9 +11,30 @@ from .timeline import LAST_RUN
 
 @dataclass(frozen=True, repr=False)
 class Report(Figures):
-    """This says where a run's time went. A notebook shows it as a picture, and `print` as text."""
+    """This says where a run's time went. A notebook shows it as a picture, and `print` as text.
 
-    #: This is a short name for what limited the run, and `advice` says it in a sentence.
+    Attributes:
+        limit: What limited the run. It is "straggler" (one slow item), "few items", "small items",
+            "large variable", "large items", "large results", "notebook" (the workers waited for it),
+            "starting", "too many workers", "other run", "too little work", "stopped", or else
+            "computing".
+        advice: The same as a sentence, with the remedy.
+        title: What ran.
+        done: How many items or ranks finished. ``noun`` says which.
+        seconds: How long the run took. ``was_stopped`` says whether it ended early.
+        workers: The number of workers. ``cpus`` has their CPUs, or None on a cluster.
+        cpu_seconds: The CPU time of your code.
+        time: By activity, the seconds that the average worker spent on it.
+        lanes: For each worker, at most 400 stretches of time. Each has ``start``, ``end``,
+            ``starting``, ``sending``, ``computing`` and ``returning``.
+        slowest: The five slowest items of 2 ms or more, with ``name``, ``position``, ``seconds``,
+            ``worker`` and ``was_cut_off``.
+        sent: The variables, with ``label`` and their ``shared``, ``already_shared`` and ``copied``
+            bytes. ``item_bytes`` and ``result_bytes`` have the sizes of the rest.
+        profile: Your functions, with ``name``, ``place``, ``calls``, ``seconds`` and
+            ``own_seconds``. It is None if the run was not profiled.
+    """
+
     limit: str
     advice: str
 

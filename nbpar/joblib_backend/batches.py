@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbpar.runtime.run.feed import Chunk, Feed
+from nbpar.runtime.run.chunk import Chunk
+from nbpar.runtime.run.feed import Feed
 from nbpar.runtime.run.item_scheduler import ItemScheduler
 from nbpar.transfer.code.code_names import is_users_module
 from nbpar.transfer.payload import Payload

@@ -23,8 +23,9 @@ from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.pool.worker import Worker
+from nbpar.runtime.run.chunk import Chunk
 from nbpar.runtime.run.events import Reply, WorkerLost
-from nbpar.runtime.run.feed import Chunk, Feed
+from nbpar.runtime.run.feed import Feed
 from nbpar.runtime.run.lease import Lease
 from nbpar.runtime.run.scheduler import POLL_SECONDS, RankScheduler
 from nbpar.runtime.run.worker_driver import WorkerDriver

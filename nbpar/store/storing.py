@@ -10,8 +10,9 @@ from nbpar import units
 from nbpar.errors import NbparError, TransferError, add_note
 from nbpar.runtime.report.timeline import LAST_RUN
 from nbpar.runtime.run import reporter
+from nbpar.runtime.run.chunk import Chunk
 from nbpar.runtime.run.driver import Driver
-from nbpar.runtime.run.feed import Chunk, Feed
+from nbpar.runtime.run.feed import Feed
 from nbpar.runtime.run.work import COLLECT_REMEDY, MapCall, Work
 from nbpar.transfer.sender import Sender
 from .fingerprint import CallFingerprint, named_in_strings

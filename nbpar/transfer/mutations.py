@@ -1,17 +1,13 @@
-"""This module is the lost-write check. It notices writes that stay in a worker's copy of the data.
+"""This module tells whether a value has been written to.
 
 Objects are compared by their pickles, and mapped arrays with the segment they came in. Many objects
 fill a cache when they are only read, so pickles that differ are then compared part by part, with
 the rules of `code.caches`.
-
-The baseline is taken in the worker, because an unchanged object can pickle differently after a
-trip. `Baseline` works within a time budget, so it can miss a write to large data.
 """
 
 import hashlib
 import math
 import mmap
-import sys
 import time
 import zlib
 from collections.abc import Sequence
@@ -25,23 +21,22 @@ from .code.caches import CacheRules
 from .memory import shared_heap
 from .memory.views import FOREIGN, SMALL, View
 from .objects import pickle_diff
-from .objects.type_checks import ATOMS, is_code
+from .objects.type_checks import ATOMS
 from .payload import MappedSegment
 from .pickler import Pickler
-from .receiver import Receiver
-from .reducers import dataframes, gpu_tensors, polars_frames, rng, tensors
+from .reducers import dataframes, polars_frames, rng, tensors
 from .reducers.base import Discard
 
 #: Each worker may spend this many seconds on the baseline. Comparing takes about as long again.
 BUDGET = 0.05
 #: A baseline keeps about this many bytes of pickles. What does not fit is not compared.
-_MOST_BYTES = 16 << 20
+MOST_BYTES = 16 << 20
 #: Two pickles that differ get this many seconds to show a difference that counts.
 _DIFF_SECONDS = 0.25
 #: Where arrays are sampled, one is read whole up to this size, and then only so many of its bytes.
 _SUMMED_BYTES, _SAMPLED_BYTES = 256 << 10, 1024
-_SIZED = (list, dict, set, bytearray)
-_INERT = {*ATOMS, ModuleType}
+SIZED = (list, dict, set, bytearray)
+INERT = {*ATOMS, ModuleType}
 
 
 class _OutOfTime(Exception):
@@ -147,7 +142,7 @@ def spans_of(value: object) -> list[tuple[int, int]]:
 
 def written_labels(mapped: Sequence[MappedSegment]) -> set[str]:
     """Return the labels of the mapped data that differs from its segment, with no time limit."""
-    return {label for segment in mapped for label in _written_regions(segment, math.inf)}
+    return {label for segment in mapped for label in written_regions(segment, math.inf)}
 
 
 class _Chunks(Discard):
@@ -161,7 +156,7 @@ class _Chunks(Discard):
     def write(self, data: Any) -> None:
         late = self.size and time.perf_counter() > self.deadline
         super().write(data)
-        if late or self.size > _MOST_BYTES:
+        if late or self.size > MOST_BYTES:
             raise _OutOfTime
         self.chunks.append(bytes(data))
 
@@ -213,7 +208,7 @@ class Record:
         self, value: Any, deadline: float | None = None, *, samples_arrays: bool = False
     ) -> None:
         if isinstance(value, type):
-            kinds = {*_INERT, *_SIZED}
+            kinds = {*INERT, *SIZED}
             value = {k: v for k, v in vars(value).items() if k[0] != "_" and type(v) in kinds}
         sink = _Chunks(deadline or time.perf_counter() + BUDGET)
         pickler = _RecordPickler(sink, samples_arrays=samples_arrays)
@@ -259,67 +254,7 @@ class Record:
         return pickle_diff.picture_of(b"".join(self._chunks), buffers, self._by_id)
 
 
-class Baseline:
-    """This is a record of the watched variables as they arrived, to compare them with later."""
-
-    def __init__(self, receiver: Receiver, budget: float = BUDGET) -> None:
-        self._receiver = receiver
-        self._budget = budget
-        self._records: dict[int, Record] = {}
-        deadline = time.perf_counter() + budget
-        data = {
-            at: value
-            for at, (_, value, *_) in enumerate(receiver.watched)
-            if type(value) not in _INERT
-            and (not is_code(value) or (isinstance(value, type) and id(value) in receiver.tokens))
-        }
-        self._lengths = {at: len(value) for at, value in data.items() if isinstance(value, _SIZED)}
-        kept = 0
-        # Short containers come first, because they are the likely accumulators.
-        for at in sorted(data, key=lambda at: self._lengths.get(at, 1000)):
-            has_room = (now := time.perf_counter()) < deadline and kept < _MOST_BYTES
-            if has_room and id(data[at]) not in receiver.pinned:
-                self._records[at] = Record(data[at], now + (deadline - now) / 2)
-                kept += self._records[at].size
-
-    def changed(self) -> tuple[set[str], set[str]]:
-        """Return the labels of the objects that were changed, and of the names rebound."""
-        mutated, rebound = set(), set()
-        deadline = time.perf_counter() + 2 * self._budget
-        for at, (label, value, home, name) in enumerate(self._receiver.watched):
-            scope = home if home is None or isinstance(home, dict) else vars(home)
-            # A global that starts as None is being set up once in each worker.
-            if scope is not None and value is not None and scope.get(name) is not value:
-                rebound.add(label)
-            resized = at in self._lengths and len(value) != self._lengths[at]
-            began = time.perf_counter()
-            if resized or (at in self._records and self._records[at].differs(value, deadline)):
-                mutated.add(label)
-            if at in self._records and self._records[at].was_compared:
-                deadline += time.perf_counter() - began  # The later variables keep their time.
-        deadline = time.perf_counter() + self._budget
-        watched = self._receiver.watched
-        reordered = {watched[at].label for at, record in self._records.items() if record.reordered}
-        for mapped in self._receiver.mapped:
-            written = _written_regions(mapped, deadline)
-            mutated |= {x for x in written if x not in reordered or _sums_differ(mapped, x)}
-        mutated |= gpu_tensors.written_labels(self._receiver.gpu_copies)
-        return mutated & {binding.label for binding in self._receiver.watched}, rebound
-
-
-def _sums_differ(mapped: MappedSegment, label: str) -> bool:
-    """Return whether a variable's arrays have changed in more than the order of their items."""
-    if (np := sys.modules.get("numpy")) is None:
-        return False
-    both = mapped.private, mapped.pristine
-    return any(
-        len({np.frombuffer(memory, "u1", size, at).sum() for memory in both}) > 1
-        for owner, at, size in mapped.regions
-        if owner == label
-    )
-
-
-def _written_regions(mapped: MappedSegment, deadline: float) -> set[str]:
+def written_regions(mapped: MappedSegment, deadline: float) -> set[str]:
     """Return the labels of changed regions. Where it can, this reads only the written pages."""
     labels: set[str] = set()
     private, pristine = address_of(mapped.private), address_of(mapped.pristine)

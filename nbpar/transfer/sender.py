@@ -14,15 +14,13 @@ whose name is computed at run time (`code.late_names`).
 import functools
 import io
 import math
-import weakref
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any, cast
 
-from nbpar import units
 from nbpar.adapters.ipython_internals import cell_lines
-from nbpar.errors import MemoryLimitError, TransferError, add_note
+from nbpar.errors import TransferError
 from . import gc_pause
 from .code import late_names, own_variables
 from .code.code_names import name_in
@@ -36,15 +34,15 @@ from .held.offers import OFFERS, PinOffer
 from .held.selection import HeldSelection, PickleAgain
 from .identity.outgoing import CapturedObjects
 from .identity.returning import unchanged_objects
-from .memory.reusable import BATCH_SEGMENTS
-from .memory.segment_cache import Place, Segment, SegmentCache
-from .memory.views import FOREIGN, IN_HEAP, SMALL, Region
+from .memory.segment_cache import SegmentCache
+from .memory.views import IN_HEAP, SMALL
 from .objects import numpy_nan
 from .objects.numbering import ObjectTable
 from .objects.type_checks import is_code
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
 from .payload import Endpoint, Payload, Placer, Unpacker
 from .pickler import Pickler
+from .placement import Placement
 from .reducers.base import Discard
 from .reducers.rng import RepeatedGenerators
 from .sender_picklers import DefiningPickler, ItemPickler, Tail
@@ -86,8 +84,7 @@ class Sender(Endpoint):
         self.is_seeded_by_item: Callable[[Any], bool] | None = None
         #: This says whether the workers are on other hosts.
         self.remote = False
-        self._segment_cache = segment_cache
-        self._limit = limit
+        self._placement = segment_cache and Placement(segment_cache, limit)
         self._final: list[VariableCost] | None = None
         self._repeats = RepeatedGenerators()
         self.standalone = standalone
@@ -111,9 +108,6 @@ class Sender(Endpoint):
         self._in_heap: Counter[str] = Counter()
         self._sources_sent: set[str] = set()
         self._warned: set[object] = set()
-        self._epoch = object()
-        self._segments_sent: weakref.WeakSet[Segment] = weakref.WeakSet()
-        self._reused_bytes = 0
         #: By the id of a copy that `open_own` has made, this has the copy and its original.
         self._originals: dict[int, tuple[Any, Any]] = {}
 
@@ -172,7 +166,7 @@ class Sender(Endpoint):
     def define(self, obj: Any) -> None:
         """Add ``obj``, and everything that it can reach, to the definitions."""
         while True:
-            pickler = DefiningPickler(self, io.BytesIO() if self._segment_cache else Discard())
+            pickler = DefiningPickler(self, io.BytesIO() if self._placement else Discard())
             pickler.skipped = self._skipped
             modules = self.modules.snapshot()
             try:
@@ -205,7 +199,7 @@ class Sender(Endpoint):
         is_global = any(v.home is NOTEBOOK for v in pickler.open_variables[-1:])
         refusal = explain(error, pickler.last, roots, "to the workers", is_global=is_global)
         dropped = next((v for v in reversed(pickler.open_variables) if v.optional), None)
-        if dropped is None and not self._segment_cache and pickler.open_variables:
+        if dropped is None and not self._placement and pickler.open_variables:
             dropped = pickler.open_variables[-1]
         if dropped is None or dropped.key in self._skipped:
             raise refusal from None
@@ -213,8 +207,8 @@ class Sender(Endpoint):
         self.refused[dropped.label] = refusal
 
     def _record(self, pickler: DefiningPickler) -> None:
-        if self._segment_cache:
-            placer = functools.partial(self._place, _KEEP_ITEMS if self.standalone else 0)
+        if self._placement:
+            placer = self._placer(_KEEP_ITEMS if self.standalone else 0)
             payload, regions = payload_of(pickler, placer, "The data")
             self.definitions.append(payload)
             self._note_pins(payload)
@@ -264,13 +258,14 @@ class Sender(Endpoint):
                 break
         warn_of(pickler, "the items", self._warned)
         self._repeats.note(pickler.generators, items)
-        self._reused_bytes = 0
+        assert self._placement
+        self._placement.reused_bytes = 0
         if inline:
             payload = payload_of(pickler, None, what, math.inf)[0]
         else:
-            placer = placer or functools.partial(self._place, _KEEP_ITEMS)
+            placer = placer or self._placer(_KEEP_ITEMS)
             payload = payload_of(pickler, placer, what)[0]
-        payload.reused_bytes = self._reused_bytes
+        payload.reused_bytes = self._placement.reused_bytes
         self._note_pins(payload)
         objects = pickler.numbering.objects
         if self._originals:
@@ -343,31 +338,6 @@ class Sender(Endpoint):
                 )
         return sorted(rows, key=lambda row: -row.shared - row.copied)
 
-    def _place(self, least: int, regions: list[Region]) -> dict[Region, Place]:
-        """Put the regions of ``least`` bytes or more in cached segments.
-
-        An Arrow table's buffers count together, since a large table may have only small ones.
-        """
-        assert self._segment_cache
-        if lent := BATCH_SEGMENTS.lend(regions):
-            return lent | self._place(least, [region for region in regions if region not in lent])
-        foreign: Counter[int] = Counter()
-        for region in regions:
-            foreign[id(region.view.owner)] += region.size if region.kinds & FOREIGN else 0
-        if not (worth := [r for r in regions if max(r.size, foreign[id(r.view.owner)]) >= least]):
-            return {}
-        try:
-            if self._limit and (size := sum(region.size for region in worth)) > self._limit:
-                raise MemoryLimitError(
-                    f"The data is {units.size(size)}, and the run may use {units.size(self._limit)}. "
-                    "Nothing was copied.\n  Raise --max-memory (max_memory=), or send a part at a time."
-                )
-            places = self._segment_cache.place(worth, self._epoch, frozen=self.frozen)
-        except MemoryLimitError as error:
-            if (largest := max(worth, key=lambda region: region.size)).view.label:
-                add_note(error, f"{units.size(largest.size)} of it is in `{largest.view.label}`.")
-            raise
-        placed = dict(zip(worth, places, strict=True))
-        self._reused_bytes = sum(r.size for r in worth if placed[r].segment in self._segments_sent)
-        self._segments_sent.update(place.segment for place in places)
-        return placed
+    def _placer(self, least: int) -> Placer:
+        assert self._placement
+        return functools.partial(self._placement.place, least, frozen=self.frozen)

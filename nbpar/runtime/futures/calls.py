@@ -14,8 +14,9 @@ from nbpar.runtime.common import background, interrupts
 from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.segments import SEGMENT_CACHE
 from nbpar.runtime.common.user_frames import hidden_frames
+from nbpar.runtime.run.chunk import Chunk
 from nbpar.runtime.run.events import Reply, WorkerLost
-from nbpar.runtime.run.feed import SHORT, Chunk, Feed
+from nbpar.runtime.run.feed import SHORT, Feed
 from nbpar.runtime.run.item_scheduler import ItemScheduler
 from nbpar.runtime.run.worker_group import WorkerGroup
 from nbpar.runtime.run.worker_handle import Phase, WorkerHandle

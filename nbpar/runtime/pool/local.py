@@ -24,9 +24,8 @@ from nbpar.runtime.sync import environment, staleness
 from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.upgrades import UpgradeWatch
 from nbpar.system import descriptors, named_resources, ports
-from nbpar.transfer.held.offers import OFFERS
 from nbpar.watch import budget
-from . import spares
+from . import idle_workers, spares
 from .backend import Backend
 from .worker import Host, Worker, close_when_ended
 
@@ -86,7 +85,7 @@ class LocalPool(Backend):
         with interrupts.deferred(), self._lock:
             options.require_room(len(self.leased) + count)
             launcher = self._refresh()
-            self._retire(self._unfit_idle())
+            self._retire(idle_workers.unfit(self.idle, self._generation))
             taken = self._choose_idle(count, threads or options.thread_count, fresh=fresh)
             try:
                 if len(taken) < count:
@@ -271,22 +270,6 @@ class LocalPool(Backend):
     def _libraries(self) -> list[str]:
         return [name for name in PRELOADED if name in self.notebook_modules]
 
-    def _unfit_idle(self) -> list[Worker]:
-        """Return the idle workers that have died, or have other code than the notebook."""
-        children = [worker.child for worker in self.idle]
-        outputs = [stream for child in children for stream in (child.stdout, child.stderr)]
-        streams: list[Any] = [*outputs, *(child.channel for child in children)]
-        ready = set(system.wait(streams, 0))
-        for stream in ready.intersection(outputs):
-            stream.read()  # A thread of an earlier run printed this, so it belongs to no cell.
-        return [
-            worker
-            for worker in self.idle
-            if worker.generation != self._generation
-            or (worker.child.channel in ready if worker.greeted else not worker.child.running())
-            or any(staleness.stamp(path) != stamp for path, stamp in worker.stamps.items())
-        ]
-
     def _choose_idle(self, count: int, threads: int, *, fresh: bool) -> list[Worker]:
         """Return idle workers that can use this many threads. Retire others to make way for new."""
         idle = [worker for worker in self.idle if worker.is_unused] if fresh else self.idle
@@ -305,20 +288,13 @@ class LocalPool(Backend):
             while self._launcher is launcher:
                 launcher.clean_up_if_dead()
                 with contextlib.suppress(OSError):  # No descriptor may be left.
-                    self._free_held_values()
+                    idle_workers.free_held_values(self.idle)
                     self._prepare_spares(launcher)
                 left = self.seconds_to_release()
                 if left == 0:
                     self.shutdown()
                 else:
                     self._lock.wait(min(left or DEFAULTS.options.idle_timeout, _LOOK_SECONDS))
-
-    def _free_held_values(self) -> None:
-        if holding := [worker for worker in self.idle if worker.held]:
-            wanted = OFFERS.for_idle_workers()
-            for worker in (worker for worker in holding if worker.held - wanted):
-                worker.held &= wanted
-                worker.notify()
 
     def _prepare_spares(self, launcher: system.Launcher) -> None:
         if self._is_forking or self._environment is None or self._is_outdated:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nbpar.errors import NbparError
 from nbpar.runtime.common.protocol import Message
-from .feed import Chunk
+from .chunk import Chunk
 from .worker_handle import WorkerHandle
 
 

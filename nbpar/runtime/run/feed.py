@@ -9,7 +9,6 @@ import reprlib
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from nbpar import system, units
@@ -23,6 +22,7 @@ from nbpar.transfer.objects.type_checks import ATOMS, is_dataset
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
 from . import input_survey
+from .chunk import Chunk
 
 _SLICEABLE = (list, tuple, range)
 #: A chunk from an iterator ends after this many seconds of reading, bytes, or segments.
@@ -41,56 +41,6 @@ SHORT.maxstring = SHORT.maxother = 70
 
 class NoItemYet(Exception):
     """An input has no item now, but may have one later."""
-
-
-@dataclass(slots=True, eq=False)
-class Chunk:
-    """This is a list of consecutive items that go to one worker in one message."""
-
-    start: int
-    items: Sequence[Any]
-    #: By index, the items that were pickled as they were read, or why they could not be.
-    snapshots: dict[int, Payload | TransferError] = field(default_factory=dict)
-    #: How often the first item has failed before.
-    tries: int = 0
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.items)
-
-    def item(self, index: int) -> Any:
-        return self.items[index - self.start]
-
-    def part(self, start: int, end: int) -> Chunk:
-        snapshots = {i: s for i, s in self.snapshots.items() if start <= i < end}
-        return Chunk(start, self.items[start - self.start : end - self.start], snapshots)
-
-    @staticmethod
-    def joined(parts: Sequence[Chunk]) -> Chunk:
-        """Return consecutive chunks as one."""
-        if len(parts) == 1:
-            return parts[0]
-        snapshots = {index: each for part in parts for index, each in part.snapshots.items()}
-        return Chunk(parts[0].start, [item for part in parts for item in part.items], snapshots)
-
-    def pack(self, sender: Sender) -> list[Payload]:
-        """Pickle the items, with None in the place of each snapshot, and append the snapshots."""
-        items, snapshots = self.items, []
-        if self.snapshots:
-            items = [None if i in self.snapshots else v for i, v in enumerate(items, self.start)]
-            for snapshot in self.snapshots.values():
-                if isinstance(snapshot, TransferError):
-                    raise snapshot
-                snapshots.append(snapshot)
-        return [sender.pack(items, "the item", range(self.start, self.end)), *snapshots]
-
-    def copied_items(self, sender: Sender) -> Sequence[Any]:
-        """Return copies of the items, as a worker would get them. May raise `TransferError`."""
-        items, *copies = map(sender.open_own, self.pack(sender))
-        for index, item in zip(self.snapshots, copies, strict=True):
-            items[index - self.start] = item
-        copied: Sequence[Any] = items
-        return copied
 
 
 def _is_flat_tuple(item: Any) -> bool:

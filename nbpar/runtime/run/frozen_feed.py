@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from nbpar import system, units
 from nbpar.errors import MemoryLimitError, TransferError
 from nbpar.transfer.sender import Sender
-from .feed import Chunk, Feed
+from .chunk import Chunk
+from .feed import Feed
 
 #: An iterator is read this many items at a time, with a look at the memory in between.
 _READ_AT_ONCE = 100_000

@@ -21,9 +21,9 @@ from nbpar.runtime.sync.thread_limits import limited_threads
 from nbpar.transfer.reducers import rng
 from nbpar.transfer.sender import Sender
 from . import reporter
+from .chunk import Chunk
 from .driver import Driver
 from .failed_call import FailedCall
-from .feed import Chunk
 from .scheduler import Scheduler
 
 

@@ -20,10 +20,11 @@ from nbpar.errors import ForkBombError, TransferError, add_note
 from nbpar.runtime.common.protocol import ChunkOutcome, RankInfo
 from nbpar.runtime.common.status_page import Stage
 from . import failures
+from .chunk import Chunk
 from .chunk_sizer import ChunkCost, ChunkSizer
 from .events import Reply, WorkerLost
 from .failed_call import FailedCall, FailureListener
-from .feed import Chunk, Feed
+from .feed import Feed
 from .poller import CLOCK_SECONDS
 from .scheduler import Scheduler
 from .worker_handle import Phase, WorkerHandle

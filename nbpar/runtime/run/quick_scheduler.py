@@ -11,8 +11,9 @@ from collections.abc import Hashable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+from .chunk import Chunk
 from .events import Reply
-from .feed import Chunk, Feed
+from .feed import Feed
 from .item_scheduler import ItemScheduler
 from .worker_handle import Phase
 

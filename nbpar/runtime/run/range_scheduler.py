@@ -4,7 +4,7 @@ Each worker works through a range of its own, in chunks of the usual length. One
 takes over the second half of the longest range that is left.
 """
 
-from .feed import Chunk
+from .chunk import Chunk
 from .item_scheduler import ItemScheduler
 from .worker_handle import Phase, WorkerHandle
 

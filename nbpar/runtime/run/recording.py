@@ -6,7 +6,8 @@ import time
 from nbpar.runtime.common.protocol import ChunkOutcome
 from nbpar.runtime.common.status_page import Stage
 from nbpar.runtime.report.timeline import Timeline
-from .feed import Chunk, Feed
+from .chunk import Chunk
+from .feed import Feed
 from .worker_handle import Phase, WorkerHandle
 
 #: An item that took this many seconds is named by its value, even if that has a slow `repr`.

@@ -16,9 +16,10 @@ from nbpar.runtime.common.protocol import RankInfo
 from nbpar.runtime.common.user_frames import rebuild_error, text_of
 from nbpar.runtime.pool.worker import Worker
 from . import failures, partial
+from .chunk import Chunk
 from .events import Reply, WorkerLost
 from .failed_call import FailureListener
-from .feed import Chunk, Feed
+from .feed import Feed
 from .worker_group import WorkerGroup
 from .worker_handle import Phase
 

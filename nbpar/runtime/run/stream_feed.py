@@ -22,7 +22,8 @@ from typing import Any
 from nbpar import system
 from nbpar.transfer.sender import Sender
 from . import input_survey
-from .feed import Chunk, Feed, NoItemYet
+from .chunk import Chunk
+from .feed import Feed, NoItemYet
 
 #: An item that has not come after this many seconds is waited for in the background.
 _PROMPT_SECONDS = 0.002

@@ -23,12 +23,9 @@ from nbpar.runtime.pool.local import POOL
 from nbpar.runtime.report.timeline import LAST_RUN
 from nbpar.runtime.sync import process_state, seed_traces
 from nbpar.runtime.sync.libraries.tracker import TRACKER
-from nbpar.runtime.sync.setups import SETUPS
 from nbpar.runtime.sync.supplier import Supplier
 from nbpar.system import descriptors
-from nbpar.transfer.held.offers import OFFERS
-from nbpar.transfer.held.selection import HeldSelection
-from . import activity, advice, guard_errors, reporter, worker_limits
+from . import activity, advice, defining, reporter
 from .driver import Driver
 from .events import Reply, WorkerLost
 from .lease import Lease
@@ -99,17 +96,7 @@ class WorkerDriver(Driver):
         workers.timeline.had_company = bool(MONITOR.runs)
         MONITOR.watch(self.run)
 
-        began = time.perf_counter()
-        held = self._define_task()
-        if read_by_setups := sender.variables((), SETUPS.reads()):
-            sender.define(read_by_setups)
-        worker_limits.limit_to_gpus(self.run)
-        members = [handle.worker for handle in workers.handles]
-        for wrapper in task.wrappers:
-            sender.define(wrapper.prepared(lambda: backend.rendezvous(members, self._cleanup)))
-        workers.timeline.note_variables(costs := sender.sent(), began)
-        worker_limits.limit_to_memory(self.run, costs)
-        guard_errors.require_room_for_copies(costs, workers)
+        costs, held = defining.define(self.run, task, self._cleanup)
         supplier = Supplier(sender, is_open_ended=self.run.background, is_job=options.as_job)
         state = process_state.capture(POOL.modules.locations, supplier.libraries, supplier.setups)
         POOL.modules.warn_of_edits(sender.modules.users)
@@ -138,19 +125,6 @@ class WorkerDriver(Driver):
         workers.begin(begins, supplier, may_wait=may_wait)
         advice.before_run(self.run, costs)
         self.scheduler.start(workers)
-
-    def _define_task(self) -> frozenset[str]:
-        """Pickle the task, and return the keys of the values that the workers may go on holding."""
-        sender, lease, selection = self.sender, self._lease, HeldSelection(self.sender.key_of)
-        is_brief = not (self.run.background or hooks_of(self._task.function).isolated)
-        has_limit = self.run.options.max_memory or lease.backend.remote
-        sender.held = selection if lease.may_hold and is_brief and not has_limit else None
-        try:
-            lease.define(self._task, sender)
-        finally:
-            sender.held = None
-        plain = ((each.offer.key, each.value) for each in selection.containers())
-        return frozenset(OFFERS.for_run(plain, sender.namespace))
 
     def open_ahead(self, cleanup: contextlib.ExitStack) -> None:
         """Open the run for another thread to drive. ``cleanup`` ends it if that never happens."""

@@ -30,11 +30,12 @@ from nbpar.system import descriptors
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.sender import Sender
 from . import failures, recording
+from .chunk import Chunk
 from .chunk_sizer import ChunkCost
 from .console import Console
 from .crashes import CrashTracker
 from .events import Reply, WorkerLost
-from .feed import Chunk, Feed
+from .feed import Feed
 from .lease import Lease
 from .output import OutputRelay
 from .poller import Poller

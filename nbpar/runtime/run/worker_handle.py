@@ -4,7 +4,7 @@ import enum
 import time
 
 from nbpar.runtime.pool.worker import Worker
-from .feed import Chunk
+from .chunk import Chunk
 from .lines import LineBuffer
 
 

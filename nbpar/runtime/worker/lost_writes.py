@@ -1,6 +1,6 @@
 """This module warns when a call changes its copies of the notebook's objects.
 
-`transfer.mutations.Baseline` finds the changes. A map or a cell takes one baseline for the whole
+`transfer.baseline.Baseline` finds the changes. A map or a cell takes one baseline for the whole
 run, and the kernel warns at its end. A pool or an executor has no such end, so it checks single
 calls, and warns from the worker.
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbpar.errors import warn
-from nbpar.transfer.mutations import Baseline
+from nbpar.transfer.baseline import Baseline
 from nbpar.transfer.receiver import Receiver
 
 ITEMS_WARNING = "The function changed its items, which were copies; the notebook's did not change. Return them instead."

@@ -22,7 +22,8 @@ from nbpar.runtime.held.worker_store import HeldValues
 from nbpar.runtime.sync.item_streams import ItemStreams
 from nbpar.runtime.sync.seeds import Seeder
 from nbpar.system import descriptors
-from nbpar.transfer.mutations import Baseline, Record, written_labels
+from nbpar.transfer.baseline import Baseline
+from nbpar.transfer.mutations import Record, written_labels
 from nbpar.transfer.objects.type_checks import ATOMS
 from nbpar.transfer.payload import Payload
 from nbpar.transfer.receiver import Receiver

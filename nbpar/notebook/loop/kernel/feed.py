@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from nbpar.runtime.run.feed import Chunk, Feed
+from nbpar.runtime.run.chunk import Chunk
+from nbpar.runtime.run.feed import Feed
 from nbpar.transfer.sender import Sender
 
 

@@ -13,13 +13,20 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections]
 markdown_extensions:
   - pymdownx.superfences
+  - pymdownx.highlight:
+      auto_title: true
+      auto_title_map: { Text Only: Output, Python: Cell, Bash: Terminal }
+extra_css: [site.css]
 plugins:
   - search
+  - offline
   - mkdocstrings:
       handlers:
         python:
           options:
             docstring_section_style: list
+            group_by_category: false
+            merge_init_into_class: true
             show_bases: false
             show_overloads: false
             show_root_full_path: false

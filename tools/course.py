@@ -5,6 +5,7 @@ python tools/course.py 2 4    those that start with these numbers
 """
 
 import contextlib
+import itertools
 import json
 import queue
 import re
@@ -126,6 +127,10 @@ def pytorch(kernel, cells):
 
 def breaking_things(kernel, cells):
     assert "more than 10 processes" in cells["bomb"].message
+    generations = [int(n or 1) for n in re.findall(r"└ (?:(\d+) x )?", cells["bomb"].message)]
+    assert generations[0] == 2, cells["bomb"].message
+    assert all(n <= 2 * parents for parents, n in itertools.pairwise(generations)), generations
+    assert "helpers of nbpar's own" in cells["bomb"].message
     assert "Memory keeps climbing" in shown(cells["memory"])
     assert "grows with every item" in cells["memory"].message
     assert "last warning was: Descriptors keep climbing" in cells["descriptors"].stderr

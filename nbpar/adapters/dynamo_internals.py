@@ -1,6 +1,15 @@
-"""This adapter lets a worker clear the globals that `torch.compile` has added to a namespace."""
+"""This adapter deals with the globals that `torch.compile` adds to a namespace."""
 
+import sys
 from typing import Any
+
+
+def added_globals(namespace: dict[str, Any]) -> dict[str, Any]:
+    """Return the globals that compiled code needs. Their names start with two underscores."""
+    if "torch._dynamo" not in sys.modules:
+        return {}
+    names = (name for name in namespace if str(name)[:2] == "__" != name[-2:])
+    return {name: namespace[name] for name in names if "nbpar" not in name}
 
 
 def allow_cleared_globals(utils: Any) -> None:

@@ -16,6 +16,7 @@ from nbpar.adapters import numba_internals, torch_internals
 from nbpar.adapters.cloudpickle_internals import is_importable
 from nbpar.runtime.sync.libraries.paths import is_a, is_standard, members, module_of, package_of
 from nbpar.transfer.code.code_names import imports_in, is_users_module, names_in, users_file
+from nbpar.transfer.held.offers import OFFERS
 from nbpar.transfer.objects import type_checks
 from nbpar.transfer.objects.members import attributes_of, closure_of
 from nbpar.transfer.pickler import recipe_of
@@ -59,6 +60,9 @@ class Digester(RememberingDigester):
 
     def _describe(self, value: Any) -> bytes:
         kind = type(value)
+        # The notebook may have changed a pinned object, but the workers have it as it was.
+        if (pin := OFFERS.pins.get(id(value))) and (as_pinned := pin.copy()) is not value:
+            return self.digest(as_pinned)
         if issubclass(kind, ModuleType):
             return self._module(value)
         if issubclass(kind, set | frozenset):

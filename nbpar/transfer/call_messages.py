@@ -78,7 +78,8 @@ class CallMessage(StandaloneMessage):
 
     @classmethod
     def _write(cls, obj: Any, sender: Sender, named: Sequence[tuple[Any, str]]) -> CallMessage:
-        sender.keeps_identity = sender.refers_to_pins = True
+        sender.keeps_identity = True
+        sender.refer_to_pins()
         plain = StandaloneMessage.write_with(sender, obj, named)
         return cls(plain.body, plain.handles, (plain.keep, sender.tables), plain.generators)
 

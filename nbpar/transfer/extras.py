@@ -26,6 +26,12 @@ def _is_task(kind: type) -> bool:
     return str(kind.__module__).startswith("nbpar.runtime.")
 
 
+def with_ordered_sets(value: Any, passed_over: Container[int] = ()) -> Any:
+    """Return what to pickle so that a value's sets arrive in their order."""
+    found = Search(needs_order, _is_users, passed_over).find(value)
+    return InOrder(value, found) if found else value
+
+
 class Extras:
     """This collects the extras of one sender."""
 
@@ -34,6 +40,8 @@ class Extras:
         self.quoted = QuotedNames(namespace)
         #: This says whether sets are put in order outside the globals too. Items need no order.
         self.orders_arguments = True
+        #: These are the ids of the objects that travel as pins, whose sets are in order already.
+        self.pinned: Container[int] = ()
         self._calls_hash = False
         #: These are the ids of the sets that the user passed as arguments.
         self._argument_sets: set[int] = set()
@@ -46,7 +54,7 @@ class Extras:
         return code
 
     def note_argument(self, value: Any) -> None:
-        if self.orders_arguments and needs_order(value):
+        if self.orders_arguments and id(value) not in self.pinned and needs_order(value):
             self._argument_sets.add(id(value))
 
     def note_items(self, items: Any) -> bool:
@@ -72,8 +80,7 @@ class Extras:
         self._unread.append(value := variable.value)
         if variable.home is None and not self.orders_arguments:
             return value
-        found = Search(needs_order, _is_users).find(value)
-        return InOrder(value, found) if found else value
+        return with_ordered_sets(value, self.pinned)
 
     def with_ordered_arguments(self, task: Any) -> Any:
         """Return what to pickle for a task, which holds its arguments apart from any variable."""

@@ -227,7 +227,9 @@ class Record:
         return bool(self.compare(value, deadline))
 
     @gc_pause.paused
-    def compare(self, value: Any, deadline: float | None = None) -> bool | None:
+    def compare(
+        self, value: Any, deadline: float | None = None, rules: CacheRules | None = None
+    ) -> bool | None:
         """Return whether the value has been written to since, or None if that cannot be told."""
         if not self._chunks:
             return None
@@ -243,7 +245,7 @@ class Record:
             old, new = self._picture(), now._picture()
         except Exception:  # Nothing shows that the difference is more than a cache.
             return None
-        comparison = pickle_diff.Comparison(CacheRules())
+        comparison = pickle_diff.Comparison(rules or CacheRules())
         found = comparison.differ(old, new, until := time.perf_counter() + _DIFF_SECONDS)
         self.reordered = comparison.reordered
         # Pickles can differ for no reason that shows, as when 1 has become 1.0.

@@ -4,9 +4,10 @@ A worker outlives its run, so the receiver notes what each definition changes, a
 """
 
 import linecache
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from nbpar.adapters.dynamo_internals import added_globals
 from . import gc_pause
 from .code import class_ids
 from .frame_variables import FailedFrames
@@ -132,7 +133,7 @@ class Receiver(Endpoint):
         self._originals.setdefault((home, name), vars(home).get(name, _MISSING))
         setattr(home, name, value)
 
-    def close(self, keep_classes: Container[type]) -> None:
+    def close(self, keep_classes: Collection[type]) -> None:
         """Drop everything that the run brought or made."""
         while self._originals:
             (home, name), original = self._originals.popitem()
@@ -140,6 +141,8 @@ class Receiver(Endpoint):
                 setattr(home, name, original)
             elif name in vars(home):
                 delattr(home, name)
+        # The methods of a class that stays may have been compiled.
+        for_compiled_code = added_globals(self.namespace) if keep_classes else {}
         self.bound.clear()
         self.gpu_copies.clear()
         self._copies = None
@@ -149,3 +152,4 @@ class Receiver(Endpoint):
             linecache.cache.pop(file, None)
         for held in (self.namespace, self.known, self.generators, self.watched, self.mapped):
             held.clear()
+        self.namespace.update(for_compiled_code)

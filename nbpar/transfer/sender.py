@@ -111,6 +111,10 @@ class Sender(Endpoint):
         #: By the id of a copy that `open_own` has made, this has the copy and its original.
         self._originals: dict[int, tuple[Any, Any]] = {}
 
+    def refer_to_pins(self) -> None:
+        """Send pinned objects by their keys, because the receivers can ask for them."""
+        self.refers_to_pins, self.extras.pinned = True, OFFERS.pins
+
     def variables(self, reads: Iterable[str], maybe: Iterable[str] = ()) -> list[Variable]:
         """Return the notebook's variables of these names that the workers do not have yet."""
         wanted = dict.fromkeys(maybe, True) | {name: name in self.optional for name in reads}
@@ -179,13 +183,13 @@ class Sender(Endpoint):
             else:
                 return self._record(pickler)
 
-    def key_of(self, function: Any) -> str | None:
-        """Return a digest of a function and all that it reads, or None if it can have none."""
+    def digest_of(self, function: Any) -> tuple[str | None, set[str]]:
+        """Return a digest of a function and all that it reads, or None, and the globals among that."""
         pickler = DefiningPickler(Sender(self.namespace, None), sink := DigestSink())
-        key = sink.digest(pickler, (function, Tail()))
+        digest, reads = sink.digest(pickler, (function, Tail())), pickler.sender.read_by_functions
         # The pickle of one that is among its own globals cannot be wrapped in another call.
-        reads = pickler.sender.read_by_functions
-        return None if any(self.namespace.get(name) is function for name in reads) else key
+        is_recursive = any(self.namespace.get(name) is function for name in reads)
+        return None if is_recursive else digest, reads
 
     def _note_pins(self, payload: Payload) -> None:
         for pin in [pin for pin, is_noted in self.pins.items() if not is_noted]:

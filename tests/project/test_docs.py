@@ -17,8 +17,8 @@ ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [README, *MANUAL, *ROOT.glob("demo_notebooks/*.md"), *ROOT.glob("binder/*.md")]
-#: A new user starts with one of these, so its kernel is given no help.
-FROM_SCRATCH = README, ROOT / "docs/guide/start.md"
+#: A new user may start with any of these, so its kernel is given no help.
+FROM_SCRATCH = README, *ROOT.glob("docs/guide/*.md")
 OPTIONAL = ("torch", "pandas", "sklearn", "joblib", "distributed")
 MAGICS = (magics.cell_magic, magics.line_magic)
 

@@ -83,10 +83,15 @@ def test_a_jitted_function_is_traced_again_only_if_what_it_reads_has_changed(nb)
         def call_with_other_scale():
             global scale
             scale = 100
-            return float(f(np.ones(3)))
+            result, scale = float(f(np.ones(3))), 3
+            return result
         """)
     assert nb.eval("[everywhere(call) for _ in range(3)]") == [{(6, 1)}, {(6, 0)}, {(6, 0)}]
     assert nb.eval("scale = 3; everywhere(call)") == {(9, 1)}
     assert nb.eval("weights[0] = 2; everywhere(call), everywhere(call)") == ({(12, 1)}, {(12, 0)})
     assert nb.eval("everywhere(call_with_other_scale)") == {400}
     assert nb.eval("everywhere(lambda: float(f(np.ones(3))))") == {12}
+    for value in (1.0, 8.0):  # Defining it again is how a user has it read a file again.
+        nb.run(f"np.save('w.npy', {value})")
+        nb.run("@jax.jit\ndef g(x): return x * np.load('w.npy')")
+        assert nb.eval("everywhere(lambda: float(g(1.0)))") == {value}

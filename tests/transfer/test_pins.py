@@ -64,6 +64,13 @@ def test_a_pin_works_as_its_original_does_here_and_in_the_workers(nb, value):
         ("{'a': 1}", "x['a'] = 2", "p['a']", "The original `x` has changed"),
         ("{'a': 1}", "p['a'] = 2", "p['a']", "`p` has changed"),
         ("dict.fromkeys(range(10**5), 1)", "x[-1] = 2", "p[0]", "The original `x` has changed"),
+        ("{'k': 1, 'all': dict.fromkeys(range(10**6))}", "p['k'] = 2", "p['k']", "`p` has changed"),
+        (
+            "Counted(collections.Counter(range(10**6)))",
+            "p.words[-1] = 2",
+            "p.words[0]",
+            "`p` has changed",
+        ),
         ("np.ones(10**6)", "x += 1", "int(p[5])", "The original `x` has changed"),
         ("Counted([1])", "x.words[0] = 2", "p.words[0]", "The original `x` has changed"),
         ("lambda: SCALE", "SCALE = 2", "p()", "`SCALE` has changed"),
@@ -93,6 +100,7 @@ def test_pinning_again_sends_the_change_and_a_filled_cache_is_no_change(nb):
         ("[[1, 1], []]", "p[1].append(p[0].pop())", "len(p[0]) - 1"),
         ("Counted([1])", "p.words.append(2)", "p.words[-1]"),
         ("Counted(np.ones(10**6))", "p.words.__setitem__(77_777, 2)", "int(p.words[77_777])"),
+        ("lambda seen=[1]: seen", "p().append(2)", "p()[-1]"),
         ("(lambda seen: lambda: seen)([1])", "p().append(2)", "p()[-1]"),
     ],
 )
@@ -182,3 +190,60 @@ def test_the_hint_for_a_large_variable_names_a_remedy_that_works(nb, make, remed
     call = "nbpar.spawn(lambda _: bool(big))"
     assert f"big = nbpar.{remedy}(big)" in nb.run(f"big = {make}\n{call}").stderr
     assert nb.run(f"big = nbpar.{remedy}(big)\n{call}").stderr == ""
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("make", "part"), [("words", ""), ("{'a': words}", "['a']"), ("Counted(words)", ".words")]
+)
+def test_a_pins_sets_keep_their_order_and_reading_them_is_no_write(nb, make, part):
+    nb.run(f"words = {{f'w{{n}}' for n in range(30)}}; p = nbpar.pin({make})")
+    for _ in range(2):
+        reply = nb.run(
+            f"[list(p{part}), *nbpar.spawn(lambda _: list(p{part}))] == [list(words)] * 3"
+        )
+        assert (reply.result, reply.stderr) == (True, "")
+
+
+@pytest.mark.once
+def test_a_pinned_objects_class_follows_the_notebook(nb):
+    nb.run("p = nbpar.pin(Counted([])); Counted.extra = 1")
+    assert nb.eval("nbpar.spawn(lambda _: hasattr(p, 'extra'))") == [True, True]
+    assert nb.eval("del Counted.extra; nbpar.spawn(lambda _: hasattr(p, 'extra'))") == [
+        False,
+        False,
+    ]
+
+
+@pytest.mark.once
+@pytest.mark.local("Its folder is the kernel's.")
+def test_a_store_goes_by_the_pin_that_the_workers_have(nb):
+    call = "list(nbpar.map(lambda n: p.words * n, range(3), to='folder'))"
+    assert nb.eval(f"p = nbpar.pin(Counted(2)); p.words = 10; {call}") == [0, 2, 4]
+    assert nb.eval(call) == [0, 2, 4]
+    assert "`p`" in nb.fail(f"p = nbpar.pin(p); {call}", "NbparError").message
+
+
+@marks.needs("sklearn")
+@pytest.mark.once
+@pytest.mark.full
+def test_a_librarys_setting_that_a_worker_makes_on_a_pin_does_not_last(nb):
+    nb.run("import sklearn.preprocessing as sp; p = nbpar.pin(sp.StandardScaler().fit([[1], [2]]))")
+    nb.run("nbpar.spawn(lambda _: bool(p.set_output(transform='pandas')));")
+    assert nb.eval("nbpar.spawn(lambda _: type(p.transform([[1]])) is np.ndarray)") == [True, True]
+
+
+@marks.torch
+@pytest.mark.once
+@pytest.mark.full
+def test_a_pinned_compiled_model_is_compiled_once(nb):
+    nb.run("""
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self): super().__init__(); self.layer, self.norm = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)
+            def forward(self, x): return torch.relu(self.norm(self.layer(x)))
+        net, x = nbpar.pin(torch.compile(Net().eval(), backend="eager")), torch.ones(2, 4)
+        def graphs(_): return net(x).sum().item(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        """)
+    replies = [nb.run("nbpar.spawn(graphs, workers=1)") for _ in range(3)]
+    assert [(reply.result, reply.stderr) for reply in replies] == [(replies[0].result, "")] * 3

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nbpar.transfer import gc_pause
+from nbpar.transfer.code.caches import StrictCacheRules
 from nbpar.transfer.code.variables import Variable, nothing
 from nbpar.transfer.held.compiled import DigestSink
 from nbpar.transfer.held.plain import digest_of
@@ -61,7 +62,7 @@ class PlainCopy(HeldCopy):
 
     @gc_pause.paused
     def __init__(self, payload: Payload) -> None:
-        self.value, self.classes = PinReader((), in_worker=True).read(payload)[0], {}
+        self.value, self.classes = PinReader(()).read(payload)[0], {}
         self._digest = digest_of(self.value)
 
     def has_changed(self) -> bool:
@@ -77,17 +78,19 @@ class PinCopy(HeldCopy):
     @gc_pause.paused
     def __init__(self, payload: Payload, references: list[Any]) -> None:
         self.references, before = references, live_mappings()
-        reader = PinReader(references, in_worker=True)
+        reader = PinReader(references)
         self.value, self._mapped = reader.read(payload)
         self._variables, self.mappings = reader.variables, max(0, live_mappings() - before)
+        self._functions = reader.functions
         self.note_classes(references)
         self._record = Record(self._data(), time.perf_counter() + _RECORD_SECONDS)
         self._digest: Any = full_digest(self._data(), self._mapped)
 
     def _data(self) -> list[Any]:
-        """Return the value, and the globals and enclosed variables of the functions in it."""
+        """Return the value, and all that the functions in it have or read."""
         now = (value if home is None else home.get(name) for home, name, value in self._variables)
-        return [self.value, *now]
+        own = ((f.__defaults__, f.__kwdefaults__, vars(f)) for f in self._functions)
+        return [self.value, *now, *own]
 
     @gc_pause.paused
     def has_changed(self) -> bool:
@@ -111,7 +114,10 @@ class PinCopy(HeldCopy):
             v is None and home and home.get(n) is not v for home, n, v in self._variables
         )
         self.is_written = bool(differs) and not is_set_up
-        return differs is not False or not has_same_arrays
+        if differs is False and has_same_arrays:
+            deadline = time.perf_counter() + _RECORD_SECONDS
+            return self._record.compare(self._data(), deadline, StrictCacheRules()) is not False
+        return True
 
 
 class _InputPickler(Pickler):

@@ -8,11 +8,12 @@ run. So do random generators, which each run must be able to seed.
 import copy
 import io
 from collections.abc import Sequence
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbpar.transfer.code.code_names import names_in
 from nbpar.transfer.code.variables import Variable, by_token
+from nbpar.transfer.extras import with_ordered_sets
 from nbpar.transfer.held.plain import LARGE, container_ids
 from nbpar.transfer.packing import dump_or_explain, pack_plain, payload_of, warn_of
 from nbpar.transfer.payload import Endpoint, MappedSegment, Payload, Unpacker
@@ -31,12 +32,13 @@ class PinPickler(Pickler):
         self.is_plain = self.has_shared_memory = False
 
     def write(self, obj: Any, label: str) -> Payload:
-        if payload := pack_plain(obj, f"`{label}`"):
-            self.is_plain = (
-                payload.nbytes >= LARGE and container_ids(obj, payload.nbytes) is not None
-            )
+        # The list of definitions is full by the time that it is reached.
+        both = Variable(label, sent := with_ordered_sets(obj)), self.defined
+        if sent is obj and (payload := pack_plain((obj, []), f"`{label}`")):
+            is_large = payload.nbytes >= LARGE
+            self.is_plain = is_large and container_ids(obj, payload.nbytes) is not None
             return payload
-        dump_or_explain(self, Variable(label, obj), label, "to the workers")
+        dump_or_explain(self, both, label, "to the workers")
         warn_of(self, label, set())
         payload, regions = payload_of(self, None, f"`{label}`")
         self.has_shared_memory = payload.nbytes < self.sink.tell() + sum(r.size for r in regions)
@@ -85,11 +87,14 @@ class PinPickler(Pickler):
 
 
 class PinReader(Endpoint):
-    """This opens one payload, and notes the globals that its functions have."""
+    """This opens one payload, and notes its functions and the globals that they have."""
 
-    def __init__(self, references: Sequence[Any], *, in_worker: bool) -> None:
+    from_starter = True
+
+    def __init__(self, references: Sequence[Any]) -> None:
         super().__init__({})
-        self.known, self.from_starter = list(references), in_worker
+        self.known = list(references)
+        self.functions: list[FunctionType] = []
         #: Each is a namespace or None, a name in it, and the value as it arrived.
         self.variables: list[tuple[Any, str, Any]] = []
 
@@ -99,4 +104,6 @@ class PinReader(Endpoint):
 
     def read(self, payload: Payload) -> tuple[Any, list[MappedSegment]]:
         unpacker = Unpacker(payload, self)
-        return unpacker.load(), unpacker.mapped()
+        value, defined = unpacker.load()
+        self.functions = [each for each in defined if type(each) is FunctionType]
+        return value, unpacker.mapped()

@@ -7,7 +7,6 @@ workers have, and the sender knows that copy by its identity.
 import functools
 import os
 import sys
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -21,12 +20,11 @@ from nbpar.transfer.payload import Payload
 from .pin_changes import GONE, ChangeWatch
 from .pin_payloads import PinPickler, PinReader
 
-#: A look for changes that takes longer than this is repeated only after this many times as long.
-_QUICK_SECONDS, _PAUSE_FACTOR = 0.002, 20
-
 
 def _subclass_of(base: Any) -> Any:
-    members = {"__module__": "builtins", "__reduce_ex__": lambda self, _: (base, (base(self),))}
+    members: dict[str, Any] = {"__module__": "builtins"}
+    members["__reduce_ex__"] = lambda self, _: (base, (base(self),))
+    members["__repr__"] = lambda self: repr(base(self))
     return type(base.__name__, (base,), members)
 
 
@@ -60,7 +58,6 @@ class Pin(PinOffer):
         self._target: Callable[[], Any] = lambda: None
         #: Each watch comes with a function that words the warning, given the pin's name.
         self._watches: list[tuple[ChangeWatch, Callable[[str], str]]] = []
-        self._look_at = 0.0
 
     @property
     def label(self) -> str:
@@ -70,7 +67,7 @@ class Pin(PinOffer):
         return self._target()
 
     def copy(self) -> Any:
-        return PinReader(self.references, in_worker=False).read(self._payloads[False])[0]
+        return PinReader(self.references).read(self._payloads[False])[0]
 
     def payload(self, *, remote: bool) -> Payload:
         remote = remote and not self.is_plain
@@ -91,12 +88,7 @@ class Pin(PinOffer):
         self._watches.append((ChangeWatch(getter), subject))
 
     def warn_of_changes(self) -> None:
-        if (began := time.monotonic()) < self._look_at:
-            return
-        changed = next((entry for entry in self._watches if entry[0].has_changed()), None)
-        spent = time.monotonic() - began
-        self._look_at = began + _PAUSE_FACTOR * spent * (spent > _QUICK_SECONDS)
-        if changed:
+        if changed := next((entry for entry in self._watches if entry[0].has_changed()), None):
             self._watches.remove(changed)
             warn(
                 f"{changed[1](self.label)}, but the workers have `{self.label}` as it was when it "

@@ -34,7 +34,7 @@ def define(
 
 
 def _define_task(run: Run, task: Task) -> frozenset[str]:
-    sender, lease, selection = run.sender, run.workers.lease, HeldSelection(run.sender.key_of)
+    sender, lease, selection = run.sender, run.workers.lease, HeldSelection(run.sender.digest_of)
     # A pool's workers may keep what they are given, and a loop's have checks of their own.
     is_plain = lease.may_hold and not (run.background or hooks_of(task.function).isolated)
     if is_plain and not (run.options.max_memory or lease.backend.remote):
@@ -43,6 +43,7 @@ def _define_task(run: Run, task: Task) -> frozenset[str]:
         lease.define(task, sender)
     finally:
         sender.held = None
+    selection.retire_exposed()
     plain = ((each.offer.key, each.value) for each in selection.containers())
     return frozenset(OFFERS.for_run(plain, sender.namespace))
 

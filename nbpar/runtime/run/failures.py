@@ -77,6 +77,8 @@ def attach_partial(error: BaseException, results: dict[int, Any], remedy: str = 
             remedy = f"{finished} {verb} in this error's `.partial`. {remedy}".strip()
             # If Python is interactive, the error may have no name. A job's is not the last value.
             if hasattr(sys, "ps1") and threading.current_thread() is threading.main_thread():
-                remedy += "\nTo keep that, run next: import sys; finished = sys.last_value.partial"
+                remedy += (
+                    "\nTo keep the results, run next: import sys; finished = sys.last_value.partial"
+                )
     if remedy:
         add_note(error, remedy.strip())

@@ -31,7 +31,7 @@ class Lease:
     def new_sender(self, task: Task, options: Options) -> Sender:
         sender = Sender(task.namespace, SEGMENT_CACHE, options.max_memory)
         sender.remote, sender.sockets = self.backend.remote, self._sockets
-        sender.refers_to_pins = True
+        sender.refer_to_pins()
         return sender
 
     def acquire(self, count: int, options: Options, into: list[Worker]) -> None:

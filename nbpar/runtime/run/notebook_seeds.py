@@ -140,5 +140,5 @@ class NotebookSeeds:
             _SESSION.has_explained = True
             self._console.hint(
                 f"the workers drew from {source} in streams of their own, so the numbers are not "
-                "the plain cell's. They repeat whenever the plain cell's would."
+                "the plain cell's. They are the same each time that you restart and run the notebook."
             )

@@ -21,7 +21,7 @@ from typing import Any
 from nbpar.transfer.objects.pickle_diff import ABSENT
 from .code_names import is_users_module
 
-_CACHE_NAME = re.compile(r"cache|lazy|memo(?!r)", re.IGNORECASE)
+CACHE_NAME = re.compile(r"cache|lazy|memo(?!r)", re.IGNORECASE)
 
 
 class CacheRules:
@@ -33,7 +33,7 @@ class CacheRules:
 
     def is_cache(self, kind: type | None, name: str, old: Any, new: Any) -> bool:
         users, private = self._is_users(kind), name.startswith("_")
-        if (private or not users) and _CACHE_NAME.search(name):
+        if (private or not users) and CACHE_NAME.search(name):
             return True
         if old is ABSENT and _is_cached_property(_member(kind, name)):
             return True
@@ -49,10 +49,18 @@ class CacheRules:
         return not self._is_users(kind)
 
     def is_cache_class(self, kind: type | None) -> bool:
-        return bool(kind and self.is_library(kind) and _CACHE_NAME.search(kind.__name__))
+        return bool(kind and self.is_library(kind) and CACHE_NAME.search(kind.__name__))
 
     def is_order_flag(self, name: str) -> bool:
         return "sorted" in name or "canonical" in name
+
+
+class StrictCacheRules(CacheRules):
+    """These rules are for a copy that later runs will use. A new dict of entries may be a setting."""
+
+    def is_cache(self, kind: type | None, name: str, old: Any, new: Any) -> bool:
+        may_be_setting = type(new) is dict and self.is_library(kind) and not CACHE_NAME.search(name)
+        return not may_be_setting and super().is_cache(kind, name, old, new)
 
 
 def _is_users(kind: type | None) -> bool:

@@ -7,8 +7,12 @@ output, so the key covers them all.
 
 import ast
 import copyreg
+import dis
+import functools
 import hashlib
 import math
+import os
+from types import CodeType
 from typing import Any
 
 from nbpar.system.address import borrow
@@ -49,12 +53,12 @@ class DigestSink(Discard):
         return self._hash.hexdigest()
 
 
-def _written_by(wrapper: Any) -> list[str]:
-    """Return the globals that a function's own statements change, as ``traces.append(1)`` does."""
+def only_written_by(wrapper: Any) -> list[str]:
+    """Return the globals that a function changes and never reads, as with ``traces.append(1)``."""
     inner = wrappers.wrapped_by(wrapper)
     statement = inner and statements.defining(inner.__globals__, inner)
-    names = set()
-    for node in ast.walk(statement.node) if statement else ():
+    nodes, written = list(ast.walk(statement.node)) if statement else [], set[ast.AST]()
+    for node in nodes:
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             part: ast.AST = getattr(node.value.func, "value", node)
         elif isinstance(getattr(node, "ctx", None), ast.Store):
@@ -63,8 +67,16 @@ def _written_by(wrapper: Any) -> list[str]:
             continue
         while isinstance(part, (ast.Attribute, ast.Subscript)):
             part = part.value
-        names.add(getattr(part, "id", ""))
-    return sorted(names)
+        written.add(part)
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    return sorted({n.id for n in names} - {n.id for n in names if n not in written})
+
+
+@functools.lru_cache(maxsize=256)
+def assigned_by(code: CodeType) -> frozenset[str]:
+    """Return the globals that a function or a cell assigns."""
+    steps = dis.get_instructions(code)
+    return frozenset(s.argval for s in steps if s.opname in ("STORE_GLOBAL", "STORE_NAME"))
 
 
 class _Reduced:
@@ -83,16 +95,18 @@ def _new(kind: Any, *args: Any) -> Any:
     return kind.__new__(kind, *args)
 
 
-def with_key(wrapper: Any, reduction: Any, key: str) -> Any:
+def with_key(wrapper: Any, reduction: Any, digest: str) -> Any:
     """Return a compiled function's reduction, changed so that a worker may use one that it holds."""
     usual = wrapper.__reduce_ex__(5) if reduction is NotImplemented else reduction
     try:
-        OFFERS.compiled[wrapper] = key
+        # Defining a function again is how a user has it compiled again, so each has its own keys.
+        own = OFFERS.compiled.get(wrapper, "").partition("/")[0] or os.urandom(8).hex()
+        OFFERS.compiled[wrapper] = key = f"{own}/{digest}"
     except TypeError:  # It has no hash, or no weak references.
         return usual
     if isinstance(usual, str):
         return usual
-    return _reuse, (key, _written_by(wrapper), _Reduced(usual))
+    return _reuse, (key, only_written_by(wrapper), _Reduced(usual))
 
 
 def _reuse(key: str, written: list[str], new: Any) -> Any:

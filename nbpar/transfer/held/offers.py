@@ -54,6 +54,10 @@ class PinOffer(Offer):
         """Return the object that `nbpar.pin` gave the notebook, or None if that was dropped."""
         raise NotImplementedError
 
+    def copy(self) -> Any:
+        """Return a new copy of the object, as the workers have it."""
+        raise NotImplementedError
+
     def warn_of_changes(self) -> None:
         raise NotImplementedError
 

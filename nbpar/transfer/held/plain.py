@@ -64,8 +64,8 @@ class _PlainOffer(Offer):
         return marshal.loads, (self._data,)
 
     def payload(self, *, remote: bool) -> Payload:
-        if not isinstance(self._data, Payload):
-            self._data = payload_of_plain(memoryview(pickle.dumps(self, 5)), "The data")
+        if not isinstance(self._data, Payload):  # As a pin does, it comes with its definitions.
+            self._data = payload_of_plain(memoryview(pickle.dumps((self, []), 5)), "The data")
         return self._data
 
 

@@ -1,6 +1,8 @@
 """This module chooses, while a run's definitions are pickled, which values its workers may hold."""
 
+import functools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from nbpar.adapters import numba_internals
@@ -8,6 +10,7 @@ from nbpar.transfer.pickler import Pickler
 from nbpar.transfer.reducers import wrappers
 from nbpar.transfer.reducers.base import Reducer
 from . import compiled
+from .offers import OFFERS
 from .plain import HeldContainer, entangled
 
 
@@ -16,10 +19,13 @@ class PickleAgain(Exception):
 
 
 class HeldSelection:
-    """This serves one run. ``key_of`` returns a digest of a function and all that it reads."""
+    """This serves one run. ``digest_of`` gives a function's digest, and the globals that it reads."""
 
-    def __init__(self, key_of: Callable[[Any], str | None]) -> None:
-        self._key_of = key_of
+    def __init__(self, digest_of: Callable[[Any], tuple[str | None, set[str]]]) -> None:
+        self._digest_of = digest_of
+        #: Each is a compiled function with the globals that it reads. The run has all of the codes.
+        self._compiled: list[tuple[Any, set[str]]] = []
+        self._codes: list[CodeType] = []
         #: By a value's id, this has its stand-in, or None if it is sent in the usual way.
         self._containers: dict[int, HeldContainer | None] = {}
 
@@ -49,15 +55,32 @@ class HeldSelection:
                 self.leave_out(each.value)
             raise PickleAgain
 
+    def retire_exposed(self) -> None:
+        """Keep later runs from using a function if this run's code assigns a global that it reads.
+
+        The code could put the old value back, and the function would keep the other one unnoticed.
+        """
+        for wrapper, reads in self._compiled:
+            if any(reads & compiled.assigned_by(code) for code in self._codes):
+                OFFERS.compiled.pop(wrapper, None)
+
+    def _reduce_code(self, usual: Reducer, pickler: Pickler, code: CodeType) -> Any:
+        self._codes.append(code)
+        return usual(pickler, code)
+
     def reducer_for(self, kind: type, usual: Reducer) -> Reducer:
+        if kind is CodeType:
+            return functools.partial(self._reduce_code, usual)
         # numba keeps its own record of the functions that a process has compiled.
         if not wrappers.is_compiled_function(kind) or numba_internals.is_dispatcher(kind):
             return usual
 
         def reduce(pickler: Pickler, wrapper: Any) -> Any:
             can_be_held = wrappers.wrapped_by(wrapper) and not wrappers.recipe_of(pickler, wrapper)
-            key = self._key_of(wrapper) if can_be_held else None
-            reduction = usual(pickler, wrapper)
-            return compiled.with_key(wrapper, reduction, key) if key else reduction
+            digest, reads = self._digest_of(wrapper) if can_be_held else (None, set[str]())
+            if not digest:
+                return usual(pickler, wrapper)
+            self._compiled.append((wrapper, reads.difference(compiled.only_written_by(wrapper))))
+            return compiled.with_key(wrapper, usual(pickler, wrapper), digest)
 
         return reduce

@@ -6,7 +6,7 @@ are usually alike, so it reads them all only if a sample has what is wanted.
 
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -32,13 +32,23 @@ Find = tuple[tuple[Any, ...], Any]
 
 
 class Search:
-    """This finds the parts that are ``wanted``. It enters the objects of classes that it may."""
+    """This finds the parts that are ``wanted``. It enters the objects of classes that it may.
 
-    def __init__(self, wanted: Callable[[Any], object], may_enter: Callable[[type], bool]) -> None:
-        self._wanted, self._may_enter = wanted, may_enter
+    It leaves out the objects whose ids are ``passed_over``.
+    """
+
+    def __init__(
+        self,
+        wanted: Callable[[Any], object],
+        may_enter: Callable[[type], bool],
+        passed_over: Container[int] = (),
+    ) -> None:
+        self._wanted, self._may_enter, self._passed_over = wanted, may_enter, passed_over
         self._entered: set[int] = set()
 
     def find(self, value: Any, depth: int = 4) -> list[Find]:
+        if id(value) in self._passed_over:
+            return []
         if self._wanted(value):
             return [((), value)]
         if type(value) in _LEAVES or not depth or id(value) in self._entered:

@@ -6,6 +6,7 @@ worker's one namespace, so that a global that one function sets is seen by the o
 
 import builtins
 import contextlib
+import weakref
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -21,6 +22,8 @@ _NAMES = "__name__", "__qualname__", "__module__"
 _ATTRIBUTES = *_NAMES, "__doc__", "__defaults__", "__kwdefaults__"
 #: A hook is a method that runs when a class is made, as its owner and its name.
 Hook = tuple[type, str]
+#: These are the names of the attributes that each class was last given.
+_filled: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
 
 class _EmptyCell:
@@ -129,5 +132,21 @@ def hooks_removed(hooks: list[Hook]) -> Iterator[None]:
 
 
 def fill_class(kind: Any, contents: Any) -> None:
-    if not is_complete(kind):
-        cloudpickle_internals.fill_class(kind, contents)
+    if is_complete(kind):
+        return
+    members = cloudpickle_internals.members_in(contents)
+    # A worker keeps a class for as long as a pinned or kept object needs it, and it is filled again.
+    for name in _filled.get(kind, set()) & vars(kind).keys() - members.keys():
+        type.__delattr__(kind, name)
+    for name, new in members.items() if kind in _filled else ():
+        _keep_code(vars(kind).get(name), new)
+    _filled[kind] = set(members)
+    cloudpickle_internals.fill_class(kind, contents)
+
+
+def _keep_code(old: Any, new: Any) -> None:
+    """Give an unchanged method its earlier code object, by which torch finds what it has compiled."""
+    if type(old) is type(new) is FunctionType:
+        before, now = old.__code__, new.__code__
+        if before == now and before.co_filename == now.co_filename:
+            new.__code__ = before

@@ -95,7 +95,8 @@ def _reduce_to_compare(pickler: BasePickler, tensor: Any, layout: Any) -> Any:
 def reduce_for_changes(pickler: BasePickler, tensor: Any) -> Any:
     """Reduce a tensor for the lost-write check.
 
-    Writes to a shared tensor are not lost, and its gradient is only a step towards them.
+    Writes to a shared tensor are not lost, and its gradient is only a step towards them. Private
+    attributes do not count, since torch's compiler marks the tensors that it has seen.
     """
     if tensor.requires_grad and tensor.layout is sys.modules["torch"].strided:
         with contextlib.suppress(RuntimeError, ValueError):  # It has no storage.
@@ -103,7 +104,14 @@ def reduce_for_changes(pickler: BasePickler, tensor: Any) -> Any:
             address = tensor.data_ptr()
             if shared_heap.holds(address) or (tensor.is_cpu and tensor.is_shared()):
                 return int, (address,)
-    return reduce_tensor(pickler, tensor)
+    reduction = reduce_tensor(pickler, tensor)
+    if reduction is NotImplemented or reduction[0] is not with_state:
+        return reduction
+    plain, kind, requires_grad, grad, attributes = reduction[1]
+    public = {name: value for name, value in attributes.items() if name[:1] != "_"}
+    if kind is type(plain) and not (requires_grad or public) and grad is None:
+        return reduce_tensor(pickler, plain)
+    return with_state, (plain, kind, requires_grad, grad, public)
 
 
 def _is_simple_subclass(kind: Any, torch: Any) -> bool:

@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import marshal
 import pickle
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,12 +29,23 @@ _PLAIN = _CONTAINERS | {int, float, complex, bool, str, type(None)}
 _DEEPEST = 8
 
 
+def _shared_ids(containers: list[Any]) -> Iterable[int]:
+    """Return the ids of those that something other than their one parent and this list refers to."""
+    parent: list[Any] = [[]]
+    (usual,) = map(sys.getrefcount, [*parent])
+    if max(map(sys.getrefcount, containers)) <= usual:
+        return ()
+    return map(
+        id, itertools.compress(containers, map(usual.__lt__, map(sys.getrefcount, containers)))
+    )
+
+
 def container_ids(value: Any, most_members: float) -> list[int] | None:
-    """Return the ids of all the containers in a value, or None if it is not plain or is very deep.
+    """Return the ids of a value and of its shared containers, or None if it is not plain or is deep.
 
     This takes a whole level at a time, so that no Python code runs for each member.
     """
-    found, level = list[int](), [value]
+    found, level = [id(value)], [value]
     for _ in range(_DEEPEST):
         if not (kinds := set(map(type, level))) <= _PLAIN:
             return None
@@ -45,7 +57,7 @@ def container_ids(value: Any, most_members: float) -> list[int] | None:
             level = list(itertools.compress(level, map(_CONTAINERS.__contains__, map(type, level))))
         if (most_members := most_members - sum(map(len, level))) < 0:
             return None
-        found += map(id, level)
+        found += _shared_ids(level)
         level = gc.get_referents(*level)  # This leaves out a dict's keys only if all are strings.
     return None
 
@@ -73,7 +85,7 @@ class HeldContainer:
     """This is pickled in the place of a long container."""
 
     def __init__(self, value: Any, offer: Offer, ids: list[int]) -> None:
-        #: The ids are those of the value and of every container in it.
+        #: The ids are those of the value, and of the containers in it that other objects may have too.
         self.value, self.offer, self.ids = value, offer, ids
 
     @classmethod

@@ -143,7 +143,8 @@ def test_status_shows_a_pin_until_the_notebook_drops_it(nb, make):
     assert "pinned         `vocab`" in (status := nb.run("%nbpar status").stdout)
     assert "held by 2 workers" in status
     nb.run("del vocab; from nbpar.runtime.pool.local import POOL")
-    assert "pinned" not in nb.run("%nbpar status").stdout
+    # The monitor's thread may still be looking at the run.
+    wait_until(lambda: "pinned" not in nb.run("%nbpar status").stdout)
     wait_until(lambda: not nb.eval("any(worker.held for worker in POOL.workers())"))
 
 

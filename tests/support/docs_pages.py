@@ -20,6 +20,8 @@ from dataclasses import dataclass
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from support.kernel import without_colour
+
 _PARTS = re.compile(
     r"^<!-- test\n(?P<hidden>.*?)^-->$"
     r"|^(?:<!-- (?P<mark>[^\n]*?) -->\n)?```python\n(?P<code>.*?)^```$"
@@ -63,7 +65,7 @@ def check(kernel, cell):
     displays = (display.get("text/plain") for display in reply.displays)
     error = reply.error and f"{reply.error}: {reply.message}"
     parts = [reply.stdout, reply.stderr, *displays, reply.value, error, reply.traceback]
-    shown = "\n".join(filter(None, parts))
+    shown = without_colour("\n".join(filter(None, parts)))
     where = f"the cell at line {cell.line} showed:\n{shown}"
     assert reply.error == cell.raises, where
     assert bool(re.search(r"\wWarning: ", reply.stderr)) == cell.warns, where

@@ -22,6 +22,10 @@ from jupyter_client.manager import KernelManager
 PATIENCE = float(os.environ.get("NBPAR_TEST_PATIENCE", "90"))
 
 
+def without_colour(text):
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
 def wait_until(condition, seconds=20):
     """Poll the condition, and return its first true value."""
     deadline = time.monotonic() + seconds
@@ -67,7 +71,7 @@ class Reply:
         elif kind in ("display_data", "update_display_data"):
             self.displays.append(content["data"])
         elif kind == "error":
-            self.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
+            self.traceback = without_colour("\n".join(content["traceback"]))
 
     @property
     def result(self):
@@ -156,7 +160,7 @@ class Kernel:
             self.client.get_stdin_msg(timeout=PATIENCE)
             self.client.input(answer)
         reply = self.listen()
-        reply.stdout = re.sub(r"\x1b\[[\d;]*m", "", reply.stdout)
+        reply.stdout = without_colour(reply.stdout)
         return reply
 
     def attempt(self, code):

@@ -148,7 +148,7 @@ def test_status_shows_a_pin_until_the_notebook_drops_it(nb, make):
     wait_until(lambda: not nb.eval("any(worker.held for worker in POOL.workers())"))
 
 
-@pytest.mark.once
+@pytest.mark.local("Executors and processes stay on the notebook's machine.")
 def test_executors_and_processes_take_pins(nb):
     nb.run("p = nbpar.pin(Counted([1]))\ndef read(_=0): return len(p.words)")
     nb.run("with nbpar.Executor(2) as pool: found = list(pool.map(read, range(8)))")

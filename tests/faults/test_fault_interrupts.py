@@ -38,18 +38,14 @@ def test_an_interrupt_while_data_is_freed_is_not_lost_and_costs_nothing(script):
         import _thread, os, time
         from nbpar import system
         from nbpar.system import address
-        from nbpar.system.finalizers import Releaser, run_finalizer
-
-        class Slow:
-            def __del__(self): run_finalizer(_thread.interrupt_main)
+        from nbpar.system.finalizers import Releaser
 
         segment, released = system.create_segment(8), [False]
-        fd, held = segment.value, [[segment], [address.owned_view(8, 8, released.clear)], [Slow()]]
+        fd, held = segment.value, [[segment], [address.owned_view(8, 8, released.clear)]]
         del segment
         for objects in held:
             try:
-                if not isinstance(objects[0], Slow):
-                    objects.append(Releaser(_thread.interrupt_main))  # This is freed first.
+                objects.append(Releaser(_thread.interrupt_main))  # This is freed first.
                 objects.clear()
                 for _ in range(1000): time.sleep(0.01)
             except KeyboardInterrupt:
@@ -57,7 +53,28 @@ def test_an_interrupt_while_data_is_freed_is_not_lost_and_costs_nothing(script):
         print(released, os.path.exists(f"/dev/fd/{fd}"))
         """
     )
-    assert (done.stdout, done.stderr) == ("interrupted\n" * 3 + "[] False\n", "")
+    assert (done.stdout, done.stderr) == ("interrupted\n" * 2 + "[] False\n", "")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("waiting", ["nbpar.map(time.sleep, items())", "time.sleep(next(items()))"])
+def test_an_interrupt_that_a_finalizer_drops_is_sent_again(nb, waiting):
+    nb.run(
+        """
+        import signal, weakref
+        def items():
+            weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+            yield 600
+        nbpar.map(abs, [1])
+        """
+    )
+    assert nb.fail(waiting, "KeyboardInterrupt").stderr == ""
+
+
+@pytest.mark.once
+def test_a_finalizers_other_errors_are_still_shown(nb):
+    reply = nb.run("import weakref; nbpar.map(abs, [1]); weakref.finalize(set(), divmod, 1, 0)")
+    assert "ZeroDivisionError" in reply.stderr
 
 
 @pytest.mark.once

@@ -10,7 +10,6 @@ import signal
 import sys
 import warnings
 from multiprocessing.context import get_spawning_popen
-from traceback import walk_stack
 
 
 def _point(frame, event, called):
@@ -21,14 +20,6 @@ def _point(frame, event, called):
     ):
         return frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno, frame.f_lasti
     return None
-
-
-def _is_finalizing(frame):
-    """Return whether `run_finalizer` is running, which would raise an interrupt again later.
-
-    It has a test of its own.
-    """
-    return any(outer.f_code.co_name == "run_finalizer" for outer, _ in walk_stack(frame))
 
 
 def points_of(call):
@@ -52,9 +43,8 @@ def interrupt(call, target, again=None):
     sent, ignored, countdown = [], [], iter(range(again or 0))
 
     def send():
-        if not _is_finalizing(sys._getframe()):
-            sent.append(True)
-            signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
+        sent.append(True)
+        signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
 
     def first(frame, event, called):
         if (
@@ -62,7 +52,7 @@ def interrupt(call, target, again=None):
             and (point := _point(frame, event, called))
             and (point, frame.f_back.f_lineno) == target
         ):
-            if again is not None and not _is_finalizing(frame):
+            if again is not None:
                 # A profile function that raises is removed, so a trace function sets the next.
                 sys.settrace(lambda *_: sys.settrace(None) or sys.setprofile(second))
             send()
@@ -83,7 +73,8 @@ def interrupt(call, target, again=None):
         sys.settrace(None)
         sys.setprofile(None)
         sys.unraisablehook = hook
-    # Python drops an interrupt that lands in a finalizer.
+    # nbpar's own hook sends an interrupt again if a finalizer drops it. That has a test of its own,
+    # because the second one would land at a point that this sweep has not chosen.
     return not sent or KeyboardInterrupt in ignored
 
 

@@ -1,4 +1,4 @@
-"""This module keeps a KeyboardInterrupt from leaving short pieces of bookkeeping half done."""
+"""This module keeps a KeyboardInterrupt from being lost, or leaving short bookkeeping half done."""
 
 import contextlib
 import operator
@@ -6,6 +6,10 @@ import signal
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+
+from nbpar.system.finalizers import repeat_dropped_interrupts
+
+repeat_dropped_interrupts()
 
 
 @contextlib.contextmanager

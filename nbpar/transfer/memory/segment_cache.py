@@ -23,7 +23,6 @@ from nbpar import system, units
 from nbpar.errors import MemoryLimitError
 from nbpar.system.address import Piece, address_of, equal
 from nbpar.system.capacity import disk_for_segments
-from nbpar.system.finalizers import run_finalizer
 from .views import ALIGNMENT, FOREIGN, Region
 
 #: Each kept segment holds a descriptor, so only the largest are kept.
@@ -217,7 +216,7 @@ class SegmentCache:
     def _died(self, ident: int, _: object) -> None:
         # The collector may call this in any thread, including one that holds the lock.
         self._dead.append(ident)
-        run_finalizer(self._forget_dead_if_unlocked)
+        self._forget_dead_if_unlocked()
 
     def _forget_dead_if_unlocked(self) -> None:
         while self._dead and not self._lock.locked():

@@ -363,3 +363,17 @@ def test_a_package_that_changes_on_disk(new_kernel, tmp_path):
     reply = nb.run("nbpar.spawn(lib.f, workers=2)")
     assert reply.result == ["the new one"] * 2
     assert reply.stderr.count(f"{name} was changed on disk") == 1
+
+
+@pytest.mark.once
+def test_the_notebooks_finalizers_are_no_setting(nb):
+    """Watching their registry would keep the data that nbpar's own finalizers free."""
+    nb.run("""
+        import weakref
+        class Owner: pass
+        owner, data = Owner(), Owner()
+        weakref.finalize(owner, id, data)
+        data = weakref.ref(data)
+        """)
+    assert nb.run("nbpar.map(abs, [1])").stderr == ""
+    assert nb.eval("del owner; data() is None")

@@ -21,7 +21,7 @@ from .paths import Path, is_a, package_of
 _LEFT_ALONE_NAMES = """
     abc asyncio atexit builtins concurrent dataclasses enum faulthandler gc importlib linecache
     logging multiprocessing nt operator os pdb posix random resource signal site subprocess sys
-    threading tracemalloc typing unittest warnings
+    threading tracemalloc typing unittest warnings weakref
     IPython anywidget comm distributed google.colab ipykernel ipywidgets joblib.parallel
     matplotlib._pylab_helpers matplotlib.backends matplotlib.pyplot matplotlib_inline multiprocess
     nbpar nest_asyncio numpy.random pylab threadpoolctl torch.distributed torch.multiprocessing

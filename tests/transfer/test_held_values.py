@@ -95,3 +95,8 @@ def test_a_jitted_function_is_traced_again_only_if_what_it_reads_has_changed(nb)
         nb.run(f"np.save('w.npy', {value})")
         nb.run("@jax.jit\ndef g(x): return x * np.load('w.npy')")
         assert nb.eval("everywhere(lambda: float(g(1.0)))") == {value}
+    nb.run("def call_g(): return float(g(1.0))\nnp.save('w.npy', 2.0); jax.clear_caches()")
+    assert nb.eval("everywhere(call_g)") == {2}
+    cell = "first = everywhere(call_g)\nnp.save('w.npy', 3.0)\njax.clear_caches()\n"
+    assert nb.eval(cell + "first, everywhere(call_g)") == ({2}, {3})
+    assert nb.eval("[everywhere(call) for _ in range(2)]") == [{(12, 1)}, {(12, 0)}]

@@ -7,6 +7,7 @@ from nbpar import units
 from nbpar.runtime.common.hooks import hooks_of
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.gpus import worker_count
+from nbpar.runtime.sync.libraries.tracker import TRACKER
 from nbpar.runtime.sync.setups import SETUPS
 from nbpar.transfer.costs import VariableCost
 from nbpar.transfer.held.offers import OFFERS
@@ -39,6 +40,8 @@ def _define_task(run: Run, task: Task) -> frozenset[str]:
     is_plain = lease.may_hold and not (run.background or hooks_of(task.function).isolated)
     if is_plain and not (run.options.max_memory or lease.backend.remote):
         sender.held = selection
+    if TRACKER.may_have_cleared_caches():
+        OFFERS.compiled.clear()
     try:
         lease.define(task, sender)
     finally:

@@ -24,7 +24,7 @@ from .objects import pickle_diff
 from .objects.type_checks import ATOMS
 from .payload import MappedSegment
 from .pickler import Pickler
-from .reducers import dataframes, polars_frames, rng, tensors
+from .reducers import arrays, dataframes, polars_frames, rng, tensors
 from .reducers.base import Discard
 
 #: Each worker may spend this many seconds on the baseline. Comparing takes about as long again.
@@ -173,6 +173,8 @@ class _RecordPickler(_DataPickler):
 
     def choose(self, kind: type) -> Any:
         reducer = super().choose(kind)
+        if reducer is arrays.reduce_array:
+            return arrays.reduce_for_changes
         if reducer not in (polars_frames.reduce_frame, polars_frames.reduce_series):
             return reducer
         return lambda pickler, data: pickler.by_clone(data) or reducer(pickler, data)
@@ -201,11 +203,17 @@ class _RecordPickler(_DataPickler):
 class Record:
     """This is a value's data at one moment. It is empty if that could not be read in time.
 
-    A large array counts by its address, or with ``samples_arrays`` by some of its bytes.
+    A large array counts by its address, or with ``samples_arrays`` by some of its bytes. With
+    ``holds_arrays``, the record keeps the arrays alive, so that no other array can get their addresses.
     """
 
     def __init__(
-        self, value: Any, deadline: float | None = None, *, samples_arrays: bool = False
+        self,
+        value: Any,
+        deadline: float | None = None,
+        *,
+        samples_arrays: bool = False,
+        holds_arrays: bool = False,
     ) -> None:
         if isinstance(value, type):
             kinds = {*INERT, *SIZED}
@@ -216,7 +224,7 @@ class Record:
         self._chunks = sink.chunks if pickler.survey(value) else []
         self._buffers = pickler.buffers[::2] if self._chunks else []
         self._by_id, self.size = pickler.by_id, sink.size if self._chunks else 0
-        self._clones = pickler.clones
+        self._clones, self._views = pickler.clones, pickler.views if holds_arrays else []
         #: Whether `differs` found that something in the value has put its arrays in order.
         self.reordered = False
         #: Whether `differs` had to compare the pickles part by part.
@@ -233,7 +241,8 @@ class Record:
         """Return whether the value has been written to since, or None if that cannot be told."""
         if not self._chunks:
             return None
-        if not (now := Record(value, deadline, samples_arrays=self._samples_arrays))._chunks:
+        now = Record(value, deadline, samples_arrays=self._samples_arrays, holds_arrays=True)
+        if not now._chunks:
             return None
         kept = self._clones.keys() & now._clones.keys()
         if any(polars_frames.differ(self._clones[at], now._clones[at]) for at in kept):
@@ -245,11 +254,16 @@ class Record:
             old, new = self._picture(), now._picture()
         except Exception:  # Nothing shows that the difference is more than a cache.
             return None
-        comparison = pickle_diff.Comparison(rules or CacheRules())
+        comparison = pickle_diff.Comparison(rules or CacheRules(), now._temporary_addresses(value))
         found = comparison.differ(old, new, until := time.perf_counter() + _DIFF_SECONDS)
         self.reordered = comparison.reordered
         # Pickles can differ for no reason that shows, as when 1 has become 1.0.
         return found if found or (comparison.met_cache and time.perf_counter() < until) else None
+
+    def _temporary_addresses(self, value: Any) -> set[int]:
+        """Return the addresses of the arrays that the value makes anew whenever it is pickled."""
+        addresses = {view.low for view in self._views if _by_address(view)}
+        return addresses and addresses - {low for low, _ in spans_of(value)}
 
     def _picture(self) -> Any:
         buffers = (repr(buffer).encode() for buffer in self._buffers)

@@ -116,6 +116,8 @@ def library_case(library, *values, slow=False):
         library_case("pandas", "import pandas as pd\nobj = pd.Series([1.0, 2], pd.date_range('2020', periods=2))", "obj.resample('D').mean()", ["obj.name = 'a'", "obj.iloc[0] = 5"]),
         library_case("scipy", SPARSE.format(20), "obj.max()", ["obj.data[0] = 5"]),
         library_case("scipy", SPARSE.format(300), "obj.max()", ["obj.max(); obj.data[0] = 5"]),
+        library_case("scipy", "import numpy as np, scipy.spatial as ss\nobj = [ss.KDTree(np.eye(3).repeat(300, 0)), 0]", "obj[0].query([1, 2, 3])", ["obj[1] = 5"]),
+        library_case("numpy", "import numpy as np\nobj = [np.ones((1, 3))]", "obj[0] = np.ones(3)[None]", ["obj[0] = np.zeros(3)[None]"]),
         library_case("sklearn", "from sklearn.neighbors import KNeighborsRegressor\nrows = [[i] for i in range(20)]; obj = KNeighborsRegressor().fit(rows, range(20))", "obj.predict(rows)", ["obj.fit(rows[:9], range(9))"]),
         library_case("sklearn", "from sklearn.feature_extraction.text import CountVectorizer\nobj = CountVectorizer().fit(['aa'])", "obj.transform(['aa'])", ["obj.fit(['bb'])"]),
         library_case("networkx", "import networkx as nx\nobj = nx.path_graph(5)", "obj.degree[1], obj.edges, nx.shortest_path(obj, 0, 3)", ["obj.add_edge(0, 4)", "obj[0][1]['w'] = 2"], slow=True),

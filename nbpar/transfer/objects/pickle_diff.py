@@ -8,7 +8,7 @@ import io
 import itertools
 import pickle
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from .type_checks import ATOMS
@@ -117,10 +117,10 @@ _Pair = tuple[Any, Any, bool]
 
 
 class Comparison:
-    """This compares two pictures under some rules."""
+    """This compares two pictures under some rules. The ``temporary`` addresses do not count."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, rules: Rules, temporary: Container[int]) -> None:
+        self._rules, self._temporary = rules, temporary
         #: Whether an object has put its arrays in order, which leaves its value as it was.
         self.reordered = False
         #: Whether a part was passed over because it is a cache.
@@ -141,6 +141,8 @@ class Comparison:
                     return True
             elif type(old) is not type(new) and not _both_built(old, new):
                 return True
+            elif type(new) is int and new in self._temporary:
+                self.met_cache = True
             elif not isinstance(old, (Built, list, tuple, dict, set, frozenset)):
                 if old != new and not (old != old and new != new):  # NaN differs from itself.
                     return True

@@ -77,6 +77,16 @@ def reduce_array(pickler: BasePickler, array: Any) -> Any:
     return NotImplemented
 
 
+def reduce_for_changes(pickler: BasePickler, array: Any) -> Any:
+    """Reduce an array for a comparison. The stride of an axis of length 1 has no meaning there."""
+    usual = reduce_array(pickler, array)
+    if usual is NotImplemented or usual[0] is not _rebuild or 1 not in array.shape:
+        return usual
+    view, dtype, shape, strides, writeable = usual[1]
+    strides = tuple(stride * (length > 1) for length, stride in zip(shape, strides, strict=True))
+    return _rebuild, (view, dtype, shape, strides, writeable)
+
+
 def _rebuild(view: int, dtype: Any, shape: Any, strides: Any, writeable: bool) -> Any:
     import numpy as np
 

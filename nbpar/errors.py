@@ -8,6 +8,8 @@ from types import FrameType
 from typing import Any
 
 _NOT_USER_CODE = {"nbpar", "IPython", "contextlib", "cloudpickle", "threading", "joblib"}
+#: A warning has this place if no line of the user's is running in its process.
+NO_LINE = "nbpar", 0
 
 
 class NbparError(Exception):
@@ -64,13 +66,17 @@ def add_note(error: BaseException, note: str) -> None:
         notes.append(note)
 
 
-def warn(message: str) -> None:
-    """Warn at the user's line, every time: a cell that is run again has the same fault."""
+def users_line() -> tuple[str, int]:
+    """Return the file and line from which the user's code has called nbpar, or `NO_LINE`."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_USER_CODE:
         frame = frame.f_back
     # The outermost frame of a worker is the command that started it.
     if frame is None or (frame.f_back is None and frame.f_code.co_filename == "<string>"):
-        warnings.warn_explicit(message, NbparWarning, "nbpar", 0)
-    else:
-        warnings.warn_explicit(message, NbparWarning, frame.f_code.co_filename, frame.f_lineno)
+        return NO_LINE
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line, every time: a cell that is run again has the same fault."""
+    warnings.warn_explicit(message, NbparWarning, *users_line())

@@ -122,6 +122,7 @@ def test_a_write_to_a_large_pin_or_to_its_class_does_not_last_either(nb):
     reply = nb.run("nbpar.spawn(lambda _: r.words[7])")
     assert reply.result == [[7], [7]]
     assert "changed" in wrote.stderr + reply.stderr
+    assert "nbpar.spawn(lambda _: r.words[7]" in wrote.stderr + reply.stderr  # It quotes the line.
     nb.run("s = nbpar.pin([1]); nbpar.spawn(lambda _: s.__setitem__(0, 1.0));")
     assert nb.eval("nbpar.spawn(lambda _: repr(s))") == ["[1]", "[1]"]
     nb.run("q = nbpar.pin(Counted([])); nbpar.spawn(lambda _: setattr(type(q), 'extra', 1));")

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from nbpar.errors import NO_LINE, users_line
 from nbpar.runtime.common.protocol import Kind, Message
 from .console import Console
 from .worker_handle import WorkerHandle
@@ -50,6 +51,8 @@ class OutputRelay:
         elif message.body not in self._warned and self._console.has_room():
             self._warned.add(message.body)
             text, module, name, filename, lineno = message.body
+            if (filename, lineno) == NO_LINE:
+                filename, lineno = users_line()
             category: Any = getattr(sys.modules.get(module), name, None) or type(
                 name, (Warning,), {}
             )

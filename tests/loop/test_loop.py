@@ -22,7 +22,10 @@ def test_the_work_is_in_the_workers_and_the_effects_are_in_the_notebook(nb):
         os.getpid() in workers, here == {os.getpid()}
     """)
     assert reply.result == (False, True)
-    assert re.fullmatch(r"nbpar: 8 iterations ran in [12] workers?; lines 5-6 .*\n", reply.stderr)
+    assert re.fullmatch(
+        r"nbpar: 8 iterations ran in [12] workers?; the notebook finished lines 5-6 .*\n",
+        reply.stderr,
+    )
 
 
 def test_iterations_overlap(nb):

@@ -53,7 +53,7 @@ for i, cfg in enumerate(grid):
     if best is None or s > best[0]:
         best = (s, cfg)
 print(best[0])
-says: lines 7-11 took effect in order in the notebook (`best`, `curve`, `scores`, `total`)
+says: the notebook finished lines 7-11 (`best`, `curve`, `scores`, `total`) itself, in the loop's order
 ## extend, add and update
 seen, table = set(), {}
 for x in xs:

@@ -65,7 +65,7 @@ def division(plan: Plan, seconds: float, repeated: int) -> list[str]:
         carried = listed(plan.carried_in(*in_kernel))
         took = f", which took {units.duration(seconds)}" if seconds else ""
         which, names = units.numbered("line", lines), carried and f" ({carried})"
-        parts.append(f"{which} took effect in order in the notebook{names}{took}")
+        parts.append(f"the notebook finished {which}{names} itself, in the loop's order{took}")
     if in_kernel and not plan.split.in_workers:
         parts.append("that left nothing for the workers, so it was not parallel")
     if private := listed(plan.analysis.private):

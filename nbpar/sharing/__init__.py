@@ -10,6 +10,7 @@ from typing import Any
 from nbpar.errors import TransferError, warn
 from nbpar.runtime.common.user_frames import hidden_frames
 from nbpar.transfer.code.code_names import name_in
+from nbpar.transfer.costs import LONG
 from nbpar.transfer.objects.lazy import LazyList
 from nbpar.transfer.objects.type_checks import is_instance
 from . import numeric, objects
@@ -83,6 +84,6 @@ def _share(obj: Any, label: str) -> Any:
     if not found:
         warn(
             f"Nothing in `{label}` was shared: it has no arrays, CPU tensors or frames, and no "
-            f"list or dict of {objects.LONG:,} items or more."
+            f"list or dict of {LONG:,} items or more."
         )
     return obj

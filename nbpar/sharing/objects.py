@@ -10,6 +10,7 @@ from typing import Any
 
 from nbpar.errors import warn
 from nbpar.transfer.code.code_names import is_users_module
+from nbpar.transfer.costs import LONG
 from nbpar.transfer.objects.lazy import LazyList
 from nbpar.transfer.objects.members import attributes_of, entries_of
 from nbpar.transfer.objects.type_checks import ATOMS, is_code, is_instance, is_torch_module
@@ -18,8 +19,6 @@ from .dicts import SharedDict, pack_dict
 from .lists import pack_list
 
 DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
-#: Inside an object, a list or dict this long is packed. A shorter one is searched for arrays.
-LONG = 1000
 
 
 def is_torch_dataset(value: object) -> bool:
@@ -37,6 +36,7 @@ def _is_searched(value: object) -> bool:
 
 
 def _is_packed(value: Any) -> bool:
+    """Return whether a container in an object is packed. A shorter one is searched for arrays."""
     if type(value) not in (list, tuple, *DICTS) or len(value) < LONG:
         return False
     first = next(iter(value.values() if isinstance(value, dict) else value))

@@ -1,20 +1,21 @@
 """This module measures what a variable costs to send."""
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .code.code_names import is_users_module
-from .memory.views import SMALL
+from .code.code_names import is_users_class
+from .memory.views import IN_HEAP, SMALL, Region
 from .objects.search import Search
-from .objects.type_checks import is_frame
+from .objects.type_checks import is_code, is_frame
 from .pickler import Pickler
 from .reducers.base import Discard
 
 #: The pickler writes in frames of 64 KiB, so smaller sizes are only known by measuring again.
 FRAMES = 128 << 10
 #: `nbpar.share` takes these whole, and those inside an object from this length on.
-_CONTAINERS, _LONG = (list, tuple, dict, deque), 1000
+_CONTAINERS, LONG = (list, tuple, dict, deque), 1000
 
 
 @dataclass
@@ -36,16 +37,13 @@ class VariableCost:
         return "nbpar.share" if self.is_for_sharing or self.shared > self.copied else "nbpar.pin"
 
 
-def is_for_sharing(value: object) -> bool:
+def _is_for_sharing(value: object) -> bool:
     """Return whether a value is a long container or a frame, or a user's object that has one."""
 
     def is_long(part: Any) -> bool:
-        return is_frame(part) or (type(part) in (list, tuple, dict) and len(part) >= _LONG)
+        return is_frame(part) or (type(part) in (list, tuple, dict) and len(part) >= LONG)
 
-    def may_enter(kind: type) -> bool:
-        return is_users_module(kind.__module__)
-
-    return type(value) in _CONTAINERS or bool(Search(is_long, may_enter).find(value))
+    return type(value) in _CONTAINERS or bool(Search(is_long, is_users_class).find(value))
 
 
 class _LimitedSink(Discard):
@@ -55,9 +53,53 @@ class _LimitedSink(Discard):
             raise OverflowError
 
 
-def small_size(value: object, tokens: dict[int, int]) -> int | None:
+def _small_size(value: object, tokens: dict[int, int]) -> int | None:
     """Return the bytes that a value adds to each worker, or None if they are many."""
     pickler = Pickler(sink := _LimitedSink(), tokens)
     if not pickler.survey(value):
         return None
     return sink.size + sum(view.extent for view in pickler.views if view.extent <= SMALL)
+
+
+class CostCounter:
+    """This adds up, by a variable's label, the bytes in one sender's definitions."""
+
+    def __init__(self) -> None:
+        self._shared: Counter[str] = Counter()
+        self._copied: Counter[str] = Counter()
+        self._in_heap: Counter[str] = Counter()
+
+    def add(self, pickled: Mapping[str, int], regions: Iterable[Region]) -> None:
+        self._copied.update(pickled)
+        for region in regions:
+            sizes = self._shared if region.size > SMALL else self._copied
+            sizes[region.view.label] += region.size
+            if region.kinds & IN_HEAP:
+                self._in_heap[region.view.label] += region.size
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(list(self._shared.values()))
+
+    def of(
+        self,
+        values: Mapping[str, Any],
+        tokens: dict[int, int],
+        pinned: Container[int],
+        *,
+        exact: bool,
+    ) -> list[VariableCost]:
+        """Return the cost of each of these variables, largest first.
+
+        Copied sizes are known to a 64 KiB frame; ``exact`` measures the small ones again.
+        """
+        rows = []
+        for label, value in values.items():
+            shared, copied = self._shared[label], self._copied[label]
+            if shared or copied > FRAMES or not is_code(value):
+                if exact and copied <= FRAMES and id(value) not in pinned:
+                    copied = _small_size(value, tokens) or copied
+                kind, in_heap = type(value).__name__, self._in_heap[label]
+                can_be_shared = copied > FRAMES and _is_for_sharing(value)
+                rows.append(VariableCost(label, kind, shared, copied, in_heap, can_be_shared))
+        return sorted(rows, key=lambda row: -row.shared - row.copied)

@@ -9,7 +9,7 @@ from collections.abc import Container
 from types import CodeType, FunctionType
 from typing import Any
 
-from .code.code_names import is_users_module
+from .code.code_names import is_users_class
 from .code.modules import ReachedModules, calls_hash
 from .code.quoted_names import QuotedNames
 from .code.variables import NOTEBOOK, Variable
@@ -18,17 +18,13 @@ from .hashing.string_hash import own_hash
 from .objects.search import Search
 
 
-def _is_users(kind: type) -> bool:
-    return is_users_module(kind.__module__)
-
-
 def _is_task(kind: type) -> bool:
     return str(kind.__module__).startswith("nbpar.runtime.")
 
 
 def with_ordered_sets(value: Any, passed_over: Container[int] = ()) -> Any:
     """Return what to pickle so that a value's sets arrive in their order."""
-    found = Search(needs_order, _is_users, passed_over).find(value)
+    found = Search(needs_order, is_users_class, passed_over).find(value)
     return InOrder(value, found) if found else value
 
 
@@ -73,7 +69,9 @@ class Extras:
         if type(value) is range or type(value) is FunctionType:
             return False
         add = self.quoted.add_text
-        return bool(Search(lambda part: type(part) is str and add(part), _is_users).find(value))
+        return bool(
+            Search(lambda part: type(part) is str and add(part), is_users_class).find(value)
+        )
 
     def prepared(self, variable: Variable) -> Any:
         """Note a variable that is being pickled, and return what to pickle as its value."""

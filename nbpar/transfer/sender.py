@@ -26,7 +26,7 @@ from .code import late_names, own_variables
 from .code.code_names import name_in
 from .code.modules import ReachedModules
 from .code.variables import NOTEBOOK, Variable
-from .costs import FRAMES, VariableCost, is_for_sharing, small_size
+from .costs import CostCounter, VariableCost
 from .explain import explain
 from .extras import Extras
 from .held.compiled import DigestSink
@@ -35,10 +35,8 @@ from .held.selection import HeldSelection, PickleAgain
 from .identity.outgoing import CapturedObjects
 from .identity.returning import unchanged_objects
 from .memory.segment_cache import SegmentCache
-from .memory.views import IN_HEAP, SMALL
 from .objects import numpy_nan
 from .objects.numbering import ObjectTable
-from .objects.type_checks import is_code
 from .packing import dump_or_explain, pack_plain, payload_of, warn_of
 from .payload import Endpoint, Payload, Placer, Unpacker
 from .pickler import Pickler
@@ -88,8 +86,7 @@ class Sender(Endpoint):
         self._final: list[VariableCost] | None = None
         self._repeats = RepeatedGenerators()
         self.standalone = standalone
-        #: This says whether the receivers can ask for a pinned object. These are the ones sent so far.
-        self.refers_to_pins = False
+        #: These are the pins that have been sent so far.
         self.pins: dict[PinOffer, bool] = {}
         #: While this is set, the definitions may have other values that the workers hold.
         self.held: HeldSelection | None = None
@@ -103,9 +100,7 @@ class Sender(Endpoint):
         self.named_in_strings: set[str] = set()
         self._bound: dict[tuple[int, str], Variable] = {}
         self._skipped: set[tuple[int, str]] = set()
-        self._shared: Counter[str] = Counter()
-        self._copied: Counter[str] = Counter()
-        self._in_heap: Counter[str] = Counter()
+        self.costs = CostCounter()
         self._sources_sent: set[str] = set()
         self._warned: set[object] = set()
         #: By the id of a copy that `open_own` has made, this has the copy and its original.
@@ -113,7 +108,7 @@ class Sender(Endpoint):
 
     def refer_to_pins(self) -> None:
         """Send pinned objects by their keys, because the receivers can ask for them."""
-        self.refers_to_pins, self.extras.pinned = True, OFFERS.pins
+        self.extras.pinned = OFFERS.pins
 
     def variables(self, reads: Iterable[str], maybe: Iterable[str] = ()) -> list[Variable]:
         """Return the notebook's variables of these names that the workers do not have yet."""
@@ -216,12 +211,7 @@ class Sender(Endpoint):
             payload, regions = payload_of(pickler, placer, "The data")
             self.definitions.append(payload)
             self._note_pins(payload)
-            self._copied.update(pickler.sizes)
-            for region in regions:
-                sizes = self._shared if region.size > SMALL else self._copied
-                sizes[region.view.label] += region.size
-                if region.kinds & IN_HEAP:
-                    self._in_heap[region.view.label] += region.size
+            self.costs.add(pickler.sizes, regions)
             warn_of(pickler, "the data", self._warned)
         self.add_known(pickler.defined)
         if pickler.table:
@@ -312,35 +302,12 @@ class Sender(Endpoint):
         new = self.files - self._sources_sent
         return {file: lines for file in new if (lines := cell_lines(file))}
 
-    @property
-    def shared_bytes(self) -> int:
-        return sum(list(self._shared.values()))
-
     def sent(self, *, exact: bool = False) -> list[VariableCost]:
-        """Return the cost of each variable that went to every worker, largest first.
-
-        Copied sizes are known to a 64 KiB frame; ``exact`` measures the small ones again.
-        """
+        """Return the cost of each variable that went to every worker, as `CostCounter.of` does."""
         if self._final is not None:
             return self._final
         values = {v.label: v.value for v in self._bound.values() if v.watched or v.optional}
-        rows = []
-        for label, value in values.items():
-            shared, copied = self._shared[label], self._copied[label]
-            if shared or copied > FRAMES or not is_code(value):
-                if exact and copied <= FRAMES and id(value) not in OFFERS.pins:
-                    copied = small_size(value, self.tokens) or copied
-                rows.append(
-                    VariableCost(
-                        label,
-                        type(value).__name__,
-                        shared,
-                        copied,
-                        self._in_heap[label],
-                        copied > FRAMES and is_for_sharing(value),
-                    )
-                )
-        return sorted(rows, key=lambda row: -row.shared - row.copied)
+        return self.costs.of(values, self.tokens, self.extras.pinned, exact=exact)
 
     def _placer(self, least: int) -> Placer:
         assert self._placement

@@ -38,7 +38,6 @@ class SenderView(Protocol):
     is_seeded_by_item: Callable[[Any], bool] | None
     sockets: bool
     standalone: bool
-    refers_to_pins: bool
     held: HeldSelection | None
 
     def variables(self, reads: Iterable[str]) -> list[Variable]: ...
@@ -62,7 +61,7 @@ class _SenderPickler(Pickler):
 
     def choose(self, kind: type) -> Any:
         usual = self.choose_unpinned(kind)
-        if not (OFFERS.pins and self.sender.refers_to_pins):
+        if not self.sender.extras.pinned:
             return usual
         if not any(type(pin.target()) is kind for pin in OFFERS.live_pins()):
             return usual

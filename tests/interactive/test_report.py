@@ -174,7 +174,7 @@ def test_a_run_that_failed_or_had_no_workers_claims_no_cause(nb):
 
 @pytest.mark.full
 def test_a_timeline_of_a_million_items_stays_small_and_keeps_its_totals():
-    timeline, outcome = Timeline(), ChunkOutcome(1, 1e-7, [], 0.0, times=(0.0, 0.0, 1e-7, 0.0))
+    timeline, outcome = Timeline(), ChunkOutcome(1, 1e-7, [], 0.0, call_seconds=1e-7)
     for index in range(1_000_000):
         if index % 10 == 0:
             timeline.note_chunk(0, time.perf_counter(), 0.0, outcome)

@@ -67,7 +67,7 @@ def of_hosts(hosts: Sequence[Host], run: Run) -> list[Gauge]:
     memory = {host: memory_on(host, stats, run) for host, stats in seen.items()}
     fullest = max(memory, key=lambda host: memory[host][0] / memory[host][1])
     busiest = max(seen, key=lambda host: seen[host].procs / seen[host].max_procs)
-    (used, limit), shared = memory[fullest], run.sender.shared_bytes
+    (used, limit), shared = memory[fullest], run.sender.costs.shared_bytes
     most = ", the fullest host" * (len(seen) > 1)
     return [
         _memory(used, limit, f"on {fullest.name}{most}"),

@@ -193,7 +193,10 @@ class ChunkOutcome(NamedTuple):
     #: Each is this worker's earliest draw so far from one generator.
     draws: Sequence[Draw] = ()
     #: The seconds of imports, of unpickling the items, of the calls, and the calls' CPU time.
-    times: tuple[float, float, float, float] = 0.0, 0.0, 0.0, 0.0
+    import_seconds: float = 0.0
+    unpacking_seconds: float = 0.0
+    call_seconds: float = 0.0
+    cpu_seconds: float = 0.0
     #: The seconds and the index of each of the slowest items.
     slowest: Sequence[tuple[float, int]] = ()
     profile: Profile | None = None

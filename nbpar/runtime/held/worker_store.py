@@ -65,7 +65,9 @@ class HeldValues:
 
     def _reuse(self, key: str, written: list[str], new: Any) -> Any:
         self._in_use.add(key)
-        return self.copies.setdefault(key, CompiledCopy(new, written)).value
+        if key not in self.copies:
+            self.copies[key] = CompiledCopy(new, written)
+        return self.copies[key].value
 
     def after_loading(self) -> None:
         for key in self._in_use:

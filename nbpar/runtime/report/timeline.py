@@ -108,9 +108,10 @@ class Timeline:
 
     def note_chunk(self, rank: int, since: float, packing: float, outcome: ChunkOutcome) -> None:
         """Note a finished chunk, which the kernel began to pack at ``since``."""
-        importing, unpacking, computing, cpu = outcome.times
+        importing, unpacking = outcome.import_seconds, outcome.unpacking_seconds
+        computing = outcome.call_seconds
         returning = outcome.seconds - importing - unpacking - computing
-        self.cpu_seconds[rank] += cpu
+        self.cpu_seconds[rank] += outcome.cpu_seconds
         self.moving_seconds += packing
         preparing, loading = outcome.begin_seconds or (0.0, 0.0)
         self.variable_seconds += loading + outcome.end_seconds

@@ -56,6 +56,17 @@ def brief(item: Any) -> str:
     return text if len(text) <= 100 else f"{text[:97]}..."
 
 
+class _RowSender:
+    """This packs each chunk with its rows of ``arrays``, in segments that later chunks use again."""
+
+    def __init__(self, arrays: dict[int, tuple[str, Any]], workers: int) -> None:
+        self._arrays, self._segments = arrays, ReusableSegments(2 * workers * len(arrays))
+
+    def pack(self, chunk: Chunk, sender: Sender) -> Payload:
+        items = WithRows(chunk.items, chunk.start, self._arrays)
+        return sender.pack(items, "the item", placer=self._segments.lend_copies)
+
+
 class Feed:
     """This gives the items of a map's inputs, zipped. A dataset's items are its indices."""
 
@@ -98,25 +109,24 @@ class Feed:
         self.skipped: dict[int, int] = {}
         #: The items of a batch that is waiting for the input to give the rest.
         self._begun_batch: Chunk | None = None
-        #: By position, the name and value of each input whose rows travel with the chunks.
-        self._windowed: dict[int, tuple[str, Any]] = {}
+        #: This is set if the rows of some inputs travel with the chunks.
+        self._rows: _RowSender | None = None
 
     def pack(self, chunk: Chunk, sender: Sender) -> list[Payload]:
         """Pickle one of this feed's chunks."""
-        if not self._windowed:
+        if self._rows is None:
             return chunk.pack(sender)
-        items = WithRows(chunk.items, chunk.start, self._windowed)
-        return [sender.pack(items, "the item", placer=self._segments.lend_copies)]
+        return [self._rows.pack(chunk, sender)]
 
     def open_windows(self, namespace: dict[str, Any], workers: int) -> dict[int, RowWindow]:
         """Have the chunks bring the rows of very large arrays, and return stand-ins for those."""
-        self._windowed = {
+        arrays = {
             at: (name_in(namespace, data) or "dataset", data)
             for at, data in self.datasets.items()
             if self.sliceable and is_worth_a_window(data, SEGMENT_CACHE)
         }
-        self._segments = ReusableSegments(2 * workers * len(self._windowed))
-        return {at: RowWindow(at) for at in self._windowed}
+        self._rows = _RowSender(arrays, workers) if arrays else None
+        return {at: RowWindow(at) for at in arrays}
 
     def start(self, sender: Sender) -> None:
         """Get ready for the first chunk. The task has been pickled."""

@@ -98,7 +98,7 @@ def too_much_memory(
         figures = f"{size(memory.used)} of {size(memory.limit)}{where}"
         figures += f"; {memory.reason}" if memory.reason else ""
         opening = f"The {memory.source} was about to run out of memory ({figures})"
-    if (shared := workers.sender.shared_bytes) > NEGLIGIBLE_BYTES:
+    if (shared := workers.sender.costs.shared_bytes) > NEGLIGIBLE_BYTES:
         grew += f"\n  The data sent to the workers is {size(shared)}."
     return MemoryLimitError(f"{opening}, so the run was stopped.\n  {grew}\n  {remedy}")
 

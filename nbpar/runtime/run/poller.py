@@ -49,7 +49,7 @@ class Poller:
             self._owners = {
                 stream: handle
                 for handle in handles
-                if handle.phase not in (Phase.DONE, Phase.GONE)
+                if not handle.has_left
                 for child in [handle.worker.child]
                 for stream in (child.channel, child.stdout, child.stderr)
             }

@@ -59,7 +59,7 @@ class QuickScheduler(ItemScheduler):
     def _take_results(self, reply: Reply, chunk: Chunk) -> None:
         super()._take_results(reply, chunk)
         if (outcome := reply.message.body).done:
-            self._seconds.append(outcome.times[2] / outcome.done)
+            self._seconds.append(outcome.call_seconds / outcome.done)
         if self.done == self.feed.length and not self.failed:
             # A worker that has lost its CPU for a moment must not spoil the estimate.
             _item_seconds[self._key] = statistics.median_low(self._seconds)

@@ -78,7 +78,7 @@ class Run(GuardedRun):
         return {handle.rank: handle.worker for handle in self.workers.handles}
 
     def shared_bytes(self) -> int:
-        return self.sender.shared_bytes
+        return self.sender.costs.shared_bytes
 
     def result_bytes(self) -> int:
         return self.scheduler.result_bytes

@@ -207,7 +207,7 @@ class WorkerGroup:
         events = [self._receive(handle) for handle in ready.channels]
         if ready.waited is not None:
             for handle in self.handles:
-                if handle.phase not in (Phase.DONE, Phase.GONE) and handle not in ready.channels:
+                if not handle.has_left and handle not in ready.channels:
                     # Time is counted only here, so the pauses of an imap's reader do not count.
                     handle.count_wait(ready.waited)
                     events.append(self._check_time(handle))
@@ -346,7 +346,7 @@ class WorkerGroup:
         workers, self._leased, self._supplier = self._leased, [], None
         try:
             for handle in self.handles:
-                if handle.phase not in (Phase.DONE, Phase.GONE):
+                if not handle.has_left:
                     self._output.drain(handle)
         finally:  # Writing fails if the kernel's own output is a closed pipe.
             warm = self.lease.keep_warm(clean, self.sender, failed=failed)

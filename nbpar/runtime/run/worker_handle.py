@@ -66,6 +66,11 @@ class WorkerHandle:
         return Phase.LOADING if self.phase is Phase.BUSY and self.status.is_loading else self.phase
 
     @property
+    def has_left(self) -> bool:
+        """Whether the worker has ended its part or died, so that nothing more will come from it."""
+        return self.phase in (Phase.DONE, Phase.GONE)
+
+    @property
     def is_outside_run(self) -> bool:
         """Whether the worker has ended the run, or never began it."""
         is_waiting = self.phase is Phase.IDLE and not self.definitions_sent

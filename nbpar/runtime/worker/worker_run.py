@@ -124,7 +124,10 @@ class WorkerRun:
             now - began,
             transfer_seconds=transfer + now - finished,
             draws=draws,
-            times=(STATE.import_seconds - imported, unpacking, computing, cpu),
+            import_seconds=STATE.import_seconds - imported,
+            unpacking_seconds=unpacking,
+            call_seconds=computing,
+            cpu_seconds=cpu,
             slowest=timer.slowest(),
             profile=profiler and profiler.profile,
         )

@@ -19,7 +19,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from nbpar.transfer.objects.pickle_diff import ABSENT
-from .code_names import is_users_module
+from .code_names import is_users_class
 
 CACHE_NAME = re.compile(r"cache|lazy|memo(?!r)", re.IGNORECASE)
 
@@ -28,7 +28,7 @@ class CacheRules:
     """These are the `pickle_diff.Rules` under which reading an object does not change it."""
 
     def __init__(self) -> None:
-        self._is_users = functools.cache(_is_users)
+        self._is_users = functools.cache(is_users_class)
         self._is_filled_on_use = functools.cache(_is_filled_on_use)
 
     def is_cache(self, kind: type | None, name: str, old: Any, new: Any) -> bool:
@@ -61,10 +61,6 @@ class StrictCacheRules(CacheRules):
     def is_cache(self, kind: type | None, name: str, old: Any, new: Any) -> bool:
         may_be_setting = type(new) is dict and self.is_library(kind) and not CACHE_NAME.search(name)
         return not may_be_setting and super().is_cache(kind, name, old, new)
-
-
-def _is_users(kind: type | None) -> bool:
-    return kind is not None and is_users_module(kind.__module__)
 
 
 def _member(kind: type | None, name: str) -> Any:
@@ -100,7 +96,7 @@ def _is_filled_on_use(kind: type, name: str) -> bool:
             uses = [step.opname for step in steps if step.argval == name]
             if "STORE_ATTR" not in uses:
                 continue
-            if not _is_users(base):
+            if not is_users_class(base):
                 if name.startswith("_"):
                     return True
             elif uses[0] != "STORE_ATTR" and (code.co_argcount == 1 or _returns_value(steps)):

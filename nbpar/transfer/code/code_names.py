@@ -112,6 +112,10 @@ def is_users_module(name: object) -> bool:
     return name == "__main__" or bool(users_file(sys.modules.get(str(name))))
 
 
+def is_users_class(kind: type | None) -> bool:
+    return kind is not None and is_users_module(kind.__module__)
+
+
 def name_in(namespace: dict[str, Any], value: object) -> str | None:
     """Return the first public name that a value has in a namespace."""
     return next((n for n, v in list(namespace.items()) if v is value and n[:1] != "_"), None)

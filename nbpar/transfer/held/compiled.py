@@ -95,7 +95,7 @@ def _new(kind: Any, *args: Any) -> Any:
     return kind.__new__(kind, *args)
 
 
-def with_key(wrapper: Any, reduction: Any, digest: str) -> Any:
+def with_key(wrapper: Any, reduction: Any, digest: str, written: list[str]) -> Any:
     """Return a compiled function's reduction, changed so that a worker may use one that it holds."""
     usual = wrapper.__reduce_ex__(5) if reduction is NotImplemented else reduction
     try:
@@ -106,7 +106,7 @@ def with_key(wrapper: Any, reduction: Any, digest: str) -> Any:
         return usual
     if isinstance(usual, str):
         return usual
-    return _reuse, (key, only_written_by(wrapper), _Reduced(usual))
+    return _reuse, (key, written, _Reduced(usual))
 
 
 def _reuse(key: str, written: list[str], new: Any) -> Any:

@@ -80,7 +80,8 @@ class HeldSelection:
             digest, reads = self._digest_of(wrapper) if can_be_held else (None, set[str]())
             if not digest:
                 return usual(pickler, wrapper)
-            self._compiled.append((wrapper, reads.difference(compiled.only_written_by(wrapper))))
-            return compiled.with_key(wrapper, usual(pickler, wrapper), digest)
+            written = compiled.only_written_by(wrapper)
+            self._compiled.append((wrapper, reads.difference(written)))
+            return compiled.with_key(wrapper, usual(pickler, wrapper), digest, written)
 
         return reduce

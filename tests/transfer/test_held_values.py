@@ -99,4 +99,10 @@ def test_a_jitted_function_is_traced_again_only_if_what_it_reads_has_changed(nb)
     assert nb.eval("everywhere(call_g)") == {2}
     cell = "first = everywhere(call_g)\nnp.save('w.npy', 3.0)\njax.clear_caches()\n"
     assert nb.eval(cell + "first, everywhere(call_g)") == ({2}, {3})
+    nb.run("def reset(): jax.clear_caches()")
+    for value, clearing in enumerate(["g.clear_cache()", "reset()", "reset()"], 4):
+        nb.run("everywhere(call_g)")
+        nb.run("everywhere(call_g)")
+        nb.run(f"np.save('w.npy', {value})\n{clearing}")
+        assert nb.eval("everywhere(call_g)") == {value}
     assert nb.eval("[everywhere(call) for _ in range(2)]") == [{(12, 1)}, {(12, 0)}]

@@ -1,1 +1,1 @@
-"""These modules make pins, and look after a worker's held values. `transfer.held` has the design."""
+"""These modules make pins, and keep the workers' held values up to date. `transfer.held` has the design."""

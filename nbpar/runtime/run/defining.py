@@ -7,7 +7,7 @@ from nbpar import units
 from nbpar.runtime.common.hooks import hooks_of
 from nbpar.runtime.common.tasks import Task
 from nbpar.runtime.gpus import worker_count
-from nbpar.runtime.sync.libraries.tracker import TRACKER
+from nbpar.runtime.held.cleared_caches import CLEARED_CACHES
 from nbpar.runtime.sync.setups import SETUPS
 from nbpar.transfer.costs import VariableCost
 from nbpar.transfer.held.offers import OFFERS
@@ -40,8 +40,7 @@ def _define_task(run: Run, task: Task) -> frozenset[str]:
     is_plain = lease.may_hold and not (run.background or hooks_of(task.function).isolated)
     if is_plain and not (run.options.max_memory or lease.backend.remote):
         sender.held = selection
-    if TRACKER.may_have_cleared_caches():
-        OFFERS.compiled.clear()
+        CLEARED_CACHES.retire_compiled(sender.namespace)
     try:
         lease.define(task, sender)
     finally:

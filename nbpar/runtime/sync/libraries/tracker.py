@@ -69,8 +69,6 @@ class Tracker:
     #: Workers may run these. Each has the name that code with the statement in it would mention.
     _in_workers: dict[tuple[Effect, Path], str] = field(default_factory=dict)
     _plugins: list[tuple[str, str]] = field(default_factory=list)
-    #: This is the number of the latest cell with a call such as `jax.clear_caches()`.
-    _cleared_in: int = -1
     _seen: tuple[int, ...] = ()
     _imports_version: tuple[int, ...] = ()
     _lock: threading.RLock = field(default_factory=threading.RLock)
@@ -123,13 +121,6 @@ class Tracker:
             removals = [other for other in self.settings if other.verb is Verb.REMOVES]
         return any(other.path.parent == target.path.parent for other in removals)
 
-    def may_have_cleared_caches(self) -> bool:
-        """Return whether a library may have been told to clear something since the last asking."""
-        cell = self._cleared_in
-        if cell < self._cells_read - 1:  # A cell that is still running may yet make the call.
-            self._cleared_in = -1
-        return cell >= 0
-
     def forget_set_ups(self) -> None:
         self._set_up.clear()
 
@@ -171,8 +162,6 @@ class Tracker:
         # Workers apply the settings in the order in which the notebook last made them.
         setting = self.settings[target] = self.settings.pop(target, Setting())
         setting.statement, setting.cell, setting.is_reported = statement, cell, False
-        if target.verb is Verb.REMOVES:
-            self._cleared_in = max(self._cleared_in, cell)
 
     def _share(self, path: Path) -> None:
         """If a library's global is an object with a state, send it by name, and copy that state."""

@@ -2,6 +2,7 @@
 
 import atexit
 import copy
+import logging
 import subprocess
 import types
 from operator import attrgetter
@@ -20,3 +21,8 @@ def let_deepcopy_swap_functions() -> None:
     if kinds <= scope.get("_atomic_types", set()):
         scope["_deepcopy_dispatch"].update(dict.fromkeys(kinds, lambda function, _: function))
         scope["_atomic_types"] -= kinds
+
+
+def log_level_names() -> dict[int, str]:
+    """Return the names of logging's levels. Python 3.10 has no public way to list them."""
+    return dict(logging._levelToName)

@@ -55,7 +55,7 @@ def export_state(pickled: bytes) -> bytes:
             path.append(entry)
         elif None not in path:
             path.append(None)
-    parts: dict[str, Any] = {"path": path, "environ": changes()}
+    parts: dict[str, Any] = {"path": path, "environ": changes(), "umask": None}
     return pickle.dumps(state._replace(**parts), 5)
 
 

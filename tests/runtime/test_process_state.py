@@ -34,6 +34,23 @@ def test_process_state_is_as_it_is_now(nb):
     assert nb.eval(cell)
 
 
+@marks.posix
+@pytest.mark.local("A host keeps its own umask.")
+def test_the_umask_and_the_names_of_log_levels_reach_warm_workers(nb):
+    nb.run("""
+        import logging
+        def state(_):
+            os.umask(mask := os.umask(0))
+            return mask, logging.getLevelName(25)
+        nbpar.spawn(state)
+        before = os.umask(0o027)
+        logging.addLevelName(25, "NOTE")
+        got = [*nbpar.spawn(state), state(0)]
+        os.umask(before)
+        """)
+    assert nb.eval("got") == [(0o027, "NOTE")] * 3
+
+
 @marks.torch
 def test_torch_settings_follow_and_reset(nb):
     nb.run("import torch\nstate = lambda _: (str(torch.ones(1).dtype), torch.is_grad_enabled())")

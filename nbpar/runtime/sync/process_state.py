@@ -1,5 +1,6 @@
 """This module captures the state of the kernel's process, and applies it in a worker."""
 
+import itertools
 import logging
 import os
 import pickle
@@ -8,6 +9,7 @@ import warnings
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+from nbpar.adapters import stdlib_internals
 from nbpar.runtime import handles
 from nbpar.runtime.gpus import spreading
 from nbpar.system.folders import WorkingFolder
@@ -23,6 +25,8 @@ class ProcessState(NamedTuple):
 
     #: The working folder, or None if it was deleted.
     cwd: str | None
+    #: This is None for another host, which keeps its own.
+    umask: int | None
     path: list[str]
     argv: list[str]
     environ: dict[str, str]
@@ -31,6 +35,7 @@ class ProcessState(NamedTuple):
     #: By name, each logger's level, and whether a library made it with a class of its own.
     log_levels: dict[str, tuple[int, bool]]
     log_disabled: int
+    level_names: dict[int, str]
     #: Whether the kernel's root logger has a handler.
     root_logs: bool
     #: By module name, the settings in `known.LIBRARIES`, and the file of each of the user's modules.
@@ -45,6 +50,13 @@ class ProcessState(NamedTuple):
     thread_counts: dict[str, int]
 
 
+def _umask() -> int:
+    """Return the umask, which can be read only by setting it and setting it back."""
+    # Both calls are made from C, so no interrupt and no other Python code can come between them.
+    to_restore, to_return = itertools.tee(map(os.umask, [0o077]))
+    return next(zip(map(os.umask, to_restore), to_return, strict=False))[1]
+
+
 def capture(locations: dict[str, str], library_state: LibraryState, setups: list[str]) -> bytes:
     """Return this process's `ProcessState`, pickled."""
     try:
@@ -54,6 +66,7 @@ def capture(locations: dict[str, str], library_state: LibraryState, setups: list
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     state = ProcessState(
         cwd,
+        _umask(),
         [entry for entry in sys.path if isinstance(entry, str)],
         list(map(str, sys.argv)),
         thread_limits.without_supplied(environment.current().variables),
@@ -69,6 +82,7 @@ def capture(locations: dict[str, str], library_state: LibraryState, setups: list
             if isinstance(log, logging.Logger) and log.level
         },
         logging.root.manager.disable,
+        stdlib_internals.log_level_names(),
         bool(logging.root.handlers),
         known.read_all(),
         locations,
@@ -101,6 +115,8 @@ class ProcessStateApplier:
 
     def apply(self, state: ProcessState, threads: int) -> None:
         self.folder.enter(state.cwd)
+        if state.umask is not None:
+            os.umask(state.umask)
         sys.path[:], sys.argv[:] = state.path, state.argv
         sys.setrecursionlimit(state.recursion_limit)
         environment.adopt(environment.for_worker(state.environ, threads))
@@ -111,6 +127,8 @@ class ProcessStateApplier:
         self.set_log_levels()
         if logging.root.manager.disable != state.log_disabled:
             logging.disable(state.log_disabled)
+        for level, name in state.level_names.items() - stdlib_internals.log_level_names().items():
+            logging.addLevelName(level, name)
         self._libraries = state.libraries
         self.threads.begin_run(state.environ, threads, state.thread_counts)
         for library in known.LIBRARIES:

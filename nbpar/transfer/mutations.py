@@ -19,7 +19,7 @@ from nbpar.system.pages import written_pages
 from . import gc_pause
 from .code.caches import CacheRules
 from .memory import shared_heap
-from .memory.views import FOREIGN, SMALL, View
+from .memory.views import SMALL, View
 from .objects import pickle_diff
 from .objects.type_checks import ATOMS
 from .payload import MappedSegment
@@ -94,7 +94,7 @@ class _DataPickler(Pickler):
 
 
 def _digest(pickler: Pickler, value: object) -> bytes | None:
-    """Return a digest of a value's pickle, with large arrays' addresses but not their bytes."""
+    """Return a digest of a value's pickle, with the bytes of its small arrays only."""
     assert isinstance(pickler.sink, _Hasher)
     digest = pickler.sink.hash
     if not pickler.survey(value):
@@ -102,8 +102,6 @@ def _digest(pickler: Pickler, value: object) -> bytes | None:
     for view in pickler.views:
         if not _by_address(view):
             digest.update(borrow(view.low, view.span))
-        elif view.kind != FOREIGN:  # polars makes some of its buffers anew for each pickle.
-            digest.update(b"%d" % view.low)
     return digest.digest()
 
 
@@ -121,7 +119,8 @@ def quick_digest(value: object) -> bytes | None:
 def full_digest(value: object, mapped: Sequence[MappedSegment] = ()) -> object:
     """Return something that differs after any change to a value, however long that takes.
 
-    Data in ``mapped`` counts by address, since `written_labels` is quicker. None means unknown.
+    Data in ``mapped`` counts by address, since `written_labels` is quicker. Other arrays count by
+    their bytes, because an object may make them anew for each pickle. None means unknown.
     """
     pickler = _DataPickler(_Hasher(math.inf))
     found = _digest(pickler, value)

@@ -313,6 +313,29 @@ def test_a_training_loop_is_not_advised_to_make_its_optimizer_private(nb):
     assert "--private" not in nb.fail(cell, "LoopError").message
 
 
+@marks.needs("sklearn")
+@pytest.mark.full
+def test_a_librarys_bookkeeping_gets_the_advice_that_works(nb):
+    nb.run("""
+        from sklearn.feature_extraction.text import TfidfVectorizer
+        texts = ["red fox", "blue fox", "red hen"]
+        words = TfidfVectorizer(stop_words="english").fit(texts)
+        """)
+    cell = "[words.transform([text]).nnz for text in texts]"
+    assert "add --private words" in nb.fail(f"%%nbpar --loop\n{cell}", "LoopError").message
+    assert nb.eval(f"%%nbpar --loop --private words\n{cell}") == nb.eval(cell)
+
+
+@marks.needs("scipy")
+@pytest.mark.full
+def test_an_object_that_makes_new_arrays_for_each_pickle_has_not_changed(nb):
+    nb.run("import numpy as np, scipy.spatial\npoints = np.arange(3000.0).reshape(-1, 3)")
+    nb.run("tree = scipy.spatial.KDTree(points)")
+    reply = nb.run("%%nbpar --loop\n[int(tree.query(point)[1]) for point in points[:6]]")
+    assert reply.result == list(range(6))
+    assert re.fullmatch(r"nbpar: 6 iterations ran in [12] workers?\.\n", reply.stderr)
+
+
 @marks.needs("tqdm")
 def test_a_named_progress_bar_that_the_body_updates(nb):
     nb.run("from tqdm import tqdm\nbar, out = tqdm(range(5)), []")

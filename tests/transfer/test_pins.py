@@ -111,6 +111,13 @@ def test_no_workers_write_to_a_pin_reaches_a_later_cell(nb, make, write, read):
 
 
 @pytest.mark.once
+def test_swapping_a_pins_arrays_is_a_write(nb):
+    nb.run("p = nbpar.pin([np.zeros(1000), np.ones(1000)])")
+    assert "changed their copies of `p`" in nb.run("nbpar.spawn(lambda _: p.reverse())").stderr
+    assert nb.eval("nbpar.spawn(lambda _: int(p[0][0]))") == [0, 0]
+
+
+@pytest.mark.once
 def test_a_write_to_a_large_pin_or_to_its_class_does_not_last_either(nb):
     nb.run("p = nbpar.pin([[n] for n in range(200_000)]); nbpar.spawn(lambda _: len(p));")
     nb.run("nbpar.spawn(lambda _: p[7].append(0))")

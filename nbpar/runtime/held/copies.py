@@ -102,12 +102,11 @@ class PinCopy(HeldCopy):
         before, self._digest = self._digest, full_digest(self._data(), self._mapped)
         if not (before and self._digest):
             return True
-        has_same_arrays = set(before[1]) <= set(self._digest[1]) and not written_labels(
-            self._mapped
-        )
+        is_overwritten = bool(written_labels(self._mapped))
         if self._digest[0] == before[0]:
-            self.is_written = not has_same_arrays
+            self.is_written = is_overwritten or self._digest[1] != before[1]
             return self.is_written
+        has_same_arrays = set(before[1]) <= set(self._digest[1]) and not is_overwritten
         # Many objects fill a cache when they are only read, and that is worth keeping.
         differs = self._record.compare(self._data(), time.perf_counter() + _RECORD_SECONDS)
         is_set_up = any(

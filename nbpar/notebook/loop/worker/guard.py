@@ -198,7 +198,10 @@ def explain_changes(changes: list[Change], lines: dict[str, int] | None = None) 
         return CannotSplit(*in_model, line, name, refuse=True)  # No other split would help.
     problem = f"it changes `{change.label}` out of sight, through a function, a method or an alias"
     remedy = "Have the function return the value, and store it in the loop's own body."
-    if change.grew:
+    kind = type(change.obj)
+    if objects.nature(kind) == objects.PLAIN and not objects.is_users(kind):
+        remedy += f" If the loop only reads `{name}`, the change is its library's bookkeeping: add --private {name}."
+    elif change.grew:
         remedy += " If it is only a cache, give it a name with the word `cache` in it."
     changed = frozenset(map(_name_of, changes))
     collecting = frozenset(_name_of(each) for each in changes if each.is_longer)

@@ -192,14 +192,19 @@ def test_the_users_exit_handler_runs_before_the_workers_end(script):
     assert done.stdout == "1 2\n", done.stderr
 
 
-def test_a_scripts_objects_can_still_use_their_libraries_at_its_exit(script):
+@pytest.mark.parametrize(
+    "slow", ["()", "[functools.partial(time.sleep, 1.5)]"], ids=["idle", "sampling"]
+)
+def test_a_scripts_objects_can_still_use_their_libraries_at_its_exit(script, slow):
     done = script(
-        """
-        import json, nbpar
+        f"""
+        import functools, json, time, nbpar
+        from nbpar.runtime.monitor.monitor import MONITOR
+        MONITOR.viewers += {slow}
         class Report:
             def __del__(self, dumps=json.dumps, print=print): print(dumps([1]))
         report = Report()
-        nbpar.map(abs, [1], workers=1)
+        nbpar.map(time.sleep, [0.3], workers=1, quiet=True)
         """
     )
     assert done.stdout == "[1]\n", done.stderr

@@ -4,6 +4,7 @@ It is a thread, and not part of a run's wait loop, so that the guard also holds 
 of an imap is away. The `watchdog`, which guards the number of processes, runs for as long as it does.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import os
@@ -35,6 +36,8 @@ from .watchdog import Watchdog
 _BUSY_PAUSE, _TIGHT_PAUSE, _IDLE_PAUSE = 0.2, 0.03, 0.6
 #: The share of time that sampling may take. With many processes it is done less often.
 _SAMPLING_SHARE = 0.006
+#: Python's exit waits at most this many seconds for a check to end.
+_EXIT_SECONDS = 5.0
 
 
 class Monitor:
@@ -52,6 +55,8 @@ class Monitor:
         self._sampler = Sampler()
         self._lock = threading.RLock()
         self._sampling = threading.RLock()
+        #: The thread holds this while it has the runs in its variables.
+        self._checking = threading.Lock()
         self._running = False
         self._sample_after = 0.0
         #: What is known of each run's past. The keys are weak, since a run holds the user's data.
@@ -95,6 +100,16 @@ class Monitor:
                 threading.Thread(None, self._loop, "nbpar-monitor", (ended,), daemon=True).start()
                 self._running = True
                 threading.Thread(None, count, "nbpar-watchdog", (ended,), daemon=True).start()
+
+    def finish_checks(self) -> None:
+        """Wait until neither thread holds a run that has ended.
+
+        Python freezes both threads at its exit. A run that one held would keep a script's variables
+        from being finalized, and so keep its open files from being flushed.
+        """
+        for lock in (self._checking, self.watchdog.counting):
+            if lock.acquire(timeout=_EXIT_SECONDS):
+                lock.release()
 
     def stats(self, *, exact: bool = False, received: int = 0) -> Stats:
         """Return the figures, from the latest sample unless they must be ``exact``.
@@ -151,7 +166,8 @@ class Monitor:
                         return
                 pause = _BUSY_PAUSE
                 try:
-                    pause = self._check(self.runs)
+                    with self._checking:
+                        pause = self._check(self.runs)
                 except OSError:
                     continue  # No descriptor was left, but there may be one next time.
                 except Exception as error:  # The guard must outlast one failed check.
@@ -217,4 +233,5 @@ def _danger_zone(memory: system.Memory) -> int:
 
 
 MONITOR = Monitor()
+atexit.register(MONITOR.finish_checks)
 system.after_fork(lambda: Monitor.__init__(MONITOR))

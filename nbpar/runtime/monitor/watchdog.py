@@ -28,6 +28,8 @@ class Watchdog:
         self._runs, self._note_incident = runs, note_incident
         #: The budget of the latest run, which goes on applying to what that run left running.
         self.latest_limit = 0
+        #: The thread holds this while it has the runs in its variables.
+        self.counting = threading.Lock()
 
     def count_until(self, ended: threading.Event) -> None:
         counted_at = time.monotonic()
@@ -35,7 +37,8 @@ class Watchdog:
             if self._runs() or time.monotonic() - counted_at >= _IDLE_PAUSE:
                 counted_at = time.monotonic()
                 try:
-                    self.count(self._runs())
+                    with self.counting:
+                        self.count(self._runs())
                 except OSError:
                     continue  # No descriptor was left, but there may be one next time.
                 except Exception as error:  # The guard must outlast one failed count.
